@@ -1,0 +1,34 @@
+"""Experiments: classes of knobs that build a task's config."""
+
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.bert import TransformerBertPmapAdam, TransformerBertSpmdAdafactor
+from rebec.experiments.defaults import (
+    maybe_setup_moe_params,
+    set_default_adafactor,
+    set_default_adam,
+    set_sharding_annotations_v1,
+)
+from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdAdafactor
+from rebec.experiments.mlp import ClassificationModelAdam
+from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
+from rebec.experiments.presets import TinyBert, TinyLm, TinyMlp, TinyPipelineLm
+from rebec.experiments.registry import register
+
+__all__ = [
+    "BaseExperiment",
+    "ClassificationModelAdam",
+    "TinyBert",
+    "TinyLm",
+    "TinyMlp",
+    "TinyPipelineLm",
+    "TransformerBertPmapAdam",
+    "TransformerBertSpmdAdafactor",
+    "TransformerLmPmapAdam",
+    "TransformerLmSpmdAdafactor",
+    "TransformerLmSpmdPipelineAdafactor",
+    "maybe_setup_moe_params",
+    "register",
+    "set_default_adafactor",
+    "set_default_adam",
+    "set_sharding_annotations_v1",
+]

@@ -1,0 +1,46 @@
+"""Training and loading from Python. These raise, and never exit."""
+
+import os
+from typing import Any
+
+import jax
+from flax import traverse_util
+
+from rebec.experiments import origin
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.overrides import Overrides
+from rebec.experiments.resolve import Resolved, resolve
+from rebec.trainer import SingleTask, checkpoints, terminal, training
+from rebec.trainer.run_directory import RunDirectory
+
+
+def train(
+    experiment: BaseExperiment | type[BaseExperiment],
+    job_log_dir: str | os.PathLike[str] | None = None,
+    *,
+    stop_after: int | None = None,
+    restore_checkpoint_step: int | None = None,
+    allow_config_change: bool = False,
+) -> training.Result:
+    """Trains, or resumes, as the command does. `stop_after` is a step at which to save and return early."""
+    terminal.show_log()
+    resolved = resolve(experiment() if isinstance(experiment, type) else experiment)
+    run = RunDirectory(default_folder(resolved.job.name) if job_log_dir is None else job_log_dir)
+    return start(resolved, Overrides(), run, training.Options(stop_after, restore_checkpoint_step, allow_config_change))
+
+
+def load(job_log_dir: str | os.PathLike[str], step: int | None = None) -> tuple[SingleTask, dict[str, Any]]:
+    """A run's task and weights, for `task.model.apply({"params": params}, batch)`. By default, of its newest step."""
+    run = RunDirectory(job_log_dir)
+    with origin.rebuilt(run) as experiment:
+        task = resolve(experiment, Overrides(origin.stored_overrides(run).settings), refit=True).job.task
+    _, weights = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
+    return task, jax.device_put(traverse_util.unflatten_dict(weights, sep="/"))
+
+
+def default_folder(name: str) -> str:
+    return os.path.join("runs", name)
+
+
+def start(resolved: Resolved, overrides: Overrides, run: RunDirectory, options: training.Options) -> training.Result:
+    return training.train(resolved.job, run, *origin.describe(resolved.experiment, overrides), options)

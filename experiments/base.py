@@ -1,0 +1,148 @@
+"""BaseExperiment: a class of knobs that builds the configs of a task and of its inputs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+
+from rebec.experiments import values
+from rebec.layers import layouts
+from rebec.layers.config import Config, declarations
+from rebec.layers.errors import ConfigError
+from rebec.layers.hints import Amount, Count, Natural, Seed
+from rebec.trainer import BaseInput, SingleTask, TextInput
+from rebec.trainer.data.files import Paths
+from rebec.trainer.mesh import AXIS_NAMES
+
+# The added knobs that are simply a field of `task.train`.
+_TRAIN_FIELDS = {
+    "NUM_TRAIN_STEPS": "num_train_steps",
+    "SEED": "random_seed",
+    "SUMMARY_INTERVAL_STEPS": "summary_interval_steps",
+    "EVAL_INTERVAL_STEPS": "eval_interval_steps",
+    "CHECKPOINT_EVERY_N_STEPS": "save_interval_steps",
+    "INIT_FROM": "init_from",
+    "INIT_SKIP": "init_skip",
+}
+TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "SHARDING")
+PATH_KNOBS = ("TRAIN_DATA", "EVAL_DATA", "INIT_FROM")
+
+
+def is_knob(name: str) -> bool:
+    return name.isupper() and not name.startswith("_")
+
+
+def is_shipped(cls: type) -> bool:
+    return cls.__module__.startswith("rebec.")
+
+
+class BaseExperiment:
+    """Subclasses implement `task`. The knobs here reach every experiment, also one written for Pax."""
+
+    NUM_TRAIN_STEPS: Natural = 10_000_000  # The step at which the run ends.
+    SEED: Seed = 1234  # Of the initial weights, the order of the text, dropout and masks.
+    WARMUP_STEPS: Natural = 4000  # Steps over which the learning rate rises. It decays from the next step on.
+    SUMMARY_INTERVAL_STEPS: Count = 100  # Steps between rows of metrics.
+    EVAL_INTERVAL_STEPS: Natural | None = 100  # Steps between evaluations; 0 or None for none.
+    CHECKPOINT_EVERY_N_STEPS: Count = 5000  # Steps between checkpoints. The last step is always saved.
+    SHARDING: Literal["1d", "2d", "3d"] = "2d"  # How a transformer is split over the mesh.
+    INIT_FROM: str | os.PathLike[str] | None = None  # Initial weights: a run, a Pax checkpoint or a .safetensors file.
+    INIT_SKIP: str | Sequence[str] = ()  # Regular expressions for weights to leave out of INIT_FROM.
+
+    BATCH_SIZE: Count = 8  # Rows in a step, over all devices.
+    PERCORE_BATCH_SIZE: Amount | None = None  # Rows for each device. If set, it replaces BATCH_SIZE.
+    MAX_SEQ_LEN: Count = 128  # Tokens in a row.
+    TRAIN_DATA: Paths | None = None  # A text file, folder or glob, or a list of them. None: Python's standard library.
+    EVAL_DATA: Paths | Mapping[str, Paths] | None = None  # The same, or named sets. None: the end of TRAIN_DATA.
+    EVAL_BATCHES: Count | None = 4  # Batches in each evaluation during training; None for all.
+    TOKENIZER: Literal["bytes"] = "bytes"  # Bytes need a vocabulary of 258.
+
+    _num_devices: int | None = None  # Of the mesh, once that is known.
+
+    def task(self) -> Config[SingleTask]:
+        raise ConfigError(f"{type(self).__name__} must define task(), or derive from a class that does.")
+
+    def datasets(self) -> list[Config[BaseInput]]:
+        """One training input and any evaluation inputs. By default, the text that the data knobs name."""
+        if (per_device := self._added("PERCORE_BATCH_SIZE")) is None:
+            batch_size = self._added("BATCH_SIZE")
+        elif (batch_size := round(per_device * (self._num_devices or jax.device_count()))) < 1:
+            raise ConfigError(f"PERCORE_BATCH_SIZE={per_device} leaves no row on so few devices. Raise it.")
+        shared = {
+            "batch_size": batch_size,
+            "seq_len": self._added("MAX_SEQ_LEN"),
+            "tokenizer": self._added("TOKENIZER"),
+        }
+        train_data, eval_data = self._added("TRAIN_DATA"), self._added("EVAL_DATA")
+        train: Config[Any] = Config(TextInput, name="train", paths=train_data, is_training=True, **shared)
+        evaluation: Config[Any] = Config(TextInput, eval_loop_num_batches=self._added("EVAL_BATCHES"), **shared)
+        if eval_data is None:
+            return [train.set(part="kept"), evaluation.set(name="held_out", paths=train_data, part="held_out")]
+        sets = eval_data if isinstance(eval_data, Mapping) else {"eval": eval_data}
+        return [train, *(evaluation.clone().set(name=name, paths=paths) for name, paths in sets.items())]
+
+    def train_datasets(self) -> list[Config[BaseInput]]:
+        return [dataset for dataset in self.datasets() if dataset.is_training]
+
+    def eval_datasets(self) -> list[Config[BaseInput]]:
+        return [dataset for dataset in self.datasets() if not dataset.is_training]
+
+    def training_dataset(self) -> Config[BaseInput]:
+        if len(datasets := self.train_datasets()) != 1:
+            raise ConfigError(f"datasets() must give exactly one input with is_training=True, not {len(datasets)}.")
+        return datasets[0]
+
+    def decoder_datasets(self) -> list[Config[BaseInput]]:
+        return []
+
+    def decode_datasets(self) -> list[Config[BaseInput]]:
+        return self.decoder_datasets()
+
+    def validate(self) -> None:
+        """Called once before a run. Raise here to refuse a combination of knobs."""
+
+    def __getattribute__(self, name: str) -> Any:
+        """Notes which knobs are read, so that the others can be reported, and checks those of the shipped classes."""
+        if not is_knob(name):
+            return super().__getattribute__(name)
+        vars(self).setdefault("_read", set()).add(name)
+        owner, hint = declarations(type(self)).get(name, (BaseExperiment, Any))
+        # A Pax file may have a knob of its own that is named like an added one.
+        is_checked = owner is not BaseExperiment and is_shipped(owner)
+        return values.convert(raw_knob(self, name), hint, name) if is_checked else raw_knob(self, name)
+
+    def _added(self, name: str) -> Any:
+        """Rebec's own reading of an added knob."""
+        vars(self).setdefault("_honoured", set()).add(name)
+        return values.convert(raw_knob(self, name), declarations(BaseExperiment)[name][1], name)
+
+    def _apply(self, task: Config[SingleTask], knobs: Sequence[str] = TASK_KNOBS) -> Config[SingleTask]:
+        """Writes added knobs into a task. Doing so again changes nothing."""
+        for knob in filter(_TRAIN_FIELDS.__contains__, knobs):
+            value = self._added(knob)
+            setattr(task.train, _TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
+        if "WARMUP_STEPS" in knobs:
+            schedule = getattr(task.train.learner.optimizer, "lr_schedule", None)
+            if hasattr(schedule, "warmup_steps") and schedule.warmup_steps != (steps := self._added("WARMUP_STEPS")):
+                schedule.set(
+                    warmup_steps=steps, **({"decay_start": steps + 1} if hasattr(schedule, "decay_start") else {})
+                )
+        if "SHARDING" in knobs and hasattr(task.model, "lm_tpl") and knob_owner(self, "SHARDING") is not BaseExperiment:
+            layouts.use(task.model.lm_tpl, self._added("SHARDING"), *AXIS_NAMES)
+        return task
+
+
+def raw_knob(experiment: BaseExperiment, name: str) -> Any:
+    """A knob's value, unchecked, and without counting as read. The instance's own wins even over a property."""
+    own = vars(experiment)
+    return own[name] if name in own else object.__getattribute__(experiment, name)
+
+
+def knob_owner(experiment: BaseExperiment, name: str) -> type | None:
+    """The class whose value of a knob counts; None if the instance or a flag sets it."""
+    return None if name in vars(experiment) else next(cls for cls in type(experiment).__mro__ if name in vars(cls))
+
+
+def knob_names(experiment: BaseExperiment) -> list[str]:
+    return list(filter(is_knob, dir(experiment)))

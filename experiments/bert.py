@@ -1,0 +1,89 @@
+"""Pax's two BERT experiments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from rebec import layers
+from rebec.experiments import defaults
+from rebec.experiments.registry import register
+from rebec.experiments.transformer import TransformerExperiment, repeated
+from rebec.layers import AutodiffCheckpointType, Config
+from rebec.layers.hints import Count, Natural
+from rebec.trainer import SingleTask
+
+
+class BertExperiment(TransformerExperiment):
+    CHECKPOINT_POLICY: AutodiffCheckpointType  # What repeated layers do not recompute.
+    ENABLE_BFLOAT16: bool  # Computes in bfloat16. Weights stay in float32.
+
+    def _bert_task(self, combine_qkv: bool, **model_fields: Any) -> Config[SingleTask]:
+        model = Config(layers.BertModel, name="bert_lm", **model_fields)
+        model.fprop_dtype = jnp.bfloat16 if self.ENABLE_BFLOAT16 else None
+        lm, stack = self._lm(model, atten_logit_cap=50.0, use_bias=False, combine_qkv=combine_qkv)
+        lm.set(model_type=layers.LanguageModelType.BIDIRECTIONAL, packed_input=True)
+        lm.softmax_tpl.soft_cap_logits = 30.0
+        if self.USE_REPEATED_LAYER:
+            lm.stacked_transformer_tpl = repeated(stack, self.CHECKPOINT_POLICY)
+        return Config(SingleTask, name="bert_task", model=model)
+
+
+@register
+class TransformerBertPmapAdam(BertExperiment):
+    """A 5M-parameter BERT, whole on every device, with Adam."""
+
+    NUM_LAYERS = 4
+    VOCAB_SIZE = 32000
+    MODEL_DIMS = 128
+    HIDDEN_DIMS = 512
+    NUM_HEADS = 8
+    DROPOUT_PROB = 0.0
+    ACTIVATION_CLS = layers.ReLU
+    USE_GATED_ACTIVATION = False
+    USE_REPEATED_LAYER = False
+    CHECKPOINT_POLICY = AutodiffCheckpointType.SAVE_DOT_WITH_NO_BATCH_DIM
+    ENABLE_BFLOAT16 = True
+    FORCE_MASK_GENERATION: bool = False  # Masks afresh even if the batch comes masked.
+    LEARNING_RATE = 1e-3
+    WEIGHT_DECAY = 1e-3
+    DECAY_END = 300_000
+    CHECKPOINT_EVERY_N_STEPS = 5000
+
+    def task(self) -> Config[SingleTask]:
+        task = self._bert_task(combine_qkv=False, force_mask_generation=self.FORCE_MASK_GENERATION)
+        defaults.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
+        return self._apply(task)
+
+
+@register
+class TransformerBertSpmdAdafactor(BertExperiment):
+    """A 436M-parameter BERT, split over a mesh, with Adafactor."""
+
+    NUM_LAYERS = 32
+    VOCAB_SIZE = 32000
+    MODEL_DIMS = 1024
+    HIDDEN_DIMS = 4096
+    NUM_HEADS = 16
+    DROPOUT_PROB = 0.0
+    ACTIVATION_CLS = layers.ReLU
+    USE_GATED_ACTIVATION = False
+    USE_REPEATED_LAYER = False
+    CHECKPOINT_POLICY = AutodiffCheckpointType.SAVE_DOT_WITH_NO_BATCH_DIM
+    ENABLE_BFLOAT16 = False
+    MASK_TOKEN_ID: Natural = 0  # The id that hides a token.
+    LEARNING_RATE = 1e-3
+    WEIGHT_DECAY = 1e-3
+    DECAY_END = 100_000
+    CHECKPOINT_EVERY_N_STEPS = 500
+    CHECKPOINT_SAVE_MAX_TO_KEEP: Count | None = 10  # The newest checkpoints to keep, beside one for every 12 hours.
+    MESH_SHAPE: Sequence[int] | None = None  # Devices on the replica, data and mdl axes. None: chosen to fit.
+    TRAINING_OPTIMIZED_SHARDING: bool = True  # In 2d sharding, also splits the residual stream on `mdl`.
+
+    def task(self) -> Config[SingleTask]:
+        task = self._bert_task(combine_qkv=True, mask_token_id=self.MASK_TOKEN_ID)
+        task.train.save_max_to_keep = self.CHECKPOINT_SAVE_MAX_TO_KEEP
+        defaults.set_default_adafactor(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
+        optimized = self._added("SHARDING") != "2d" or self.TRAINING_OPTIMIZED_SHARDING
+        defaults.set_sharding_annotations_v1(task, optimized, self.MESH_SHAPE or [1, 1, 1])
+        return self._apply(task)

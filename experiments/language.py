@@ -1,0 +1,161 @@
+"""Pax's three language-model experiments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from rebec import layers
+from rebec.experiments import defaults
+from rebec.experiments.registry import register
+from rebec.experiments.transformer import TransformerExperiment, repeated
+from rebec.layers import AutodiffCheckpointType, Config, ConfigError
+from rebec.layers.hints import Amount, Count, DType, Fraction, Natural
+from rebec.layers.residuals import NormPolicy
+from rebec.trainer import SingleTask
+
+
+@register
+class TransformerLmPmapAdam(TransformerExperiment):
+    """A 436M-parameter language model, whole on every device, with Adam."""
+
+    NUM_LAYERS = 32
+    VOCAB_SIZE = 32000
+    MODEL_DIMS = 1024
+    HIDDEN_DIMS = 4096
+    NUM_HEADS = 16
+    DROPOUT_PROB = 0.0
+    INPUT_DROPOUT_PROB: Fraction = 0.0  # On the stack's input; with repeated layers, on each layer's.
+    ACTIVATION_CLS = layers.ReLU
+    USE_GATED_ACTIVATION = False
+    USE_REPEATED_LAYER = False
+    PACKED_INPUT: bool = True  # Keeps the documents in a row from seeing each other.
+    ATTEN_LOGIT_CAP: float | None = 50.0  # A tanh cap on attention logits; 0 or None for none.
+    USE_BIAS: bool = False  # In attention's projections.
+    REL_POS_EMB_DIM: Count | None = None  # Adds Transformer-XL's relative positions, of this width.
+    LEARNING_RATE = 1e-3
+    WEIGHT_DECAY = 1e-3
+    DECAY_END = 300_000
+
+    def task(self) -> Config[SingleTask]:
+        task = Config(SingleTask, name="xformer_task", model=Config(layers.LanguageModel, name="xformer_lm"))
+        lm, stack = self._lm(task.model, atten_logit_cap=self.ATTEN_LOGIT_CAP, use_bias=self.USE_BIAS)
+        lm.packed_input = self.PACKED_INPUT
+        stack.input_dropout_prob = self.INPUT_DROPOUT_PROB
+        if self.REL_POS_EMB_DIM is not None:
+            attention = stack.transformer_layer_params_tpl.tr_atten_tpl
+            attention.set(cls=layers.DotProductAttentionXL, rel_pos_emb_dim=self.REL_POS_EMB_DIM)
+        if self.USE_REPEATED_LAYER:
+            lm.stacked_transformer_tpl = repeated(stack, AutodiffCheckpointType.SAVE_NOTHING)
+        defaults.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
+        return self._apply(task)
+
+
+@register
+class TransformerLmSpmdAdafactor(TransformerExperiment):
+    """A 569M-parameter language model, split over a mesh, with Adafactor."""
+
+    MODEL_CLASS: type[layers.BaseModel] = layers.LanguageModel  # The class of the task's model.
+    NUM_LAYERS = 10
+    VOCAB_SIZE = 32000
+    MODEL_DIMS = 2048
+    HIDDEN_DIMS = 8192
+    NUM_HEADS = None
+    DIMS_PER_HEAD: Count | None = 128  # The width of a head. Set this or NUM_HEADS; their product is MODEL_DIMS.
+    DROPOUT_PROB = 0.0
+    ACTIVATION_CLS = layers.ReLU
+    USE_GATED_ACTIVATION = False
+    USE_REPEATED_LAYER = False
+    CHECKPOINT_POLICY: AutodiffCheckpointType = AutodiffCheckpointType.SAVE_NOTHING  # What is not recomputed.
+    FPROP_DTYPE: DType = jnp.bfloat16  # Of the arithmetic. Weights stay in float32.
+    PACKED_INPUT: bool = True  # Keeps the documents in a row from seeing each other.
+    ATTEN_LOGIT_CAP: float | None = 50.0  # A tanh cap on attention logits; 0 or None for none.
+    SOFTMAX_CAP_LOGITS: float | None = 30.0  # The same on the output logits.
+    SEPARATE_EMBEDDING: bool = False  # Gives the input its own table, apart from the output's.
+    TRAINABLE_POSITION_EMB: bool = False  # Learns positions instead of using sinusoids.
+    TRAINABLE_PE_MAX_SEQ_LEN: Count = 16384  # How many positions are learned.
+    RELATIVE_BIAS: bool = False  # Adds T5's bias by distance. The absolute positions stay.
+    USE_ROTARY_POSITION_EMB: bool = False  # Rotates queries and keys. The absolute positions stay.
+    NORM_POLICY: NormPolicy = "pre"  # Where norms stand. The classic post-norm is "post_skip".
+    ENABLE_DCONV: bool = False  # Primer's short convolutions on queries, keys and values.
+    COMBINE_QKV: bool = True  # Stores the three projections as one weight.
+
+    LEARNING_RATE = 2.5e-4
+    WEIGHT_DECAY = 1e-3
+    DECAY_END = 100_000
+    CLIP_GRADIENT_NORM_TO_VALUE: Amount | None = 5.0  # The largest norm of the whole gradient; 0 for no limit.
+    CHECKPOINT_EVERY_N_STEPS = 5000
+    CHECKPOINT_MAX_TO_KEEP: Count | None = 10  # The newest checkpoints to keep, beside one for every 12 hours.
+    SUMMARY_INTERVAL_STEPS = 100
+    EVAL_INTERVAL_STEPS = 100
+    PROFILER_CAPTURE_STEP: Natural | None = None  # Records a profile, from this many steps after the start.
+    PROFILER_NUM_STEPS: Count = 2  # The profile's least length in steps.
+    PROFILER_MIN_DURATION_SEC: Amount = 1  # And in seconds.
+
+    ICI_MESH_SHAPE: Sequence[int] | None = None  # Devices on each mesh axis within a node. None: chosen to fit.
+    DCN_MESH_SHAPE: Sequence[int] | None = [1, 1, 1]  # Nodes on each mesh axis.
+    TRAINING_OPTIMIZED_SHARDING: bool = True  # In 2d sharding, also splits the residual stream on `mdl`.
+
+    def task(self) -> Config[SingleTask]:
+        task, stack = self._unrolled_task()
+        if self.USE_REPEATED_LAYER:
+            task.model.lm_tpl.stacked_transformer_tpl = repeated(stack, self.CHECKPOINT_POLICY)
+        if self.ICI_MESH_SHAPE is not None:
+            optimized = self._added("SHARDING") != "2d" or self.TRAINING_OPTIMIZED_SHARDING
+            defaults.set_sharding_annotations_v1(task, optimized, self.ICI_MESH_SHAPE, self.DCN_MESH_SHAPE)
+        return self._apply(task)
+
+    def _packs_input(self) -> bool:
+        return self.PACKED_INPUT
+
+    def _unrolled_task(self) -> tuple[Config[SingleTask], Config[Any]]:
+        if self.RELATIVE_BIAS and self.USE_ROTARY_POSITION_EMB:
+            raise ConfigError("RELATIVE_BIAS and USE_ROTARY_POSITION_EMB cannot both be True. Choose one.")
+        model = Config(self.MODEL_CLASS, name="xformer_lm", fprop_dtype=self.FPROP_DTYPE)
+        lm, stack = self._lm(
+            model,
+            atten_logit_cap=self.ATTEN_LOGIT_CAP,
+            use_bias=False,
+            combine_qkv=self.COMBINE_QKV,
+            dconv_qkv=self.ENABLE_DCONV,
+            use_rotary_position_emb=self.USE_ROTARY_POSITION_EMB,
+            relative_bias_tpl=Config(layers.RelativeBias) if self.RELATIVE_BIAS else None,
+        )
+        stack.set(num_heads=self._num_heads(), dim_per_head=self.DIMS_PER_HEAD)
+        stack.transformer_layer_params_tpl.norm_policy = self.NORM_POLICY
+        if self.SEPARATE_EMBEDDING:
+            lm.separate_embedding_tpl = Config(layers.Embedding, scale_sqrt_depth=True)
+            lm.softmax_tpl = Config(layers.FullSoftmax, params_init=lm.softmax_tpl.params_init)
+        if self.TRAINABLE_POSITION_EMB:
+            lm.position_emb_tpl = Config(
+                layers.TrainablePositionalEmbedding, max_seq_length=self.TRAINABLE_PE_MAX_SEQ_LEN
+            )
+        lm.softmax_tpl.soft_cap_logits = self.SOFTMAX_CAP_LOGITS
+        lm.packed_input = self._packs_input()
+
+        task = Config(SingleTask, name="xformer_task", model=model)
+        task.train.set(
+            save_max_to_keep=self.CHECKPOINT_MAX_TO_KEEP,
+            profiler_capture_step=self.PROFILER_CAPTURE_STEP,
+            profiler_num_steps=self.PROFILER_NUM_STEPS,
+            profiler_min_duration_sec=self.PROFILER_MIN_DURATION_SEC,
+        )
+        defaults.set_default_adafactor(
+            task,
+            self.LEARNING_RATE,
+            self.WEIGHT_DECAY,
+            decay_end=self.DECAY_END,
+            clip_gradient_norm_to_value=self.CLIP_GRADIENT_NORM_TO_VALUE,
+        )
+        return task, stack
+
+    def _num_heads(self) -> int:
+        heads, width = self.NUM_HEADS, self.DIMS_PER_HEAD
+        if width is None and heads is not None:
+            return heads
+        if width is None or (heads or self.MODEL_DIMS // width) * width != self.MODEL_DIMS:
+            raise ConfigError(
+                f"NUM_HEADS={heads} times DIMS_PER_HEAD={width} must be MODEL_DIMS={self.MODEL_DIMS}. "
+                "Set one of the first two to a divisor of MODEL_DIMS, and the other to None."
+            )
+        return self.MODEL_DIMS // width

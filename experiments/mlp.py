@@ -1,0 +1,43 @@
+"""Pax's MLP experiment."""
+
+from collections.abc import Sequence
+
+from rebec import layers
+from rebec.experiments import defaults
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.registry import register
+from rebec.experiments.transformer import Depth
+from rebec.layers import Config
+from rebec.layers.hints import Amount, Count, SplitDims
+from rebec.trainer import SingleTask
+
+
+@register
+class ClassificationModelAdam(BaseExperiment):
+    """A 384M-parameter MLP that predicts each token from the one before it, with Adam."""
+
+    NUM_LAYER: Depth = 8  # Dense layers.
+    INPUT_DIM: Count = 4096  # The width of the embedding, and also the number of classes.
+    HIDDEN_DIM: Count = 7168  # The width between layers.
+    OUTPUT_DIM: Count = 4096  # The last layer's width, which must equal INPUT_DIM.
+    LEARNING_RATE: Amount = 1e-3  # At its peak.
+    WEIGHT_DECAY: Amount | None = 1e-3  # Times the learning rate, on every weight.
+    CHECKPOINT_EVERY_N_STEPS = 5
+    SUMMARY_INTERVAL_STEPS = 5
+    NUM_TRAIN_STEPS = 10
+    MLP_WEIGHT_SHARDING: SplitDims = None  # The mesh axes of each dense weight, such as ["data", "mdl"].
+    SOFTMAX_WEIGHT_SHARDING: SplitDims = None  # The same for the softmax's weight.
+    MESH_SHAPE: Sequence[int] | None = None  # Devices on the replica, data and mdl axes. None: chosen to fit.
+    TRAINING_OPTIMIZED_SHARDING: bool = True  # Has no effect on this model, as in Pax.
+
+    def task(self) -> Config[SingleTask]:
+        model = Config(layers.ClassificationMLPModel, name="classification_model")
+        model.mlp_tpl.set(num_layers=self.NUM_LAYER, hidden_dims=self.HIDDEN_DIM, ici_mesh_shape=self.MESH_SHAPE)
+        model.mlp_tpl.ff_tpl.set(input_dims=self.INPUT_DIM, output_dims=self.OUTPUT_DIM)
+        model.mlp_tpl.weight_split_dims_mapping.wt = self.MLP_WEIGHT_SHARDING
+        model.softmax_tpl.set(input_dims=self.INPUT_DIM, num_classes=self.INPUT_DIM)
+        model.softmax_tpl.weight_split_dims_mapping.wt = self.SOFTMAX_WEIGHT_SHARDING
+        task = Config(SingleTask, name="classification_task", model=model)
+        defaults.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY)
+        defaults.set_sharding_annotations_v1(task, True, self.MESH_SHAPE or [1, 1, 1])
+        return self._apply(task)

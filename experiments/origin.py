@@ -1,0 +1,88 @@
+"""What a run keeps of its experiment, and how the experiment is rebuilt from that."""
+
+import contextlib
+import importlib.metadata
+import platform
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+from rebec.experiments import sources, values
+from rebec.experiments.base import BaseExperiment, is_knob
+from rebec.experiments.overrides import Overrides, absolute_paths
+from rebec.layers.errors import ConfigError
+from rebec.trainer.run_directory import RunDirectory
+
+_LIBRARIES = ("rebec", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "fiddle", "grain", "numpy")
+
+
+def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The record of one start, and the source files to keep with it.
+
+    A class of a notebook or a script cannot be imported. If it only sets knobs, it is kept as its parent and those.
+    """
+    cls = type(experiment)
+    knobs = {
+        name: value for name, value in vars(experiment).items() if is_knob(name) and name not in overrides.settings
+    }
+    while not sources.importable_as(cls) and len(cls.__bases__) == 1 and all(map(_is_knob_or_dunder, vars(cls))):
+        knobs = {name: value for name, value in vars(cls).items() if is_knob(name)} | knobs
+        cls = cls.__bases__[0]
+    texts = {name: values.to_text(value) for name, value in knobs.items()} | absolute_paths(experiment)
+    unsaved = [f"the knob {name}" for name, text in texts.items() if text is None and name in vars(experiment)["_read"]]
+    if not (spec := sources.importable_as(cls)):
+        unsaved.append(f"the methods of {cls.__name__}")
+    record = {
+        "name": type(experiment).__name__,
+        "experiment": spec,
+        "unsaved": unsaved,
+        "overrides": {**overrides.settings, **{name: text for name, text in texts.items() if text is not None}},
+        "mesh": overrides.mesh,
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
+        "git_commit": _git_commit(cls),
+    }
+    return record, sources.collect(cls) if spec else {}
+
+
+def stored_overrides(run: RunDirectory) -> Overrides:
+    return Overrides(run.starts[-1]["overrides"], run.starts[-1]["mesh"])
+
+
+@contextlib.contextmanager
+def rebuilt(run: RunDirectory) -> Iterator[BaseExperiment]:
+    """The run's experiment, from the run's own copy of the source. This runs that source, as an import would."""
+    if not run.has_run:
+        raise ConfigError(f"{run.path} holds no run. Name an experiment with --exp, or another folder.")
+    start = run.starts[-1]
+    with sources.isolated(run.source):
+        if not start["unsaved"]:
+            cls = sources.find(start["experiment"], run.source)
+            yield (cls if cls.__name__ == start["name"] else type(start["name"], (cls,), {"__module__": "__main__"}))()
+        elif live := [cls for cls in values.descendants(BaseExperiment) if cls.__name__ == start["name"]]:
+            yield live[-1]()
+        else:
+            raise ConfigError(
+                f"{start['name']} was defined in a script or a notebook, and {run.path} could not keep "
+                f"{' or '.join(start['unsaved'])}. Define the class again first, or name it with --exp=file.py:Class."
+            )
+
+
+def _is_knob_or_dunder(name: str) -> bool:
+    return is_knob(name) or (name.startswith("__") and name != "__init__")
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:  # Rebec itself, when it is run from a checkout.
+        return None
+
+
+def _git_commit(cls: type) -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return (
+            subprocess.run(command, cwd=sources.folder_of(cls), capture_output=True, text=True).stdout.strip() or None
+        )
+    except OSError:
+        return None

@@ -1,0 +1,101 @@
+"""Changes to an experiment from outside its class: knobs, edits of the built config, and the mesh."""
+
+import dataclasses
+import glob
+import logging
+import os
+
+from collections.abc import Mapping
+from typing import Any
+
+import fiddle as fdl
+
+from rebec.experiments import registry, values
+from rebec.experiments.base import PATH_KNOBS, BaseExperiment, is_knob, is_shipped, knob_names, knob_owner, raw_knob
+from rebec.layers.config import config_fields, declarations, walk
+from rebec.layers.errors import ConfigError, did_you_mean
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Overrides:
+    """As text, which is how flags give them and how a run keeps them."""
+
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By knob, or by dotted path in the task.
+    mesh: str | None = None  # Such as "1,4,2", or "auto".
+
+    def over(self, earlier: "Overrides") -> "Overrides":
+        sets_mesh = any(name.lower().endswith("mesh_shape") for name in self.settings)
+        return Overrides({**earlier.settings, **self.settings}, self.mesh or (None if sets_mesh else earlier.mesh))
+
+
+def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
+    known = knob_names(experiment)
+    for name, text in overrides.settings.items():
+        if name in known:
+            declared = declarations(type(experiment)).get(name)
+            hint = declared[1] if declared else values.hint_like(raw_knob(experiment, name))
+            vars(experiment)[name] = values.parse(text, hint, name)
+        elif is_knob(name) or name.upper() in known:
+            advice = did_you_mean(name, known) or " `rebec show` lists its knobs."
+            raise ConfigError(f"{type(experiment).__name__} has no knob {name}.{advice}")
+
+
+def edit_paths(task: fdl.Config[Any], overrides: Overrides) -> None:
+    for path, text in overrides.settings.items():
+        if is_knob(path):
+            continue
+        configs = dict(walk(task))
+        parent, _, field = path.rpartition(".")
+        if parent not in configs or field not in config_fields(configs[parent]):
+            paths = [f"{at}.{name}".lstrip(".") for at, config in configs.items() for name in config_fields(config)]
+            advice = did_you_mean(path, paths) or " `rebec show` lists its paths."
+            raise ConfigError(f"The task has no field {path}.{advice}")
+        config = configs[parent]
+        _, hint = declarations(fdl.get_callable(config)).get(field, (None, Any))
+        setattr(config, field, values.parse(text, hint, path))
+
+
+def check_fields(config: fdl.Config[Any], prefix: str = "") -> None:
+    """Checks the fields that Rebec's own classes declare. Users' annotations are often loose, and are left alone."""
+    for path, node in walk(config, prefix):
+        declared = declarations(fdl.get_callable(node))
+        for name, value in fdl.ordered_arguments(node).items():
+            if name != "name" and name in declared and is_shipped(declared[name][0]):
+                converted = values.convert(value, declared[name][1], f"{path}.{name}".lstrip("."))
+                if type(converted) is not type(value):
+                    setattr(node, str(name), converted)
+
+
+def warn_of_unread_knobs(experiment: BaseExperiment) -> None:
+    """A warning and no error, because real Pax files hold such knobs."""
+    read = vars(experiment).get("_read", set()) | vars(experiment).get("_honoured", set())
+    shipped = {cls.__name__ for cls in registry.get_all().values() if is_shipped(cls)}
+    for name in knob_names(experiment):
+        owner = knob_owner(experiment, name)
+        if name in read or (
+            owner and owner.__name__ in {*shipped, BaseExperiment.__name__}
+        ):  # Or a user's copy of one.
+            continue
+        definers = [cls for cls in type(experiment).__mro__ if name in vars(cls)]
+        if any(map(is_shipped, definers)) or owner is None or len(definers) > 1:
+            _log.warning("%s has no effect: with these settings, %s does not read it.", name, type(experiment).__name__)
+        else:
+            _log.warning("%s sets %s, but nothing reads it.%s", owner.__name__, name, did_you_mean(name, read))
+
+
+def absolute_paths(experiment: BaseExperiment) -> dict[str, str]:
+    """The knobs that name files, as overrides that mean the same from any working directory."""
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: absolute(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [absolute(item) for item in value]
+        path = os.path.expanduser(value)
+        is_glob = not os.path.exists(path)  # Then brackets in the working directory's name must not join the pattern.
+        return os.path.join(glob.escape(os.getcwd()) if is_glob else os.getcwd(), path)
+
+    used = [name for name in PATH_KNOBS if name in vars(experiment).get("_honoured", ()) and raw_knob(experiment, name)]
+    return {name: repr(absolute(raw_knob(experiment, name))) for name in used}

@@ -1,0 +1,129 @@
+"""From an experiment to a job. Every command and every Python call goes through this one function."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from rebec.experiments import overrides as overriding
+from rebec.experiments.base import TASK_KNOBS, BaseExperiment, is_shipped, knob_owner, raw_knob
+from rebec.experiments.overrides import Overrides
+from rebec.experiments.sources import blaming_users_code
+from rebec.layers import BaseLayer
+from rebec.layers.config import Config, walk, whole_mesh_shape
+from rebec.layers.errors import ConfigError
+from rebec.trainer import SingleTask, TextInput
+from rebec.trainer import mesh as meshes
+from rebec.trainer.job import Job
+
+# Pax's hooks for replacing parts of its trainer.
+_HOOKS = ("partitioner", "executor", "train_programs", "eval_programs", "search", "sub_experiments")
+
+
+class Resolved(NamedTuple):
+    experiment: BaseExperiment  # A copy, with the overrides set.
+    job: Job
+
+
+def resolve(
+    experiment: BaseExperiment, overrides: Overrides | None = None, cache_dir: str | None = None, refit: bool = False
+) -> Resolved:
+    """With `refit`, a mesh that is larger than this machine gives way to one that is not."""
+    experiment, overrides = copy.copy(experiment), overrides or Overrides()
+    vars(experiment).update(_read=set(), _honoured=set())
+    if hooks := [name for name in _HOOKS if hasattr(experiment, name)]:
+        raise ConfigError(
+            f"{type(experiment).__name__} defines {hooks[0]}(), a hook of Pax's that Rebec lacks. Remove it."
+        )
+    overriding.set_knobs(experiment, overrides)
+    with blaming_users_code():
+        task, placeholder = _build_task(experiment)
+    overriding.edit_paths(task, overrides)
+    overriding.check_fields(task)
+
+    axis_names = tuple(getattr(task.model, "mesh_axis_names", None) or meshes.AXIS_NAMES)
+    shape = _given_mesh(task.model, axis_names, overrides.mesh, placeholder)
+    if refit and overrides.mesh is None and shape and math.prod(shape) > jax.device_count():
+        shape = None
+    experiment._num_devices = math.prod(shape) if shape else jax.device_count()
+    with blaming_users_code():
+        experiment.validate()
+        train_input, eval_inputs = _inputs(experiment, task, cache_dir)
+    shape = shape or _choose_mesh(task, axis_names, train_input)
+    _write_mesh(task, shape, axis_names)
+    overriding.warn_of_unread_knobs(experiment)
+    return Resolved(experiment, Job(type(experiment).__name__, task, train_input, eval_inputs, shape, axis_names))
+
+
+def _build_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
+    """`task()` never looks at devices: a mesh shape of None is given a placeholder, which is returned too."""
+    placeholder = None
+    knob = next((name for name in ("ICI_MESH_SHAPE", "MESH_SHAPE") if name in dir(experiment)), None)
+    if knob and raw_knob(experiment, knob) is None:
+        is_pipelined = "NUM_STAGES" in dir(experiment)
+        stages = [getattr(experiment, "NUM_STAGES", None) or 2] if is_pipelined else []
+        placeholder = vars(experiment)[knob] = [*stages, 1, 1, 1]
+    task = experiment.task()
+    if placeholder:
+        del vars(experiment)[str(knob)]
+    if not isinstance(task, Config) or not issubclass(task.cls, SingleTask):
+        raise ConfigError(f"{type(experiment).__name__}.task() must return a config of SingleTask, not {task!r:.60}.")
+
+    def is_for_rebec(name: str) -> bool:
+        """An added knob that the user set, and that the user's own code leaves alone."""
+        owner = knob_owner(experiment, name)
+        return (owner is None or not is_shipped(owner)) and name not in vars(experiment)["_read"]
+
+    return experiment._apply(task, list(filter(is_for_rebec, TASK_KNOBS))), placeholder
+
+
+def _given_mesh(model: Any, axis_names: Sequence[str], flag: str | None, placeholder: Any) -> list[int] | None:
+    """None if the mesh is Rebec's to choose."""
+    ici, dcn = getattr(model, "ici_mesh_shape", None), getattr(model, "dcn_mesh_shape", None)
+    if flag == "auto":
+        return None
+    if flag:
+        try:
+            shape = [int(size) for size in flag.strip("[]()").split(",")]
+        except ValueError:
+            raise ConfigError(f"--mesh={flag} must be auto, or a size for each of {', '.join(axis_names)}.") from None
+    elif ici is not None and (ici is not placeholder or math.prod(dcn or ()) > 1):
+        shape = whole_mesh_shape(ici, dcn) or []
+    else:
+        return None
+    return meshes.complete_shape(shape, axis_names, jax.device_count())
+
+
+def _choose_mesh(task: Config[SingleTask], axis_names: Sequence[str], train_input: Config[Any]) -> list[int]:
+    rows = train_input.batch_size or getattr(getattr(train_input, "input", None), "batch_size", None)
+    stages = [config.num_pipeline_stages for _, config in walk(task.model) if hasattr(config, "num_pipeline_stages")]
+    rows_on = meshes.batch_axes(task.train.inputs_split_mapping, axis_names)
+    return meshes.choose_shape(
+        axis_names, rows_on, jax.device_count(), rows or jax.device_count(), min(stages, default=1)
+    )
+
+
+def _write_mesh(task: Config[SingleTask], shape: Sequence[int], axis_names: Sequence[str]) -> None:
+    for path, config in walk(task.model):
+        is_layer = isinstance(config, Config) and isinstance(config.cls, type) and issubclass(config.cls, BaseLayer)
+        if is_layer and (not path or config.ici_mesh_shape is not None):
+            config.ici_mesh_shape, config.dcn_mesh_shape, config.mesh_axis_names = list(shape), None, list(axis_names)
+
+
+def _inputs(experiment: BaseExperiment, task: Config[SingleTask], cache_dir: str | None) -> tuple[Any, list[Any]]:
+    train_input = experiment.training_dataset().clone()
+    eval_inputs = [config.clone() for config in experiment.eval_datasets()]
+    for config in (train_input, *eval_inputs):
+        own_name = config.name or getattr(getattr(config, "input", None), "name", None)
+        config.set(name=own_name or ("train" if config.is_training else "input"), num_infeed_hosts=1)
+        if issubclass(config.cls, TextInput):
+            config.cache_dir = cache_dir or config.cache_dir
+            if config.input_random_seed is None:
+                config.input_random_seed = task.train.random_seed
+        overriding.check_fields(config, config.name)
+    names = [config.name for config in eval_inputs]
+    if len(set(names)) < len(names):
+        raise ConfigError(f"The evaluation inputs need different names, but are called {', '.join(names)}.")
+    return train_input, eval_inputs

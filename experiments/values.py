@@ -1,0 +1,172 @@
+"""Settings as users give them, turned into what an annotation asks for, or refused."""
+
+import ast
+import enum
+import inspect
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from rebec.layers import BaseLayer
+from rebec.layers.errors import ConfigError, did_you_mean
+from rebec.layers.hints import DType, IsDType, Range
+
+_DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
+_WORDS = {"true": True, "false": False, "none": None}
+_NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", types.NoneType: "None"}
+
+
+class _Mismatch(Exception):
+    """Its arguments are the names that would have been accepted."""
+
+
+def parse(text: str, hint: Any, name: str) -> Any:
+    """From the text of a flag: a Python literal, or else a bare word."""
+    try:
+        value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        # A list of bare words is what the shell leaves of ["a.txt","b.txt"].
+        is_list = text.startswith("[") and text.endswith("]")
+        value = [word.strip() for word in text[1:-1].split(",")] if is_list else text
+    try:
+        return _convert(value, hint)
+    except _Mismatch:
+        pass
+    try:
+        return _convert(text, hint)  # A file may be called 2024.
+    except _Mismatch:
+        return convert(value, hint, name)
+
+
+def to_text(value: Any) -> str | None:
+    """What `parse` would read as this value; None if nothing would."""
+    if isinstance(value, enum.Enum):
+        return repr(value.name)
+    if inspect.isclass(value) or isinstance(value, np.dtype):
+        return repr(getattr(value, "__name__", str(value)))
+    text = repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return None
+    return text
+
+
+def convert(value: Any, hint: Any, name: str) -> Any:
+    try:
+        return _convert(value, hint)
+    except _Mismatch as mismatch:
+        advice = did_you_mean(value, mismatch.args) if isinstance(value, str) else ""
+        raise ConfigError(f"{name}={value!r} must be {_describe(hint)}.{advice}") from None
+
+
+def hint_like(value: Any) -> Any:
+    """An annotation for a knob that has only a default."""
+    if value in _DTYPES.values() if inspect.isclass(value) else isinstance(value, np.dtype):
+        return DType
+    if inspect.isclass(value):
+        return type[BaseLayer] if issubclass(value, BaseLayer) else Any
+    if isinstance(value, bool | str | enum.Enum):
+        return type(value) | None
+    return int | float | None if isinstance(value, numbers.Real) else Any
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated:
+        return _to_dtype(value) if args[1] is IsDType else _in_range(_convert(value, args[0]), args[1])
+    if origin in (typing.Union, types.UnionType):
+        names: list[str] = []
+        for option in args:
+            try:
+                return _convert(value, option)
+            except _Mismatch as mismatch:
+                names += mismatch.args
+        raise _Mismatch(*names)
+    if origin is typing.Literal:
+        return _choose(value, {choice: choice for choice in args})
+    if origin is type:
+        return value if inspect.isclass(value) else _choose(value, {c.__name__: c for c in descendants(args[0])})
+    if origin in (Sequence, list, tuple):
+        _require(isinstance(value, list | tuple | range | np.ndarray))
+        hints = args if origin is tuple and args[-1] is not ... else args[:1] * len(value)
+        _require(len(hints) == len(value))
+        return (tuple if isinstance(value, tuple) else list)(map(_convert, value, hints))
+    if origin in (Mapping, dict):
+        _require(isinstance(value, Mapping))
+        return type(value)({_convert(key, args[0]): _convert(item, args[1]) for key, item in value.items()})
+    return _to_class(value, origin or hint)
+
+
+def _to_class(value: Any, cls: Any) -> Any:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if cls is bool:
+        _require(isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1)))
+        return bool(value)
+    if cls in (int, float):  # Pax's files count steps in floats, such as 1e7.
+        _require(is_number and (cls is float or value == int(value)))
+        return cls(value)
+    if inspect.isclass(cls) and issubclass(cls, enum.Enum) and not isinstance(value, cls):
+        return _choose(value, {**{str(member.value): member for member in cls}, **cls.__members__})
+    if cls in (str, types.NoneType, os.PathLike):
+        _require(isinstance(value, cls))
+    elif cls is not Any and inspect.isclass(cls):  # Objects and configs are left to their owner; plain data is neither.
+        _require(isinstance(value, cls) or not isinstance(value, str | numbers.Real | list | tuple | types.NoneType))
+    return value
+
+
+def _to_dtype(value: Any) -> Any:
+    is_type = inspect.isclass(value) or isinstance(value, np.dtype)
+    return _choose(np.dtype(value).name if is_type else str(value).removeprefix("jnp."), _DTYPES)
+
+
+def _in_range(value: Any, limits: Any) -> Any:
+    _require(not isinstance(limits, Range) or limits.low <= value < limits.high)
+    return value
+
+
+def _choose(name: Any, choices: Mapping[str, Any]) -> Any:
+    if not isinstance(name, str) or name not in choices:
+        raise _Mismatch(*choices)
+    return choices[name]
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _Mismatch
+
+
+def descendants(cls: type) -> Iterator[type]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from descendants(child)
+
+
+def _describe(hint: Any) -> str:
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated and isinstance(limits := args[1], Range):
+        return f"{_describe(args[0])} from {limits.low}" + (
+            f" to below {limits.high}" if limits.high < math.inf else ""
+        )
+    if origin is typing.Annotated:
+        return f"one of {', '.join(_DTYPES)}" if args[1] is IsDType else _describe(args[0])
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(dict.fromkeys(map(_describe, args)))
+    if origin is typing.Literal:
+        return f"one of {', '.join(map(repr, args))}"
+    if origin is type:
+        return "a class or its name"
+    if origin in (Sequence, list, tuple):
+        return "a list of whole numbers" if _describe(args[0]).startswith(_NOUNS[int]) else "a list"
+    if origin in (Mapping, dict, os.PathLike):
+        return "a path" if origin is os.PathLike else "a dict"
+    if inspect.isclass(hint) and issubclass(hint, enum.Enum):
+        return f"one of {', '.join(hint.__members__)}"
+    return _NOUNS.get(hint) or f"a {getattr(origin or hint, '__name__', hint)}, set in Python"

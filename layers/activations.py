@@ -1,0 +1,83 @@
+"""Activation functions, as layers so that a template can hold one."""
+
+import jax
+from jaxtyping import Array
+
+from rebec.layers.base import BaseLayer
+
+
+class BaseActivation(BaseLayer):
+    def __call__(self, inputs: Array) -> Array:
+        raise NotImplementedError
+
+
+class Identity(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return inputs
+
+
+@jax.custom_jvp
+def _relu(x: Array) -> Array:
+    return jax.numpy.maximum(x, 0)
+
+
+# The slope is read from the output, which the next product keeps anyway, so the input need not be stored.
+_relu.defjvps(lambda tangent, output, _: jax.numpy.where(output > 0, tangent, 0))
+
+
+class ReLU(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return _relu(inputs)
+
+
+class ReLU6(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return jax.nn.relu6(inputs)
+
+
+class SquaredReLU(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return _relu(inputs) ** 2
+
+
+class CubedReLU(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return _relu(inputs) ** 3
+
+
+class LeakyReLU(BaseActivation):
+    negative_slope: float = 0.01
+
+    def __call__(self, inputs: Array) -> Array:
+        return jax.nn.leaky_relu(inputs, self.negative_slope)
+
+
+class ELU(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return jax.nn.elu(inputs)
+
+
+class Sigmoid(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return jax.nn.sigmoid(inputs)
+
+
+class Tanh(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return jax.nn.tanh(inputs)
+
+
+class SiLU(BaseActivation):
+    def __call__(self, inputs: Array) -> Array:
+        return jax.nn.silu(inputs)
+
+
+class Swish(SiLU):
+    """Another name for SiLU."""
+
+
+class GELU(BaseActivation):
+    approximate: bool = True
+
+    def __call__(self, inputs: Array) -> Array:
+        return jax.nn.gelu(inputs, self.approximate)

@@ -1,0 +1,146 @@
+"""The children of an attention layer. B: batch, T: queries, S: keys, D: model width, N: heads, H: head width."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
+
+from rebec.layers.base import BaseLayer
+from rebec.layers.hints import Count, Natural
+from rebec.layers.initializers import WeightInit
+from rebec.layers.weights import WeightHParams
+
+
+class BaseProjection(BaseLayer):
+    """Between the model's width and the heads. `wt` is given for [D, N, H], whatever shape is stored."""
+
+    input_dim: Natural = 0
+    num_heads: Natural = 0
+    dim_per_head: Natural = 0
+    use_bias: bool = True
+    attention_combine_dims: bool = False  # Stores N and H as one dimension.
+
+    @nn.nowrap
+    def create(self, name: str, dim_names: tuple[str, ...], init: WeightInit | None = None) -> None:
+        wt = self.weight_split_dims_mapping.wt
+        sizes = {"qkv": 3, "model": self.input_dim, "heads": self.num_heads, "head": self.dim_per_head}
+        if self.attention_combine_dims:
+            sizes["heads"] *= self.dim_per_head
+            dim_names = tuple(dim for dim in dim_names if dim != "head")
+        if wt is not None and len(wt) == 3:  # Any other rank goes on as it is, to be refused with the weight's name.
+            wt = [{"qkv": None, "model": wt[0], "heads": wt[1], "head": wt[2]}[dim] for dim in dim_names]
+        shape = [sizes[dim] for dim in dim_names]
+        hparams = WeightHParams(shape, init, tensor_split_dims_mapping=wt, dim_names=dim_names)
+        self.create_variable(name, dataclasses.replace(hparams, products_per_token=float(name == "w")))
+
+    @nn.nowrap
+    def to_heads(self, x: Float[Array, "... D"], w: Array) -> Float[Array, "... N H"]:
+        w = w.reshape(self.input_dim, self.num_heads, self.dim_per_head)
+        return self.project(x, w, self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out)
+
+
+class AttentionProjection(BaseProjection):
+    is_output_projection: bool = False
+    use_nhd_shape: bool = False
+
+    def setup(self) -> None:
+        heads_first = self.is_output_projection and self.use_nhd_shape
+        self.create("w", ("heads", "head", "model") if heads_first else ("model", "heads", "head"))
+        if self.use_bias:
+            self.create("b", ("model",) if self.is_output_projection else ("heads", "head"), WeightInit.Constant(0.0))
+
+    def __call__(self, inputs: Array) -> Array:
+        if not self.is_output_projection:
+            x = self.to_heads(inputs, self.theta.w)
+            return x + self.theta.b.reshape(x.shape[-2:]) if self.use_bias else x
+        w = jnp.moveaxis(self.theta.w, -1, 0) if self.use_nhd_shape else self.theta.w
+        w = w.reshape(self.input_dim, self.num_heads, self.dim_per_head)
+        wt, out = self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out
+        x = self.project(inputs, w, wt, out, dims=2, flip=True)
+        return x + self.theta.b if self.use_bias else x
+
+
+class CombinedQKVProjectionLayer(BaseProjection):
+    """Query, key and value from one weight [3, D, N, H]."""
+
+    def setup(self) -> None:
+        self.create("w", ("qkv", "model", "heads", "head"))
+        if self.use_bias:
+            self.create("b", ("qkv", "heads", "head"), WeightInit.Constant(0.0))
+
+    def __call__(self, inputs: Float[Array, "... D"]) -> tuple[Array, ...]:
+        # Three products, because one would leave three strided slices to copy out.
+        outputs = [checkpoint_name(self.to_heads(inputs, w), "combined_qkv_proj") for w in jnp.unstack(self.theta.w)]
+        if self.use_bias:
+            outputs = [x + b.reshape(x.shape[-2:]) for x, b in zip(outputs, self.theta.b, strict=True)]
+        return tuple(map(checkpoint_name, outputs, ("query_proj", "key_proj", "value_proj")))
+
+
+class PerDimScale(BaseLayer):
+    """A learned scale for each dimension of a head, which starts at 1/√H."""
+
+    dim: Natural = 0
+
+    def setup(self) -> None:
+        self.create_variable("per_dim_scale", WeightHParams((self.dim,), WeightInit.Constant(0.0), dim_names=("head",)))
+
+    def __call__(self, inputs: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        scale = jax.nn.softplus(self.theta.stored("per_dim_scale")) / (math.log(2) * math.sqrt(self.dim))
+        return inputs * scale.astype(inputs.dtype)
+
+
+class CausalDepthwiseConv1D(BaseLayer):
+    """A weighted sum of each position and the few before it in its segment."""
+
+    kernel_size: Count = 3
+    hidden_dims: tuple[int, ...] = ()
+
+    def setup(self) -> None:
+        wt, names = self.weight_split_dims_mapping.wt, ("heads", "head")
+        for tap in range(self.kernel_size):
+            init = WeightInit.Constant(0.5 / self.kernel_size if tap else 0.5)
+            hparams = WeightHParams(
+                self.hidden_dims, init, tensor_split_dims_mapping=wt, dim_names=names, products_per_token=0
+            )
+            self.create_variable(f"dconv_{tap}", hparams)
+
+    def __call__(self, inputs: Float[Array, "B T N H"], segment_pos: Int[Array, "B T"] | None = None) -> Array:
+        index = jnp.arange(inputs.shape[1])[None]
+        reach = (index if segment_pos is None else jnp.minimum(index, segment_pos))[:, :, None, None]
+        outputs = inputs * self.theta.dconv_0
+        for tap in range(1, self.kernel_size):
+            outputs += jnp.where(reach >= tap, jnp.roll(inputs, tap, axis=1), 0) * self.theta[f"dconv_{tap}"]
+        return outputs
+
+
+class RelativeBias(BaseLayer):
+    """T5's learned bias by distance: one bucket for each short distance, and ever wider ones beyond."""
+
+    num_heads: Count = 1
+    relative_attention_num_buckets: Count = 32
+    relative_attention_max_distance: Count = 128
+    bidirectional: bool = False
+    use_length_as_position: bool = True
+    use_xavier_init: bool = False
+
+    def setup(self) -> None:
+        shape = self.num_heads, self.relative_attention_num_buckets
+        init = WeightInit.Xavier() if self.use_xavier_init else WeightInit.Gaussian(math.prod(shape) ** -0.5)
+        self.create_variable("wrb", WeightHParams(shape, init, dim_names=("heads", "bucket"), products_per_token=0))
+
+    def __call__(self, query_pos: Int[Array, "#B T"], key_pos: Int[Array, "#B S"]) -> Float[Array, "#B N T S"]:
+        if self.use_length_as_position and not self.do_eval:
+            query_pos, key_pos = jnp.arange(query_pos.shape[1])[None], jnp.arange(key_pos.shape[1])[None]
+        distance = query_pos[:, :, None] - key_pos[:, None, :]
+        buckets = self.relative_attention_num_buckets // (2 if self.bidirectional else 1)
+        offset = jnp.where(distance < 0, buckets, 0) if self.bidirectional else 0
+        distance = jnp.abs(distance) if self.bidirectional else jnp.maximum(distance, 0)
+        exact = buckets // 2
+        growth = jnp.log(jnp.maximum(distance, 1) / exact) / math.log(self.relative_attention_max_distance / exact)
+        wide = jnp.minimum(exact + (growth * (buckets - exact)).astype(jnp.int32), buckets - 1)
+        bucket = offset + jnp.where(distance < exact, distance, wide)
+        return jnp.moveaxis(self.theta.stored("wrb")[:, bucket], 0, 1)

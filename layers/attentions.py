@@ -1,0 +1,208 @@
+"""Multi-head attention. B: batch, T: queries, S: keys, D: model width, N: heads, H: head width."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
+
+from rebec.layers import context, sharding
+from rebec.layers.attention_parts import (
+    AttentionProjection,
+    CausalDepthwiseConv1D,
+    CombinedQKVProjectionLayer,
+    PerDimScale,
+)
+from rebec.layers.base import BaseLayer
+from rebec.layers.config import Config, template_field
+from rebec.layers.embeddings import PositionalEmbedding, RotaryPositionalEmbedding
+from rebec.layers.errors import ConfigError
+from rebec.layers.hints import Count, Fraction, Natural, SplitDims
+from rebec.layers.initializers import WeightInit
+from rebec.layers.kernels import attention
+from rebec.layers.kernels.matmul import einsum
+from rebec.layers.masks import AttentionMask
+from rebec.layers.stochastics import Dropout
+from rebec.layers.weights import WeightHParams
+
+
+class DotProductAttention(BaseLayer):
+    """Self attention, or cross attention when keys and values come from another sequence."""
+
+    class WeightSharding(BaseLayer.WeightSharding):
+        proj: SplitDims = None
+        dconv: SplitDims = None
+
+    class ActivationSharding(BaseLayer.ActivationSharding):
+        blnh: SplitDims = None
+        bld: SplitDims = None
+
+    input_dim: Natural = 0
+    hidden_dim: Natural = 0
+    num_heads: Count = 1
+    num_kv_heads: Count | None = None  # Fewer than num_heads gives grouped-query attention.
+    dim_per_head: Count | None = None
+
+    use_bias: bool = True
+    combine_qkv: bool = False
+    proj_tpl: Config[Any] = template_field(AttentionProjection)
+    combined_qkv_proj_tpl: Config[Any] = template_field(CombinedQKVProjectionLayer)
+    output_proj_use_nhd_shape: bool = False
+    internal_gshard_gaussian_init: bool = False
+
+    internal_enable_query_scale: bool = True
+    internal_enable_per_dim_scale: bool = True
+    scale_query_by_dim_per_head: bool = False
+    scale_logits_by_head_dims: bool = False
+    atten_logit_cap: float | None = 0.0
+
+    use_rotary_position_emb: bool = False
+    rotary_position_emb_tpl: Config[Any] = template_field(RotaryPositionalEmbedding)
+    cast_rotary_position_emb: bool = True
+    relative_bias_tpl: Config[Any] | None = template_field(None)
+    dconv_qkv: bool = False
+    dconv_kernel_size: Count = 3
+
+    atten_dropout_prob: Fraction = 0.0
+    dropout_tpl: Config[Any] = template_field(Dropout)
+    attention_extra_logit: float | None = None
+    ln_tpl: Config[Any] | None = template_field(None)  # Normalises queries and keys.
+    zero_fully_masked: bool = False
+
+    @property
+    def head_dims(self) -> int:
+        if self.dim_per_head is None and self.hidden_dim % self.num_heads:
+            raise ConfigError(f"NUM_HEADS={self.num_heads} must divide MODEL_DIMS={self.hidden_dim}, in {self.label}.")
+        return self.dim_per_head or self.hidden_dim // self.num_heads
+
+    def setup(self) -> None:
+        head_dims, kv_heads = self.head_dims, self.num_kv_heads or self.num_heads
+        self._create_projections(kv_heads)
+        if self.dconv_qkv:
+            for name, heads in {"dconv_q": self.num_heads, "dconv_k": kv_heads, "dconv_v": kv_heads}.items():
+                conv = Config(CausalDepthwiseConv1D, kernel_size=self.dconv_kernel_size, hidden_dims=(heads, head_dims))
+                self.create_child(name, conv, wt=self.weight_split_dims_mapping.dconv)
+        if self.use_rotary_position_emb:
+            fields = {"embedding_dims": head_dims, "cast_as_fprop_dtype": self.cast_rotary_position_emb}
+            self.create_child("rotary_position_emb", self.rotary_position_emb_tpl, **fields)
+        if self.ln_tpl is not None:
+            self.create_child("layer_norm_q", self.ln_tpl, dim=head_dims)
+            self.create_child("layer_norm_k", self.ln_tpl, dim=head_dims)
+        if self.internal_enable_query_scale and self.internal_enable_per_dim_scale:
+            self.create_child("per_dim_scale", Config(PerDimScale), dim=head_dims)
+        if self.relative_bias_tpl is not None:
+            self.create_child("relative_bias", self.relative_bias_tpl, num_heads=self.num_heads)
+        self.create_child("atten_dropout", self.dropout_tpl, keep_prob=1 - self.atten_dropout_prob)
+
+    @nn.nowrap
+    def _create_projections(self, kv_heads: int) -> None:
+        if self.num_heads % kv_heads or (self.combine_qkv and kv_heads != self.num_heads):
+            raise ConfigError(
+                f"{self.label}: num_kv_heads={kv_heads} must divide num_heads={self.num_heads}, with combine_qkv off."
+            )
+        blnh, bld = self.activation_split_dims_mapping.blnh, self.activation_split_dims_mapping.bld
+        sizes = {"input_dim": self.input_dim, "dim_per_head": self.head_dims}
+        shared = {**sizes, "use_bias": self.use_bias, "wt": self.weight_split_dims_mapping.proj}
+
+        def create(name: str, heads: int, gshard_fan: int, **fields: Any) -> None:
+            if self.internal_gshard_gaussian_init:
+                fields["params_init"] = WeightInit.Gaussian(gshard_fan**-0.5)
+            self.create_child(name, self.proj_tpl, num_heads=heads, **shared, **fields)
+
+        if self.combine_qkv:
+            self.create_child("combined_qkv", self.combined_qkv_proj_tpl, num_heads=self.num_heads, out=blnh, **shared)
+        else:
+            create("query", self.num_heads, self.input_dim * self.head_dims, out=blnh)
+            create("key", kv_heads, self.input_dim, out=blnh)
+            create("value", kv_heads, self.input_dim, out=blnh)
+        output = {"is_output_projection": True, "use_nhd_shape": self.output_proj_use_nhd_shape, "out": bld}
+        create("post", self.num_heads, self.num_heads * self.head_dims, **output)
+
+    def __call__(
+        self,
+        query_vec: Float[Array, "B T D"],
+        key_vec: Float[Array, "B S D"],
+        value_vec: Float[Array, "B S D"],
+        atten_mask: AttentionMask | Float[Array, "#B 1 #T S"] | None = None,
+        query_segment_pos: Int[Array, "B T"] | None = None,
+        key_segment_pos: Int[Array, "B S"] | None = None,
+    ) -> tuple[Float[Array, "B T D"], Float[Array, "B N T S"]]:
+        """Returns the output and the probabilities, which a compiled program computes only if it uses them."""
+        (batch, queries, _), keys = query_vec.shape, key_vec.shape[1]
+        query_pos = jnp.arange(queries)[None] if query_segment_pos is None else query_segment_pos
+        key_pos = jnp.arange(keys)[None] if key_segment_pos is None else key_segment_pos
+
+        if not self.combine_qkv:
+            query, key, value = self.query(query_vec), self.key(key_vec), self.value(value_vec)
+        elif query_vec is key_vec is value_vec:
+            query, key, value = self.combined_qkv(query_vec)
+        else:
+            raise ConfigError(f"{self.label}: combine_qkv serves self attention only. Turn it off for cross attention.")
+        if self.dconv_qkv:
+            query, key, value = self.dconv_q(query, query_pos), self.dconv_k(key, key_pos), self.dconv_v(value, key_pos)
+        if self.use_rotary_position_emb:
+            query, key = self.rotary_position_emb(query, query_pos), self.rotary_position_emb(key, key_pos)
+        if self.ln_tpl is not None:
+            query, key = self.layer_norm_q(query), self.layer_norm_k(key)
+        query, bias = self.add_position_terms(self._scale_query(query), query_pos, key_pos)
+        if self.scale_logits_by_head_dims:
+            query, bias = query * self.head_dims**-0.5, None if bias is None else bias * self.head_dims**-0.5
+
+        mask = AttentionMask.of(atten_mask, batch, queries, keys)
+        ones = jnp.ones((batch, self.num_heads, queries, keys), value.dtype) if self.atten_dropout_prob else None
+        dropout = None if ones is None or self.do_eval else self.atten_dropout(ones)
+        operands = attention.Operands(query.astype(value.dtype), key.astype(value.dtype), value, mask, bias, dropout)
+        output = checkpoint_name(self.post(checkpoint_name(self._attend(operands), "context")), "out_proj")
+        return output, attention.probabilities(operands, self.atten_logit_cap, self.attention_extra_logit)
+
+    def add_position_terms(self, query: Array, query_pos: Array, key_pos: Array) -> tuple[Array, Array | None]:
+        """The query to multiply with the keys, and a bias to add to that product."""
+        return query, None if self.relative_bias_tpl is None else self.relative_bias(query_pos, key_pos)
+
+    def _scale_query(self, query: Array) -> Array:
+        if not self.internal_enable_query_scale:
+            return query
+        if self.internal_enable_per_dim_scale:
+            return self.per_dim_scale(query)
+        return (
+            query * (self.head_dims if self.scale_query_by_dim_per_head else self.hidden_dim / self.num_heads) ** -0.5
+        )
+
+    def _attend(self, operands: attention.Operands) -> Float[Array, "B T N H"]:
+        current, mesh = context.current(), sharding.current_mesh()
+        seen_keys = operands.key.shape[1] / (2 if operands.mask.causal else 1)
+        current.survey.attention_flops[self.path] = 4 * self.num_heads * self.head_dims * seen_keys
+
+        blnh = self.activation_split_dims_mapping.blnh or (current.batch_axes, None, None, None)
+        spec = sharding.to_spec(None if mesh.empty else blnh, operands.query.shape, mesh.axis_names, self.label)
+        cap, extra_logit = self.atten_logit_cap, self.attention_extra_logit
+        mixed = attention.attend(operands, cap=cap, extra_logit=extra_logit, batch_axes=spec[0], head_axes=spec[2])
+        if self.zero_fully_masked:
+            mixed *= operands.mask.allowed().any(axis=-1).swapaxes(1, 2)[..., None]
+        return mixed
+
+
+class DotProductAttentionXL(DotProductAttention):
+    """Transformer-XL's relative positions, without its memory."""
+
+    rel_pos_emb_dim: Natural = 0
+
+    def setup(self) -> None:
+        super().setup()
+        self.create_child("pos_emb", Config(PositionalEmbedding), embedding_dims=self.rel_pos_emb_dim)
+        sizes = {"input_dim": self.rel_pos_emb_dim, "num_heads": self.num_heads, "dim_per_head": self.head_dims}
+        self.create_child("pos_proj", self.proj_tpl, use_bias=False, wt=self.weight_split_dims_mapping.proj, **sizes)
+        for name in ("u", "v") if self.use_bias else ():
+            shape, init = (self.num_heads, self.head_dims), WeightInit.Constant(0.0)
+            self.create_variable(name, WeightHParams(shape, init, dim_names=("heads", "head"), products_per_token=0))
+
+    def add_position_terms(self, query: Array, query_pos: Array, key_pos: Array) -> tuple[Array, Array | None]:
+        query, other_bias = super().add_position_terms(query, query_pos, key_pos)
+        queries, keys = query_pos.shape[1], key_pos.shape[1]
+        by_distance = self.pos_proj(self.pos_emb(position=jnp.arange(1 - keys, queries)[None]))[0]
+        u, v = (self.theta.u, self.theta.v) if self.use_bias else (0, 0)
+        terms = einsum("btnh,rnh->bntr", query + v, by_distance)
+        t = jnp.arange(queries)[:, None]
+        bias = terms[:, :, t, t - jnp.arange(keys) + keys - 1]
+        return query + u, bias if other_bias is None else bias + other_bias

@@ -1,0 +1,223 @@
+"""BaseLayer: a Linen module with templates, inherited settings and declared weights."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import fiddle as fdl
+import jax.numpy as jnp
+from fiddle import history
+from flax import linen as nn
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from rebec.layers import context, sharding
+from rebec.layers.config import Config, HasConfig, Settings, build_in_place, template_field, whole_mesh_shape
+from rebec.layers.errors import ConfigError, UnknownFieldError
+from rebec.layers.hints import DType, SplitDims
+from rebec.layers.initializers import DEFAULT_INIT, WeightInit
+from rebec.layers.kernels import matmul
+from rebec.layers.weights import WeightHParams, WeightHParamsCollection, fold_in, name_hash, place
+
+NON_TRAINABLE = "non_trainable"
+
+# A child takes its parent's value of each of these fields, if its own is the one given here.
+_INHERITED: dict[str, Any] = {
+    "dtype": jnp.float32,
+    "fprop_dtype": None,
+    "params_init": DEFAULT_INIT,
+    "skip_lp_regularization": None,
+    "ici_mesh_shape": None,
+    "dcn_mesh_shape": None,
+    "mesh_axis_names": None,
+    "contiguous_submeshes": None,
+    "matmul_3d": None,
+}
+_SHARDING_FIELDS = {
+    "WeightSharding": "weight_split_dims_mapping",
+    "ActivationSharding": "activation_split_dims_mapping",
+}
+
+
+class BaseLayer(nn.Module, HasConfig, kw_only=True):
+    """The base of all layers. `setup` declares weights and children; `__call__` computes."""
+
+    class WeightSharding(Settings):
+        """Subclass this, under the same name, to give a layer more entries."""
+
+        wt: SplitDims = None
+
+    class ActivationSharding(Settings):
+        out: SplitDims = None
+
+    dtype: DType = jnp.float32  # Of the stored weights.
+    fprop_dtype: DType | None = None  # Of the arithmetic; `dtype` if no ancestor sets it.
+    params_init: WeightInit = DEFAULT_INIT
+    skip_lp_regularization: bool | None = None
+    ici_mesh_shape: Sequence[int] | None = None
+    dcn_mesh_shape: Sequence[int] | None = None
+    mesh_axis_names: Sequence[str] | None = None
+    contiguous_submeshes: bool | None = None
+    matmul_3d: bool | None = None  # Runs products as gather, multiply, reduce-scatter. Needs 3D split mappings.
+    weight_split_dims_mapping: Config[Any] = template_field(WeightSharding)
+    activation_split_dims_mapping: Config[Any] = template_field(ActivationSharding)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        cls.__annotations__ = inspect.get_annotations(cls)
+        for class_name, field_name in _SHARDING_FIELDS.items():
+            if class_name in vars(cls):
+                cls.__annotations__[field_name] = Config[Any]
+                setattr(cls, field_name, template_field(vars(cls)[class_name]))
+        super().__init_subclass__(**{**kwargs, "kw_only": True})
+
+    def __post_init__(self) -> None:
+        if self.fprop_dtype is None:
+            object.__setattr__(self, "fprop_dtype", self.dtype)
+        super().__post_init__()
+
+    @staticmethod
+    def copy_base_hparams(source: "BaseLayer | Config[Any]", target: fdl.Config[Any]) -> None:
+        """Gives `target` the inherited settings of `source`, except those that it sets itself."""
+        for name, unset in _INHERITED.items():
+            if getattr(target, name) == unset:
+                setattr(target, name, getattr(source, name))
+
+    @property
+    def mesh_shape(self) -> list[int] | None:
+        return whole_mesh_shape(self.ici_mesh_shape, self.dcn_mesh_shape)
+
+    @property
+    def do_eval(self) -> bool:
+        return context.current().do_eval
+
+    @property
+    def theta(self) -> "Theta":
+        """The weights, cast to `fprop_dtype`: `self.theta.w` or `self.theta["w"]`."""
+        self._try_setup()
+        return Theta(self)
+
+    @nn.nowrap
+    def create_variable(self, name: str, var_hparams: WeightHParams, trainable: bool = True) -> Array:
+        init, dtype = var_hparams.init or self.params_init, var_hparams.dtype or self.dtype
+        exempt = [WeightHParamsCollection.SKIP_LP_REGULARIZATION] if self.skip_lp_regularization else []
+        collections = [*(var_hparams.collections or ()), *exempt]
+        hparams = dataclasses.replace(var_hparams, init=init, dtype=dtype, collections=collections)
+        if min(hparams.shape, default=1) < 1:
+            raise ConfigError(f"{self.label}/{name} would have shape {list(hparams.shape)}. Set the layer's sizes.")
+        if self.is_initializing():
+            if not (mesh := sharding.current_mesh()).empty:  # Here, before an activation can get the blame.
+                hparams.spec(mesh.axis_names, f"{self.label}/{name}")
+            context.current().survey.weights[*self.path, name] = hparams
+        if WeightHParamsCollection.DISALLOW_BFLOAT16_CONVERSION in collections:
+            vars(self).setdefault("_uncast", set()).add(name)
+        collection = "params" if trainable else NON_TRAINABLE
+        value = self.variable(collection, name, lambda: init.draw(self.make_rng("params"), hparams.fans, dtype)).value
+        if jnp.shape(value) != tuple(hparams.shape):
+            raise ConfigError(f"{self.label}/{name} must have shape {list(hparams.shape)}, not {list(value.shape)}.")
+        return value
+
+    @nn.nowrap
+    def get_var(self, name: str) -> Array:
+        return self.get_variable(NON_TRAINABLE, name)
+
+    @nn.nowrap
+    def update_var(self, name: str, value: Array) -> None:
+        """Sets a non-trainable variable. Initialising and evaluating leave it as it is."""
+        if self.is_mutable_collection(NON_TRAINABLE) and not self.is_initializing():
+            self.put_variable(NON_TRAINABLE, name, jnp.asarray(value, self.get_var(name).dtype))
+
+    @nn.nowrap
+    def create_child(self, name: str, template: Config[Any], **fields: Any) -> Any:
+        """Builds `self.<name>` from a copy of the template, with `fields` filled in and settings inherited."""
+        return self._attach(name, self._build_child(template, fields))
+
+    @nn.nowrap
+    def create_children(self, name: str, templates: Sequence[Config[Any]]) -> Any:
+        """Builds the sequence `self.<name>`, whose members' weights are under `<name>_0`, `<name>_1` and so on."""
+        return self._attach(name, [self._build_child(template, {}) for template in templates])
+
+    @nn.nowrap
+    def _build_child(self, template: Config[Any], fields: dict[str, Any]) -> Any:
+        with history.suspend_tracking():
+            child = filled(template, **fields)
+            if issubclass(child.cls, BaseLayer):  # A plain Linen module has nothing to inherit.
+                self.copy_base_hparams(self, child)
+        return build_in_place(child, name=None)
+
+    @nn.nowrap
+    def _attach(self, name: str, child: Any) -> Any:
+        if name in vars(self):
+            raise ConfigError(f"{type(self).__name__} already has a field or a child named {name!r}. Rename one.")
+        setattr(self, name, child)
+        return getattr(self, name)
+
+    @nn.nowrap
+    def next_prng_key(self) -> PRNGKeyArray:
+        """A fresh key. In the trainer it depends on the seed, the step and the place in the model alone."""
+        current = context.current()
+        if current.key is None:
+            return self.make_rng("random")
+        current.draws[self.path] += 1
+        return fold_in(current.key, name_hash(place(self.label)), current.depth, current.draws[self.path])
+
+    @nn.nowrap
+    def add_aux_loss(self, name: str, value: ArrayLike, weight: ArrayLike | None = None) -> None:
+        """Adds `value` to the loss of the enclosing TransformerLm. As in Pax, that sum has no use for `weight`."""
+        context.current().notes.aux_losses.append(jnp.asarray(value, jnp.float32))
+
+    @nn.nowrap
+    def add_summary(self, name: str, tensor: ArrayLike, summary_type: Any = None, verbosity: int = 2) -> None:
+        """Logs the mean of `tensor`, if the task's `summary_verbosity` is at least `verbosity`."""
+        if verbosity <= context.current().summary_verbosity:
+            context.current().notes.summaries["/".join([*self.path, name])] = jnp.mean(jnp.float32(tensor))
+
+    @property
+    def label(self) -> str:
+        """The layer's path, for messages."""
+        return "/".join(self.path) or type(self).__name__
+
+    @nn.nowrap
+    def shard(self, x: Array, mapping: SplitDims) -> Array:
+        """Constrains an activation. A mapping for [B, T, D] also serves [B, D]."""
+        if mapping is not None and (len(mapping), x.ndim) == (3, 2):
+            mapping = mapping[0], mapping[2]
+        axis_names = self.mesh_axis_names or sharding.current_mesh().axis_names
+        return sharding.maybe_shard(x, mapping, axis_names, f"An activation of {self.label}")
+
+    @nn.nowrap
+    def project(self, x: Array, w: Array, wt: SplitDims, out: SplitDims, *, dims: int = 1, flip: bool = False) -> Array:
+        """Contracts the last `dims` dimensions of `x` with the first of `w` or, with `flip`, its last."""
+        x = x.astype(self.fprop_dtype)
+        if self.matmul_3d and wt is not None and out is not None and sharding.current_mesh().size > 1:
+            return matmul.matmul_3d(x, w, wt, out, dims=dims, flip=flip, subject=self.label)
+        return self.shard(matmul.matmul(x, w, dims=dims, flip=flip), out)
+
+
+class Theta:
+    """A view of a layer's weights in the type of its arithmetic."""
+
+    def __init__(self, layer: BaseLayer) -> None:
+        self._layer = layer
+
+    def stored(self, name: str) -> Array:
+        """The weight without the cast."""
+        if not self._layer.has_variable("params", name):
+            raise UnknownFieldError(f"{self._layer.label} has no weight {name!r}. Call create_variable in its setup.")
+        return jnp.asarray(nn.unbox(self._layer.get_variable("params", name)))
+
+    def __getitem__(self, name: str) -> Array:
+        value = self.stored(name)
+        is_cast = jnp.issubdtype(value.dtype, jnp.floating) and name not in vars(self._layer).get("_uncast", ())
+        return value.astype(self._layer.fprop_dtype) if is_cast else value
+
+    __getattr__ = __getitem__
+
+
+def filled(template: Config[Any], **fields: Any) -> Config[Any]:
+    """A shallow copy of a template with `fields` set. `wt` and `out` stand for those entries of its split mappings."""
+    result = copy.copy(template)
+    for entry, field_name in zip(("wt", "out"), _SHARDING_FIELDS.values(), strict=True):
+        if entry in fields:
+            fields[field_name] = copy.copy(getattr(result, field_name)).set(**{entry: fields.pop(entry)})
+    return result.set(**fields)

@@ -1,0 +1,133 @@
+"""Embeddings of tokens and of positions. B: batch, T: length, D: model width, N: heads, H: head width."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from rebec.layers import sharding
+from rebec.layers.base import BaseLayer
+from rebec.layers.errors import ConfigError
+from rebec.layers.hints import Count, Natural, SplitDims
+from rebec.layers.weights import WeightHParams
+
+LookupStyle = Literal["index", "matmul"]
+
+
+class EmbeddingSharding(BaseLayer.ActivationSharding):
+    emb_out_split_dims_mapping: SplitDims = None
+
+
+def look_up(layer: BaseLayer, table: Array, ids: Int[Array, "..."], style: LookupStyle, vocab_axis: int = 0) -> Array:
+    """The entries of a layer's stored table. An id past its end gives zeros by "matmul", the last entry by "index"."""
+    wt, out = layer.weight_split_dims_mapping.wt, layer.activation_split_dims_mapping.emb_out_split_dims_mapping
+    mesh = sharding.current_mesh()
+    spec = () if mesh.empty else sharding.to_spec(wt, table.shape, mesh.axis_names, f"The table of {layer.label}")
+    if style == "matmul" and any(sharding.num_shards(entry, mesh) > 1 for entry in spec):
+        one_hot = jax.nn.one_hot(ids, table.shape[vocab_axis], dtype=layer.fprop_dtype)
+        return layer.project(one_hot, table.astype(layer.fprop_dtype), wt, out, flip=vocab_axis == 1)
+    # The product only pays on a split table. Casting after the gather sums a frequent token's gradient in float32.
+    rows = jnp.moveaxis(table, vocab_axis, 0)
+    found = (
+        jnp.take(rows, ids, axis=0, mode="fill", fill_value=0) if style == "matmul" else rows.at[ids].get(mode="clip")
+    )
+    return layer.shard(found.astype(layer.fprop_dtype), out)
+
+
+def create_table(layer: BaseLayer, name: str, rows: int, width: int) -> None:
+    wt = layer.weight_split_dims_mapping.wt
+    hparams = WeightHParams(
+        (rows, width), tensor_split_dims_mapping=wt, dim_names=("id", "model"), products_per_token=0
+    )
+    layer.create_variable(name, hparams)
+
+
+class Embedding(BaseLayer):
+    class ActivationSharding(EmbeddingSharding):
+        pass
+
+    num_classes: Natural = 0
+    input_dims: Natural = 0
+    lookup_style: LookupStyle = "index"
+    scale_sqrt_depth: bool = False
+    set_nan_for_oob_id: bool = False
+
+    def setup(self) -> None:
+        create_table(self, "emb_var", self.num_classes, self.input_dims)
+
+    def emb_lookup(self, ids: Int[Array, "..."]) -> Float[Array, "... D"]:
+        x = look_up(self, self.theta.stored("emb_var"), ids, self.lookup_style)
+        if self.set_nan_for_oob_id:
+            x = jnp.where(ids[..., None] < self.num_classes, x, jnp.nan)
+        return x * self.input_dims**0.5 if self.scale_sqrt_depth else x
+
+    def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... D"]:
+        return self.emb_lookup(ids)
+
+
+class BasePositionalEmbedding(BaseLayer):
+    embedding_dims: Natural = 0
+    min_timescale: float = 1
+    max_timescale: float = 10_000
+
+
+class PositionalEmbedding(BasePositionalEmbedding):
+    """All the sines, then all the cosines."""
+
+    def __call__(self, seq_length: int | None = None, position: Int[Array, "B T"] | None = None) -> Array:
+        position = _in_order(seq_length) if position is None else position
+        half = self.embedding_dims // 2
+        exponents = np.arange(half) / max(half - 1, 1)
+        rates = self.min_timescale * (self.max_timescale / self.min_timescale) ** -exponents
+        angles = position[..., None] * rates.astype(np.float32)
+        odd = jnp.zeros((*position.shape, self.embedding_dims % 2))
+        return jnp.concatenate([jnp.sin(angles), jnp.cos(angles), odd], axis=-1).astype(self.fprop_dtype)
+
+
+class TrainablePositionalEmbedding(PositionalEmbedding):
+    class ActivationSharding(EmbeddingSharding):
+        pass
+
+    max_seq_length: Count = 10_240
+    lookup_style: LookupStyle = "matmul"
+
+    def setup(self) -> None:
+        create_table(self, "emb_var", self.max_seq_length, self.embedding_dims)
+
+    def __call__(self, seq_length: int | None = None, position: Int[Array, "B T"] | None = None) -> Array:
+        position = _in_order(seq_length) if position is None else position
+        length = seq_length or position.shape[1]
+        if length > self.max_seq_length:
+            raise ConfigError(
+                f"Rows of {length} tokens (MAX_SEQ_LEN) need more than the {self.max_seq_length} trainable positions "
+                "(TRAINABLE_PE_MAX_SEQ_LEN). Raise the second or lower the first."
+            )
+        return look_up(self, self.theta.stored("emb_var")[:length], position, self.lookup_style)
+
+
+class RotaryPositionalEmbedding(BasePositionalEmbedding):
+    """Rotates element i together with element i + H/2, by an angle that grows with the position."""
+
+    cast_as_fprop_dtype: bool = True
+
+    def __call__(self, inputs: Float[Array, "B T N H"], position: Int[Array, "B T"] | None = None) -> Array:
+        if self.embedding_dims % 2:
+            raise ConfigError(
+                f"Rotary positions (USE_ROTARY_POSITION_EMB) need an even DIMS_PER_HEAD, not {self.embedding_dims}."
+            )
+        position = _in_order(inputs.shape[1]) if position is None else position
+        exponents = np.arange(0, self.embedding_dims, 2) / self.embedding_dims
+        timescales = self.min_timescale * (self.max_timescale / self.min_timescale) ** exponents
+        angles = position[:, :, None, None] / timescales.astype(np.float32)
+        sin, cos = jnp.sin(angles), jnp.cos(angles)
+        first, second = jnp.split(inputs, 2, axis=-1)
+        rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        return rotated.astype(self.fprop_dtype) if self.cast_as_fprop_dtype else rotated
+
+
+def _in_order(length: int | None) -> Int[Array, "1 T"]:
+    if length is None:
+        raise ConfigError("A position embedding needs seq_length or position.")
+    return jnp.arange(length)[None]

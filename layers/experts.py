@@ -1,0 +1,120 @@
+"""A mixture of experts with top-2 routing, as in GShard.
+
+G: groups, S: tokens in a group, E: experts, C: slots of an expert in a group, M: model width, H: hidden width.
+"""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float
+
+from rebec.layers.base import BaseLayer
+from rebec.layers.errors import ConfigError
+from rebec.layers.feed_forwards import BaseFeedForwardBlock
+from rebec.layers.hints import Amount, Count, Natural, SplitDims
+from rebec.layers.kernels.attention import soft_cap
+from rebec.layers.kernels.matmul import einsum
+from rebec.layers.weights import WeightHParams
+
+
+class TransformerFeedForwardMoe(BaseFeedForwardBlock):
+    class WeightSharding(BaseLayer.WeightSharding):
+        me: SplitDims = None
+        emh: SplitDims = None
+        ehm: SplitDims = None
+
+    class ActivationSharding(BaseLayer.ActivationSharding):
+        gs: SplitDims = None
+        gsec: SplitDims = None
+        gecs: SplitDims = None  # These two describe arrays of gating functions other than top-2.
+        gec: SplitDims = None
+        egch: SplitDims = None
+        gsm: SplitDims = None
+        egcm: SplitDims = None
+        gecm: SplitDims = None
+
+    num_experts: Natural = 0
+    num_groups: Natural = 0
+    min_group_size: Count | None = None
+    expert_capacity_dim: Natural | None = 0
+    unadjusted_expert_capacity_factor: Amount = 2.0
+    gating_func: Literal["top2"] = "top2"
+    second_expert_policy: Literal["all"] = "all"
+    moe_gating_embedding_level: Literal["token"] = "token"
+    gating_logit_cap: float | None = 0.0
+    moe_load_balance_loss_weight: Amount = 1.0
+    internal_gshard_variance_scaling_fan_in_init: bool = True
+
+    def setup(self) -> None:
+        if self.num_experts < 2 or self.num_groups < 1:
+            raise ConfigError(f"{self.label} is in moe_layers, so it needs num_experts >= 2 and num_groups >= 1.")
+        if self.norm_policy == "post_skip":
+            raise ConfigError("NORM_POLICY='post_skip' cannot be combined with moe_layers. Choose another policy.")
+        sizes = {"expert": self.num_experts, "model": self.input_dims, "hidden": self.hidden_dims}
+        splits = self.weight_split_dims_mapping
+
+        def create(name: str, dim_names: tuple[str, ...], wt: SplitDims, products: float) -> None:
+            shape = [sizes[dim] for dim in dim_names]
+            hparams = WeightHParams(shape, self.fan_in_init(shape[-2]), tensor_split_dims_mapping=wt)
+            hparams.dim_names, hparams.products_per_token = dim_names, products
+            self.create_variable(name, hparams)
+
+        create("gate", ("model", "expert"), splits.me, 1)
+        for name in ("wi_0", "wi_gate_0") if self.use_gated_activation else ("wi_0",):
+            create(name, ("expert", "model", "hidden"), splits.emh, 2 / self.num_experts)
+        create("wo_0", ("expert", "hidden", "model"), splits.ehm, 2 / self.num_experts)
+        self.create_child("activation", self.activation_tpl)
+        self.create_norms()
+        self.create_dropouts()
+
+    def branch(self, x: Float[Array, "B T M"], paddings: Float[Array, "B T"] | None) -> Array:
+        splits = self.activation_split_dims_mapping
+        groups = self._count_groups(math.prod(x.shape[:-1]))
+        x_GSM = self.shard(x.reshape(groups, -1, x.shape[-1]), splits.gsm)
+        real_GS = jnp.ones(x_GSM.shape[:2]) if paddings is None else jnp.float32(1 - paddings).reshape(groups, -1)
+        gates_GSEC = self.shard(self._route(x_GSM, self.shard(real_GS, splits.gs)).astype(x.dtype), splits.gsec)
+
+        x_EGCM = self.shard(einsum("gsm,gsec->egcm", x_GSM, (gates_GSEC > 0).astype(x.dtype)), splits.egcm)
+        hidden_EGCH = self.shard(einsum("egcm,emh->egch", x_EGCM, self.theta.wi_0), splits.egch)
+        if self.use_gated_activation:
+            hidden_EGCH *= self.activation(einsum("egcm,emh->egch", x_EGCM, self.theta.wi_gate_0))
+        else:
+            hidden_EGCH = self.activation(hidden_EGCH)
+        y_EGCM = self.shard(einsum("egch,ehm->egcm", self.relu_dropout(hidden_EGCH), self.theta.wo_0), splits.egcm)
+        y_GECM = self.shard(y_EGCM.swapaxes(0, 1), splits.gecm)
+        return self.shard(einsum("gecm,gsec->gsm", y_GECM, gates_GSEC), splits.gsm).reshape(x.shape)
+
+    @nn.nowrap
+    def _count_groups(self, tokens: int) -> int:
+        groups = self.num_groups
+        if self.min_group_size and tokens / groups < self.min_group_size:
+            groups = math.ceil(tokens / self.min_group_size)
+        if tokens % groups:
+            raise ConfigError(
+                f"{self.label}: num_groups={groups} must divide the {tokens} tokens of a batch or microbatch "
+                "(BATCH_SIZE x MAX_SEQ_LEN)."
+            )
+        return groups
+
+    def _route(self, x: Float[Array, "G S M"], real: Float[Array, "G S"]) -> Float[Array, "G S E C"]:
+        """Each token's gate at the slots that it gets. All first choices are served before any second choice."""
+        tokens, experts = x.shape[1], self.num_experts
+        fair = int(tokens * self.unadjusted_expert_capacity_factor / experts)
+        least = 1 if self.expert_capacity_dim is None else self.expert_capacity_dim
+        capacity = 4 * math.ceil(fair / 4) if fair > least else least
+
+        logits_GSE = einsum("gsm,me->gse", x, self.theta.gate, jnp.float32)
+        probs_GSE = jax.nn.softmax(soft_cap(logits_GSE, self.gating_logit_cap)) * real[..., None]
+        first_GSE = jax.nn.one_hot(probs_GSE.argmax(-1), experts) * real[..., None]
+        second_GSE = jax.nn.one_hot((probs_GSE - 2 * first_GSE).argmax(-1), experts) * real[..., None]
+        balance = experts**2 * jnp.mean(first_GSE.mean(axis=1) * probs_GSE.mean(axis=1))
+        self.add_aux_loss("load_balance", self.moe_load_balance_loss_weight * balance)
+
+        chosen_GSE = probs_GSE * (first_GSE + second_GSE)
+        gates_GSE = chosen_GSE / (chosen_GSE.sum(axis=-1, keepdims=True) + 1e-9)
+        queued_second_GSE = first_GSE.sum(axis=1, keepdims=True) + second_GSE.cumsum(axis=1)
+        slot_GSE = (first_GSE * first_GSE.cumsum(axis=1) + second_GSE * queued_second_GSE).astype(jnp.int32) - 1
+        return gates_GSE[..., None] * jax.nn.one_hot(slot_GSE, capacity)

@@ -1,0 +1,29 @@
+"""Annotations for fields and knobs. Settings are parsed and checked against them before anything is built."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """Marks a number that must lie in [low, high)."""
+
+    low: float
+    high: float = math.inf
+
+
+class IsDType:
+    """Marks a floating-point type, which a user may also give by name."""
+
+
+Count = Annotated[int, Range(1)]
+Natural = Annotated[int, Range(0)]
+Amount = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1)]
+Seed = Annotated[int, Range(0, 2**32)]
+DType = Annotated[Any, IsDType]
+
+# One entry per dimension of an array: None or -1 (not split), a mesh axis by name or by index, or several of those.
+SplitDims = Sequence[str | int | Sequence[str | int] | None] | None

@@ -1,0 +1,90 @@
+"""Pax's distributions of initial weights."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from rebec.layers.errors import ConfigError, did_you_mean
+
+
+class Fans(NamedTuple):
+    shape: tuple[int, ...]
+    inputs: int
+    outputs: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], in_axes: Sequence[int] | None, out_axes: Sequence[int] | None) -> "Fans":
+        """Unless axes are given, all leading sizes count in both fans, as for a convolution."""
+        if in_axes is None or out_axes is None:
+            rank = len(shape)
+            in_axes, out_axes = (range(rank - 1), [*range(rank - 2), -1]) if rank > 1 else (range(rank), range(rank))
+        return cls(tuple(shape), math.prod(shape[i] for i in in_axes), math.prod(shape[i] for i in out_axes))
+
+
+_STANDARD_DRAWS: dict[str, Callable[[PRNGKeyArray, tuple[int, ...]], Array]] = {
+    "constant": lambda key, shape: jnp.ones(shape),
+    "gaussian": jax.random.normal,
+    "uniform": lambda key, shape: jax.random.uniform(key, shape, minval=-1),
+    "truncated_gaussian": lambda key, shape: jax.random.truncated_normal(key, -2, 2, shape),
+}
+
+# Each method is a standard draw, times the scale, over the square root of a size.
+_METHODS: dict[str, tuple[str, Callable[[Fans], float]]] = {
+    **{kind: (kind, lambda fans: 1) for kind in _STANDARD_DRAWS},
+    **{
+        f"{kind}_sqrt_dim": (kind, lambda fans: fans.shape[0]) for kind in ("gaussian", "uniform", "truncated_gaussian")
+    },
+    **{f"{kind}_sqrt_fanin": (kind, lambda fans: fans.inputs) for kind in ("gaussian", "truncated_gaussian")},
+    **{f"{kind}_sqrt_fanout": (kind, lambda fans: fans.outputs) for kind in ("gaussian", "truncated_gaussian")},
+    "gaussian_sqrt_fanavg": ("gaussian", lambda fans: (fans.inputs + fans.outputs) / 2),
+    "uniform_sqrt_fanavg": ("uniform", lambda fans: (fans.inputs + fans.outputs) / 6),
+    "xavier": ("uniform", lambda fans: (fans.inputs + fans.outputs) / 6),
+    "uniform_unit_scaling": ("uniform", lambda fans: math.prod(fans.shape[:-1]) / 3),
+}
+
+
+def _constructor(method: str) -> "staticmethod[..., WeightInit]":
+    return staticmethod(lambda scale=1.0: WeightInit(method, scale))
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightInit:
+    """A distribution and its scale, such as `WeightInit.Gaussian(0.02)`."""
+
+    method: str
+    scale: float
+
+    Constant = _constructor("constant")
+    Gaussian = _constructor("gaussian")
+    Uniform = _constructor("uniform")
+    TruncatedGaussian = _constructor("truncated_gaussian")
+    Xavier = _constructor("xavier")
+    GaussianSqrtDim = _constructor("gaussian_sqrt_dim")
+    UniformSqrtDim = _constructor("uniform_sqrt_dim")
+    TruncatedGaussianSqrtDim = _constructor("truncated_gaussian_sqrt_dim")
+    GaussianSqrtFanIn = _constructor("gaussian_sqrt_fanin")
+    GaussianSqrtFanOut = _constructor("gaussian_sqrt_fanout")
+    TruncatedGaussianSqrtFanIn = _constructor("truncated_gaussian_sqrt_fanin")
+    TruncatedGaussianSqrtFanOut = _constructor("truncated_gaussian_sqrt_fanout")
+    GaussianSqrtFanAvg = _constructor("gaussian_sqrt_fanavg")
+    UniformSqrtFanAvg = _constructor("uniform_sqrt_fanavg")
+    UniformUnitScaling = _constructor("uniform_unit_scaling")
+
+    def __post_init__(self) -> None:
+        if self.method not in _METHODS:
+            raise ConfigError(f"No initializer is named {self.method!r}.{did_you_mean(self.method, _METHODS)}")
+
+    @functools.partial(jax.jit, static_argnums=(0, 2, 3))
+    def draw(self, key: PRNGKeyArray, fans: Fans, dtype: Any) -> Array:
+        kind, size = _METHODS[self.method]
+        return (_STANDARD_DRAWS[kind](key, fans.shape) * (self.scale / math.sqrt(size(fans)))).astype(dtype)
+
+
+# The odd scale tells "left alone", which a child inherits over, from a chosen Xavier(1.0).
+DEFAULT_INIT = WeightInit.Xavier(1.000001)

@@ -1,0 +1,1 @@
+"""The arithmetic whose speed depends on the hardware: matrix products, attention and the loss."""

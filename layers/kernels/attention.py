@@ -1,0 +1,128 @@
+"""The one attention function: it picks a kernel, and splits its operands over the mesh.
+
+B: batch, T: queries, S: keys, N: query heads, K: key and value heads, H: head width.
+"""
+
+import functools
+import logging
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float
+
+from rebec.layers import sharding
+from rebec.layers.kernels import hardware
+from rebec.layers.kernels.matmul import einsum
+from rebec.layers.masks import MASKED, AttentionMask
+
+_log = logging.getLogger(__name__)
+
+
+class Operands(NamedTuple):
+    query: Float[Array, "B T N H"]  # Already scaled.
+    key: Float[Array, "B S K H"]
+    value: Float[Array, "B S K H"]
+    mask: AttentionMask
+    bias: Float[Array, "#B #N T S"] | None = None  # Added before the cap.
+    dropout: Float[Array, "B N T S"] | None = None  # Multiplies the probabilities.
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(x / cap) if cap and cap > 0 else x
+
+
+def attend(
+    operands: Operands,
+    *,
+    cap: float | None = None,
+    extra_logit: float | None = None,
+    batch_axes: Any = None,
+    head_axes: Any = None,
+) -> Float[Array, "B T N H"]:
+    """Attention by the fastest kernel that honours every operand. Each device gets whole rows and whole heads."""
+    obstacle = fused_kernel_obstacle(operands, extra_logit)
+    _say_once(logging.INFO, f"Attention uses the plain kernel: {obstacle}." if obstacle else "Attention is fused.")
+    kernel = functools.partial(_plain, extra_logit=extra_logit) if obstacle else _fused
+    kernel = functools.partial(kernel, cap=cap if cap and cap > 0 else None)
+    if sharding.current_mesh().size <= 1:
+        return kernel(operands)
+    operands, specs = _split(operands, batch_axes, head_axes)
+    return jax.shard_map(kernel, in_specs=(specs,), out_specs=specs.query, check_vma=False)(operands)
+
+
+def probabilities(operands: Operands, cap: float | None, extra_logit: float | None) -> Float[Array, "B N T S"]:
+    query, key, _, mask, bias, dropout = operands
+    logits = einsum("btnh,bsnh->bnts", query, _repeat_heads(key, query.shape[2]), jnp.float32)
+    logits = jnp.where(mask.allowed(), soft_cap(logits if bias is None else logits + bias, cap), MASKED)
+    probs = jax.nn.softmax(logits)
+    if extra_logit is not None:
+        probs *= jax.nn.sigmoid(jax.nn.logsumexp(logits, axis=-1, keepdims=True) - extra_logit)
+    probs = probs.astype(query.dtype)
+    return probs if dropout is None else probs * dropout
+
+
+def fused_kernel_obstacle(operands: Operands, extra_logit: float | None) -> str | None:
+    """Why the fused kernel cannot serve this call; None if it can."""
+    device = hardware.current()
+    if not device.compute_capability:
+        return "the fused one needs an NVIDIA GPU"
+    options = {
+        "a bias": operands.bias,
+        "attention dropout": operands.dropout,
+        "an extra logit": extra_logit,
+        "a mask beyond segments and causality": operands.mask.extra,
+        "cross attention": operands.mask.key_segments,
+    }
+    if used := [name for name, value in options.items() if value is not None]:
+        return f"the fused one lacks {' and '.join(used)}"
+    from rebec.layers.kernels import flash  # Pallas takes a while to import.
+
+    return flash.unsupported(operands.query.dtype, operands.query.shape[-1], device.compute_capability)
+
+
+def _plain(operands: Operands, cap: float | None, extra_logit: float | None) -> Array:
+    value = _repeat_heads(operands.value, operands.query.shape[2])
+    return einsum("bnts,bsnh->btnh", probabilities(operands, cap, extra_logit), value)
+
+
+def _fused(operands: Operands, cap: float | None) -> Array:
+    from rebec.layers.kernels import flash
+
+    query, key, value, mask, _, _ = operands
+    return flash.flash_attention(query, key, value, mask.segments.astype(jnp.int32), causal=mask.causal, cap=cap)
+
+
+def _repeat_heads(x: Float[Array, "B S K H"], heads: int) -> Array:
+    return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
+
+
+def _split(operands: Operands, batch_axes: Any, head_axes: Any) -> tuple[Operands, Any]:
+    """The sharding rule: batch and heads are split alike on every operand, and nothing else is."""
+    mesh = sharding.current_mesh()
+    rows, _, heads, _ = operands.query.shape
+    b, n = sharding.fit_spec(PartitionSpec(batch_axes, head_axes), (rows, heads), mesh)
+    shards, wanted = sharding.num_shards(n, mesh), sharding.num_shards(head_axes, mesh)
+    if shards < wanted:
+        _say_once(logging.WARNING, f"{heads} heads do not split {wanted} ways, so devices repeat attention's work.")
+
+    # Left whole beside split query heads, several key heads would be paired with the wrong ones.
+    shared = operands.key.shape[2] == 1
+    kv_heads = 1 if shared else math.lcm(operands.key.shape[2], shards)
+    key, value = _repeat_heads(operands.key, kv_heads), _repeat_heads(operands.value, kv_heads)
+    kv_spec = PartitionSpec(b, None, None if shared else n)
+
+    def pairwise(x: Array) -> PartitionSpec:
+        """For [B, T] and [B, N, T, S], whose leading sizes may be 1 and are never broadcast first."""
+        return PartitionSpec(b if x.shape[0] > 1 else None, n if x.ndim == 4 and x.shape[1] > 1 else None)
+
+    others = jax.tree.map(pairwise, (operands.mask, operands.bias, operands.dropout))
+    specs: Any = (PartitionSpec(b, None, n), kv_spec, kv_spec, *others)
+    return operands._replace(key=key, value=value), Operands(*specs)
+
+
+@functools.cache
+def _say_once(level: int, message: str) -> None:
+    _log.log(level, message)

@@ -1,0 +1,66 @@
+"""A sum over the sequence, taken in chunks, whose large intermediate arrays are neither kept nor computed twice."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from rebec.layers import sharding
+from rebec.layers.kernels import hardware
+
+# (weights, inputs [B, T, ...], constants [B, T, ...]) -> (a sum over positions, results [B, T, ...] with no gradient)
+Summand = Callable[[Any, Any, Any], tuple[Array, Any]]
+
+
+def chunk_length(rows: int, width: int) -> int:
+    """How many positions a chunk may have, if each position of each row holds `width` numbers."""
+    budget = 2**22 if hardware.current().platform == "cpu" else 2**28  # Per device: a CPU's cache, a GPU's memory.
+    return max(1, budget * max(1, sharding.current_mesh().size) // (rows * width))
+
+
+def sum_in_chunks(summand: Summand, weights: Any, inputs: Any, constants: Any, max_length: int) -> tuple[Array, Any]:
+    """Equals `summand(weights, inputs, constants)`, provided that positions that hold only zeros add nothing."""
+    length = jax.tree.leaves(inputs)[0].shape[1]
+    count = math.ceil(length / max_length)
+    if count == 1:
+        return summand(weights, inputs, constants)
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
+        return x.reshape(x.shape[0], count, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    def join(x: Array) -> Array:
+        return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]
+
+    total, results = _summed(summand, weights, *jax.tree.map(split, (inputs, constants)))
+    return total, jax.tree.map(join, results)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _summed(summand: Summand, weights: Any, inputs: Any, constants: Any) -> tuple[Array, Any]:
+    totals, results = jax.lax.map(lambda chunk: summand(weights, *chunk), (inputs, constants))
+    return totals.sum(), results
+
+
+def _summed_forward(summand: Summand, weights: Any, inputs: Any, constants: Any) -> tuple[Any, Any]:
+    """The sum is a scalar, so its gradient is known up to a factor, and each chunk's can be taken at once."""
+
+    def add_chunk(weight_grads: Any, chunk: Any) -> tuple[Any, Any]:
+        (total, results), grads = jax.value_and_grad(summand, argnums=(0, 1), has_aux=True)(weights, *chunk)
+        return jax.tree.map(jnp.add, weight_grads, grads[0]), (total, results, grads[1])
+
+    zeros = jax.tree.map(jnp.zeros_like, weights)
+    weight_grads, (totals, results, input_grads) = jax.lax.scan(add_chunk, zeros, (inputs, constants))
+    return (totals.sum(), results), (weight_grads, input_grads)
+
+
+def _summed_backward(summand: Summand, grads: Any, cotangents: Any) -> tuple[Any, Any, None]:
+    weight_grads, input_grads = jax.tree.map(lambda grad: (grad * cotangents[0]).astype(grad.dtype), grads)
+    return weight_grads, input_grads, None
+
+
+_summed.defvjp(_summed_forward, _summed_backward)

@@ -1,0 +1,70 @@
+"""Matrix products: on one device, and in the 3D pattern across a mesh."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array
+
+from rebec.layers import sharding
+from rebec.layers.errors import ConfigError
+from rebec.layers.kernels import hardware
+
+
+def einsum(equation: str, a: Array, b: Array, dtype: Any = None) -> Array:
+    """A product of two arrays, by default in the type of the first."""
+    dtype = dtype or a.dtype
+    if hardware.current().platform == "cpu":
+        # Most CPUs lack 16-bit arithmetic, and XLA's emulation of it can be 20 times slower. The sums are the same.
+        a, b = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (a, b))
+        return jnp.einsum(equation, a, b).astype(dtype)
+    return jnp.einsum(equation, a, b, preferred_element_type=dtype)
+
+
+def matmul(x: Array, w: Array, *, dims: int = 1, flip: bool = False) -> Array:
+    """Contracts the last `dims` dimensions of `x` with the first of `w` or, with `flip`, its last."""
+    width = math.prod(x.shape[-dims:])
+    features = w.shape[:-dims] if flip else w.shape[dims:]
+    # Flat operands, because XLA copies and transposes those of higher rank for the backward pass.
+    equation, w = ("mk,nk->mn", w.reshape(-1, width)) if flip else ("mk,kn->mn", w.reshape(width, -1))
+    return einsum(equation, x.reshape(-1, width), w).reshape(*x.shape[:-dims], *features)
+
+
+def matmul_3d(
+    x: Array, w: Array, wt: Sequence[Any], out: Sequence[Any], *, dims: int, flip: bool, subject: str
+) -> Array:
+    """`matmul` as two all-gathers, a local product and a reduce-scatter, which constraints alone never compile to.
+
+    With mesh axes w, i and o, the input is split as [(w, i), ..., o] and the output, by `out`, as [(w, o), ..., i].
+    The weight's mapping `wt` holds w last on one of its dimensions.
+    """
+    mesh = sharding.current_mesh()
+    features = w.shape[:-dims] if flip else w.shape[dims:]
+    w_spec = sharding.to_spec(wt, w.shape, mesh.axis_names, f"The weight of {subject}")
+    y_spec = sharding.to_spec(out, (*x.shape[:-dims], *features), mesh.axis_names, f"The output of {subject}")
+    batch_axes, feature_axes = sharding.axes_of(y_spec[0]), sharding.axes_of(y_spec[-len(features)])
+    w_dims = [dim for dim, entry in enumerate(w_spec) if sharding.axes_of(entry)[-1:] == batch_axes[:1]]
+    if len(batch_axes) != 2 or len(feature_axes) != 1 or not w_dims:
+        raise ConfigError(f"{subject} has matmul_3d set, but {wt} and {out} are not 3D mappings. Use SHARDING='3d'.")
+    (w_axis, o_axis), (i_axis,) = batch_axes, feature_axes
+    x_spec = PartitionSpec((w_axis, i_axis), *[None] * (x.ndim - dims - 1), o_axis, *[None] * (dims - 1))
+
+    splits = [("input", x.shape, x_spec), ("weight", w.shape, w_spec), ("output", x.shape[:1], y_spec)]
+    for role, shape, spec in splits:
+        for size, entry in zip(shape, spec, strict=False):
+            if size % (count := sharding.num_shards(entry, mesh)):
+                raise ConfigError(
+                    f"3D sharding needs even splits, but the {role} of {subject} has a dimension of {size} that is split "
+                    f"{count} ways, over {' and '.join(sharding.axes_of(entry))}. Change that size or the mesh, or use "
+                    "SHARDING='2d'."
+                )
+
+    def local(x: Array, w: Array) -> Array:
+        x = jax.lax.all_gather(x, i_axis, axis=0, tiled=True)
+        w = jax.lax.all_gather(w, w_axis, axis=w_dims[0], tiled=True)
+        return jax.lax.psum_scatter(matmul(x, w, dims=dims, flip=flip), o_axis, scatter_dimension=0, tiled=True)
+
+    return jax.shard_map(local, in_specs=(x_spec, w_spec), out_specs=y_spec, check_vma=False)(x, w)

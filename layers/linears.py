@@ -1,0 +1,107 @@
+"""Dense layers."""
+
+from typing import Any
+
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
+
+from rebec.layers.activations import BaseActivation, Identity, ReLU
+from rebec.layers.base import BaseLayer, filled
+from rebec.layers.config import Config, template_field
+from rebec.layers.hints import Count, Natural
+from rebec.layers.initializers import WeightInit
+from rebec.layers.weights import WeightHParams
+
+
+class Linear(BaseLayer):
+    """x·w, with no bias."""
+
+    input_dims: Natural = 0
+    output_dims: Natural = 0
+    weight_init: WeightInit | None = None
+
+    def setup(self) -> None:
+        shape, wt = (self.input_dims, self.output_dims), self.weight_split_dims_mapping.wt
+        self.create_variable(
+            "w", WeightHParams(shape, self.weight_init, tensor_split_dims_mapping=wt, dim_names=("input", "output"))
+        )
+
+    def __call__(self, inputs: Float[Array, "... input"]) -> Float[Array, "... output"]:
+        wt, out = self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out
+        return self.project(inputs, self.theta.w, wt, out)
+
+
+class Bias(BaseLayer):
+    dims: Natural = 0
+    bias_init: float = 0.0
+
+    def setup(self) -> None:
+        init, wt = WeightInit.Constant(self.bias_init), self.weight_split_dims_mapping.wt
+        self.create_variable(
+            "b", WeightHParams((self.dims,), init, tensor_split_dims_mapping=wt, dim_names=("output",))
+        )
+
+    def __call__(self, inputs: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        return inputs + self.theta.b
+
+
+class FeedForward(BaseLayer):
+    """activation(x·w + b). The bias is split like the last dimension of the output."""
+
+    input_dims: Natural = 0
+    output_dims: Natural = 0
+    has_bias: bool = True
+    linear_tpl: Config[Any] = template_field(Linear)
+    bias_tpl: Config[Any] = template_field(Bias)
+    activation_tpl: Config[BaseActivation] = template_field(ReLU)
+    weight_init: WeightInit | None = None
+    bias_init: float = 0.0
+    checkpoint_str: str | None = None  # The name under which a checkpoint policy can keep the product.
+
+    def setup(self) -> None:
+        out = self.activation_split_dims_mapping.out
+        self.create_child(
+            "linear",
+            self.linear_tpl,
+            input_dims=self.input_dims,
+            output_dims=self.output_dims,
+            weight_init=self.weight_init or self.linear_tpl.weight_init,
+            wt=self.weight_split_dims_mapping.wt,
+            out=out,
+        )
+        if self.has_bias:
+            self.create_child(
+                "bias", self.bias_tpl, dims=self.output_dims, bias_init=self.bias_init, wt=out and out[-1:]
+            )
+        self.create_child("activation", self.activation_tpl)
+
+    def __call__(self, inputs: Float[Array, "... input"]) -> Float[Array, "... output"]:
+        x = self.linear(inputs)
+        if self.checkpoint_str:
+            x = checkpoint_name(x, self.checkpoint_str)
+        return self.activation(self.bias(x) if self.has_bias else x)
+
+
+class MLPBlock(BaseLayer):
+    """A chain of `ff_tpl` layers, from its `input_dims` through `hidden_dims` to its `output_dims`."""
+
+    num_layers: Count = 3
+    hidden_dims: Count = 128
+    activate_final: bool = True
+    ff_tpl: Config[Any] = template_field(FeedForward)
+
+    def setup(self) -> None:
+        widths = [self.ff_tpl.input_dims, *[self.hidden_dims] * (self.num_layers - 1), self.ff_tpl.output_dims]
+        wt, out = self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out
+        layers = [
+            filled(self.ff_tpl, input_dims=widths[i], output_dims=widths[i + 1], wt=wt, out=out)
+            for i in range(self.num_layers)
+        ]
+        if not self.activate_final:
+            layers[-1].activation_tpl = Config(Identity)
+        self.create_children("mlp_layers", layers)
+
+    def __call__(self, inputs: Float[Array, "... input"]) -> Float[Array, "... output"]:
+        for layer in self.mlp_layers:
+            inputs = layer(inputs)
+        return inputs

@@ -1,0 +1,177 @@
+"""Models: from a batch to metrics. Each metric is a mean with its weight, so that batches can be combined."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from rebec.layers.base import BaseLayer, filled
+from rebec.layers.config import Config, Settings, template_field
+from rebec.layers.errors import ConfigError
+from rebec.layers.hints import Fraction, Natural
+from rebec.layers.linears import MLPBlock
+from rebec.layers.nested_map import NestedMap
+from rebec.layers.softmax import SharedEmbeddingSoftmax
+from rebec.layers.stochastics import MaskedLmDataAugmenter
+from rebec.layers.transformer_lm import LanguageModelType, TransformerLm
+
+Metrics = dict[str, tuple[Any, Any]]
+
+
+class BaseModel(BaseLayer):
+    """Subclasses implement the two steps; calling the model chains them."""
+
+    def compute_predictions(self, input_batch: NestedMap) -> Any:
+        raise NotImplementedError
+
+    def compute_loss(self, predictions: Any, input_batch: NestedMap) -> tuple[Metrics, dict[str, Any]]:
+        """Returns (value, weight) pairs, among them the learner's `loss_name`, and outputs for each example."""
+        raise NotImplementedError
+
+    def __call__(self, input_batch: Mapping[str, Any]) -> tuple[Metrics, dict[str, Any]]:
+        batch = NestedMap.FromNestedDict(input_batch)
+        return self.compute_loss(self.compute_predictions(batch), batch)
+
+    @property
+    def vocab_limit(self) -> int | None:
+        """How many token ids the model can read, if it reads any and knows."""
+        return getattr(vars(self).get("lm_tpl"), "vocab_size", None)
+
+
+class DecoderHParams(Settings):
+    """Pax's training experiments set these; training does not read them."""
+
+    eos_id: int = 2
+    seqlen: int = 0
+
+
+class LanguageModel(BaseModel):
+    """Predicts `labels` from `ids`. The input has already shifted one against the other."""
+
+    lm_tpl: Config[Any] = template_field(TransformerLm)
+    model_type: LanguageModelType = LanguageModelType.CAUSAL
+    decoder_tpl: Config[Any] = template_field(DecoderHParams)
+    return_predictions: bool = False
+    count_tokens: bool = False
+    apply_eval_sample_weights: bool = False
+    report_strict_acc: bool = False
+
+    def setup(self) -> None:
+        self.create_child("lm", self.lm_tpl, model_type=self.model_type)
+
+    def _weights(self, batch: NestedMap) -> Array:
+        return batch.weights * batch.eval_sample_weights[:, None] if self.apply_eval_sample_weights else batch.weights
+
+    def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
+        labels = NestedMap(class_ids=input_batch.labels[..., None], class_weights=self._weights(input_batch)[..., None])
+        extras = {}
+        if self.lm_tpl.packed_input:
+            extras.update(segment_ids=input_batch.segment_ids, segment_pos=input_batch.segment_pos)
+        if self.model_type == LanguageModelType.PREFIX:
+            extras.update(causal_attention_mask=1 - input_batch.inputs_indicator)
+        return self.lm(inputs=input_batch.ids, paddings=input_batch.paddings, labels=labels, **extras)
+
+    def compute_loss(self, predictions: NestedMap, input_batch: NestedMap) -> tuple[Metrics, dict[str, Any]]:
+        weights = self._weights(input_batch)
+        is_right = predictions.per_example_argmax == input_batch.labels
+        metrics = _token_metrics(predictions, fraction_of_correct_next_step_preds=_share(is_right, weights))
+        metrics.aux_loss = predictions.aux_loss, 1.0
+        if self.report_strict_acc:
+            metrics.acc_strict = _share((is_right | (weights == 0)).all(axis=-1), (weights > 0).any(axis=-1))
+        if self.count_tokens:
+            metrics.num_tokens = jnp.sum(1 - input_batch.paddings), 1.0
+        per_example = NestedMap(labels=input_batch.labels, scores=-predictions.per_sequence_xent)
+        return metrics, predictions if self.return_predictions else per_example
+
+
+class BertModel(BaseModel):
+    """Predicts the tokens of `labels` at masked positions. It masks them itself, unless the batch has `masked_ids`."""
+
+    lm_tpl: Config[Any] = template_field(TransformerLm)
+    mask_token_id: Natural = 0
+    force_mask_generation: bool = False
+    label_smoothing_prob: Fraction | None = None
+
+    def setup(self) -> None:
+        lm = filled(self.lm_tpl)
+        if lm.model_type != LanguageModelType.BIDIRECTIONAL or not lm.packed_input:
+            raise ConfigError("BertModel needs an lm_tpl with model_type BIDIRECTIONAL and packed_input.")
+        if self.mask_token_id >= lm.vocab_size:
+            raise ConfigError(f"MASK_TOKEN_ID={self.mask_token_id} must be below VOCAB_SIZE={lm.vocab_size}.")
+        if self.label_smoothing_prob is not None:
+            lm.softmax_tpl = filled(lm.softmax_tpl, label_smoothing_prob=self.label_smoothing_prob)
+        self.create_child("lm", lm)
+        augmenter = Config(MaskedLmDataAugmenter, vocab_size=lm.vocab_size, mask_token_id=self.mask_token_id)
+        self.create_child("mlm_augmenter", augmenter)
+
+    def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
+        if "masked_ids" in input_batch and not self.force_mask_generation:
+            ids, selected = input_batch.masked_ids, input_batch.masked_pos
+        else:
+            ids, selected = self.mlm_augmenter(input_batch.labels, input_batch.paddings)
+        predictions = self.lm(
+            inputs=ids,
+            paddings=input_batch.paddings,
+            labels=NestedMap(class_ids=input_batch.labels[..., None], class_weights=selected[..., None]),
+            segment_ids=input_batch.segment_ids,
+            segment_pos=input_batch.segment_pos,
+        )
+        return NestedMap(predictions, augmented_labels=ids, augmented_pos=selected)
+
+    def compute_loss(self, predictions: NestedMap, input_batch: NestedMap) -> tuple[Metrics, dict[str, Any]]:
+        is_right = predictions.per_example_argmax == input_batch.labels
+        metrics = _token_metrics(predictions, fraction_of_correct_preds=_share(is_right, predictions.augmented_pos))
+        metrics.aux_loss = predictions.aux_loss, predictions.total_weight
+        metrics.num_tokens = jnp.sum(1 - input_batch.paddings), 1.0
+        metrics.num_seqs = jnp.sum(input_batch.segment_ids.max(axis=-1)), 1.0
+        return metrics, NestedMap(
+            per_sequence_xent=predictions.per_sequence_xent,
+            predicted_labels=predictions.per_example_argmax,
+            augmented_labels=predictions.augmented_labels,
+        )
+
+
+class ClassificationMLPModel(BaseModel):
+    """Classifies each id alone. It minimises cross-entropy; Pax's minimises its accuracy, and so never learns."""
+
+    mlp_tpl: Config[Any] = template_field(MLPBlock)
+    softmax_tpl: Config[Any] = template_field(SharedEmbeddingSoftmax)
+
+    def setup(self) -> None:
+        ends = self.mlp_tpl.ff_tpl.input_dims, self.mlp_tpl.ff_tpl.output_dims
+        if set(ends) != {self.softmax_tpl.input_dims}:
+            raise ConfigError(
+                f"INPUT_DIM={ends[0]} and OUTPUT_DIM={ends[1]} must be equal: one table serves both ends."
+            )
+        self.create_children("mlp_layers", [self.mlp_tpl])
+        self.create_child("softmax", self.softmax_tpl)
+
+    @property
+    def vocab_limit(self) -> int | None:
+        return self.softmax_tpl.num_classes
+
+    def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
+        x = self.mlp_layers[0](self.softmax.emb_lookup(input_batch.ids))
+        return self.softmax(x, input_batch.weights[..., None], class_ids=input_batch.labels[..., None])
+
+    def compute_loss(self, predictions: NestedMap, input_batch: NestedMap) -> tuple[Metrics, dict[str, Any]]:
+        xent = predictions.avg_xent, predictions.total_weight
+        accuracy = _share(predictions.per_example_argmax == input_batch.labels, input_batch.weights)
+        return NestedMap(total_loss=xent, avg_xent=xent, accuracy=accuracy), NestedMap()
+
+
+def _token_metrics(predictions: NestedMap, **others: tuple[Array, Array]) -> NestedMap:
+    xent = predictions.avg_xent, predictions.get("avg_xent_weight", predictions.total_weight)
+    return NestedMap(
+        total_loss=(predictions.total_loss, predictions.total_weight),
+        avg_xent=xent,
+        log_pplx=xent,
+        num_predictions=(predictions.total_weight, 1.0),
+        **others,
+    )
+
+
+def _share(is_right: Array, weights: Array) -> tuple[Array, Array]:
+    total = jnp.sum(weights, dtype=jnp.float32)
+    return jnp.sum(is_right * weights, dtype=jnp.float32) / jnp.maximum(total, 1), total

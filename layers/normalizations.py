@@ -1,0 +1,80 @@
+"""Norms over the last dimension. A mapping in `wt` and `out` splits one over its features."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float
+
+from rebec.layers.base import BaseLayer
+from rebec.layers.hints import Amount, DType, Natural
+from rebec.layers.initializers import WeightInit
+from rebec.layers.weights import WeightHParams, WeightHParamsCollection
+
+
+class BaseNormalization(BaseLayer):
+    dim: Natural = 0
+
+    @nn.nowrap
+    def create_vector(self, name: str, value: float, *collections: str) -> None:
+        wt = self.weight_split_dims_mapping.wt
+        init = WeightInit.Constant(value)
+        self.create_variable(
+            name,
+            WeightHParams((self.dim,), init, None, collections, tensor_split_dims_mapping=wt, dim_names=("model",)),
+        )
+
+
+class IdentityNorm(BaseNormalization):
+    def __call__(self, inputs: Float[Array, "... D"], paddings: Array | None = None) -> Float[Array, "... D"]:
+        return inputs
+
+
+class LayerNorm(BaseNormalization):
+    """(x - mean) / deviation · (1 + scale) + bias; with `direct_scale`, the factor is `scale` itself."""
+
+    epsilon: Amount = 1e-6
+    use_scale: bool = True
+    use_bias: bool = True
+    direct_scale: bool = False
+    reductions_in_fp32: bool = False
+
+    def setup(self) -> None:
+        if self.use_scale:
+            self.create_vector("scale", float(self.direct_scale), WeightHParamsCollection.SKIP_LP_REGULARIZATION)
+        if self.use_bias:
+            self.create_vector("bias", 0.0, WeightHParamsCollection.SKIP_LP_REGULARIZATION)
+
+    def __call__(self, inputs: Float[Array, "... D"], paddings: Array | None = None) -> Float[Array, "... D"]:
+        x = self.shard(inputs, self.activation_split_dims_mapping.out)
+        x = x.astype(jnp.float32) if self.reductions_in_fp32 else x
+        x = _over_rms(x - x.mean(axis=-1, keepdims=True), self.epsilon).astype(inputs.dtype)
+        if self.use_scale:
+            x *= self.theta.scale if self.direct_scale else 1 + self.theta.scale
+        if self.use_bias:
+            x += self.theta.bias
+        return self.shard(x, self.activation_split_dims_mapping.out)
+
+
+class RmsNorm(BaseNormalization):
+    epsilon: Amount = 1e-6
+    direct_scale: bool = True
+    intermediate_dtype: DType | None = None
+
+    def setup(self) -> None:
+        self.create_vector("scale", float(self.direct_scale))
+
+    def __call__(self, inputs: Float[Array, "... D"], paddings: Array | None = None) -> Float[Array, "... D"]:
+        x = _over_rms(inputs.astype(self.intermediate_dtype or inputs.dtype), self.epsilon).astype(self.fprop_dtype)
+        x *= self.theta.scale if self.direct_scale else 1 + self.theta.scale
+        return self.shard(x, self.activation_split_dims_mapping.out)
+
+
+class RmsNormNoScale(BaseNormalization):
+    epsilon: Amount = 1e-6
+
+    def __call__(self, inputs: Float[Array, "... D"], paddings: Array | None = None) -> Float[Array, "... D"]:
+        return _over_rms(inputs.astype(jnp.float32), self.epsilon).astype(inputs.dtype)
+
+
+def _over_rms(x: Array, epsilon: float) -> Array:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + epsilon)

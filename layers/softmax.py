@@ -1,0 +1,187 @@
+"""Output layers: logits, and their cross-entropy. D: model width, V: classes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float, Int
+
+from rebec.layers import context
+from rebec.layers.activations import Identity
+from rebec.layers.base import BaseLayer
+from rebec.layers.config import Config, template_field
+from rebec.layers.embeddings import EmbeddingSharding, LookupStyle, look_up
+from rebec.layers.errors import ConfigError
+from rebec.layers.hints import Amount, Count, Fraction, Natural
+from rebec.layers.initializers import WeightInit
+from rebec.layers.kernels import chunks
+from rebec.layers.kernels.attention import soft_cap
+from rebec.layers.linears import FeedForward
+from rebec.layers.nested_map import NestedMap
+from rebec.layers.weights import WeightHParams
+
+
+class BaseSoftmax(BaseLayer):
+    """Subclasses give the logits; this class turns them into a loss."""
+
+    input_dims: Natural = 0
+    num_classes: Natural = 0
+    soft_cap_logits: float | None = 0.0
+    label_smoothing_prob: Fraction = 0.0
+    z_loss_weight: Amount = 0.0
+    chunk_size: Count | None = None  # Positions whose logits exist at one time. None: as suits the device.
+
+    def get_logits(self, inputs: Float[Array, "... D"]) -> Float[Array, "... V"]:
+        raise NotImplementedError
+
+    def smoothed_off_label(self) -> float:
+        """The target probability of each class other than the label."""
+        raise NotImplementedError
+
+    def denominator(self, weights: Array) -> tuple[Array, float]:
+        """What sums are divided by, and an epsilon to add for the cross-entropy's."""
+        return weights.sum(), 1e-6
+
+    def __call__(
+        self,
+        inputs: Float[Array, "... D"],
+        class_weights: Float[Array, "... 1"],
+        class_ids: Int[Array, "... 1"] | None = None,
+        class_probabilities: Float[Array, "... V"] | None = None,
+    ) -> NestedMap:
+        """The sums and `per_example_argmax` come from chunks, so a step that uses no more never holds all logits."""
+        if (class_ids is None) == (class_probabilities is None):
+            raise ConfigError(f"{self.label} needs either class_ids or class_probabilities.")
+        weights = jnp.reshape(class_weights, inputs.shape[:-1]).astype(jnp.float32)
+        labels = None if class_ids is None else jnp.reshape(class_ids, inputs.shape[:-1])
+        off_label = self.smoothed_off_label()
+
+        def xent(logits: Array, labels: Array | None, targets: Array | None) -> Array:
+            if targets is None:
+                is_label = jax.nn.one_hot(labels, self.num_classes, dtype=bool)
+                targets = jnp.where(is_label, 1 - off_label * (self.num_classes - 1), off_label)
+            return -jnp.sum(targets * jax.nn.log_softmax(logits), axis=-1)
+
+        def z_loss(logits: Array, *_: Any) -> Array:
+            return jnp.square(jax.nn.logsumexp(logits, axis=-1))
+
+        logits = self.get_logits(inputs)
+        per_example_xent = xent(logits.astype(jnp.float32), labels, class_probabilities)
+        total_xent, argmax = self._weighted_sum(xent, inputs, weights, labels, class_probabilities)
+        count, epsilon = self.denominator(weights)
+        if self.z_loss_weight:
+            total_z, _ = self._weighted_sum(z_loss, inputs, weights, None, None)
+            self.add_aux_loss("z_loss", self.z_loss_weight * total_z / jnp.where(count > 0, count, 1))
+        return NestedMap(
+            logits=logits,
+            log_probs=jax.nn.log_softmax(logits.astype(jnp.float32)).astype(inputs.dtype),
+            per_example_xent=per_example_xent,
+            per_example_argmax=argmax,
+            total_xent=total_xent,
+            total_weight=weights.sum(),
+            avg_xent=total_xent / jnp.where(count + epsilon > 0, count + epsilon, 1),
+            avg_xent_weight=count,
+        )
+
+    @nn.nowrap
+    def _weighted_sum(
+        self, loss: Callable[..., Array], inputs: Array, weights: Array, labels: Array | None, targets: Array | None
+    ) -> tuple[Array, Array]:
+        """Σ weights · loss(logits, labels, targets), and the likeliest class at each position."""
+        layer, variables = self.unbind()
+        params = variables.pop("params")
+
+        def summand(params: Any, chunk: Any, labels: Array | None) -> tuple[Array, Array]:
+            inputs, weights, targets = chunk
+            with context.enter():  # The notes were made with the full logits.
+                logits = layer.apply({**variables, "params": params}, inputs, method="get_logits").astype(jnp.float32)
+            return jnp.sum(weights * loss(logits, labels, targets)), logits.argmax(axis=-1)
+
+        if inputs.ndim < 3:
+            return summand(params, (inputs, weights, targets), labels)
+        rows = math.prod(weights.shape) // weights.shape[1]
+        length = self.chunk_size or chunks.chunk_length(rows, self.num_classes)
+        return chunks.sum_in_chunks(summand, params, (inputs, weights, targets), labels, length)
+
+
+class FullSoftmax(BaseSoftmax):
+    label_smoothing_apply_for_eval: bool = True
+    bias_init: float = 0.0
+    scale_before_logits: bool = False
+    feed_forward_tpl: Config[Any] = template_field(FeedForward)
+
+    def setup(self) -> None:
+        self.create_child(
+            "logits_ffn",
+            self.feed_forward_tpl,
+            input_dims=self.input_dims,
+            output_dims=self.num_classes,
+            activation_tpl=Config(Identity),
+            bias_init=self.bias_init,
+            wt=self.weight_split_dims_mapping.wt,
+            out=self.activation_split_dims_mapping.out,
+        )
+
+    def get_logits(self, inputs: Float[Array, "... D"]) -> Float[Array, "... V"]:
+        x = inputs * self.input_dims**-0.5 if self.scale_before_logits else inputs
+        return soft_cap(self.logits_ffn(x), self.soft_cap_logits)
+
+    def smoothed_off_label(self) -> float:
+        smooths = self.label_smoothing_prob and (self.label_smoothing_apply_for_eval or not self.do_eval)
+        return self.label_smoothing_prob / (self.num_classes - 1) if smooths else 0.0
+
+
+class SharedEmbeddingSoftmax(FullSoftmax):
+    """The embedding of an id is that column of the output weights."""
+
+    class ActivationSharding(EmbeddingSharding):
+        pass
+
+    lookup_style: LookupStyle = "index"
+    scale_sqrt_depth: bool = False
+
+    def emb_lookup(self, ids: Int[Array, "..."]) -> Float[Array, "... D"]:
+        x = look_up(self, self.logits_ffn.linear.theta.stored("w"), ids, self.lookup_style, vocab_axis=1)
+        return x * self.input_dims**0.5 if self.scale_sqrt_depth else x
+
+
+class _GShardTable(BaseLayer):
+    shape: tuple[int, ...] = ()
+
+    def setup(self) -> None:
+        init, wt = WeightInit.Gaussian(1.0), self.weight_split_dims_mapping.wt
+        self.create_variable(
+            "w", WeightHParams(self.shape, init, tensor_split_dims_mapping=wt, dim_names=("id", "model"))
+        )
+
+
+class GShardSharedEmbeddingSoftmax(BaseSoftmax):
+    """One unit-variance table [V, D] for both ends, with the scale on the logits and no bias."""
+
+    class ActivationSharding(EmbeddingSharding):
+        pass
+
+    logits_abs_max: float | None = 0.0
+    use_tgt_labels_size_as_loss_denominator: bool = True
+
+    def setup(self) -> None:
+        table = Config(_GShardTable, shape=(self.num_classes, self.input_dims))
+        self.create_child("embedding", table, wt=self.weight_split_dims_mapping.wt)
+
+    def emb_lookup(self, ids: Int[Array, "..."]) -> Float[Array, "... D"]:
+        return look_up(self, self.embedding.theta.stored("w"), ids, "matmul")
+
+    def get_logits(self, inputs: Float[Array, "... D"]) -> Float[Array, "... V"]:
+        wt, out = self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out
+        logits = self.project(inputs * self.input_dims**-0.5, self.embedding.theta.w, wt, out, flip=True)
+        logits = soft_cap(logits, self.soft_cap_logits)
+        return jnp.clip(logits, -self.logits_abs_max, self.logits_abs_max) if self.logits_abs_max else logits
+
+    def smoothed_off_label(self) -> float:
+        return 0.0 if self.do_eval else self.label_smoothing_prob / self.num_classes
+
+    def denominator(self, weights: Array) -> tuple[Array, float]:
+        return jnp.float32(weights.size) if self.use_tgt_labels_size_as_loss_denominator else weights.sum(), 0.0

@@ -1,0 +1,198 @@
+"""Stacks of transformer layers, in three forms that compute the same: unrolled, repeated and pipelined.
+
+B: batch, T: length, S: length of the other sequence, D: model width.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from flax import linen as nn
+from jaxtyping import Array, Float, Int
+
+from rebec.layers import context
+from rebec.layers.base import BaseLayer, filled
+from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
+from rebec.layers.config import Config, template_field
+from rebec.layers.errors import ConfigError
+from rebec.layers.experts import TransformerFeedForwardMoe
+from rebec.layers.hints import Amount, Count, Fraction, Natural, SplitDims
+from rebec.layers.masks import AttentionMask
+from rebec.layers.pipeline import Pipeline
+from rebec.layers.repeats import Repeat
+from rebec.layers.stochastics import Dropout
+from rebec.layers.transformers import Transformer
+
+
+class StackedTransformer(BaseLayer):
+    """Layers one after another, each with its own weights and its own place in the compiled program."""
+
+    num_layers: Natural = 0
+    model_dims: Natural = 0
+    hidden_dims: Natural = 0
+    num_heads: Natural = 0
+    dim_per_head: Count | None = None
+    # One template, or several that each serve an equal run of consecutive layers.
+    transformer_layer_params_tpl: Config[Any] | Sequence[Config[Any]] = template_field(Transformer)
+
+    dropout_prob: Fraction = 0.0  # Stands in for each of the next three that is None or 0.
+    atten_dropout_prob: Fraction | None = None
+    residual_dropout_prob: Fraction | None = None
+    relu_dropout_prob: Fraction | None = None
+    input_dropout_prob: Fraction = 0.0
+    residual_droppath_prob: Fraction = 0.0
+
+    mask_self_attention: bool = False
+    packed_input: bool = False
+    fold_padding_with_segment_mask: bool = False
+    use_cross_attention: bool = False
+    remat: bool = False
+    checkpoint_policy: AutodiffCheckpointType = AutodiffCheckpointType.SAVE_DOT_EXCEPT_LOGITS_FFN1
+
+    moe_layer_tpl: Config[Any] | None = template_field(TransformerFeedForwardMoe)
+    moe_layers: Sequence[int] | None = ()
+    num_experts: Natural = 0
+    num_groups: Count = 1
+    min_group_size: Count | None = None
+    gating_func: Literal["top2"] = "top2"
+    unadjusted_expert_capacity_factor: Amount = 2.0  # Pax never reads this one; moe_layer_tpl's counts.
+
+    def setup(self) -> None:
+        templates = layer_templates(self)
+        if min(self.num_layers, self.model_dims, self.hidden_dims, self.num_heads) < 1:
+            raise ConfigError(f"{self.label} needs num_layers, model_dims, hidden_dims and num_heads above 0.")
+        if self.num_layers % len(templates):
+            raise ConfigError(f"{self.label}: {len(templates)} layer templates do not divide {self.num_layers} layers.")
+        if any(index not in range(self.num_layers) for index in self.moe_layers or ()):
+            raise ConfigError(f"moe_layers={self.moe_layers} counts within one stack of {self.num_layers} layers.")
+        run = self.num_layers // len(templates)
+        self.create_children("x_layers", [self._layer(templates[i // run], i) for i in range(self.num_layers)])
+        self.create_child("input_dropout", Config(Dropout), keep_prob=1 - self.input_dropout_prob)
+
+    @nn.nowrap
+    def _layer(self, template: Config[Any], index: int) -> Config[Any]:
+        layer = filled(
+            template,
+            input_dims=self.model_dims,
+            hidden_dims=self.hidden_dims,
+            num_heads=self.num_heads,
+            dim_per_head=self.dim_per_head,
+            packed_input=self.packed_input,
+            use_cross_attention=self.use_cross_attention,
+            atten_dropout_prob=self.atten_dropout_prob or self.dropout_prob,
+            residual_dropout_prob=self.residual_dropout_prob or self.dropout_prob,
+            relu_dropout_prob=self.relu_dropout_prob or self.dropout_prob,
+        )
+        if self.residual_droppath_prob:
+            layer.residual_droppath_prob = self.residual_droppath_prob * index / self.num_layers
+        if index in (self.moe_layers or ()) and self.moe_layer_tpl is not None:
+            routing = ("num_experts", "num_groups", "min_group_size", "gating_func")
+            layer.tr_fflayer_tpl = filled(self.moe_layer_tpl, **{name: getattr(self, name) for name in routing})
+            layer.hidden_dims = self.moe_layer_tpl.hidden_dims or self.hidden_dims
+        return layer
+
+    def __call__(
+        self,
+        inputs: Float[Array, "B T D"],
+        paddings: Float[Array, "B T"],
+        segment_mask: AttentionMask | Array | None = None,
+        cross_inputs: Float[Array, "B S D"] | None = None,
+        cross_paddings: Float[Array, "B S"] | None = None,
+        cross_segment_mask: AttentionMask | Array | None = None,
+        segment_pos: Int[Array, "B T"] | None = None,
+    ) -> Float[Array, "B T D"]:
+        batch, length, _ = inputs.shape
+        mask = AttentionMask.of(segment_mask, batch, length, length)
+        if segment_mask is None or not self.fold_padding_with_segment_mask:
+            mask = mask.without_keys(paddings)
+        mask = mask.replace(causal=mask.causal or self.mask_self_attention)
+        cross_mask = None
+        if cross_inputs is not None:
+            cross_mask = AttentionMask.of(cross_segment_mask, batch, length, cross_inputs.shape[1])
+            cross_mask = cross_mask if cross_paddings is None else cross_mask.without_keys(cross_paddings)
+
+        def run(layer: Transformer, x: Array, depth: int | Array) -> tuple[Array, context.Notes]:
+            with context.enter(depth=depth) as notes:
+                return layer(x, paddings, mask, cross_inputs, cross_mask, segment_pos=segment_pos)[0], notes
+
+        run_layer = nn.remat(run, policy=custom_policy(self.checkpoint_policy)) if self.remat else run
+        x = self.input_dropout(inputs)
+        for index, layer in enumerate(self.x_layers):
+            x, notes = run_layer(layer, x, context.deeper(index, self.num_layers))
+            context.hand_up(notes)
+        return x
+
+
+class StackedTransformerRepeated(BaseLayer):
+    """A loop over `x_times` copies of a block, compiled once and rematerialised. It is called like the block."""
+
+    class WeightSharding(BaseLayer.WeightSharding):
+        block: SplitDims = None  # Of the stacking axis.
+
+    block: Config[Any] = template_field(StackedTransformer)
+    x_times: Natural = 0
+    checkpoint_policy: AutodiffCheckpointType = AutodiffCheckpointType.SAVE_NOTHING
+    unroll_in_decode: bool = True
+    repeat_layer_name: str = "repeat"
+    sublayer_name: str = "sub"
+
+    def setup(self) -> None:
+        fields = {name: getattr(self, name) for name in ("x_times", "checkpoint_policy", "sublayer_name")}
+        repeat = Config(Repeat, sub_tpl=self.block, **fields)
+        self.create_child(self.repeat_layer_name, repeat, wt=self.weight_split_dims_mapping.block)
+
+    def __call__(self, inputs: Float[Array, "B T D"], *args: Any, **kwargs: Any) -> Float[Array, "B T D"]:
+        return getattr(self, self.repeat_layer_name)(inputs, *args, **kwargs)
+
+
+class PipelinedTransformer(BaseLayer):
+    """Stages that work on different microbatches at once. It is called like a stage."""
+
+    class WeightSharding(BaseLayer.WeightSharding):
+        stages: SplitDims = (None,)
+
+    class ActivationSharding(BaseLayer.ActivationSharding):
+        final_out: SplitDims = None
+
+    pipeline_stage: Config[Any] = template_field(StackedTransformer)
+    num_pipeline_stages: Count | None = None
+    circular_repeat: Count = 1
+    num_pipeline_microbatches: Count | None = None
+    pipeline_microbatch_size: Count | None = None
+    stream_io: bool = False
+    pipeline_broadcast_inputs: bool = False
+    checkpoint_policy: AutodiffCheckpointType = AutodiffCheckpointType.SAVE_ITERATION_INPUT
+    # Pax's two tuning switches. Gradients are always summed in the weights' type, and XLA schedules the transfers.
+    bf16_accum_in_fp32: bool = False
+    enable_async_circular_transfer: bool = True
+
+    def setup(self) -> None:
+        if self.num_pipeline_stages is None:
+            raise ConfigError(f"{self.label} needs num_pipeline_stages.")
+        pipeline = Config(
+            Pipeline,
+            stage_tpl=self.pipeline_stage,
+            num_stages=self.num_pipeline_stages,
+            circular_repeat=self.circular_repeat,
+            num_microbatches=self.num_pipeline_microbatches,
+            microbatch_size=self.pipeline_microbatch_size,
+            stream_io=self.stream_io,
+            broadcast_inputs=self.pipeline_broadcast_inputs,
+            checkpoint_policy=self.checkpoint_policy,
+        )
+        self.create_child("pipeline", pipeline, wt=self.weight_split_dims_mapping.stages)
+
+    def __call__(self, inputs: Float[Array, "B T D"], *args: Any, **kwargs: Any) -> Float[Array, "B T D"]:
+        return self.shard(self.pipeline(inputs, *args, **kwargs), self.activation_split_dims_mapping.final_out)
+
+
+def innermost_stack(stack: Config[Any]) -> Config[Any]:
+    """The unrolled stack's config, within whatever repeats and pipelines it."""
+    for field in ("pipeline_stage", "block"):
+        stack = getattr(stack, field, stack)
+    return stack
+
+
+def layer_templates(stack: Any) -> Sequence[Config[Any]]:
+    """The layer templates of an unrolled stack, or of its config."""
+    templates = stack.transformer_layer_params_tpl
+    return templates if isinstance(templates, list | tuple) else [templates]

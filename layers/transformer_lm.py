@@ -1,0 +1,123 @@
+"""The transformer from token ids to a loss. B: batch, T: length, D: model width."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from rebec.layers import context, layouts
+from rebec.layers.base import BaseLayer
+from rebec.layers.config import Config, template_field
+from rebec.layers.embeddings import PositionalEmbedding
+from rebec.layers.errors import ConfigError
+from rebec.layers.hints import Natural
+from rebec.layers.masks import AttentionMask
+from rebec.layers.nested_map import NestedMap
+from rebec.layers.normalizations import LayerNorm
+from rebec.layers.softmax import SharedEmbeddingSoftmax
+from rebec.layers.stacks import StackedTransformer, innermost_stack
+
+
+class LanguageModelType(enum.StrEnum):
+    CAUSAL = enum.auto()
+    PREFIX = enum.auto()
+    BIDIRECTIONAL = enum.auto()
+
+
+class TransformerLm(BaseLayer):
+    model_dims: Natural = 0
+    vocab_size: Natural = 0
+    packed_input: bool = False
+    model_type: LanguageModelType = LanguageModelType.CAUSAL
+    separate_embedding_tpl: Config[Any] | None = template_field(None)  # None: the softmax embeds.
+    position_emb_tpl: Config[Any] | None = template_field(PositionalEmbedding)
+    stacked_transformer_tpl: Config[Any] = template_field(StackedTransformer)
+    final_ln_tpl: Config[Any] | None = template_field(LayerNorm)
+    softmax_tpl: Config[Any] = template_field(SharedEmbeddingSoftmax)
+    skip_aux_loss: bool = False
+    skip_compute_loss: bool = False
+
+    def setup(self) -> None:
+        sizes = {"input_dims": self.model_dims, "num_classes": self.vocab_size}
+        if self.separate_embedding_tpl is not None:
+            self.create_child("embedding_lookup", self.separate_embedding_tpl, **sizes)
+        if self.position_emb_tpl is not None:
+            self.create_child("position_emb", self.position_emb_tpl, embedding_dims=self.model_dims)
+        template = self.stacked_transformer_tpl.clone()
+        stack = innermost_stack(template)
+        if stack.model_dims not in (0, self.model_dims):
+            raise ConfigError(f"The stack's model_dims={stack.model_dims} must equal the model's, {self.model_dims}.")
+        stack.set(model_dims=self.model_dims, packed_input=self.packed_input, fold_padding_with_segment_mask=True)
+        stack.mask_self_attention = self.model_type == LanguageModelType.CAUSAL
+        self.create_child("transformer", template)
+        if self.final_ln_tpl is not None:
+            self.create_child("final_ln", self.final_ln_tpl, dim=self.model_dims)
+        self.create_child("softmax", self.softmax_tpl, **sizes)
+
+    def __call__(
+        self,
+        inputs: Int[Array, "B T"],
+        paddings: Float[Array, "B T"],
+        labels: NestedMap | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+        segment_pos: Int[Array, "B T"] | None = None,
+        causal_attention_mask: Float[Array, "B T"] | None = None,
+        segment_mask: AttentionMask | Array | None = None,
+    ) -> Any:
+        """`labels` holds the softmax's arguments. `causal_attention_mask` is 0 at the keys of a prefix."""
+        batch, length = inputs.shape
+        if segment_pos is None:
+            segment_pos = jnp.broadcast_to(jnp.arange(length), (batch, length))
+        if segment_mask is None:
+            segment_mask = AttentionMask(jnp.asarray(1 - paddings if segment_ids is None else segment_ids, jnp.int32))
+        mask = AttentionMask.of(segment_mask, batch, length, length)
+        if causal_attention_mask is not None:
+            mask = mask.restricted(jnp.tri(length, dtype=bool) | (causal_attention_mask == 0)[:, None, None, :])
+
+        with context.enter() as notes:
+            embedding = self.softmax if self.separate_embedding_tpl is None else self.embedding_lookup
+            x_BTD = embedding.emb_lookup(inputs)
+            if self.position_emb_tpl is not None:
+                x_BTD += self.position_emb(seq_length=length, position=segment_pos)
+            x_BTD = self.transformer(x_BTD, paddings, segment_mask=mask, segment_pos=segment_pos)
+            if self.final_ln_tpl is not None:
+                x_BTD = self.final_ln(x_BTD)
+            outputs = x_BTD if self.skip_compute_loss else self.compute_loss(x_BTD, labels)
+        context.hand_up(notes)
+        if labels is not None and not self.skip_compute_loss:
+            outputs.aux_loss = sum([] if self.skip_aux_loss else notes.aux_losses, jnp.float32(0))
+            outputs.total_loss = outputs.avg_xent + outputs.aux_loss
+        return outputs
+
+    def compute_loss(self, activations: Float[Array, "B T D"], labels: NestedMap | None = None) -> NestedMap:
+        if labels is None:
+            return NestedMap(logits=self.softmax.get_logits(activations))
+        class_weights = labels["class_weights"]
+        outputs = self.softmax(activations, class_weights, labels.get("class_ids"), labels.get("class_probabilities"))
+        outputs.per_token_xent = outputs.per_example_xent * class_weights.reshape(activations.shape[:-1])
+        outputs.per_sequence_xent = outputs.per_token_xent.sum(axis=-1)
+        return outputs
+
+    @classmethod
+    def set_sharding_params_v1(
+        cls,
+        lm_p: Config[Any],
+        *,
+        replica_axis: str,
+        data_axis: str,
+        mdl_axis: str,
+        ici_mesh_shape: Sequence[int] | None,
+        dcn_mesh_shape: Sequence[int] | None = None,
+        batch_axes: Any = None,
+        mesh_axis_names: Sequence[str],
+        seq_axis: str | None = None,
+        training_optimized: bool,
+    ) -> Config[Any]:
+        """Gives `lm_p` Pax's two-dimensional layout, and returns it."""
+        for config in filter(None, (lm_p, lm_p.softmax_tpl, lm_p.separate_embedding_tpl)):
+            config.set(ici_mesh_shape=ici_mesh_shape, dcn_mesh_shape=dcn_mesh_shape, mesh_axis_names=mesh_axis_names)
+        batch_axes = batch_axes or (replica_axis, data_axis)
+        layouts.annotate(lm_p, layouts.two_d(batch_axes, data_axis, mdl_axis, seq_axis, training_optimized))
+        return lm_p

@@ -1,0 +1,87 @@
+"""One transformer layer. B: batch, T: length, S: length of the other sequence, D: model width."""
+
+from typing import Any
+
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
+
+from rebec.layers.attentions import DotProductAttention
+from rebec.layers.base import filled
+from rebec.layers.config import Config, template_field
+from rebec.layers.errors import ConfigError
+from rebec.layers.feed_forwards import TransformerFeedForward
+from rebec.layers.hints import Count, Fraction, Natural
+from rebec.layers.masks import AttentionMask
+from rebec.layers.residuals import ResidualBlock
+from rebec.layers.stochastics import Dropout
+
+
+class Transformer(ResidualBlock):
+    """Self attention, then cross attention if asked for, then the feed-forward block, which has its own `ln_tpl`."""
+
+    hidden_dims: Natural = 0
+    num_heads: Count | None = None
+    dim_per_head: Count | None = None
+    atten_dropout_prob: Fraction = 0.0
+    relu_dropout_prob: Fraction = 0.0
+    dropout_tpl: Config[Any] = template_field(Dropout)
+    tr_atten_tpl: Config[Any] = template_field(DotProductAttention)
+    tr_fflayer_tpl: Config[Any] = template_field(TransformerFeedForward)
+    packed_input: bool = False
+    use_cross_attention: bool = False
+    cross_atten_tpl: Config[Any] | None = template_field(None)  # None: as tr_atten_tpl, without its position terms.
+
+    def setup(self) -> None:
+        attention = {
+            "input_dim": self.input_dims,
+            "hidden_dim": self.input_dims,
+            "num_heads": self.num_heads,
+            "dim_per_head": self.dim_per_head,
+            "atten_dropout_prob": self.atten_dropout_prob,
+        }
+        self.create_child("self_attention", self.tr_atten_tpl, **attention)
+        self.create_norms()
+        self.create_residual_dropout(self.dropout_tpl)
+        if self.use_cross_attention:
+            plain = {"combine_qkv": False, "use_rotary_position_emb": False, "relative_bias_tpl": None}
+            self.create_child(
+                "cross_attention", self.cross_atten_tpl or filled(self.tr_atten_tpl, **plain), **attention
+            )
+            self.create_norms("cross_layer_norm")
+        self.create_child(
+            "ff_layer",
+            self.tr_fflayer_tpl,
+            input_dims=self.input_dims,
+            hidden_dims=self.hidden_dims,
+            relu_dropout_prob=self.relu_dropout_prob,
+            residual_dropout_prob=self.residual_dropout_prob,
+            residual_droppath_prob=self.residual_droppath_prob,
+            norm_policy=self.norm_policy,
+        )
+
+    def __call__(
+        self,
+        inputs: Float[Array, "B T D"],
+        paddings: Float[Array, "B T"],
+        attention_mask: AttentionMask | Array,
+        cross_inputs: Float[Array, "B S D"] | None = None,
+        cross_attention_mask: AttentionMask | Array | None = None,
+        segment_pos: Int[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
+    ) -> tuple[Float[Array, "B T D"], dict[str, Array]]:
+        """Returns the output, and the attention probabilities by the name of their attention."""
+        probs = {}
+        h = self.norm("before", inputs)
+        h, probs["self_atten"] = self.self_attention(
+            h, h, h, atten_mask=attention_mask, query_segment_pos=segment_pos, key_segment_pos=segment_pos
+        )
+        x = self.join(inputs, h)
+        if self.use_cross_attention != (cross_inputs is not None):
+            raise ConfigError(f"{self.label}: give cross_inputs if, and only if, use_cross_attention is set.")
+        if self.use_cross_attention:
+            h = self.norm("before", x, "cross_layer_norm")
+            h, probs["cross_atten"] = self.cross_attention(
+                h, cross_inputs, cross_inputs, atten_mask=cross_attention_mask
+            )
+            x = self.join(x, h, "cross_layer_norm")
+        return checkpoint_name(self.ff_layer(x, paddings=paddings), "transformer_layer_out"), probs

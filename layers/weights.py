@@ -1,0 +1,131 @@
+"""What a layer says about a weight, and the record of each weight that the trainer works from."""
+
+import dataclasses
+import enum
+import math
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, PRNGKeyArray
+
+from rebec.layers import sharding
+from rebec.layers.hints import SplitDims
+from rebec.layers.initializers import Fans, WeightInit
+
+Path = tuple[str, ...]
+
+# The part of a path that says how layers are stacked, and nothing about what they are.
+_STACKED_LAYER = re.compile(r"(?:pipeline/body/)?(?:repeat/sub/)?x_layers_(\d+)")
+
+
+class WeightHParamsCollection(enum.StrEnum):
+    SKIP_LP_REGULARIZATION = enum.auto()
+    DISALLOW_BFLOAT16_CONVERSION = enum.auto()
+
+
+@dataclasses.dataclass
+class WeightHParams:
+    """The declaration of a weight. `init` and `dtype` default to the layer's."""
+
+    shape: Sequence[int]
+    init: WeightInit | None = None
+    dtype: Any = None
+    collections: Sequence[str] | None = None
+    mesh_shape: Sequence[int] | None = None  # Pax's layers pass it on; the trainer knows the mesh.
+    tensor_split_dims_mapping: SplitDims = None
+    fan_in_axes: Sequence[int] | None = None
+    fan_out_axes: Sequence[int] | None = None
+    dim_names: Sequence[str] | None = None  # For messages and tables.
+    products_per_token: float | None = None  # Matrix products with it, for counting FLOPs. None: one, if a matrix.
+
+    @property
+    def fans(self) -> Fans:
+        return Fans.of(self.shape, self.fan_in_axes, self.fan_out_axes)
+
+    def spec(self, axis_names: Sequence[str], path: str) -> PartitionSpec:
+        subject = f"The weight {path}" + (f" ({', '.join(self.dim_names)})" if self.dim_names else "")
+        return sharding.to_spec(self.tensor_split_dims_mapping, self.shape, axis_names, subject)
+
+
+class StackAxis(NamedTuple):
+    """A leading axis along which the weights of several layers are stacked."""
+
+    name: str
+    size: int
+    mesh_axis: Any = None
+
+
+@dataclasses.dataclass
+class Survey:
+    """What the layers report, by path, while a model is traced for its shapes."""
+
+    weights: dict[Path, WeightHParams] = dataclasses.field(default_factory=dict)
+    stacks: dict[Path, Sequence[StackAxis]] = dataclasses.field(default_factory=dict)
+    attention_flops: dict[Path, float] = dataclasses.field(default_factory=dict)  # Forward, per token.
+
+    def stack_axes(self, path: Path) -> tuple[StackAxis, ...]:
+        return tuple(axis for end in range(len(path)) for axis in self.stacks.get(path[:end], ()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """The record of one weight. `hparams` describes one layer's slice; `shape` and `spec` include the stacking axes."""
+
+    path: str
+    hparams: WeightHParams
+    stack: tuple[StackAxis, ...]
+    spec: PartitionSpec
+    collection: str  # Linen's: "params", or another for a variable that is not trained.
+    unrolled_paths: tuple[str, ...]  # What each slice is called when the layers are not stacked.
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.stack)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.stack_shape, *self.hparams.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.hparams.dtype).itemsize
+
+    @property
+    def trainable(self) -> bool:
+        return self.collection == "params"
+
+
+def place(path: str) -> str:
+    """The path without what tells one layer of a stack from the next."""
+    return _STACKED_LAYER.sub("x_layers", path)
+
+
+def unrolled_paths(path: str, num_slices: int, all_paths: Sequence[str]) -> tuple[str, ...]:
+    """The name of each slice of a stacked weight in the unrolled form of its model."""
+    match = _STACKED_LAYER.search(path)
+    if match is None:
+        return (path,) if num_slices == 1 else tuple(f"{path}[{index}]" for index in range(num_slices))
+    block, before, after = path[: match.start(1)], path[: match.start()], path[match.end() :]
+    block_length = len({other[len(block) :].split("/")[0] for other in all_paths if other.startswith(block)})
+    depths = np.arange(num_slices) * block_length + int(match[1])
+    return tuple(f"{before}x_layers_{depth}{after}" for depth in depths)
+
+
+def name_hash(name: str) -> np.uint32:
+    """A number to fold into a key. Unlike `hash`, it is the same in every process."""
+    return np.uint32(zlib.crc32(name.encode()))
+
+
+def fold_in(key: PRNGKeyArray, *numbers: int | np.integer | Array) -> PRNGKeyArray:
+    for number in numbers:
+        key = jax.random.fold_in(key, number)
+    return key

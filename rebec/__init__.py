@@ -1,0 +1,50 @@
+"""Rebec trains BERT, language and MLP models with JAX.
+
+The names here are imported on first use, so that `rebec --help` need not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rebec import experiments, layers, pax, trainer
+    from rebec.experiments import BaseExperiment, register
+    from rebec.experiments.api import load, train
+    from rebec.layers import BaseLayer, BaseModel, Config, ConfigError, NestedMap, instantiate
+    from rebec.trainer import BaseInput
+
+_HOMES = {
+    "rebec.experiments": ("BaseExperiment", "register"),
+    "rebec.experiments.api": ("load", "train"),
+    "rebec.layers": ("BaseLayer", "BaseModel", "Config", "ConfigError", "NestedMap", "instantiate"),
+    "rebec.trainer": ("BaseInput",),
+}
+
+__all__ = [
+    "BaseExperiment",
+    "BaseInput",
+    "BaseLayer",
+    "BaseModel",
+    "Config",
+    "ConfigError",
+    "NestedMap",
+    "experiments",
+    "instantiate",
+    "layers",
+    "load",
+    "pax",
+    "register",
+    "train",
+    "trainer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'rebec' has no attribute {name!r}")
+    home = next((module for module, names in _HOMES.items() if name in names), None)
+    return getattr(importlib.import_module(home), name) if home else importlib.import_module(f"rebec.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

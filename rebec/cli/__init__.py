@@ -1,0 +1,59 @@
+"""The `rebec` program."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from rebec.cli import flags
+
+USER_ERROR, FAILURE, PREEMPTED, INTERRUPTED = 2, 1, 75, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or {"-h", "--help", "--helpfull"} & set(arguments) or arguments[0] == "help":
+        print(flags.usage())
+        return 0 if arguments else USER_ERROR
+    try:
+        invocation = flags.parse(arguments)
+    except flags.UsageError as error:
+        print(f"Error: {ascii(str(error))[1:-1] if not str(error).isprintable() else error}", file=sys.stderr)
+        return USER_ERROR
+
+    # XLA's own log is pages of detail about errors that reach Python anyway.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    # Until the loop takes the signal over, there is nothing to save.
+    previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(PREEMPTED))
+    try:
+        return _run(invocation)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # As after `rebec show | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _run(invocation: flags.Invocation) -> int:
+    import logging
+
+    from rebec.cli import commands
+    from rebec.layers import ConfigError
+    from rebec.trainer.checkpoints import CheckpointError
+    from rebec.trainer.loop import DivergedError
+    from rebec.trainer.signals import Preempted
+
+    try:
+        commands.run(invocation)
+    except Preempted:
+        return PREEMPTED
+    except BrokenPipeError:
+        raise
+    except (ConfigError, CheckpointError, DivergedError, OSError) as error:
+        logging.getLogger(__name__).error("%s", error)
+        return USER_ERROR if isinstance(error, ConfigError) else FAILURE
+    return 0

@@ -1,0 +1,1 @@
+"""Inputs: from files, through the token cache, to batches."""

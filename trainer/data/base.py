@@ -1,0 +1,43 @@
+"""The interface of inputs."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from rebec.layers.config import Configurable
+from rebec.layers.hints import Count, Natural, Seed
+from rebec.layers.nested_map import NestedMap
+
+
+class BaseInput(Configurable):
+    """A source of batches. Subclasses add fields, and implement `get_next` and `reset`.
+
+    A resumed run replays its training input to the step, unless the input has `get_state` and `set_state`. The state
+    must be made of Python literals: bytes, numbers, strings, and lists, tuples and dicts of those.
+    """
+
+    batch_size: Count | None = None
+    is_training: bool = False
+    input_random_seed: Seed | None = None
+    num_infeed_hosts: Natural = 0  # The trainer fills in these two.
+    infeed_host_index: Natural = 0
+    reset_for_eval: bool = False  # Starts again after each evaluation.
+    eval_loop_num_batches: int | None = 1  # Batches in one evaluation; None or -1: all.
+
+    def get_next(self) -> NestedMap:
+        """The next batch of arrays. Raises StopIteration at the end."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Goes back to the first batch."""
+
+    def skip(self, num_batches: int) -> None:
+        for _ in itertools.islice(self, num_batches):
+            pass
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            try:
+                yield self.get_next()
+            except StopIteration:
+                return

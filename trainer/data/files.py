@@ -1,0 +1,64 @@
+"""Finds the user's data files, and reads their text."""
+
+import glob
+import os
+import sysconfig
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rebec.layers.errors import ConfigError, did_you_mean
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_PIECE_CHARS = 2**22
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
+# Read as prose, these would train on their own syntax without anyone noticing.
+_RECORD_SUFFIXES = {".jsonl", ".ndjson", ".parquet", ".npy", ".bin", ".gz", ".zst"}
+
+
+def find(paths: Paths | None) -> list[Path]:
+    """The files that paths, folders and globs name, each once. None stands for Python's standard library."""
+    if paths is None:
+        return _standard_library()
+    patterns = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not patterns:
+        raise ConfigError("The list of data files is empty. Name a file, a folder or a glob.")
+    return list(dict.fromkeys(file for pattern in patterns for file in _matches(os.path.expanduser(pattern))))
+
+
+def _matches(pattern: str) -> list[Path]:
+    files = []
+    for match in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
+        everything = os.path.join(glob.escape(match), "**")  # Leaves out hidden files.
+        found = sorted(glob.glob(everything, recursive=True)) if os.path.isdir(match) else [match]
+        files += [Path(os.path.abspath(path)) for path in found if os.path.isfile(path)]
+    if not files:
+        folder, name = os.path.split(pattern)
+        siblings = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(pattern) else []
+        advice = did_you_mean(name, siblings) or " Name a text file, a folder of them or a glob."
+        raise ConfigError(f"No data file is at {pattern!r}.{advice}")
+    return files
+
+
+def _standard_library() -> list[Path]:
+    files = []
+    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
+        subfolders[:] = sorted(set(subfolders) - _NOT_LIBRARY)
+        files += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
+    return files
+
+
+def read_pieces(file: Path) -> Iterator[str]:
+    """The text of a file, a few megabytes at a time, without a byte order mark and with plain line ends."""
+    if file.suffix.lower() in _RECORD_SUFFIXES:
+        raise ConfigError(f"{file} is not plain text, which is all that can be read. Save its text as .txt files.")
+    try:
+        with open(file, encoding="utf-8-sig") as stream:
+            while piece := stream.read(_PIECE_CHARS):
+                if "\0" in piece:
+                    raise UnicodeError
+                yield piece
+    except UnicodeError:
+        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8, or leave it out with a glob.") from None
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None

@@ -1,0 +1,94 @@
+"""A resolved experiment: everything that the trainer is given."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from rebec.layers import sharding
+from rebec.layers.config import Config, instantiate
+from rebec.layers.errors import ConfigError
+from rebec.layers.nested_map import NestedMap
+from rebec.trainer import mesh as meshes
+from rebec.trainer import settings
+from rebec.trainer.data.base import BaseInput
+from rebec.trainer.data.feed import Feed, num_rows
+from rebec.trainer.data.text import TextInput
+from rebec.trainer.program import Program
+from rebec.trainer.task import SingleTask
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    name: str
+    task_config: Config[SingleTask]
+    train_input: Config[BaseInput]
+    eval_inputs: Sequence[Config[BaseInput]]
+    mesh_shape: Sequence[int]
+    axis_names: Sequence[str]
+
+    @functools.cached_property
+    def task(self) -> SingleTask:
+        return instantiate(self.task_config)
+
+    @property
+    def abstract_mesh(self) -> AbstractMesh:
+        return AbstractMesh(tuple(self.mesh_shape), tuple(self.axis_names))
+
+    def create_mesh(self) -> Mesh:
+        mesh = meshes.create(self.mesh_shape, self.axis_names)
+        if mesh.size < jax.device_count():
+            _log.warning("The mesh uses %d of the %d devices; --mesh=auto uses all.", mesh.size, jax.device_count())
+        return mesh
+
+    def settings(self) -> dict[str, Any]:
+        inputs = settings.flatten(self.train_input, "train_input") | settings.flatten(
+            list(self.eval_inputs), "eval_inputs"
+        )
+        return settings.flatten(self.task_config) | inputs
+
+    def open_input(self, config: Config[BaseInput]) -> BaseInput:
+        source = instantiate(config)
+        limit = getattr(self.task.model, "vocab_limit", None)
+        if isinstance(source, TextInput) and limit is not None and limit < source.vocabulary.vocab_size:
+            knob = "VOCAB_SIZE" if hasattr(self.task_config.model, "lm_tpl") else "INPUT_DIM and OUTPUT_DIM"
+            raise ConfigError(
+                f"The model's vocabulary of {limit} is too small for the tokenizer {source.tokenizer!r}. "
+                f"Raise {knob} to {source.vocabulary.vocab_size} or more."
+            )
+        return source
+
+    def sample_batch(self) -> NestedMap:
+        """A batch with the shapes of the training batches. It reads no text files."""
+        source = instantiate(self.train_input)
+        return source.blank_batch() if isinstance(source, TextInput) else Feed(source).first
+
+    def uneven_batch(self, batch: NestedMap) -> str | None:
+        """Why the mesh cannot split this batch; None if it can."""
+        axes = meshes.batch_axes(self.task.train.inputs_split_mapping, self.axis_names)
+        rows, ways = num_rows(batch), sharding.num_shards(axes, self.abstract_mesh)
+        if rows % ways == 0:
+            return None
+        stages = dict(zip(self.axis_names, self.mesh_shape, strict=True)).get("stage", 1)
+        fitting = meshes.choose_shape(self.axis_names, axes, math.prod(self.mesh_shape), rows, stages)
+        return (
+            f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
+            f"Set BATCH_SIZE={rows + -rows % ways}, or pass --mesh={','.join(map(str, fitting))}."
+        )
+
+    def program(self, batch: NestedMap) -> Program:
+        """The task on this machine's devices. Whatever can be checked on shapes is checked here."""
+        mesh = self.create_mesh()
+        if problem := self.uneven_batch(batch):
+            raise ConfigError(problem)
+        program = Program(self.task, mesh, batch)
+        for note in program.inventory.notes:
+            _log.warning("%s", note)
+        return program

@@ -1,0 +1,187 @@
+"""The training loop."""
+
+import collections
+import dataclasses
+import enum
+import logging
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from rebec.trainer import evaluation
+from rebec.trainer.checkpoints import Progress, Saver
+from rebec.trainer.data.base import BaseInput
+from rebec.trainer.data.feed import Feed, count_tokens
+from rebec.trainer.learner import Arrays
+from rebec.trainer.metrics import MetricsLog, peak_flops
+from rebec.trainer.profiling import Profiler
+from rebec.trainer.program import Program, TrainState
+from rebec.trainer.signals import StopRequest
+from rebec.trainer.terminal import ProgressDisplay
+
+MAX_NON_FINITE_IN_A_ROW = 20
+
+_log = logging.getLogger(__name__)
+
+
+class DivergedError(RuntimeError):
+    """The gradient has stayed infinite or NaN."""
+
+
+class RunningMode(enum.Flag):
+    """What a task's `early_stopping_fn` is told has just run."""
+
+    TRAIN = enum.auto()
+    EVAL = enum.auto()
+
+    @property
+    def has_train(self) -> bool:
+        return RunningMode.TRAIN in self
+
+    @property
+    def has_eval(self) -> bool:
+        return RunningMode.EVAL in self
+
+
+@dataclasses.dataclass
+class Window:
+    """The steps since the last row of metrics."""
+
+    started: float = dataclasses.field(default_factory=time.perf_counter)
+    steps: int = 0
+    tokens: int = 0
+    max_loss: float = -math.inf
+    skipped_steps: int = 0
+
+
+@dataclasses.dataclass
+class Loop:
+    program: Program
+    state: TrainState
+    progress: Progress
+    feed: Feed
+    eval_inputs: Mapping[str, BaseInput]
+    metrics: MetricsLog
+    saver: Saver | None
+    profiler: Profiler
+    checkpoints_path: str
+
+    def __post_init__(self) -> None:
+        self._train = self.program.task.train
+        self._in_flight: collections.deque[tuple[int, int, Arrays]] = collections.deque()
+        self._non_finite_in_a_row = 0
+        self._first_step = self.progress.step + 1
+        self._on_devices = self.program.put(self.feed.batch)
+
+    def run(self, last_step: int, stop: StopRequest) -> None:
+        """Trains until `last_step`, a request to stop or the end of the input, and saves."""
+        with ProgressDisplay(self.progress.step, self._train.num_train_steps) as self._display:
+            self._window = Window()
+            is_last = stop.signal is not None
+            while not is_last:
+                self._start_step()
+                is_finished = self.progress.step == self._train.num_train_steps or self.feed.batch is None
+                is_last = is_finished or self.progress.step == last_step or stop.signal is not None
+                evaluates = self._is_due(self._train.eval_interval_steps, is_finished) and stop.signal is None
+                logs = self._is_due(
+                    self._train.summary_interval_steps, is_last or self.progress.step == self._first_step
+                )
+                saves = self._is_due(self._train.save_interval_steps, is_last)
+
+                # Otherwise one step stays in flight, so that the device has work while the host reads figures.
+                while len(self._in_flight) > (0 if logs or evaluates or saves else 1):
+                    figures = self._finish_step(is_last)
+                if logs or evaluates or saves:
+                    row = self._row(figures) | (self._evaluate() if evaluates else {})
+                    self.metrics.write(row)
+                    is_last = is_last or (evaluates and self._stops_early(row))
+                    self._save(now=saves or is_last)
+                    self._window = Window()
+
+    def _is_due(self, interval: int | None, anyway: bool) -> bool:
+        return bool(interval) and (anyway or self.progress.step % (interval or 1) == 0)
+
+    def _start_step(self) -> None:
+        assert self.feed.batch is not None
+        step, tokens = self.progress.step + 1, count_tokens(self.feed.batch)
+        self.profiler.before_step(step - self._first_step, self.state)
+        self.state, figures = self.program.train_step(self.state, self._on_devices)
+        self._in_flight.append((step, tokens, jax.copy_to_host_async(figures)))
+        self.progress = Progress(step, self.progress.tokens + tokens, self.feed.position())
+        try:
+            self._on_devices = self.program.put(self.feed.advance())
+        except Exception:  # A fault in the input must not cost the steps before it.
+            self._save(now=True)
+            raise
+
+    def _finish_step(self, is_last: bool) -> dict[str, float]:
+        step, tokens, on_device = self._in_flight.popleft()
+        figures = {name: float(value) for name, value in on_device.items()}
+        window = self._window
+        window.steps, window.tokens = window.steps + 1, window.tokens + tokens
+        window.max_loss = max(window.max_loss, math.inf if math.isnan(figures["loss"]) else figures["loss"])
+        if figures.pop("skipped"):
+            window.skipped_steps += 1
+            _log.warning("Skipped step %d, whose gradient norm is %g.", step, figures["grad_norm"])
+        self._non_finite_in_a_row = 0 if math.isfinite(figures["grad_norm"]) else self._non_finite_in_a_row + 1
+        if self._non_finite_in_a_row >= MAX_NON_FINITE_IN_A_ROW:
+            raise DivergedError(
+                f"The gradient has not been finite since step {step - MAX_NON_FINITE_IN_A_ROW + 1}. Go back with "
+                "--restore_checkpoint_step and a lower LEARNING_RATE, or look at the data."
+            )
+        seconds = time.perf_counter() - window.started
+        interval = self._train.log_train_output_interval_steps or self._train.summary_interval_steps
+        as_line = step % interval == 0 or step == self._first_step or (is_last and not self._in_flight)
+        self._display.update(step, figures["loss"], window.tokens / seconds, seconds / window.steps, as_line)
+        return figures
+
+    def _row(self, figures: dict[str, float]) -> dict[str, Any]:
+        tokens_per_s = self._window.tokens / (time.perf_counter() - self._window.started)
+        peak = peak_flops(jax.devices()[0].device_kind)
+        return {
+            "step": self.progress.step,
+            **{name: figures.pop(name) for name in ("loss", "learning_rate", "grad_norm")},
+            "tokens_per_s": tokens_per_s,
+            "mfu": peak and tokens_per_s * self.program.inventory.flops_per_token / (peak * self.program.mesh.size),
+            "time": time.time(),
+            "tokens": self.progress.tokens,
+            "max_loss": self._window.max_loss,
+            "skipped_steps": self._window.skipped_steps,
+        } | {name: value for name, value in figures.items() if name not in ("step", "time", "tokens")}
+
+    def _evaluate(self) -> dict[str, float]:
+        program, weights = self.program, self.state.weights
+        scores = {
+            name: evaluation.score(program, weights, evaluation.one_pass(x)) for name, x in self.eval_inputs.items()
+        }
+        row = {"eval_loss": evaluation.pooled_loss(scores.values())} if scores else {}
+        if scores:
+            _log.info("step %s  eval_loss %.4f", f"{self.progress.step:,}", row["eval_loss"])
+        if not self._train.eval_skip_train and self.feed.batch is not None:
+            scores["train"] = evaluation.score(program, weights, [self.feed.batch])
+        return row | evaluation.as_row(scores)
+
+    def _stops_early(self, row: Mapping[str, Any]) -> bool:
+        should_stop = self.program.task.early_stopping_fn
+        if should_stop is None:
+            return False
+        as_in_pax = {
+            f"eval_test_{name}/metrics/{key.removeprefix(f'eval/{name}/')}": value
+            for name in self.eval_inputs
+            for key, value in row.items()
+            if key.startswith(f"eval/{name}/")
+        }
+        mode, step = RunningMode.TRAIN | RunningMode.EVAL, self.progress.step
+        stops = bool(should_stop({**row, **as_in_pax}, mode, step, False, self.checkpoints_path))
+        if stops:
+            _log.info("The task's early_stopping_fn ends the run at step %d.", step)
+        return stops
+
+    def _save(self, now: bool) -> None:
+        if self.saver is not None:
+            self.saver.raise_if_failed()
+            if now:
+                self.saver.save(self.state, self.progress)

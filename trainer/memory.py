@@ -1,0 +1,63 @@
+"""Whether a program fits its devices, and what to say when it does not."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from rebec.layers.errors import ConfigError
+from rebec.trainer.data.feed import num_rows
+from rebec.trainer.program import Program
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def in_units(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def capacity(num_devices: int) -> int:
+    """Of each device. Virtual CPU devices share the machine's memory."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // num_devices
+
+
+def check(program: Program, needed: int, temporaries: int | None = None) -> None:
+    """On a CPU the system would kill the process without a word, so this is asked before anything is allocated."""
+    if needed + (temporaries or 0) > capacity(program.mesh.size):
+        raise _out_of_memory(program, temporaries)
+
+
+@contextlib.contextmanager
+def explained(program: Program) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        if (
+            isinstance(error, MemoryError)
+            or str(error).startswith("RESOURCE_EXHAUSTED")
+            or "Out of memory" in str(error)
+        ):
+            raise _out_of_memory(program, None) from error
+        raise
+
+
+def _out_of_memory(program: Program, temporaries: int | None) -> ConfigError:
+    state = program.abstract_state
+    rest = (
+        f"{in_units(temporaries)} for gradients and activations"
+        if temporaries
+        else "more for gradients and activations"
+    )
+    return ConfigError(
+        f"Out of memory: each device has {in_units(capacity(program.mesh.size))}, and needs "
+        f"{in_units(bytes_per_device(state.weights))} for weights, {in_units(bytes_per_device(state.optimizer))} for "
+        f"optimizer state, and {rest}, with {num_rows(program.abstract_batch)} rows in a batch.\n"
+        "For fewer activations, lower BATCH_SIZE or MAX_SEQ_LEN, or set USE_REPEATED_LAYER=True to recompute them.\n"
+        "For fewer weights, lower NUM_LAYERS, MODEL_DIMS, HIDDEN_DIMS or VOCAB_SIZE, or use more devices."
+    )

@@ -1,0 +1,80 @@
+"""The mesh of devices: choosing its shape, checking it against the machine, and splitting a batch over it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from rebec.layers import sharding
+from rebec.layers.errors import ConfigError
+
+AXIS_NAMES = ("replica", "data", "mdl")
+MAX_DEVICES = 2**20
+
+
+def batch_axes(inputs_split_mapping: Mapping[str, Any] | None, axis_names: Sequence[str]) -> tuple[str, ...]:
+    """The mesh axes that split the rows of a batch. Unless the task says, all but the last of several."""
+    if not inputs_split_mapping:
+        return tuple(axis_names[:-1] or axis_names)
+    name, mapping = min(inputs_split_mapping.items())
+    return sharding.axes_of(
+        sharding.to_spec(mapping, [1] * len(mapping), axis_names, f"inputs_split_mapping.{name}")[0]
+    )
+
+
+def batch_spec(shape: Sequence[int], inputs_split_mapping: Mapping[str, Any] | None, axis_names: Sequence[str]) -> Any:
+    mapping = (inputs_split_mapping or {}).get(f"map_{len(shape)}d")
+    if mapping is None:
+        mapping = [batch_axes(inputs_split_mapping, axis_names), *[None] * len(shape)][: len(shape)]
+    return sharding.to_spec(mapping, shape, axis_names, "A batch entry") if shape else PartitionSpec()
+
+
+def choose_shape(axis_names: Sequence[str], rows_on: Sequence[str], devices: int, rows: int, stages: int) -> list[int]:
+    """A mesh for these devices: stages first, then as many ways as the batch divides, and the rest on the last axis."""
+    shape = dict.fromkeys(axis_names, 1)
+    if "stage" in shape:
+        shape["stage"] = math.gcd(devices, stages, rows)
+    spare = devices // math.prod(shape.values())
+    if rows_on:
+        shape[rows_on[-1]] *= math.gcd(spare, rows // shape.get("stage", 1))
+    if axis_names[-1] not in rows_on:
+        shape[axis_names[-1]] = devices // math.prod(shape.values())
+    return list(shape.values())
+
+
+def complete_shape(shape: Sequence[int], axis_names: Sequence[str], devices: int) -> list[int]:
+    """Checks a shape, and gives a -1 in it the remaining devices."""
+    if len(shape) != len(axis_names):
+        raise ConfigError(f"The mesh {list(shape)} needs {len(axis_names)} sizes, for {', '.join(axis_names)}.")
+    fixed = [size for size in shape if size != -1]
+    if min(fixed, default=1) < 1 or len(fixed) < len(shape) - 1 or math.prod(fixed) > MAX_DEVICES:
+        raise ConfigError(
+            f"The mesh {list(shape)} needs sizes from 1, at most one -1, and at most {MAX_DEVICES} devices."
+        )
+    if -1 in shape and devices % math.prod(fixed):
+        raise ConfigError(
+            f"The mesh {list(shape)} needs a multiple of {math.prod(fixed)} devices, and there are {devices}. "
+            f"To try it on virtual ones, pass --cpu_devices={math.prod(fixed)}."
+        )
+    return [devices // math.prod(fixed) if size == -1 else size for size in shape]
+
+
+def describe(mesh: Mesh | AbstractMesh) -> str:
+    return " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
+
+
+def create(shape: Sequence[int], axis_names: Sequence[str]) -> Mesh:
+    """A mesh of this machine's devices; of the first ones, if it needs fewer than there are."""
+    devices, needed = jax.devices(), math.prod(shape)
+    if needed > len(devices):
+        raise ConfigError(
+            f"The mesh {list(shape)} needs {needed} devices, and this machine has {len(devices)}. Pass "
+            f"--cpu_devices={needed} to try it on virtual ones, or --mesh=auto for a mesh that fits."
+        )
+    if needed < len(devices):
+        return Mesh(np.reshape(np.array(devices[:needed]), shape), tuple(axis_names))
+    return Mesh(mesh_utils.create_device_mesh(shape, devices), tuple(axis_names))

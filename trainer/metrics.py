@@ -1,0 +1,63 @@
+"""The record of a run's figures: `metrics.jsonl`, and the same for TensorBoard."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rebec.trainer.run_directory import write_whole
+
+# Dense bfloat16 FLOP/s, from the makers' data sheets. The first name that a device's kind contains counts.
+PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+    "TPU v4": 275e12,
+    "TPU v5 lite": 197e12,
+    "TPU v5": 459e12,
+    "TPU v6 lite": 918e12,
+}
+
+
+def peak_flops(device_kind: str) -> float | None:
+    return next((flops for name, flops in PEAK_FLOPS.items() if name in device_kind), None)
+
+
+def as_json(row: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    return json.dumps({name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()})
+
+
+class MetricsLog:
+    """Carries on after `step`. Later rows are dropped, because those steps are about to be trained again."""
+
+    def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
+        self._path = folder / "metrics.jsonl"
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
+        # A kill can leave the last line unfinished.
+        while lines and (not lines[-1].endswith(b"}\n") or json.loads(lines[-1])["step"] > step):
+            lines.pop()
+        write_whole(self._path, b"".join(lines))
+        self.last_row: dict[str, Any] = json.loads(lines[-1]) if lines else {}
+        self._board = None
+        if tensorboard:
+            from tensorboardX import SummaryWriter
+
+            name = f".{step}"  # Two starts within one second must not share a file.
+            self._board = SummaryWriter(str(folder / "summaries" / "train"), purge_step=step + 1, filename_suffix=name)
+
+    def write(self, row: dict[str, Any]) -> None:
+        self.last_row = row
+        with open(self._path, "a", encoding="utf-8") as file:
+            print(as_json(row), file=file)
+        for name, value in row.items():
+            if self._board and name not in ("step", "time") and value is not None and math.isfinite(value):
+                self._board.add_scalar(name, value, row["step"])
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()

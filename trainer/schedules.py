@@ -1,0 +1,210 @@
+"""Schedules: factors on the learning rate, by the number of updates made so far."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from rebec.layers.config import Configurable
+from rebec.layers.errors import ConfigError
+from rebec.layers.hints import Amount, Count, Natural
+
+
+class BaseSchedule(Configurable):
+    def value_at(self, step: ArrayLike) -> Array:
+        raise NotImplementedError
+
+
+def _progress(step: ArrayLike, start: float, end: float) -> Array:
+    return jnp.clip((jnp.float32(step) - start) / (end - start), 0, 1)
+
+
+def _half_cosine(progress: Array) -> Array:
+    """From 1 down to 0."""
+    return (1 + jnp.cos(math.pi * progress)) / 2
+
+
+def _interval(step: ArrayLike, boundaries: Sequence[float]) -> Array:
+    return jnp.sum(step >= jnp.asarray(boundaries))
+
+
+class Constant(BaseSchedule):
+    value: float = 1.0
+
+    def value_at(self, step: ArrayLike) -> Array:
+        return jnp.float32(self.value)
+
+
+class RampAndDecay(BaseSchedule):
+    """Rises from 0 to `max`, stays until `decay_start`, and falls to `max` · `min_ratio` at `decay_end`."""
+
+    warmup_steps: Natural = 0
+    decay_start: Natural = 0
+    decay_end: Natural = 0
+    min_ratio: Amount = 0.01
+    max: Amount = 0.0
+
+    def __post_init__(self) -> None:
+        if not self.warmup_steps <= self.decay_start < self.decay_end:
+            raise ConfigError(
+                f"The schedule needs warmup_steps <= decay_start < decay_end, but has {self.warmup_steps}, "
+                f"{self.decay_start} and {self.decay_end}. Lower WARMUP_STEPS or raise DECAY_END."
+            )
+        if self.max <= 0:
+            raise ConfigError(f"The schedule's max={self.max} must be above 0.")
+
+    def decayed(self, progress: Array) -> Array:
+        raise NotImplementedError
+
+    def value_at(self, step: ArrayLike) -> Array:
+        warmth = _progress(step, 0, self.warmup_steps) if self.warmup_steps else 1
+        return self.max * warmth * self.decayed(_progress(step, self.decay_start, self.decay_end))
+
+
+class LinearRampupExponentialDecay(RampAndDecay):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_ratio <= 0:
+            raise ConfigError("An exponential decay never reaches 0: min_ratio must be above it.")
+
+    def decayed(self, progress: Array) -> Array:
+        return self.min_ratio**progress
+
+
+class LinearRampupCosineDecay(RampAndDecay):
+    def decayed(self, progress: Array) -> Array:
+        return self.min_ratio + (1 - self.min_ratio) * _half_cosine(progress)
+
+
+class LinearRampupPolynomialDecay(RampAndDecay):
+    power: Amount = 1
+
+    def decayed(self, progress: Array) -> Array:
+        return 1 - (1 - self.min_ratio) * progress**self.power
+
+
+class Between(BaseSchedule):
+    """Goes from the point `start` to the point `limit`, each a (step, value), and is flat outside them."""
+
+    start: tuple[float, float] = (0, 1.0)
+    limit: tuple[float, float] = (1, 0.5)
+
+    def __post_init__(self) -> None:
+        if self.start[0] >= self.limit[0]:
+            raise ConfigError(f"The schedule's start={self.start} must be at an earlier step than limit={self.limit}.")
+
+    def between(self, first: float, last: float, progress: Array) -> Array:
+        raise NotImplementedError
+
+    def value_at(self, step: ArrayLike) -> Array:
+        return self.between(self.start[1], self.limit[1], _progress(step, self.start[0], self.limit[0]))
+
+
+class Polynomial(Between):
+    limit: tuple[float, float] = (1, 1.0)
+    power: Amount = 1
+    origin: Literal["start", "limit"] = "start"
+
+    def between(self, first: float, last: float, progress: Array) -> Array:
+        share = progress**self.power if self.origin == "start" else 1 - (1 - progress) ** self.power
+        return first + (last - first) * share
+
+
+class Linear(Polynomial):
+    """A polynomial, of power 1 unless told otherwise."""
+
+
+class Exponential(Between):
+    def between(self, first: float, last: float, progress: Array) -> Array:
+        return first * (last / first) ** progress
+
+
+class DelayedCosine(Between):
+    def between(self, first: float, last: float, progress: Array) -> Array:
+        return last + (first - last) * _half_cosine(progress)
+
+
+class Cosine(BaseSchedule):
+    initial_value: float = 1.0
+    final_value: float = 0.0
+    total_steps: Count = 0
+
+    def value_at(self, step: ArrayLike) -> Array:
+        drop = self.initial_value - self.final_value
+        return self.final_value + drop * _half_cosine(_progress(step, 0, self.total_steps))
+
+
+class PiecewiseConstant(BaseSchedule):
+    boundaries: Sequence[float] = ()
+    values: Sequence[float] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.values) != len(self.boundaries) + 1:
+            raise ConfigError("PiecewiseConstant needs one more value than it has boundaries.")
+
+    def value_at(self, step: ArrayLike) -> Array:
+        return jnp.asarray(self.values, jnp.float32)[_interval(step, self.boundaries)]
+
+
+class LinearRampupPiecewiseConstant(BaseSchedule):
+    boundaries: Sequence[float] = ()
+    values: Sequence[float] = ()
+
+    def __post_init__(self) -> None:
+        if not self.values or len(self.values) != len(self.boundaries):
+            raise ConfigError("LinearRampupPiecewiseConstant needs one value for each boundary, and at least one.")
+
+    def value_at(self, step: ArrayLike) -> Array:
+        warmth = _progress(step, 0, self.boundaries[0]) if self.boundaries[0] else 1
+        return warmth * jnp.asarray(self.values, jnp.float32)[_interval(step, self.boundaries[1:])]
+
+
+class PiecewiseSchedule(BaseSchedule):
+    """Each schedule counts its steps from the start of its interval."""
+
+    boundaries: Sequence[float] = ()
+    schedules: Sequence[BaseSchedule] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.schedules) != len(self.boundaries) + 1:
+            raise ConfigError("PiecewiseSchedule needs one more schedule than it has boundaries.")
+
+    def value_at(self, step: ArrayLike) -> Array:
+        parts = zip(self.schedules, (0, *self.boundaries), strict=True)
+        values = [schedule.value_at(jnp.maximum(step - start, 0)) for schedule, start in parts]
+        return jnp.stack(values)[_interval(step, self.boundaries)]
+
+
+class SqrtDecay(BaseSchedule):
+    decay_start: Count = 10_000
+    multiplier: float = 1.0
+    offset: float = 0.0
+
+    def value_at(self, step: ArrayLike) -> Array:
+        return self.multiplier / jnp.sqrt(jnp.maximum(jnp.float32(step) - self.offset, self.decay_start))
+
+
+class LinearRampupSqrtDecay(BaseSchedule):
+    peak: float = 1.0
+    warmup_steps: Count = 4000
+
+    def value_at(self, step: ArrayLike) -> Array:
+        ratio = jnp.maximum(jnp.float32(step), 1) / self.warmup_steps
+        return self.peak * jnp.minimum(ratio, ratio**-0.5)
+
+
+class Transformer(BaseSchedule):
+    """The schedule of "Attention Is All You Need"."""
+
+    warmup_steps: Count = 4000
+    model_dim: Count = 512
+    worker_replicas: Count = 1
+    decay_end: Natural | None = None
+
+    def value_at(self, step: ArrayLike) -> Array:
+        count = jnp.minimum(jnp.float32(step), math.inf if self.decay_end is None else self.decay_end) + 1
+        return self.model_dim**-0.5 * jnp.minimum(
+            count * (self.warmup_steps * self.worker_replicas) ** -1.5, count**-0.5
+        )

@@ -1,0 +1,81 @@
+"""A config as a flat table of dotted paths: to print, to store, and to compare with a stored one."""
+
+import enum
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import fiddle as fdl
+import numpy as np
+
+from rebec.layers.config import config_fields
+
+# A run may change these between starts without becoming another run: its layout, length and intervals.
+_INCIDENTAL = re.compile(
+    r"""(^|\.)(ici_mesh_shape|dcn_mesh_shape|mesh_axis_names|contiguous_submeshes|matmul_3d|lookup_style|chunk_size
+        |checkpoint_policy|remat|pipeline_broadcast_inputs|cache_dir|num_infeed_hosts|infeed_host_index)$
+    |_split_dims_mapping|^train\.inputs_split_mapping
+    |^train\.(num_train_steps|init_from|init_skip|eval_skip_train|save_\w+|profiler_\w+|\w+_interval_steps)$
+    |^(summary_verbosity|early_stopping_fn|eval_inputs)\b|^train_input\.paths$""",
+    re.VERBOSE,
+)
+
+
+class Change(NamedTuple):
+    path: str
+    old: Any
+    new: Any
+
+
+def flatten(value: Any, path: str = "") -> dict[str, Any]:
+    """Every setting, defaults included, as JSON values. A config's own entry holds the name of its class."""
+    if isinstance(value, fdl.Buildable):
+        table = {path: _plain(fdl.get_callable(value))} if path else {}
+        for name, item in config_fields(value).items():
+            table |= flatten(item, f"{path}.{name}" if path else name)
+        return table
+    if isinstance(value, list | tuple) and any(isinstance(item, fdl.Buildable) for item in value):
+        return {
+            key: leaf for index, item in enumerate(value) for key, leaf in flatten(item, f"{path}[{index}]").items()
+        }
+    return {path: _plain(value)}
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case enum.Enum():
+            return value.name
+        case np.generic() | np.ndarray():
+            return _plain(value.tolist())
+        case float() if not np.isfinite(value):
+            return str(value)
+        case None | bool() | int() | float() | str():
+            return value
+        case list() | tuple() | range():
+            return [_plain(item) for item in value]
+        case set() | frozenset():
+            return sorted(map(_plain, value), key=str)
+        case Mapping():
+            return {str(key): _plain(item) for key, item in value.items()}
+        case np.dtype() | os.PathLike():
+            return str(value)
+    return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def as_text(table: Mapping[str, Any]) -> str:
+    """One line for each setting that is not None."""
+    lines = (
+        f"{path} = {json.dumps(value, ensure_ascii=False)}\n" for path, value in table.items() if value is not None
+    )
+    return "".join(lines)
+
+
+def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    """The differences that make another run. A path on one side only comes with a changed class, or a newer Rebec."""
+    return [
+        Change(path, old[path], value)
+        for path, value in new.items()
+        if path in old and old[path] != value and not _INCIDENTAL.search(path)
+    ]

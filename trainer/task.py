@@ -1,0 +1,65 @@
+"""The task: a model, and how to train it."""
+
+import datetime
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rebec.layers.config import Configurable, instance_field
+from rebec.layers.errors import ConfigError
+from rebec.layers.hints import Amount, Count, Natural, Seed, SplitDims
+from rebec.trainer.learner import Learner
+
+
+class Train(Configurable):
+    learner: Learner = instance_field(Learner)
+    num_train_steps: Natural = 10_000_000
+    random_seed: Seed = 1234  # Of the initial weights, the order of the text, dropout and masks.
+    inputs_split_mapping: Mapping[str, SplitDims] | None = (
+        None  # Under "map_<rank>d". None: rows over replica and data.
+    )
+    init_from: str | None = None  # Where initial weights come from.
+    init_skip: str | Sequence[str] = ()  # Patterns of weights that keep their random values.
+
+    summary_interval_steps: Count = 100
+    log_train_output_interval_steps: Count | None = None  # Of the lines on the terminal; None: as the summaries.
+    eval_interval_steps: Natural | None = 100  # 0 or None: never.
+    eval_skip_train: bool = False  # Leaves out the evaluation of the next training batch.
+    save_interval_steps: Count = 5000
+    save_max_to_keep: Count | None = 10
+    save_keep_interval_duration: str | None = "12h"  # One older checkpoint is kept for each such period.
+
+    profiler_capture_step: Natural | None = None  # Records a profile, from this many steps after the start.
+    profiler_num_steps: Count = 2
+    profiler_min_duration_sec: Amount = 1.0
+
+    # Pax's files set these, and each value is met by what Rebec always does: it times every step, takes shapes from the
+    # training batches, and resumes the input where it stopped.
+    compute_steps_per_sec_interval_steps: Natural = 10
+    always_use_train_for_model_init: bool = True
+    enforce_input_specs: bool = True
+    enable_input_checkpointing: bool = False
+    variable_norm_summary: bool = True
+
+    def __post_init__(self) -> None:
+        self.keep_period = None
+        if self.save_keep_interval_duration:
+            if not (match := re.fullmatch(r"(\d{1,8})([smhd]?)", self.save_keep_interval_duration)):
+                raise ConfigError(
+                    f"save_keep_interval_duration={self.save_keep_interval_duration!r} must be a whole number and "
+                    "s, m, h or d, such as '12h'."
+                )
+            seconds = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+            self.keep_period = datetime.timedelta(seconds=int(match[1]) * seconds)
+
+
+class SingleTask(Configurable):
+    model: Any = None  # A BaseModel, or any Linen module that is called like one.
+    train: Train = instance_field(Train)
+    summary_verbosity: int = 3
+    # Called after each evaluation with (metrics, running mode, step, is last step, checkpoint path); True stops the run.
+    early_stopping_fn: Callable[..., bool] | None = None
+
+    def __post_init__(self) -> None:
+        if self.model is None:
+            raise ConfigError("The task has no model. Set task.model to the config of one.")

@@ -1,0 +1,78 @@
+"""What a person sees while a command runs. It all goes to standard error, which leaves standard output for results."""
+
+import datetime
+import logging
+import math
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_LONGEST_SILENCE_S = 30
+
+T = TypeVar("T")
+_console = Console(stderr=True)
+_log = logging.getLogger(__name__)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name or a path cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
+            record.levelno, ("", None)
+        )
+        if not (getattr(record, "is_in_bar", False) and _console.is_terminal):
+            _console.out(label + printable(record.getMessage()), style=style, highlight=False)
+
+
+def show_log() -> None:
+    """Sends Rebec's log to the terminal, unless the program has given that log a handler of its own."""
+    logger = logging.getLogger("rebec")
+    if not logger.handlers:
+        logger.addHandler(_Handler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+def counted(batches: Iterable[T], name: str) -> Iterator[T]:
+    """Says now and then how far a long evaluation is."""
+    last_line = time.monotonic()
+    for index, batch in enumerate(batches):
+        if time.monotonic() - last_line > _LONGEST_SILENCE_S:
+            _log.info("Scored %s batches of %s", f"{index:,}", name)
+            last_line = time.monotonic()
+        yield batch
+
+
+class ProgressDisplay:
+    """A bar on a terminal; plain lines anywhere else."""
+
+    def __init__(self, first_step: int, last_step: int) -> None:
+        columns = TextColumn("step {task.completed:,}/{task.total:,}"), BarColumn(24), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=_console, disable=not _console.is_terminal, refresh_per_second=2)
+        self._task = self._bar.add_task("", completed=first_step, total=last_step)
+        self._last_step, self._last_line = last_step, time.monotonic()
+
+    def __enter__(self) -> Self:
+        if _console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if _console.is_terminal:
+            self._bar.stop()
+
+    def update(self, step: int, loss: float, tokens_per_s: float, step_s: float, as_line: bool) -> None:
+        left = datetime.timedelta(seconds=math.ceil(min((self._last_step - step) * step_s, 1e12)))
+        text = f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=text)
+        if as_line or time.monotonic() - self._last_line > _LONGEST_SILENCE_S:
+            _log.info("step %s/%s  %s", f"{step:,}", f"{self._last_step:,}", text, extra={"is_in_bar": True})
+            self._last_line = time.monotonic()

@@ -1,0 +1,111 @@
+"""Initial weights from elsewhere: a run, a safetensors file or a Pax checkpoint, in any of the three stacked forms."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+
+from rebec.layers.errors import ConfigError
+from rebec.layers.weights import Weight, place, unrolled_paths
+from rebec.trainer import checkpoints, pax_checkpoints
+from rebec.trainer.learner import Arrays
+from rebec.trainer.task import Train
+
+_NAMES_SHOWN = 5
+
+_log = logging.getLogger(__name__)
+
+
+def read(source: str) -> dict[str, np.ndarray]:
+    """The weights at a path, by parameter path. No format that is read here can hold code."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise ConfigError(f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint or a .safetensors file.")
+    path = path / "model.safetensors" if (path / "model.safetensors").exists() else path
+    if path.is_file():
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError as error:
+            raise ConfigError(f"INIT_FROM={source!r} is not a whole safetensors file: {error}.") from None
+    if (path / "manifest").is_dir():
+        return checkpoints.Checkpoint(path.resolve()).weights_on_host()
+    if (path / "experiment").is_dir():
+        return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
+    return pax_checkpoints.read(path)
+
+
+def restack(
+    stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight], skip: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The stored arrays as this model stacks its layers. Raises, with names, unless all match or are skipped."""
+    rank_at = {place(path): len(weight.hparams.shape) for path, weight in weights.items()}
+    slices = {}
+    for path, array in stored.items():
+        is_stacked = place(path) != re.sub(r"x_layers_\d+", "x_layers", path) or bool(
+            path in weights and weights[path].stack
+        )
+        stack_shape = array.shape[: array.ndim - rank_at.get(place(path), array.ndim)] if is_stacked else ()
+        names = unrolled_paths(path, math.prod(stack_shape), list(stored))
+        slices |= dict(zip(names, array.reshape(-1, *array.shape[len(stack_shape) :]), strict=True))
+
+    def is_skipped(*names: str) -> bool:
+        return any(re.search(pattern, name) for pattern in skip for name in names)
+
+    wanted = {path: weight for path, weight in weights.items() if not is_skipped(path, *weight.unrolled_paths)}
+    shapes = {name: tuple(weight.hparams.shape) for weight in wanted.values() for name in weight.unrolled_paths}
+    known = {name for weight in weights.values() for name in weight.unrolled_paths}
+    problems = {
+        "missing": [name for name in shapes if name not in slices],
+        "not in the model": [name for name in slices if name not in known and not is_skipped(name)],
+        "of another shape": [
+            f"{name} ({list(slices[name].shape)} there, {list(shape)} here)"
+            for name, shape in shapes.items()
+            if name in slices and slices[name].shape != shape
+        ],
+    }
+    if any(problems.values()):
+        lines = "".join(f"\n  {kind}: {_some(names)}" for kind, names in problems.items() if names)
+        raise ConfigError(
+            f"The weights in INIT_FROM do not match the model.{lines}\n"
+            "Change the model to match, or name those weights in INIT_SKIP to leave them out."
+        )
+    return {path: [slices[name] for name in weight.unrolled_paths] for path, weight in wanted.items()}
+
+
+def plan(train: Train, weights: Mapping[str, Weight]) -> Callable[[Mapping[str, Any]], Arrays] | None:
+    """Reads and checks the task's initial weights, if it names any. The result puts them on the devices."""
+    skip = [train.init_skip] if isinstance(train.init_skip, str) else train.init_skip
+    if train.init_from is None:
+        if skip:
+            raise ConfigError("INIT_SKIP names weights to leave out of INIT_FROM, which is not set.")
+        return None
+    try:
+        slices = restack(read(train.init_from), weights, skip)
+    except re.error as error:
+        raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
+    _log.info(
+        "Taking %d of the %d weights from %s. Weights only: the step count and the optimizer start afresh.",
+        len(slices),
+        len(weights),
+        train.init_from,
+    )
+
+    def put(abstract: Mapping[str, Any]) -> Arrays:
+        def whole(path: str) -> np.ndarray:
+            return np.stack(slices.pop(path)).reshape(abstract[path].shape).astype(abstract[path].dtype, copy=False)
+
+        return {path: jax.device_put(whole(path), abstract[path].sharding) for path in list(slices)}
+
+    return put
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
