@@ -1,0 +1,34 @@
+"""All tests run on eight virtual CPU devices, or on the GPU if there is one, and share one compilation cache."""
+
+import os
+import tempfile
+from pathlib import Path
+
+# Through the environment, so that the processes that tests start have them too.
+_CACHE = Path(tempfile.gettempdir(), f"rebec-tests-{os.getuid()}")
+os.environ["XDG_CACHE_HOME"] = str(_CACHE)
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE / "compiled")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Toy models spend their time compiling, so the compiler's slow passes are left out.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "counting.txt"
+    path.write_text("".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(300)))
+    return path
