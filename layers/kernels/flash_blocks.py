@@ -1,0 +1,54 @@
+"""Which blocks of the attention matrix hold a visible pair, and in what order to hand them out.
+
+A *strip* is the 64 tokens that one warpgroup owns, and a *tile* is the strips that share a multiprocessor.
+A strip sweeps over *blocks* of tokens on the other side of the matrix.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+STRIP = 64  # The height of Hopper's matrix instruction.
+STRIPS_PER_TILE = 2
+TILE = STRIP * STRIPS_PER_TILE
+
+
+class Bounds(NamedTuple):
+    """Each strip sees nothing outside blocks [first, stop), and everything inside [whole_first, whole_stop)."""
+
+    first: Int[Array, "B strips"]
+    stop: Int[Array, "B strips"]
+    whole_first: Int[Array, "B strips"]
+    whole_stop: Int[Array, "B strips"]
+
+
+def block_bounds(segment_ids: Int[Array, "B T"], block: int, *, causal: bool, strips_are_keys: bool) -> Bounds:
+    """Safe for any ids, and tight for ids that rise along the row and end in padding."""
+    batch, length = segment_ids.shape
+    # Wrapping round makes padding the largest id, so that a padded row still rises.
+    ids = segment_ids.astype(jnp.uint32) - 1
+    strip_ids, block_ids = ids.reshape(batch, -1, 1, STRIP), ids.reshape(batch, 1, -1, block)
+    strip_low, strip_high = strip_ids.min(-1), strip_ids.max(-1)
+    block_low, block_high = block_ids.min(-1), block_ids.max(-1)
+    some = (strip_low <= block_high) & (block_low <= strip_high)
+    whole = (strip_low == block_high) & (block_low == strip_high)
+    if causal:
+        strip_start, block_start = jnp.arange(0, length, STRIP)[:, None], jnp.arange(0, length, block)
+        strip_span, block_span = (strip_start, strip_start + STRIP - 1), (block_start, block_start + block - 1)
+        queries, keys = (block_span, strip_span) if strips_are_keys else (strip_span, block_span)
+        some &= keys[0] <= queries[1]
+        whole &= keys[1] <= queries[0]
+    whole_first, whole_stop = _span(whole)
+    unbroken = whole.sum(-1) == whole_stop - whole_first
+    return Bounds(*_span(some), whole_first, jnp.where(unbroken, whole_stop, 0))
+
+
+def tiles_by_cost(bounds: Bounds) -> Int[Array, " tiles"]:
+    """The tiles of the flattened batch, from the most blocks to the fewest."""
+    return jnp.argsort((bounds.first - bounds.stop).reshape(-1, STRIPS_PER_TILE).sum(-1)).astype(jnp.int32)
+
+
+def _span(marked: Bool[Array, "*rows blocks"]) -> tuple[Int[Array, "*rows"], Int[Array, "*rows"]]:
+    index = jnp.arange(marked.shape[-1], dtype=jnp.int32)
+    return jnp.where(marked, index, len(index)).min(-1), jnp.where(marked, index + 1, 0).max(-1)
