@@ -11,8 +11,7 @@ from rebec.experiments import overrides as overriding
 from rebec.experiments.base import TASK_KNOBS, BaseExperiment, is_shipped, knob_owner, raw_knob
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.sources import blaming_users_code
-from rebec.layers import BaseLayer
-from rebec.layers.config import Config, walk, whole_mesh_shape
+from rebec.layers.config import Config, whole_mesh_shape
 from rebec.layers.errors import ConfigError
 from rebec.trainer import SingleTask, TextInput
 from rebec.trainer import mesh as meshes
@@ -47,14 +46,14 @@ def resolve(
     shape = _given_mesh(task.model, axis_names, overrides.mesh, placeholder)
     if refit and overrides.mesh is None and shape and math.prod(shape) > jax.device_count():
         shape = None
-    experiment._num_devices = math.prod(shape) if shape else jax.device_count()
+    devices = experiment._num_devices = math.prod(shape) if shape else jax.device_count()
     with blaming_users_code():
         experiment.validate()
         train_input, eval_inputs = _inputs(experiment, task, cache_dir)
-    shape = shape or _choose_mesh(task, axis_names, train_input)
-    _write_mesh(task, shape, axis_names)
     overriding.warn_of_unread_knobs(experiment)
-    return Resolved(experiment, Job(type(experiment).__name__, task, train_input, eval_inputs, shape, axis_names))
+    job = Job(type(experiment).__name__, task, train_input, eval_inputs, (), axis_names)
+    rows = train_input.batch_size or getattr(getattr(train_input, "input", None), "batch_size", None) or devices
+    return Resolved(experiment, job.on_mesh(shape or job.fitting_mesh(devices, rows)))
 
 
 def _build_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
@@ -82,34 +81,11 @@ def _build_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[in
 def _given_mesh(model: Any, axis_names: Sequence[str], flag: str | None, placeholder: Any) -> list[int] | None:
     """None if the mesh is Rebec's to choose."""
     ici, dcn = getattr(model, "ici_mesh_shape", None), getattr(model, "dcn_mesh_shape", None)
-    if flag == "auto":
-        return None
     if flag:
-        try:
-            shape = [int(size) for size in flag.strip("[]()").split(",")]
-        except ValueError:
-            raise ConfigError(f"--mesh={flag} must be auto, or a size for each of {', '.join(axis_names)}.") from None
-    elif ici is not None and (ici is not placeholder or math.prod(dcn or ()) > 1):
-        shape = whole_mesh_shape(ici, dcn) or []
-    else:
+        return None if flag == "auto" else meshes.parse_shape(flag, axis_names, jax.device_count())
+    if ici is None or (ici is placeholder and math.prod(dcn or ()) == 1):
         return None
-    return meshes.complete_shape(shape, axis_names, jax.device_count())
-
-
-def _choose_mesh(task: Config[SingleTask], axis_names: Sequence[str], train_input: Config[Any]) -> list[int]:
-    rows = train_input.batch_size or getattr(getattr(train_input, "input", None), "batch_size", None)
-    stages = [config.num_pipeline_stages for _, config in walk(task.model) if hasattr(config, "num_pipeline_stages")]
-    rows_on = meshes.batch_axes(task.train.inputs_split_mapping, axis_names)
-    return meshes.choose_shape(
-        axis_names, rows_on, jax.device_count(), rows or jax.device_count(), min(stages, default=1)
-    )
-
-
-def _write_mesh(task: Config[SingleTask], shape: Sequence[int], axis_names: Sequence[str]) -> None:
-    for path, config in walk(task.model):
-        is_layer = isinstance(config, Config) and isinstance(config.cls, type) and issubclass(config.cls, BaseLayer)
-        if is_layer and (not path or config.ici_mesh_shape is not None):
-            config.ici_mesh_shape, config.dcn_mesh_shape, config.mesh_axis_names = list(shape), None, list(axis_names)
+    return meshes.complete_shape(whole_mesh_shape(ici, dcn) or [], axis_names, jax.device_count())
 
 
 def _inputs(experiment: BaseExperiment, task: Config[SingleTask], cache_dir: str | None) -> tuple[Any, list[Any]]:

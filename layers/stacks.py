@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from rebec.layers import context
 from rebec.layers.base import BaseLayer, filled
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
-from rebec.layers.config import Config, template_field
+from rebec.layers.config import Config, template_field, walk
 from rebec.layers.errors import ConfigError
 from rebec.layers.experts import TransformerFeedForwardMoe
 from rebec.layers.hints import Amount, Count, Fraction, Natural, SplitDims
@@ -196,3 +196,8 @@ def layer_templates(stack: Any) -> Sequence[Config[Any]]:
     """The layer templates of an unrolled stack, or of its config."""
     templates = stack.transformer_layer_params_tpl
     return templates if isinstance(templates, list | tuple) else [templates]
+
+
+def count_stages(model: Config[Any]) -> int:
+    """How many stages the pipeline within a model's config has; 1 without a pipeline."""
+    return max(getattr(config, "num_pipeline_stages", None) or 1 for _, config in walk(model))

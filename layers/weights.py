@@ -67,6 +67,8 @@ class Survey:
     weights: dict[Path, WeightHParams] = dataclasses.field(default_factory=dict)
     stacks: dict[Path, Sequence[StackAxis]] = dataclasses.field(default_factory=dict)
     attention_flops: dict[Path, float] = dataclasses.field(default_factory=dict)  # Forward, per token.
+    attention_kernels: set[str] = dataclasses.field(default_factory=set)
+    notes: set[str] = dataclasses.field(default_factory=set)
 
     def stack_axes(self, path: Path) -> tuple[StackAxis, ...]:
         return tuple(axis for end in range(len(path)) for axis in self.stacks.get(path[:end], ()))

@@ -38,7 +38,7 @@ def scale_by_factored_rms(
         return grad * jax.lax.rsqrt(rows) * jax.lax.rsqrt(moments["columns"])
 
     def init(params: Any) -> SecondMoments:
-        moments = jax.tree.map(lambda weight: statistics(jnp.zeros(weight.shape)), params)
+        moments = _zeros(statistics, params)
         return SecondMoments(jnp.zeros((), jnp.int32), moments)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, SecondMoments]:
@@ -67,10 +67,16 @@ def stored_momentum(beta: float, dtype: Any) -> optax.GradientTransformation:
         return beta * (stored["code"].astype(jnp.float32) * stored.get("scale", 1)) + (1 - beta) * update
 
     def init(params: Any) -> Momentum:
-        return Momentum(jax.tree.map(lambda weight: encode(jnp.zeros(weight.shape)), params))
+        return Momentum(_zeros(encode, params))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Momentum]:
         updates = jax.tree.map(mix, updates, state.momentum)
         return updates, Momentum(jax.tree.map(encode, updates))
 
     return optax.GradientTransformation(init, update)
+
+
+def _zeros(slots: Callable[[Array], Any], params: Any) -> Any:
+    """From shapes alone: XLA would reduce actual zeros while compiling, which takes seconds for each matrix."""
+    shapes = jax.tree.map(lambda weight: jax.eval_shape(slots, jax.ShapeDtypeStruct(weight.shape, jnp.float32)), params)
+    return jax.tree.map(jnp.zeros_like, shapes)

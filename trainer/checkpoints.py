@@ -145,20 +145,17 @@ class Saver:
     """Writes in the background. An old step is removed only after a newer one is whole."""
 
     def __init__(self, folder: Path, max_to_keep: int | None, keep_period: datetime.timedelta | None) -> None:
-        import orbax.checkpoint as ocp
-
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=max_to_keep,
-            keep_time_interval=keep_period if max_to_keep else None,
-            step_prefix="checkpoint",
-            step_format_fixed_length=8,
-        )
         self._folder = folder
-        self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
+        self._retention = {"max_to_keep": max_to_keep, "keep_time_interval": keep_period if max_to_keep else None}
+        self._manager: Any = None  # Opened by the first save, so that the first step need not wait for Orbax.
 
     def save(self, state: TrainState, progress: Progress) -> None:
         import orbax.checkpoint as ocp
 
+        if self._manager is None:
+            names = {"step_prefix": "checkpoint", "step_format_fixed_length": 8}
+            options = ocp.CheckpointManagerOptions(**names, **self._retention)
+            self._manager = ocp.CheckpointManager(self._folder.absolute(), options=options)
         items = _items(state)
         sums = jax.device_get(jax.tree.map(checksum, items))
         arrays = jax.tree.map(lambda x, s: {"shape": x.shape, "dtype": str(x.dtype), "checksum": int(s)}, items, sums)
@@ -171,11 +168,12 @@ class Saver:
 
     def raise_if_failed(self) -> None:
         """Orbax tells of a failed write only to those who wait for it."""
-        if not self._manager.is_saving_in_progress():
+        if self._manager and not self._manager.is_saving_in_progress():
             self._reporting(self._manager.wait_until_finished)
 
     def close(self) -> None:
-        self._reporting(self._manager.close)
+        if self._manager:
+            self._reporting(self._manager.close)
 
     def _reporting(self, action: Callable[[], Any]) -> None:
         try:

@@ -15,7 +15,12 @@ from rebec.layers.weights import Survey, Weight, WeightHParams, unrolled_paths
 class Inventory(NamedTuple):
     weights: dict[str, Weight]  # By path. Each `spec` is one that the mesh divides evenly.
     flops_per_token: float  # Of matrix products, forward and backward, with causal attention counted as half.
-    notes: list[str]
+    attention_kernels: list[str]  # Which are used, and why.
+    notes: list[str]  # On sizes that the mesh does not divide.
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.size for weight in self.weights.values() if weight.trainable)
 
 
 def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
@@ -43,7 +48,8 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
         weights[name] = weight
         if _shards(weight.spec, mesh) < _shards(spec, mesh):
             uneven.append((weight, spec))
-    return Inventory(weights, _flops_per_token(weights, survey), _uneven_notes(uneven, mesh))
+    notes = [*_uneven_notes(uneven, mesh), *sorted(survey.notes)]
+    return Inventory(weights, _flops_per_token(weights, survey), sorted(survey.attention_kernels), notes)
 
 
 def _of_plain_linen(leaf: Any, stack_rank: int) -> WeightHParams:

@@ -11,9 +11,10 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from rebec.layers import sharding
-from rebec.layers.config import Config, instantiate
+from rebec.layers.config import Config, instantiate, walk
 from rebec.layers.errors import ConfigError
 from rebec.layers.nested_map import NestedMap
+from rebec.layers.stacks import count_stages
 from rebec.trainer import mesh as meshes
 from rebec.trainer import settings
 from rebec.trainer.data.base import BaseInput
@@ -37,6 +38,23 @@ class Job:
     @functools.cached_property
     def task(self) -> SingleTask:
         return instantiate(self.task_config)
+
+    def on_mesh(self, shape: Sequence[int]) -> "Job":
+        """The same job on a mesh of this shape, which its layers are told."""
+        task = self.task_config.clone()
+        for path, config in walk(task.model):
+            if hasattr(config, "ici_mesh_shape") and (not path or config.ici_mesh_shape is not None):
+                config.ici_mesh_shape, config.dcn_mesh_shape = list(shape), None
+                config.mesh_axis_names = list(self.axis_names)
+        return dataclasses.replace(self, task_config=task, mesh_shape=shape)
+
+    def fitting_mesh(self, devices: int, rows: int) -> list[int]:
+        stages = count_stages(self.task_config.model)
+        return meshes.choose_shape(self.axis_names, self._batch_axes, devices, rows, stages)
+
+    @property
+    def _batch_axes(self) -> tuple[str, ...]:
+        return meshes.batch_axes(self.task_config.train.inputs_split_mapping, self.axis_names)
 
     @property
     def abstract_mesh(self) -> AbstractMesh:
@@ -72,12 +90,10 @@ class Job:
 
     def uneven_batch(self, batch: NestedMap) -> str | None:
         """Why the mesh cannot split this batch; None if it can."""
-        axes = meshes.batch_axes(self.task.train.inputs_split_mapping, self.axis_names)
-        rows, ways = num_rows(batch), sharding.num_shards(axes, self.abstract_mesh)
+        rows, ways = num_rows(batch), sharding.num_shards(self._batch_axes, self.abstract_mesh)
         if rows % ways == 0:
             return None
-        stages = dict(zip(self.axis_names, self.mesh_shape, strict=True)).get("stage", 1)
-        fitting = meshes.choose_shape(self.axis_names, axes, math.prod(self.mesh_shape), rows, stages)
+        fitting, axes = self.fitting_mesh(math.prod(self.mesh_shape), rows), self._batch_axes
         return (
             f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
             f"Set BATCH_SIZE={rows + -rows % ways}, or pass --mesh={','.join(map(str, fitting))}."

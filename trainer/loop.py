@@ -1,6 +1,7 @@
 """The training loop."""
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import logging
@@ -19,6 +20,7 @@ from rebec.trainer.learner import Arrays
 from rebec.trainer.metrics import MetricsLog, peak_flops
 from rebec.trainer.profiling import Profiler
 from rebec.trainer.program import Program, TrainState
+from rebec.trainer.run_directory import RunDirectory
 from rebec.trainer.signals import StopRequest
 from rebec.trainer.terminal import ProgressDisplay
 
@@ -64,10 +66,9 @@ class Loop:
     progress: Progress
     feed: Feed
     eval_inputs: Mapping[str, BaseInput]
+    run_directory: RunDirectory
     metrics: MetricsLog
-    saver: Saver | None
-    profiler: Profiler
-    checkpoints_path: str
+    saves_checkpoints: bool
 
     def __post_init__(self) -> None:
         self._train = self.program.task.train
@@ -75,31 +76,43 @@ class Loop:
         self._non_finite_in_a_row = 0
         self._first_step = self.progress.step + 1
         self._on_devices = self.program.put(self.feed.batch)
+        self._saver = Saver(self.run_directory.checkpoints, self._train.save_max_to_keep, self._train.keep_period)
+        self._profiler = Profiler(self._train, self.run_directory.summaries)
+        self._display = ProgressDisplay(self.progress.step, self._train.num_train_steps)
 
-    def run(self, last_step: int, stop: StopRequest) -> None:
-        """Trains until `last_step`, a request to stop or the end of the input, and saves."""
-        with ProgressDisplay(self.progress.step, self._train.num_train_steps) as self._display:
-            self._window = Window()
-            is_last = stop.signal is not None
-            while not is_last:
-                self._start_step()
-                is_finished = self.progress.step == self._train.num_train_steps or self.feed.batch is None
-                is_last = is_finished or self.progress.step == last_step or stop.signal is not None
-                evaluates = self._is_due(self._train.eval_interval_steps, is_finished) and stop.signal is None
-                logs = self._is_due(
-                    self._train.summary_interval_steps, is_last or self.progress.step == self._first_step
-                )
-                saves = self._is_due(self._train.save_interval_steps, is_last)
+    def run(self, last_step: int) -> None:
+        """Trains until `last_step`, a signal or the end of the input, and saves."""
+        if self.progress.step >= last_step or self.feed.batch is None:
+            advice = "Its input has ended." if self.feed.batch is None else "Raise NUM_TRAIN_STEPS to train on."
+            _log.info("The run is already finished, at step %s. %s", f"{self.progress.step:,}", advice)
+            return
+        with StopRequest() as stop:
+            with contextlib.closing(self._saver), contextlib.closing(self._profiler), self._display:
+                self._train_until(last_step, stop)
+            if self.feed.batch is None and self.progress.step < last_step:
+                _log.warning("The training input ended at step %d, before NUM_TRAIN_STEPS.", self.progress.step)
+            if self.saves_checkpoints:
+                _log.info("Saved step %s in %s", f"{self.progress.step:,}", self.run_directory.path)
 
-                # Otherwise one step stays in flight, so that the device has work while the host reads figures.
-                while len(self._in_flight) > (0 if logs or evaluates or saves else 1):
-                    figures = self._finish_step(is_last)
-                if logs or evaluates or saves:
-                    row = self._row(figures) | (self._evaluate() if evaluates else {})
-                    self.metrics.write(row)
-                    is_last = is_last or (evaluates and self._stops_early(row))
-                    self._save(now=saves or is_last)
-                    self._window = Window()
+    def _train_until(self, last_step: int, stop: StopRequest) -> None:
+        self._window, is_last = Window(), False
+        while not is_last:
+            self._start_step()
+            # This step stays in flight, so that the device has work while the host reads the figures of the last.
+            while len(self._in_flight) > 1:
+                self._finish_step(is_last=False)
+
+            is_finished = self.progress.step == self._train.num_train_steps or self.feed.batch is None
+            is_last = is_finished or self.progress.step == last_step or stop.signal is not None
+            evaluates = self._is_due(self._train.eval_interval_steps, is_finished) and stop.signal is None
+            logs = self._is_due(self._train.summary_interval_steps, is_last or self.progress.step == self._first_step)
+            saves = self._is_due(self._train.save_interval_steps, is_last)
+            if logs or evaluates or saves:
+                row = self._row(self._finish_step(is_last)) | (self._evaluate() if evaluates else {})
+                self.metrics.write(row)
+                is_last = is_last or stop.signal is not None or (evaluates and self._stops_early(row))
+                self._save(now=saves or is_last)
+                self._window = Window()
 
     def _is_due(self, interval: int | None, anyway: bool) -> bool:
         return bool(interval) and (anyway or self.progress.step % (interval or 1) == 0)
@@ -107,7 +120,7 @@ class Loop:
     def _start_step(self) -> None:
         assert self.feed.batch is not None
         step, tokens = self.progress.step + 1, count_tokens(self.feed.batch)
-        self.profiler.before_step(step - self._first_step, self.state)
+        self._profiler.before_step(step - self._first_step, self.state)
         self.state, figures = self.program.train_step(self.state, self._on_devices)
         self._in_flight.append((step, tokens, jax.copy_to_host_async(figures)))
         self.progress = Progress(step, self.progress.tokens + tokens, self.feed.position())
@@ -134,7 +147,7 @@ class Loop:
             )
         seconds = time.perf_counter() - window.started
         interval = self._train.log_train_output_interval_steps or self._train.summary_interval_steps
-        as_line = step % interval == 0 or step == self._first_step or (is_last and not self._in_flight)
+        as_line = step % interval == 0 or step == self._first_step or is_last
         self._display.update(step, figures["loss"], window.tokens / seconds, seconds / window.steps, as_line)
         return figures
 
@@ -175,13 +188,12 @@ class Loop:
             if key.startswith(f"eval/{name}/")
         }
         mode, step = RunningMode.TRAIN | RunningMode.EVAL, self.progress.step
-        stops = bool(should_stop({**row, **as_in_pax}, mode, step, False, self.checkpoints_path))
+        stops = bool(should_stop({**row, **as_in_pax}, mode, step, False, str(self.run_directory.checkpoints)))
         if stops:
             _log.info("The task's early_stopping_fn ends the run at step %d.", step)
         return stops
 
     def _save(self, now: bool) -> None:
-        if self.saver is not None:
-            self.saver.raise_if_failed()
-            if now:
-                self.saver.save(self.state, self.progress)
+        self._saver.raise_if_failed()
+        if now and self.saves_checkpoints:
+            self._saver.save(self.state, self.progress)

@@ -27,9 +27,12 @@ def capacity(num_devices: int) -> int:
     return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // num_devices
 
 
-def check(program: Program, needed: int, temporaries: int | None = None) -> None:
-    """On a CPU the system would kill the process without a word, so this is asked before anything is allocated."""
-    if needed + (temporaries or 0) > capacity(program.mesh.size):
+def check(program: Program, compiled: Any = None) -> None:
+    """On a CPU the system would kill the process without a word. Before compiling, only the gradients are known."""
+    state, usage = program.abstract_state, compiled and compiled.memory_analysis()
+    temporaries = usage.temp_size_in_bytes if usage else None
+    gradients = bytes_per_device([state.weights[path] for path in program.trained])
+    if bytes_per_device(state) + (temporaries or gradients // 2) > capacity(program.mesh.size):  # Half, in bfloat16.
         raise _out_of_memory(program, temporaries)
 
 

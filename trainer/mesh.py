@@ -46,6 +46,14 @@ def choose_shape(axis_names: Sequence[str], rows_on: Sequence[str], devices: int
     return list(shape.values())
 
 
+def parse_shape(text: str, axis_names: Sequence[str], devices: int) -> list[int]:
+    try:
+        shape = [int(size) for size in text.strip("[]()").split(",")]
+    except ValueError:
+        raise ConfigError(f"--mesh={text} must be auto, or a size for each of {', '.join(axis_names)}.") from None
+    return complete_shape(shape, axis_names, devices)
+
+
 def complete_shape(shape: Sequence[int], axis_names: Sequence[str], devices: int) -> list[int]:
     """Checks a shape, and gives a -1 in it the remaining devices."""
     if len(shape) != len(axis_names):

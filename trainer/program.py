@@ -17,7 +17,8 @@ from rebec.layers import context, sharding
 from rebec.layers.errors import ConfigError, did_you_mean
 from rebec.layers.models import Metrics
 from rebec.layers.weights import Weight, fold_in, name_hash
-from rebec.trainer import inventory, mesh as meshes
+from rebec.trainer import inventory, runtime
+from rebec.trainer import mesh as meshes
 from rebec.trainer.learner import Arrays
 from rebec.trainer.task import SingleTask
 
@@ -49,22 +50,34 @@ class Program:
         self.abstract_state = self._abstract_state()
         self.state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         replicated = self._on_mesh(PartitionSpec())
-        self.train_step = jax.jit(self._train_step, donate_argnums=0, out_shardings=(self.state_shardings, replicated))
-        self.eval_step = jax.jit(self._eval_step, out_shardings=replicated)
+        jit = functools.partial(jax.jit, compiler_options=runtime.compiler_options(mesh))
+        self.train_step = jit(self._train_step, donate_argnums=0, out_shardings=(self.state_shardings, replicated))
+        self.eval_step = jit(self._eval_step, out_shardings=replicated)
 
     def _train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Arrays]:
+        grads, updated, metrics = self.gradients(state, batch)
+        state, figures = self.update(state, grads, updated)
+        return state, metrics | figures
+
+    def gradients(self, state: TrainState, batch: Any) -> tuple[Arrays, Arrays, Arrays]:
+        """The gradient of the loss, new values of the variables that are not trained, and the model's metrics."""
+
         def loss(params: Arrays) -> tuple[Array, Any]:
             metrics, updated = self.forward(state.weights | params, batch, self.key("train", state.step), do_eval=False)
-            return metrics[self.loss_name(metrics)][0], (metrics, updated)
+            means = {name: mean for name, (mean, _) in metrics.items()}
+            value = means[self.loss_name(means)]
+            return value, (updated, means | {"loss": value})
 
-        params = {path: state.weights[path] for path in self.trained}
-        (value, (metrics, updated)), grads = jax.value_and_grad(loss, has_aux=True)(params)
-        with jax.named_scope("optimizer"):
-            params, optimizer, figures = self.learner.update(self.trained, params, grads, state.optimizer)
-        updated = {path: jnp.where(figures["skipped"], state.weights[path], new) for path, new in updated.items()}
+        grads, (updated, metrics) = jax.grad(loss, has_aux=True)({path: state.weights[path] for path in self.trained})
+        return grads, updated, metrics
+
+    @jax.named_scope("optimizer")
+    def update(self, state: TrainState, grads: Arrays, updated: Arrays) -> tuple[TrainState, Arrays]:
         assert self.learner.optimizer is not None
-        figures |= {"loss": value, "learning_rate": self.learner.optimizer.get_learning_rate(state.step)}
-        figures = {name: mean for name, (mean, _) in metrics.items()} | figures
+        params = {path: state.weights[path] for path in self.trained}
+        params, optimizer, figures = self.learner.update(self.trained, params, grads, state.optimizer)
+        figures["learning_rate"] = self.learner.optimizer.get_learning_rate(state.step)
+        updated = {path: jnp.where(figures["skipped"], state.weights[path], new) for path, new in updated.items()}
         return TrainState(state.step + 1, state.weights | params | updated, optimizer), figures
 
     def _eval_step(self, weights: Arrays, batch: Any, index: Array) -> Metrics:
@@ -101,8 +114,9 @@ class Program:
         return fold_in(root, name_hash(purpose), index)
 
     def initial_weights(self, given: Arrays | None = None) -> Arrays:
-        """Draws the weights that are not `given`, already split."""
-        weights = dict(given or {})
+        """Draws the weights that are not `given`, already split. It empties `given`, to free the host's copies."""
+        given = given or {}
+        weights = {path: jax.device_put(given.pop(path), self.state_shardings.weights[path]) for path in list(given)}
         missing = [weight for path, weight in self.weights.items() if path not in weights]
         if plain := [weight.path for weight in missing if weight.hparams.init is None]:
             weights |= self._plain_linen_weights(plain)

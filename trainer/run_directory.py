@@ -39,6 +39,7 @@ class RunDirectory:
             raise ConfigError(f"The run directory must be a local or mounted path, not {path}.")
         self.path = Path(path).expanduser()
         self.checkpoints = self.path / "checkpoints"
+        self.summaries = self.path / "summaries" / "train"
         self.source = self.path / "experiment" / "source"
         self._record = self.path / "experiment" / "run.json"
         if self.path.exists() and not self.path.is_dir():

@@ -3,18 +3,16 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors
 
 from rebec.layers.errors import ConfigError
 from rebec.layers.weights import Weight, place, unrolled_paths
 from rebec.trainer import checkpoints, pax_checkpoints
-from rebec.trainer.learner import Arrays
 from rebec.trainer.task import Train
 
 _NAMES_SHOWN = 5
@@ -76,34 +74,28 @@ def restack(
             f"The weights in INIT_FROM do not match the model.{lines}\n"
             "Change the model to match, or name those weights in INIT_SKIP to leave them out."
         )
-    return {path: [slices[name] for name in weight.unrolled_paths] for path, weight in wanted.items()}
+
+    def stacked(weight: Weight) -> np.ndarray:
+        parts = [slices[name] for name in weight.unrolled_paths]
+        return np.asarray(np.stack(parts).reshape(weight.shape) if weight.stack else parts[0], weight.hparams.dtype)
+
+    return {path: stacked(weight) for path, weight in wanted.items()}
 
 
-def plan(train: Train, weights: Mapping[str, Weight]) -> Callable[[Mapping[str, Any]], Arrays] | None:
-    """Reads and checks the task's initial weights, if it names any. The result puts them on the devices."""
+def first_weights(train: Train, weights: Mapping[str, Weight]) -> dict[str, Any]:
+    """Reads and checks the weights that the task names as its first, if any."""
     skip = [train.init_skip] if isinstance(train.init_skip, str) else train.init_skip
     if train.init_from is None:
         if skip:
             raise ConfigError("INIT_SKIP names weights to leave out of INIT_FROM, which is not set.")
-        return None
+        return {}
     try:
-        slices = restack(read(train.init_from), weights, skip)
+        arrays = restack(read(train.init_from), weights, skip)
     except re.error as error:
         raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
-    _log.info(
-        "Taking %d of the %d weights from %s. Weights only: the step count and the optimizer start afresh.",
-        len(slices),
-        len(weights),
-        train.init_from,
-    )
-
-    def put(abstract: Mapping[str, Any]) -> Arrays:
-        def whole(path: str) -> np.ndarray:
-            return np.stack(slices.pop(path)).reshape(abstract[path].shape).astype(abstract[path].dtype, copy=False)
-
-        return {path: jax.device_put(whole(path), abstract[path].sharding) for path in list(slices)}
-
-    return put
+    taken = f"{len(arrays)} of the {len(weights)} weights from {train.init_from}"
+    _log.info("Taking %s. Weights only: the step count and the optimizer start afresh.", taken)
+    return arrays
 
 
 def _some(names: Sequence[str]) -> str:

@@ -4,7 +4,6 @@ B: batch, T: queries, S: keys, N: query heads, K: key and value heads, H: head w
 """
 
 import functools
-import logging
 import math
 from typing import Any, NamedTuple
 
@@ -13,12 +12,10 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from rebec.layers import sharding
+from rebec.layers import context, sharding
 from rebec.layers.kernels import hardware
 from rebec.layers.kernels.matmul import einsum
 from rebec.layers.masks import MASKED, AttentionMask
-
-_log = logging.getLogger(__name__)
 
 
 class Operands(NamedTuple):
@@ -44,7 +41,8 @@ def attend(
 ) -> Float[Array, "B T N H"]:
     """Attention by the fastest kernel that honours every operand. Each device gets whole rows and whole heads."""
     obstacle = fused_kernel_obstacle(operands, extra_logit)
-    _say_once(logging.INFO, f"Attention uses the plain kernel: {obstacle}." if obstacle else "Attention is fused.")
+    choice = f"the plain kernel: {obstacle}" if obstacle else "the fused kernel"
+    context.current().survey.attention_kernels.add(f"Attention uses {choice}.")
     kernel = functools.partial(_plain, extra_logit=extra_logit) if obstacle else _fused
     kernel = functools.partial(kernel, cap=cap if cap and cap > 0 else None)
     if sharding.current_mesh().size <= 1:
@@ -106,7 +104,7 @@ def _split(operands: Operands, batch_axes: Any, head_axes: Any) -> tuple[Operand
     b, n = sharding.fit_spec(PartitionSpec(batch_axes, head_axes), (rows, heads), mesh)
     shards, wanted = sharding.num_shards(n, mesh), sharding.num_shards(head_axes, mesh)
     if shards < wanted:
-        _say_once(logging.WARNING, f"{heads} heads do not split {wanted} ways, so devices repeat attention's work.")
+        context.current().survey.notes.add(f"{heads} heads do not split {wanted} ways, so devices repeat that work.")
 
     # Left whole beside split query heads, several key heads would be paired with the wrong ones.
     shared = operands.key.shape[2] == 1
@@ -121,8 +119,3 @@ def _split(operands: Operands, batch_axes: Any, head_axes: Any) -> tuple[Operand
     others = jax.tree.map(pairwise, (operands.mask, operands.bias, operands.dropout))
     specs: Any = (PartitionSpec(b, None, n), kv_spec, kv_spec, *others)
     return operands._replace(key=key, value=value), Operands(*specs)
-
-
-@functools.cache
-def _say_once(level: int, message: str) -> None:
-    _log.log(level, message)

@@ -48,7 +48,7 @@ def _run(invocation: flags.Invocation) -> int:
     from rebec.trainer.signals import Preempted
 
     try:
-        commands.run(invocation)
+        return commands.run(invocation)
     except Preempted:
         return PREEMPTED
     except BrokenPipeError:
@@ -56,4 +56,3 @@ def _run(invocation: flags.Invocation) -> int:
     except (ConfigError, CheckpointError, DivergedError, OSError) as error:
         logging.getLogger(__name__).error("%s", error)
         return USER_ERROR if isinstance(error, ConfigError) else FAILURE
-    return 0

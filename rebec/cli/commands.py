@@ -23,11 +23,14 @@ from rebec.experiments import api, origin, registry, sources
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import Resolved, resolve
 from rebec.layers import ConfigError
-from rebec.trainer import TextInput, checkpoints, evaluation, memory, terminal, training, warm_start
+from rebec.trainer import TextInput, check, checkpoints, evaluation, memory, runtime, terminal, training, warm_start
+from rebec.trainer import mesh as meshes
 from rebec.trainer.job import Job
 from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
 from rebec.trainer.run_directory import RunDirectory
+
+_CHECK_CPU_DEVICES = 8
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ _log = logging.getLogger(__name__)
 class Output(NamedTuple):
     document: Any
     text: str
+    status: int = 0
 
 
 class Target(NamedTuple):
@@ -45,14 +49,15 @@ class Target(NamedTuple):
     run: RunDirectory | None
 
 
-def run(invocation: Invocation) -> None:
+def run(invocation: Invocation) -> int:
+    runtime.keep_freed_memory()
     terminal.show_log()
     for note in invocation.notes:
         _log.info("%s", note)
     if invocation.flags.cpu_devices or invocation.command in ("show", "export", "list"):
         jax.config.update("jax_platforms", "cpu")
-    if invocation.flags.cpu_devices and invocation.flags.cpu_devices != jax.config.jax_num_cpu_devices:
-        jax.config.update("jax_num_cpu_devices", invocation.flags.cpu_devices)
+    if cpu_devices := invocation.flags.cpu_devices or (_CHECK_CPU_DEVICES if invocation.command == "check" else None):
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
     pax.install()
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the result.
         output = _COMMANDS[invocation.command](invocation)
@@ -60,12 +65,13 @@ def run(invocation: Invocation) -> None:
         print(json.dumps(json.loads(json.dumps(output.document), parse_constant=lambda _: None)))  # NaN becomes null.
     elif output.text:
         print(terminal.printable(output.text))
+    return output.status
 
 
 @contextlib.contextmanager
 def _target(invocation: Invocation) -> Iterator[Target]:
     flags, command = invocation.flags, invocation.command
-    overrides, reads_run = Overrides(invocation.settings, flags.mesh), command in ("eval", "export")
+    overrides, reads_run = Overrides(invocation.settings, next(iter(flags.mesh), None)), command in ("eval", "export")
     if not flags.exp and not flags.job_log_dir:
         raise ConfigError("Name an experiment, such as --exp=TinyLm, or an existing run with --job_log_dir.")
     with contextlib.ExitStack() as stack:
@@ -111,8 +117,12 @@ def _weights(invocation: Invocation, job: Job, run: RunDirectory | None, program
     assert run is not None
     step, abstract = invocation.flags.restore_checkpoint_step, program.abstract_state.weights
     names_run = invocation.flags.job_log_dir or step is not None or checkpoints.saved(run.checkpoints)
-    if not names_run and (put := warm_start.plan(job.task.train, program.weights)):
-        return program.initial_weights(put(abstract)), 0, str(job.task.train.init_from)
+    if not names_run and job.task.train.init_from:
+        return (
+            program.initial_weights(warm_start.first_weights(job.task.train, program.weights)),
+            0,
+            str(job.task.train.init_from),
+        )
     checkpoint, weights = checkpoints.read_newest(run.checkpoints, step, lambda found: found.read("weights", abstract))
     return weights, checkpoint.step, str(checkpoint.folder)
 
@@ -129,7 +139,7 @@ def _eval(invocation: Invocation) -> Output:
             if (first := next(batches, None)) is None:
                 raise ConfigError(f"The evaluation input {config.name} gave no batch.")
             passes[config.name] = itertools.chain([first], batches)
-        training.use_compilation_cache()
+        runtime.use_compilation_cache()
         program = Program(job.task, job.create_mesh(), first)
         with memory.explained(program):
             weights, step, origin_of_weights = _weights(invocation, job, run, program)
@@ -178,6 +188,24 @@ def _show(invocation: Invocation) -> Output:
     return Output(document, show.as_text(document))
 
 
+def _check(invocation: Invocation) -> Output:
+    with _target(invocation) as ((_, job), _, _):
+        others = [meshes.parse_shape(text, job.axis_names, jax.device_count()) for text in invocation.flags.mesh[1:]]
+        runtime.use_compilation_cache()
+        verdicts = check.compare_meshes(job, [job.mesh_shape, *others], add_more=not invocation.flags.mesh)
+    is_ok = all(verdict.first_difference is None for verdict in verdicts)
+    rows = [["Mesh", "Largest gap", "Verdict", "Collectives in a step"]]
+    for verdict in verdicts:
+        collectives = ", ".join(f"{count} {kind}" for kind, count in verdict.collectives.items()) or "none"
+        outcome = "DIFFERS" if verdict.first_difference else "rounding" if verdict.max_difference else "equal"
+        rows.append([",".join(map(str, verdict.mesh)), f"{verdict.max_difference:.1e}", outcome, collectives])
+    lines = [f"On {','.join(map(str, v.mesh))}, {v.first_difference}." for v in verdicts if v.first_difference]
+    document = {"ok": is_ok, "meshes": [{**vars(v), "ok": v.first_difference is None} for v in verdicts]}
+    return Output(
+        document, "\n".join([show.table(rows), *(lines or ["Every mesh gives the same run."])]), int(not is_ok)
+    )
+
+
 def _list(invocation: Invocation) -> Output:
     classes = sorted(registry.get_all().values(), key=lambda cls: cls.__name__)
     entries = [{"name": cls.__name__, "about": inspect.cleandoc(cls.__doc__ or "").split("\n")[0]} for cls in classes]
@@ -185,4 +213,4 @@ def _list(invocation: Invocation) -> Output:
 
 
 _SAME_AS_LOSS = ("total_loss", "avg_xent", "log_pplx", "num_predictions")
-_COMMANDS = {"train": _train, "eval": _eval, "export": _export, "show": _show, "list": _list}
+_COMMANDS = {"train": _train, "eval": _eval, "export": _export, "show": _show, "check": _check, "list": _list}

@@ -24,6 +24,7 @@ COMMANDS = {
     "eval": ("Scores a checkpoint on all of the evaluation data.", (*_EXPERIMENT, "restore_checkpoint_step")),
     "export": ("Writes a checkpoint's weights to a file.", (*_EXPERIMENT, "restore_checkpoint_step", "to", "format")),
     "show": ("Prints an experiment's knobs, its config, and what each device holds.", _EXPERIMENT),
+    "check": ("Proves that several meshes give the same run.", _EXPERIMENT),
     "list": ("Lists the registered experiments.", ()),
 }
 
@@ -59,7 +60,9 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_string(
         "job_log_dir", None, "The run directory; runs/<Class> by default. Enough alone for a run.", **into
     )
-    flags.DEFINE_string("mesh", None, "The size of each mesh axis, such as 1,4,2 or 1,-1,2; or auto.", **into)
+    flags.DEFINE_multi_string(
+        "mesh", [], "The size of each mesh axis, such as 1,4,2 or 1,-1,2; or auto. check takes several.", **into
+    )
     flags.DEFINE_integer("cpu_devices", None, "Runs on this many virtual CPU devices.", 1, 4096, **into)
     flags.DEFINE_string("cache_dir", None, "Where token caches live; the user's cache folder by default.", **into)
     flags.DEFINE_integer(
@@ -126,6 +129,8 @@ def parse(arguments: Sequence[str]) -> Invocation:
             raise UsageError(f"{command} does not take --{name}, which is for {takers}.")
         if name in values and values[name].value == "":
             raise UsageError(f"--{name} needs a value.")
+    if len(values.mesh) > 1 and command != "check":
+        raise UsageError(f"{command} takes one --mesh, and was given {len(values.mesh)}.")
     notes = [f"--{name} has nothing to do: {_NOTES[name]}." for name in given if name in _NOTES]
     return Invocation(command, values, settings, notes)
 

@@ -34,7 +34,7 @@ def describe(resolved: Resolved) -> dict[str, Any]:
         "knobs": {name: settings.flatten(raw_knob(experiment, name), name)[name] for name in knob_names(experiment)},
         "config": job.settings(),
         "mesh": dict(job.abstract_mesh.shape),
-        "parameters": sum(weight.size for weight in program.weights.values() if weight.trainable),
+        "parameters": program.inventory.parameters,
         "flops_per_token": program.inventory.flops_per_token,
         "weights": weights,
         "weight_bytes": memory.bytes_per_device(state.weights),

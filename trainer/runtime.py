@@ -1,0 +1,40 @@
+"""Settings of the compiler and of the process that make training faster. A user's own setting wins."""
+
+import ctypes
+import os
+import platform
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from rebec.trainer.data import cache
+
+_GPU_OPTIONS = {
+    "xla_gpu_enable_triton_gemm": False,  # cuBLAS is faster for large products, and needs no tuning run.
+    "xla_gpu_enable_latency_hiding_scheduler": True,  # Overlaps collectives with arithmetic.
+}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def compiler_options(mesh: Any) -> dict[str, Any]:
+    is_gpu = isinstance(mesh, jax.sharding.Mesh) and mesh.devices.flat[0].platform == "gpu"
+    return {name: x for name, x in _GPU_OPTIONS.items() if is_gpu and name not in os.environ.get("XLA_FLAGS", "")}
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs in the user's cache folder, unless JAX has been given another."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache.default_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        compilation_cache.reset_cache()  # JAX looks for a cache only once.
+
+
+def keep_freed_memory() -> None:
+    """On a CPU, XLA allocates a step's buffers anew each time, and glibc would have the kernel zero them each time.
+
+    This changes the whole process, and must come before JAX starts its threads.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        for option, value in {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**30}.items():
+            ctypes.CDLL(None).mallopt(option, value)
