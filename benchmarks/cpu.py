@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 LAYERS, DIMS, HIDDEN, HEAD_DIMS, VOCAB, BATCH, LENGTH = 4, 256, 1024, 64, 8192, 8, 256
-# Pax 1.4.0 at its best on two cores of a cloud machine. It cannot be installed beside today's JAX, so it is not run here.
+# Pax 1.4.0 at its best on two cloud cores. It cannot be installed beside today's JAX, so it is not run here.
 PAX_STEP_S, PAX_FIRST_STEP_S = 1.8, 85
 
 
@@ -67,6 +67,4 @@ if __name__ == "__main__":
     print(f"jax {jax.__version__}, {os.cpu_count()} cores")
     print(f"A step: {step_s:.3f} s, {step_s / floor_s:.2f}x its matrix products alone ({floor_s:.3f} s)")
     print(f"Against Pax's recorded {PAX_STEP_S} s: {PAX_STEP_S / step_s:.2f}x its steps per second")
-    print(
-        f"First step: {first_step_s:.1f} s, {PAX_FIRST_STEP_S / first_step_s:.1f}x sooner than Pax's recorded {PAX_FIRST_STEP_S} s"
-    )
+    print(f"First step: {first_step_s:.1f} s, {PAX_FIRST_STEP_S / first_step_s:.1f}x sooner than {PAX_FIRST_STEP_S} s")

@@ -107,7 +107,7 @@ class BaseExperiment:
         if not is_knob(name):
             return super().__getattribute__(name)
         vars(self).setdefault("_read", set()).add(name)
-        owner, hint = declarations(type(self)).get(name, (BaseExperiment, Any))
+        owner, hint = knob_declarations(self).get(name, (BaseExperiment, Any))
         # A Pax file may have a knob of its own that is named like an added one.
         is_checked = owner is not BaseExperiment and is_shipped(owner)
         return values.convert(raw_knob(self, name), hint, name) if is_checked else raw_knob(self, name)
@@ -123,7 +123,7 @@ class BaseExperiment:
             value = self._added(knob)
             setattr(task.train, _TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
         if "WARMUP_STEPS" in knobs:
-            schedule = getattr(task.train.learner.optimizer, "lr_schedule", None)
+            schedule: Any = getattr(task.train.learner.optimizer, "lr_schedule", None)
             if hasattr(schedule, "warmup_steps") and schedule.warmup_steps != (steps := self._added("WARMUP_STEPS")):
                 schedule.set(
                     warmup_steps=steps, **({"decay_start": steps + 1} if hasattr(schedule, "decay_start") else {})
@@ -131,6 +131,10 @@ class BaseExperiment:
         if "SHARDING" in knobs and hasattr(task.model, "lm_tpl") and knob_owner(self, "SHARDING") is not BaseExperiment:
             layouts.use(task.model.lm_tpl, self._added("SHARDING"), *AXIS_NAMES)
         return task
+
+
+def knob_declarations(experiment: Any) -> dict[str, tuple[type, Any]]:
+    return declarations(experiment.__class__)
 
 
 def raw_knob(experiment: BaseExperiment, name: str) -> Any:

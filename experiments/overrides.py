@@ -4,14 +4,22 @@ import dataclasses
 import glob
 import logging
 import os
-
 from collections.abc import Mapping
 from typing import Any
 
 import fiddle as fdl
 
 from rebec.experiments import registry, values
-from rebec.experiments.base import PATH_KNOBS, BaseExperiment, is_knob, is_shipped, knob_names, knob_owner, raw_knob
+from rebec.experiments.base import (
+    PATH_KNOBS,
+    BaseExperiment,
+    is_knob,
+    is_shipped,
+    knob_declarations,
+    knob_names,
+    knob_owner,
+    raw_knob,
+)
 from rebec.layers.config import config_fields, declarations, walk
 from rebec.layers.errors import ConfigError, did_you_mean
 
@@ -34,7 +42,7 @@ def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
     known = knob_names(experiment)
     for name, text in overrides.settings.items():
         if name in known:
-            declared = declarations(type(experiment)).get(name)
+            declared = knob_declarations(experiment).get(name)
             hint = declared[1] if declared else values.hint_like(raw_knob(experiment, name))
             vars(experiment)[name] = values.parse(text, hint, name)
         elif is_knob(name) or name.upper() in known:
@@ -74,9 +82,8 @@ def warn_of_unread_knobs(experiment: BaseExperiment) -> None:
     shipped = {cls.__name__ for cls in registry.get_all().values() if is_shipped(cls)}
     for name in knob_names(experiment):
         owner = knob_owner(experiment, name)
-        if name in read or (
-            owner and owner.__name__ in {*shipped, BaseExperiment.__name__}
-        ):  # Or a user's copy of one.
+        is_base = owner and (is_shipped(owner) or (owner.__name__ in shipped and "task" in vars(owner)))  # Or its copy.
+        if name in read or is_base:
             continue
         definers = [cls for cls in type(experiment).__mro__ if name in vars(cls)]
         if any(map(is_shipped, definers)) or owner is None or len(definers) > 1:

@@ -38,7 +38,8 @@ class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
         stages = self.NUM_STAGES or max(2, ici[0] * dcn[0])
         if self.NUM_LAYERS % (stages * self.CIRCULAR_REPEAT):
             raise ConfigError(
-                f"NUM_STAGES={stages} times CIRCULAR_REPEAT={self.CIRCULAR_REPEAT} must divide NUM_LAYERS={self.NUM_LAYERS}."
+                f"NUM_STAGES={stages} times CIRCULAR_REPEAT={self.CIRCULAR_REPEAT} must divide "
+                f"NUM_LAYERS={self.NUM_LAYERS}."
             )
         stack.num_layers = self.NUM_LAYERS // (stages * self.CIRCULAR_REPEAT)
         task.model.lm_tpl.stacked_transformer_tpl = Config(

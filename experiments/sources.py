@@ -50,7 +50,8 @@ def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
         advice = did_you_mean(name, [cls.__name__ for cls in registry.get_all().values()])
         missing = f", and no module {module_name} is in {folder} or installed" if module_name else ""
         raise ConfigError(
-            f"No experiment is named {spec}{missing}.{advice} `rebec list` shows the names; give your own as file.py:Class."
+            f"No experiment is named {spec}{missing}.{advice} "
+            "`rebec list` shows the names; give your own as file.py:Class."
         )
     return _member(module, name)
 

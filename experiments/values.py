@@ -143,7 +143,7 @@ def _require(condition: bool) -> None:
         raise _Mismatch
 
 
-def descendants(cls: type) -> Iterator[type]:
+def descendants(cls: Any) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield child
         yield from descendants(child)

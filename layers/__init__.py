@@ -51,6 +51,8 @@ from rebec.layers.transformers import Transformer
 from rebec.layers.weights import WeightHParams, WeightHParamsCollection
 
 __all__ = [
+    "ELU",
+    "GELU",
     "AttentionMask",
     "AttentionProjection",
     "AutodiffCheckpointType",
@@ -69,11 +71,9 @@ __all__ = [
     "DotProductAttention",
     "DotProductAttentionXL",
     "Dropout",
-    "ELU",
     "Embedding",
     "FeedForward",
     "FullSoftmax",
-    "GELU",
     "GShardSharedEmbeddingSoftmax",
     "Identity",
     "IdentityNorm",

@@ -211,7 +211,8 @@ class Theta:
         is_cast = jnp.issubdtype(value.dtype, jnp.floating) and name not in vars(self._layer).get("_uncast", ())
         return value.astype(self._layer.fprop_dtype) if is_cast else value
 
-    __getattr__ = __getitem__
+    def __getattr__(self, name: str) -> Array:
+        return self[name]
 
 
 def filled(template: Config[Any], **fields: Any) -> Config[Any]:

@@ -104,12 +104,12 @@ def instance_field(cls: Callable[..., Any]) -> Any:
     return dataclasses.field(default_factory=lambda: _build_nested(default(), {}), metadata={_DEFAULT_CONFIG: default})
 
 
-def instantiate(config: fdl.Config[T], **overrides: Any) -> T:
+def instantiate(config: fdl.Config[Any], **overrides: Any) -> Any:
     """Builds the configured object, and the configs in all of its fields but templates. `config` is left as it is."""
     return build_in_place(copy.deepcopy(config), **overrides)
 
 
-def build_in_place(config: fdl.Config[T], built: dict[int, Any] | None = None, /, **overrides: Any) -> T:
+def build_in_place(config: fdl.Config[Any], built: dict[int, Any] | None = None, /, **overrides: Any) -> Any:
     """As `instantiate`, but the result shares its templates with `config`."""
     cls = fdl.get_callable(config)
     built = {} if built is None else built

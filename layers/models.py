@@ -65,7 +65,7 @@ class LanguageModel(BaseModel):
 
     def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
         labels = NestedMap(class_ids=input_batch.labels[..., None], class_weights=self._weights(input_batch)[..., None])
-        extras = {}
+        extras: dict[str, Array] = {}
         if self.lm_tpl.packed_input:
             extras.update(segment_ids=input_batch.segment_ids, segment_pos=input_batch.segment_pos)
         if self.model_type == LanguageModelType.PREFIX:

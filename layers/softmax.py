@@ -92,12 +92,12 @@ class BaseSoftmax(BaseLayer):
     ) -> tuple[Array, Array]:
         """Σ weights · loss(logits, labels, targets), and the likeliest class at each position."""
         layer, variables = self.unbind()
-        params = variables.pop("params")
+        params = variables["params"]
 
         def summand(params: Any, chunk: Any, labels: Array | None) -> tuple[Array, Array]:
             inputs, weights, targets = chunk
             with context.enter():  # The notes were made with the full logits.
-                logits = layer.apply({**variables, "params": params}, inputs, method="get_logits").astype(jnp.float32)
+                logits = jnp.float32(layer.apply({**variables, "params": params}, inputs, method="get_logits"))
             return jnp.sum(weights * loss(logits, labels, targets)), logits.argmax(axis=-1)
 
         if inputs.ndim < 3:

@@ -33,7 +33,8 @@ _LAYERS = {
     "activations": _classes(layers, layers.BaseActivation),
     "attentions": _take(
         layers,
-        "AttentionProjection CombinedQKVProjectionLayer DotProductAttention DotProductAttentionXL PerDimScale RelativeBias",
+        "AttentionProjection CombinedQKVProjectionLayer DotProductAttention DotProductAttentionXL "
+        "PerDimScale RelativeBias",
     ),
     "augmentations": _take(layers, "MaskedLmDataAugmenter"),
     "checkpoint_policy": _take(checkpoint_policy, "AutodiffCheckpointType custom_policy"),

@@ -32,3 +32,17 @@ def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "counting.txt"
     path.write_text("".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(300)))
     return path
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that JAX compiles, or takes from its cache, in any thread."""
+    names = []
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)

@@ -17,6 +17,7 @@ from flax import traverse_util
 import rebec
 from rebec import cli, experiments
 from rebec.layers.stacks import innermost_stack
+from rebec.trainer import terminal
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "pax_reference"
@@ -55,7 +56,7 @@ class Outcome(NamedTuple):
 @contextlib.contextmanager
 def captured_log():
     stream = io.StringIO()
-    rebec.trainer.terminal.show_log()
+    terminal.show_log()
     logging.getLogger("rebec").addHandler(handler := logging.StreamHandler(stream))
     try:
         yield stream

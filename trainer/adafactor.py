@@ -15,7 +15,7 @@ _Axes = tuple[int, int] | None
 
 
 class SecondMoments(NamedTuple):
-    count: Array
+    steps: Array
     moments: Any  # For each weight: {"rows": ..., "columns": ...} if it is factored, else {"all": ...}.
 
 
@@ -42,10 +42,10 @@ def scale_by_factored_rms(
         return SecondMoments(jnp.zeros((), jnp.int32), moments)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, SecondMoments]:
-        rate = decay(state.count.astype(jnp.float32) + 1)
+        rate = decay(state.steps.astype(jnp.float32) + 1)
         fresh = jax.tree.map(lambda grad: statistics(jnp.square(grad) + epsilon), grads)
         moments = jax.tree.map(lambda old, new: rate * old + (1 - rate) * new, state.moments, fresh)
-        return jax.tree.map(scaled, grads, moments), SecondMoments(state.count + 1, moments)
+        return jax.tree.map(scaled, grads, moments), SecondMoments(state.steps + 1, moments)
 
     return optax.GradientTransformation(init, update)
 

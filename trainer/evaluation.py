@@ -31,7 +31,7 @@ def one_pass(source: BaseInput) -> Iterator[NestedMap]:
 
 
 def score(program: Program, weights: Arrays, batches: Iterable[NestedMap]) -> Score:
-    """Sums mean × weight and divides once, so that a short batch counts for what it holds."""
+    """Sums mean times weight and divides once, so that a short batch counts for what it holds."""
     sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
     for index, batch in enumerate(batches):
         for name, (mean, weight) in jax.device_get(

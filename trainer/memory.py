@@ -40,6 +40,8 @@ def check(program: Program, compiled: Any = None) -> None:
 def explained(program: Program) -> Iterator[None]:
     try:
         yield
+    except ConfigError:
+        raise
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
         if (
             isinstance(error, MemoryError)

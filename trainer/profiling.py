@@ -24,8 +24,9 @@ class Profiler:
             jax.block_until_ready(state)
             jax.profiler.start_trace(self._folder)
             self._started = time.monotonic()
-        elif self._started and first is not None and steps_done >= first + self._train.profiler_num_steps:
-            if time.monotonic() - self._started >= self._train.profiler_min_duration_sec:
+        elif self._started and first is not None:
+            has_steps = steps_done >= first + self._train.profiler_num_steps
+            if has_steps and time.monotonic() - self._started >= self._train.profiler_min_duration_sec:
                 jax.block_until_ready(state)
                 self.close()
 

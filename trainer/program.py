@@ -22,6 +22,8 @@ from rebec.trainer import mesh as meshes
 from rebec.trainer.learner import Arrays
 from rebec.trainer.task import SingleTask
 
+_NO_MESH = AbstractMesh((), ())
+
 
 class TrainState(NamedTuple):
     step: Array  # How many steps are done, skipped ones included.
@@ -41,8 +43,7 @@ class Program:
         self.task, self.mesh, self.learner = task, mesh, task.train.learner
         self.batch_axes = meshes.batch_axes(task.train.inputs_split_mapping, mesh.axis_names)
         self.abstract_batch = jax.tree.map(self._abstract_entry, batch)
-        with self._tracing():
-            self.inventory = inventory.take(self._linen_init, self.abstract_batch, sharding.current_mesh())
+        self.inventory = self._take_inventory()
         self.weights = self.inventory.weights
         self.trained = self.learner.trained(self.weights)
         if not self.trained:
@@ -50,7 +51,7 @@ class Program:
         self.abstract_state = self._abstract_state()
         self.state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         replicated = self._on_mesh(PartitionSpec())
-        jit = functools.partial(jax.jit, compiler_options=runtime.compiler_options(mesh))
+        jit = functools.partial(jax.jit, compiler_options=runtime.compiler_options(task.train.deterministic))
         self.train_step = jit(self._train_step, donate_argnums=0, out_shardings=(self.state_shardings, replicated))
         self.eval_step = jit(self._eval_step, out_shardings=replicated)
 
@@ -142,6 +143,19 @@ class Program:
         """Starts moving a batch to the devices."""
         return jax.device_put(batch, jax.tree.map(lambda entry: self._abstract_entry(entry).sharding, batch))
 
+    def _take_inventory(self) -> inventory.Inventory:
+        take = functools.partial(inventory.take, self._linen_init, self.abstract_batch, self.mesh.abstract_mesh)
+        with self._tracing():
+            try:
+                return take()
+            except ConfigError:
+                raise
+            except Exception:
+                # Under a mesh, Flax trips over a wrong annotation without naming the weight. Without one, we name it.
+                with jax.sharding.use_abstract_mesh(_NO_MESH):
+                    take()
+                raise
+
     def _plain_linen_weights(self, paths: list[str]) -> Arrays:
         def init() -> Arrays:
             batch = jax.tree.map(jnp.zeros_like, self.abstract_batch)
@@ -181,7 +195,7 @@ class Program:
                 spec = sharding.fit_spec(weight.spec, leaf.shape, self.mesh)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._on_mesh(spec))
 
-        weights = {path: jax.ShapeDtypeStruct(w.shape, w.hparams.dtype) for path, w in self.weights.items()}
+        weights: Any = {path: jax.ShapeDtypeStruct(w.shape, w.hparams.dtype) for path, w in self.weights.items()}
         params = {path: weights[path] for path in self.trained}
         optimizer = jax.eval_shape(self.learner.transformation(self.trained).init, params)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
@@ -204,7 +218,7 @@ def _by_path(variables: Mapping[str, Any]) -> Arrays:
 def _hide_mesh_from_dense_general(call: Any, args: Any, kwargs: Any, method: Any) -> Any:
     """Flax's DenseGeneral draws its kernel flattened, and under a mesh fails to split that by the right annotation."""
     hides = isinstance(method.module, nn.DenseGeneral)
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())) if hides else contextlib.nullcontext():
+    with jax.sharding.use_abstract_mesh(_NO_MESH) if hides else contextlib.nullcontext():
         return call(*args, **kwargs)
 
 

@@ -8,23 +8,25 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from rebec.layers.kernels import hardware
 from rebec.trainer.data import cache
 
-_GPU_OPTIONS = {
-    "xla_gpu_enable_triton_gemm": False,  # cuBLAS is faster for large products, and needs no tuning run.
-    "xla_gpu_enable_latency_hiding_scheduler": True,  # Overlaps collectives with arithmetic.
-}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
-def compiler_options(mesh: Any) -> dict[str, Any]:
-    is_gpu = isinstance(mesh, jax.sharding.Mesh) and mesh.devices.flat[0].platform == "gpu"
-    return {name: x for name, x in _GPU_OPTIONS.items() if is_gpu and name not in os.environ.get("XLA_FLAGS", "")}
+def compiler_options(deterministic: bool) -> dict[str, Any]:
+    options = {
+        "xla_gpu_enable_triton_gemm": False,  # cuBLAS is faster for large products, and needs no tuning run.
+        "xla_gpu_enable_latency_hiding_scheduler": True,  # Overlaps collectives with arithmetic.
+        "xla_gpu_deterministic_ops": deterministic,
+    }
+    is_gpu = hardware.current().platform == "gpu"
+    return {name: x for name, x in options.items() if is_gpu and name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def use_compilation_cache() -> None:
     """Keeps compiled programs in the user's cache folder, unless JAX has been given another."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache.default_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         compilation_cache.reset_cache()  # JAX looks for a cache only once.

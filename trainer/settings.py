@@ -17,7 +17,7 @@ _INCIDENTAL = re.compile(
     r"""(^|\.)(ici_mesh_shape|dcn_mesh_shape|mesh_axis_names|contiguous_submeshes|matmul_3d|lookup_style|chunk_size
         |checkpoint_policy|remat|pipeline_broadcast_inputs|cache_dir|num_infeed_hosts|infeed_host_index)$
     |_split_dims_mapping|^train\.inputs_split_mapping
-    |^train\.(num_train_steps|init_from|init_skip|eval_skip_train|save_\w+|profiler_\w+|\w+_interval_steps)$
+    |^train\.(num_train_steps|init_from|init_skip|deterministic|eval_skip_train|save_\w+|profiler_\w+|\w+_interval_steps)$
     |^(summary_verbosity|early_stopping_fn|eval_inputs)\b|^train_input\.paths$""",
     re.VERBOSE,
 )

@@ -20,6 +20,7 @@ class Train(Configurable):
     )
     init_from: str | None = None  # Where initial weights come from.
     init_skip: str | Sequence[str] = ()  # Patterns of weights that keep their random values.
+    deterministic: bool = False  # Keeps a GPU from adding in an order that changes from run to run.
 
     summary_interval_steps: Count = 100
     log_train_output_interval_steps: Count | None = None  # Of the lines on the terminal; None: as the summaries.
@@ -57,7 +58,7 @@ class SingleTask(Configurable):
     model: Any = None  # A BaseModel, or any Linen module that is called like one.
     train: Train = instance_field(Train)
     summary_verbosity: int = 3
-    # Called after each evaluation with (metrics, running mode, step, is last step, checkpoint path); True stops the run.
+    # Gets (metrics, running mode, step, is last step, checkpoint path) after each evaluation; True stops the run.
     early_stopping_fn: Callable[..., bool] | None = None
 
     def __post_init__(self) -> None:

@@ -44,7 +44,7 @@ def restack(
 ) -> dict[str, Any]:
     """The stored arrays as this model stacks its layers. Raises, with names, unless all match or are skipped."""
     rank_at = {place(path): len(weight.hparams.shape) for path, weight in weights.items()}
-    slices = {}
+    slices: dict[str, np.ndarray] = {}
     for path, array in stored.items():
         is_stacked = place(path) != re.sub(r"x_layers_\d+", "x_layers", path) or bool(
             path in weights and weights[path].stack

@@ -168,14 +168,14 @@ class Strip:
 
 
 def load(source: Ref, layout: Any) -> Array:
-    return plgpu.load(source, layout=layout, optimized=False)
+    return plgpu.load(source, layout=layout, optimized=False)  # type: ignore[call-arg]  # Its signature in jax 0.10.
 
 
 def along_rows(values: Array, shape: Sequence[int]) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (0,)), MATRIX)
 
 
-def piece(index: Array, size: int) -> pl.Slice:
+def piece(index: Array, size: int) -> Any:
     return pl.ds(index * size, size)
 
 

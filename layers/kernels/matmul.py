@@ -57,9 +57,9 @@ def matmul_3d(
         for size, entry in zip(shape, spec, strict=False):
             if size % (count := sharding.num_shards(entry, mesh)):
                 raise ConfigError(
-                    f"3D sharding needs even splits, but the {role} of {subject} has a dimension of {size} that is split "
-                    f"{count} ways, over {' and '.join(sharding.axes_of(entry))}. Change that size or the mesh, or use "
-                    "SHARDING='2d'."
+                    f"3D sharding needs even splits, but the {role} of {subject} has a dimension of {size} that is "
+                    f"split {count} ways, over {' and '.join(sharding.axes_of(entry))}. Change that size or the mesh, "
+                    "or use SHARDING='2d'."
                 )
 
     def local(x: Array, w: Array) -> Array:

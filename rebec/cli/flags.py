@@ -13,7 +13,14 @@ class UsageError(Exception):
 
 
 _EXPERIMENT = ("exp", "job_log_dir", "fdl.", "mesh", "cpu_devices", "cache_dir")
-_TRAINING = ("allow_config_change", "profile", "enable_checkpoint_saving", "enable_summary_writer", "jax_profiler_port")
+_TRAINING = (
+    "allow_config_change",
+    "profile",
+    "deterministic",
+    "enable_checkpoint_saving",
+    "enable_summary_writer",
+    "jax_profiler_port",
+)
 
 # For each command: what it does, and the flags that it takes beside --json.
 COMMANDS = {
@@ -70,6 +77,7 @@ def _define() -> flags.FlagValues:
     )
     flags.DEFINE_bool("allow_config_change", False, "Resumes although settings or data have changed.", **into)
     flags.DEFINE_bool("profile", False, "Records a profile of a few steps under the run's summaries.", **into)
+    flags.DEFINE_bool("deterministic", False, "On a GPU, gives the same bits every time, at some cost.", **into)
     flags.DEFINE_string("to", None, "The folder to export to.", **into)
     flags.DEFINE_enum("format", "safetensors", ["safetensors"], "The format to export: safetensors.", **into)
     flags.DEFINE_bool("json", False, "Prints the result as one JSON document.", **into)
@@ -131,6 +139,8 @@ def parse(arguments: Sequence[str]) -> Invocation:
             raise UsageError(f"--{name} needs a value.")
     if len(values.mesh) > 1 and command != "check":
         raise UsageError(f"{command} takes one --mesh, and was given {len(values.mesh)}.")
+    if values["deterministic"].present:  # As a setting, so that the run keeps it.
+        settings["train.deterministic"] = str(values.deterministic)
     notes = [f"--{name} has nothing to do: {_NOTES[name]}." for name in given if name in _NOTES]
     return Invocation(command, values, settings, notes)
 
@@ -150,7 +160,7 @@ def usage() -> str:
             *(f"  {name:<9}{about}" for name, (about, _) in COMMANDS.items()),
             "\nFlags:",
             *(f"  {name:<27}{about}" for name, about in entries.items()),
-            "\nExit status: 0 done, 2 a mistake in what was asked, 1 any other failure; after saving, 75 SIGTERM, 130 Ctrl-C.",
+            "\nExit status: 0 done, 2 your mistake, 1 any other failure; after saving, 75 SIGTERM, 130 Ctrl-C.",
         ]
     )
 

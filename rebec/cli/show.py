@@ -5,14 +5,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from rebec.cli.flags import Invocation
+from rebec.cli.target import Output, open_target
 from rebec.experiments.base import knob_names, raw_knob
 from rebec.experiments.resolve import Resolved
 from rebec.layers.sharding import axes_of
 from rebec.trainer import memory, settings
 from rebec.trainer.program import Program
+from rebec.trainer.terminal import table
 
 
-def describe(resolved: Resolved) -> dict[str, Any]:
+def run(invocation: Invocation) -> Output:
+    with open_target(invocation) as target:
+        document = _describe(target.resolved)
+    return Output(document, _as_text(document))
+
+
+def _describe(resolved: Resolved) -> dict[str, Any]:
     experiment, job = resolved
     batch = job.sample_batch()
     program = Program(job.task, job.abstract_mesh, batch)
@@ -43,7 +52,7 @@ def describe(resolved: Resolved) -> dict[str, Any]:
     }
 
 
-def as_text(document: dict[str, Any]) -> str:
+def _as_text(document: dict[str, Any]) -> str:
     """What people look for most comes last, where it stays on the screen."""
 
     def split(spec: Sequence[Any]) -> str:
@@ -66,9 +75,3 @@ def as_text(document: dict[str, Any]) -> str:
             *(f"Note: {note}" for note in document["notes"]),
         ]
     )
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Plain columns that are never cut or wrapped, so that they can be searched."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

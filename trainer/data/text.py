@@ -17,7 +17,7 @@ MAX_BATCH_TOKENS = 2**27
 
 
 class TextInput(BaseInput):
-    """Packed rows of text: endless and shuffled for training, otherwise once and in order. Files are read on first use."""
+    """Packed rows of text: endless and shuffled for training, else once and in order. Files are read on first use."""
 
     paths: files.Paths | None = None  # None: Python's standard library.
     part: Literal["all", "kept", "held_out"] = "all"  # The last two are the two sides of one fixed split.

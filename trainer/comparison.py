@@ -87,7 +87,7 @@ class _Runner:
 
 @jax.default_matmul_precision("highest")
 def compare_meshes(job: Job, shapes: Sequence[Sequence[int]], add_more: bool) -> list[Verdict]:
-    """The verdict on one device, and on each mesh against it. With `add_more`, on several that fit these devices too."""
+    """A verdict for one device, and for each mesh against it. `add_more` adds several that fit these devices."""
     job = _in_float32(job)
     batches = list(map(as_arrays, itertools.islice(job.open_input(job.train_input), NUM_STEPS)))
     if not batches:

@@ -1,0 +1,45 @@
+"""`rebec eval`: scores a checkpoint on all of the evaluation data."""
+
+import itertools
+import math
+
+from rebec.cli.flags import Invocation
+from rebec.cli.target import Output, open_target, read_weights
+from rebec.layers import ConfigError
+from rebec.trainer import TextInput, evaluation, memory, terminal
+from rebec.trainer.program import Program
+
+_ALREADY_SAID = ("total_loss", "avg_xent", "log_pplx", "num_predictions")
+
+
+def run(invocation: Invocation) -> Output:
+    with open_target(invocation, reads_weights=True) as ((_, job), _, folder):
+        if not job.eval_inputs:
+            raise ConfigError(f"{job.name} has no evaluation input. Add one with is_training=False to its datasets().")
+        passes = {}
+        for config in job.eval_inputs:
+            is_text = issubclass(config.cls, TextInput)  # Any other input may be endless, and keeps its own limit.
+            source = job.open_input(config.clone().set(eval_loop_num_batches=None) if is_text else config)
+            batches = evaluation.one_pass(source)
+            if (first := next(batches, None)) is None:
+                raise ConfigError(f"The evaluation input {config.name} gave no batch.")
+            passes[config.name] = terminal.counted(itertools.chain([first], batches), config.name)
+        program = Program(job.task, job.create_mesh(), first)
+        with memory.explained(program):
+            weights = read_weights(invocation, folder, program)
+            scores = {name: evaluation.score(program, weights.arrays, batches) for name, batches in passes.items()}
+
+    lines = [f"Step {weights.step:,}, from {weights.source}"]
+    for name, (loss, tokens, metrics) in scores.items():
+        lines.append(
+            f"{name}: loss {loss:.4f} nats per token ({loss / math.log(2):.4f} bits), over {tokens:,.0f} tokens"
+        )
+        lines += [f"  {metric} {value:.4f}" for metric, value in metrics.items() if metric not in _ALREADY_SAID]
+    document = {
+        "step": weights.step,
+        "loss": evaluation.pooled_loss(scores.values()),
+        "tokens": round(sum(score.tokens for score in scores.values())),
+        "source": weights.source,
+        "sets": {name: {**score.metrics, "loss": score.loss, "tokens": score.tokens} for name, score in scores.items()},
+    }
+    return Output(document, "\n".join(lines))

@@ -1,0 +1,71 @@
+"""From a command's flags to what it works on: an experiment, a run directory, weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rebec.cli.flags import Invocation
+from rebec.experiments import api, origin, sources
+from rebec.experiments.overrides import Overrides
+from rebec.experiments.resolve import Resolved, resolve
+from rebec.layers import ConfigError
+from rebec.trainer import checkpoints, warm_start
+from rebec.trainer.learner import Arrays
+from rebec.trainer.program import Program
+from rebec.trainer.run_directory import RunDirectory
+
+
+class Output(NamedTuple):
+    """What a command gives back."""
+
+    document: Any  # For --json.
+    text: str  # For a person.
+    status: int = 0
+
+
+class Target(NamedTuple):
+    resolved: Resolved
+    overrides: Overrides
+    folder: str  # Of the run, which need not exist.
+
+
+class Weights(NamedTuple):
+    arrays: Arrays
+    step: int
+    source: str
+
+
+@contextlib.contextmanager
+def open_target(invocation: Invocation, reads_weights: bool = False) -> Iterator[Target]:
+    """The experiment that --exp names, or else that of the run in --job_log_dir."""
+    flags = invocation.flags
+    if not flags.exp and not flags.job_log_dir:
+        raise ConfigError("Name an experiment, such as --exp=TinyLm, or an existing run with --job_log_dir.")
+    with contextlib.ExitStack() as stack:
+        if flags.exp:
+            with sources.blaming_users_code():
+                experiment = sources.find(flags.exp)()
+        else:
+            experiment = stack.enter_context(origin.rebuilt(RunDirectory(flags.job_log_dir)))
+        name = type(experiment).__name__
+        folder = flags.job_log_dir or api.default_folder(name)
+        overrides = Overrides(invocation.settings, next(iter(flags.mesh), None))
+        # To train, --exp and its flags say everything. To read weights, the model must be the one that the run has.
+        if (
+            (reads_weights or not flags.exp)
+            and (run := RunDirectory(folder)).has_run
+            and run.starts[-1]["name"] == name
+        ):
+            stored = origin.stored_overrides(run)
+            overrides = overrides.over(Overrides(stored.settings) if reads_weights else stored)
+        yield Target(resolve(experiment, overrides, flags.cache_dir, refit=reads_weights), overrides, folder)
+
+
+def read_weights(invocation: Invocation, folder: str, program: Program) -> Weights:
+    """From the run; or from INIT_FROM, if no run exists and none was named."""
+    saved, train = RunDirectory(folder).checkpoints, program.task.train
+    step, abstract = invocation.flags.restore_checkpoint_step, program.abstract_state.weights
+    if train.init_from and not (invocation.flags.job_log_dir or step is not None or checkpoints.saved(saved)):
+        return Weights(program.initial_weights(warm_start.first_weights(train, program.weights)), 0, train.init_from)
+    checkpoint, arrays = checkpoints.read_newest(saved, step, lambda found: found.read("weights", abstract))
+    return Weights(arrays, checkpoint.step, str(checkpoint.folder))

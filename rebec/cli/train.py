@@ -1,0 +1,30 @@
+"""`rebec train`: trains, or resumes."""
+
+import dataclasses
+
+import jax
+
+from rebec.cli.flags import Invocation
+from rebec.cli.target import Output, open_target
+from rebec.experiments import api
+from rebec.trainer import training
+from rebec.trainer.run_directory import RunDirectory
+
+
+def run(invocation: Invocation) -> Output:
+    flags = invocation.flags
+    options = training.Options(
+        restore_step=flags.restore_checkpoint_step,
+        allow_config_change=flags.allow_config_change,
+        save_checkpoints=flags.enable_checkpoint_saving,
+        write_summaries=flags.enable_summary_writer,
+    )
+    with open_target(invocation) as (resolved, overrides, folder):
+        if flags.profile:  # After the first steps, which are slower.
+            resolved.job.task_config.train.profiler_capture_step = 3
+        if not flags.eval_on_test:
+            resolved = resolved._replace(job=dataclasses.replace(resolved.job, eval_inputs=[]))
+        if flags.jax_profiler_port:
+            jax.profiler.start_server(flags.jax_profiler_port)
+        result = api.start(resolved, overrides, RunDirectory(folder), options)
+    return Output({"loss": None, **result.metrics, "step": result.step, "job_log_dir": folder}, "")

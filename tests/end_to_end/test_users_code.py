@@ -1,0 +1,116 @@
+"""A run keeps what it needs of the user's code; and `check` finds code that depends on the mesh."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rebec
+from support import ROOT, SMALL, command, process, small, small_flags
+
+KNOBS = "".join(f"    {name} = {value}\n" for name, value in SMALL.items())
+
+MESH_DEPENDENT = """
+import jax
+from rebec import experiments, layers
+
+class PerShard(layers.BaseActivation):
+    def __call__(self, x):
+        return jax.nn.relu(x) * (1 + 0.01 * (self.mesh_shape[2] - 1))
+
+class WrongGradient(layers.BaseActivation):
+    def __call__(self, x):
+        return jax.nn.relu(x + 0.01 * (jax.sharding.get_abstract_mesh().size - 1) * (x - jax.lax.stop_gradient(x)))
+
+class Lm(experiments.TinyLm):
+    pass
+"""
+
+
+def test_a_package_and_its_relative_data_are_rebuilt_from_the_run_alone(text_file):
+    Path("my work/lab").mkdir(parents=True)
+    os.chdir("my work")
+    shutil.copy(text_file, "a.txt")
+    Path("lab/__init__.py").touch()
+    Path("lab/sizes.py").write_text("SLOPE = 0.25\n")
+    Path("lab/lm.py").write_bytes(
+        (
+            "\ufefffrom rebec import experiments, layers\nfrom . import sizes\nprint('importing')\n"
+            "class Leaky(layers.LeakyReLU):\n    negative_slope: float = sizes.SLOPE\n"
+            f"class MyLm(experiments.TinyLm):\n{KNOBS}    TRAIN_DATA = '*.txt'\n    ACTIVATION_CLS = Leaky\n"
+        )
+        .replace("\n", "\r\n")
+        .encode()
+    )
+    trained = process(
+        "--exp=lab.lm.MyLm", "--job_log_dir=../run", "--fdl.ICI_MESH_SHAPE=[1,4,2]", "--cpu_devices=8", "--json"
+    )
+    assert trained.json["step"] == 6
+    shutil.rmtree("lab")
+    os.chdir("..")
+    scored = process("eval", "--job_log_dir=run", "--json")  # On one device.
+    assert scored.json["loss"] == pytest.approx(trained.json["eval_loss"], rel=1e-5)
+
+    shutil.copytree("run", "other")
+    Path("other/experiment/source/lab/sizes.py").write_text("SLOPE = 0.5\n")
+    layers = [rebec.load(run)[0].model.lm_tpl.stacked_transformer_tpl for run in ("run", "other")]
+    slopes = [x.transformer_layer_params_tpl.tr_fflayer_tpl.activation_tpl.negative_slope for x in layers]
+    assert slopes == [0.25, 0.5]
+
+
+def test_a_notebooks_class_with_methods_still_trains_and_names_what_was_not_kept(text_file):
+    class InNotebook(type(small(text_file))):
+        def task(self):
+            return super().task().set(early_stopping_fn=lambda *_: False)
+
+    assert rebec.train(InNotebook, "run").step == 6
+    outcome = process("eval", "--job_log_dir=run")
+    assert outcome.status == 2 and "could not keep the methods of InNotebook" in outcome.err
+    assert command("export", "--job_log_dir=run", "--to=out").status == 0
+
+
+def test_check_passes_a_sound_model_and_lists_its_collectives(text_file):
+    outcome = command(
+        "check", *small_flags(text_file, DROPOUT_PROB=0.1, FPROP_DTYPE="bfloat16"), "--mesh=1,2,4", "--json"
+    )
+    alone, split = outcome.json["meshes"]
+    assert outcome.json["ok"] and "float32 compute and momentum" in outcome.err
+    assert (alone["mesh"], alone["collectives"], split["mesh"]) == ([1, 1, 1], {}, [1, 2, 4])
+    assert 0 < split["max_difference"] < 1e-5 and split["collectives"]["all-gather"] > 0
+
+
+@pytest.mark.parametrize(
+    ("layer", "where"), [("PerShard", "in step 1 the loss differs"), ("WrongGradient", "in step 1 the gradient of lm/")]
+)
+def test_check_fails_on_a_layer_that_depends_on_the_mesh(text_file, layer, where):
+    Path("bad.py").write_text(MESH_DEPENDENT)
+    outcome = command("check", *small_flags(text_file, ACTIVATION_CLS=layer), "--exp=bad.py:Lm", "--mesh=1,1,2")
+    assert outcome.status == 1 and f"On 1,1,2, {where}" in outcome.out
+
+
+def test_plain_flax_modules_are_shown_and_trained_and_their_annotations_are_checked():
+    example = ROOT / "examples" / "cross_attention.py"
+    flags = [f"--exp={example}:CrossAttention", "--mesh=2,4", "--json"]
+    held = {weight["path"]: weight["device_shape"] for weight in command("show", *flags).json["weights"]}
+    assert (held["attention/query/kernel"], held["attention/out/kernel"]) == ([32, 2, 4], [2, 4, 32])
+    assert (held["memory/Embed_0/embedding"], held["memory/LayerNorm_0/scale"]) == ([26, 8], [8])
+    assert command(*flags).json["loss"] < 2
+
+    Path("short.py").write_text(example.read_text().replace('kernel, None, "model", None)', 'kernel, None, "model")'))
+    refused = command("show", "--exp=short.py:CrossAttention")
+    assert refused.status == 2 and "attention/key/kernel has shape [32, 8, 4]" in refused.err
+
+
+@pytest.mark.parametrize("axes", ['None, "modle"', '"model", "model"', 'None, None, "model"'])
+def test_a_wrong_annotation_on_a_plain_flax_module_is_named(axes):
+    source = (ROOT / "examples" / "cross_attention.py").read_text()
+    Path("wrong.py").write_text(source.replace('normal(1.0), None, "model")', f"normal(1.0), {axes})"))
+    refused = command("show", "--exp=wrong.py:CrossAttention", "--mesh=2,4")
+    assert refused.status == 2 and "Embed_0/embedding has shape [26, 32]" in refused.err
+
+
+def test_the_digits_example_passes_95_percent():
+    assert command(f"--exp={ROOT}/examples/digits.py:Digits", "--mesh=1,1,1").status == 0
+    held_out = command("eval", "--job_log_dir=runs/Digits", "--json").json["sets"]["held_out"]
+    assert held_out["tokens"] == 360 and held_out["accuracy"] > 0.95

@@ -1,0 +1,136 @@
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+
+import rebec
+from rebec import experiments, layers
+from rebec.experiments import registry
+from rebec.experiments.overrides import Overrides
+from rebec.experiments.resolve import resolve
+from rebec.trainer import mesh as meshes
+from support import captured_log, command, experiment
+
+
+def settings_of(experiment, mesh=None, **overrides):
+    return resolve(experiment, Overrides(overrides, mesh)).job.settings()
+
+
+@pytest.mark.parametrize(
+    ("knob", "text", "expected"),
+    [
+        ("LEARNING_RATE", "1e-3", 0.001),
+        ("LEARNING_RATE", "1", 1.0),
+        ("NUM_TRAIN_STEPS", "1e3", 1000),
+        ("ATTEN_LOGIT_CAP", "none", None),
+        ("COMBINE_QKV", "false", False),
+        ("ICI_MESH_SHAPE", "[1, 4, 2]", [1, 4, 2]),
+        ("ICI_MESH_SHAPE", "1,4,2", (1, 4, 2)),
+        ("FPROP_DTYPE", "'bfloat16'", jnp.bfloat16),
+        ("ACTIVATION_CLS", "SiLU", layers.SiLU),
+        ("CHECKPOINT_POLICY", "save_dot_only", layers.AutodiffCheckpointType.SAVE_DOT_ONLY),
+        ("TRAIN_DATA", "2024", "2024"),
+        ("TRAIN_DATA", "[a.txt, b c.txt]", ["a.txt", "b c.txt"]),
+        ("TRAIN_DATA", "data/*.txt", "data/*.txt"),
+    ],
+)
+def test_a_flag_is_read_as_its_knob_needs(knob, text, expected):
+    value = getattr(resolve(experiments.TinyLm(), Overrides({knob: text})).experiment, knob)
+    assert value == expected and type(value) is type(expected)
+
+
+def test_a_path_wins_over_every_knob():
+    settings = settings_of(experiments.TinyLm(), **{"train.random_seed": "7", "SEED": "3"})
+    assert settings["train.random_seed"] == settings["train_input.input_random_seed"] == 7
+
+
+def test_an_added_knob_is_left_to_users_code_that_reads_it():
+    class Doubles(experiments.TinyLm):
+        NUM_TRAIN_STEPS = 10
+
+        def task(self):
+            task = super().task()
+            task.train.set(num_train_steps=2 * self.NUM_TRAIN_STEPS, random_seed=1)
+            return task
+
+    assert [settings_of(Doubles())[f"train.{field}"] for field in ("num_train_steps", "random_seed")] == [20, 1]
+    assert settings_of(Doubles(), SEED="2")["train.random_seed"] == 2
+
+
+def test_the_batch_follows_the_devices_only_if_asked_to():
+    def rows(mesh, **knobs):
+        return settings_of(experiment(**knobs), mesh)["train_input.batch_size"]
+
+    assert rows("1,8,1") == rows("1,2,4") == rows("1,1,1") == 16
+    assert (rows("1,2,4", PERCORE_BATCH_SIZE=0.5), rows("4,64,4", PERCORE_BATCH_SIZE=2)) == (4, 2048)
+
+
+@pytest.mark.parametrize(
+    ("base", "knobs", "warning"),
+    [
+        (experiments.TinyLm, {"NUM_LAYRES": 3}, "nothing reads it. Did you mean NUM_LAYERS?"),
+        (experiments.TinyMlp, {"NUM_LAYERS": 3}, "Did you mean NUM_LAYER?"),
+        (experiments.TinyMlp, {"SHARDING": "1d"}, "SHARDING has no effect"),
+        (experiments.TinyMlp, {"TRAINING_OPTIMIZED_SHARDING": False}, "TRAINING_OPTIMIZED_SHARDING has no effect"),
+        (experiments.TinyLm, {"CHECKPOINT_POLICY": "SAVE_CONTEXT"}, "CHECKPOINT_POLICY has no effect"),
+        (experiments.TinyLm, {"BATCH_SIZE": 8, "PERCORE_BATCH_SIZE": 1}, "BATCH_SIZE has no effect"),
+        (experiments.TinyPipelineLm, {"PACKED_INPUT": False}, "PACKED_INPUT has no effect"),
+    ],
+)
+def test_a_knob_that_nothing_reads_gives_one_warning(base, knobs, warning):
+    with captured_log() as log:
+        resolve(experiment(base, **knobs))
+    assert warning in log.getvalue() and log.getvalue().count("\n") == 1
+
+
+def test_the_pipeline_class_sets_its_parents_knobs_again_as_in_pax():
+    class Other(experiments.TransformerLmSpmdAdafactor):
+        NUM_LAYERS = 4
+        EVAL_INTERVAL_STEPS = 7
+
+    class Both(experiments.TransformerLmSpmdPipelineAdafactor, Other):
+        pass
+
+    assert (Both.NUM_LAYERS, Both.EVAL_INTERVAL_STEPS) == (10, 7)
+
+
+@pytest.mark.parametrize("name", [cls.__name__ for cls in registry.get_all().values()])
+@pytest.mark.parametrize("devices", [1, 6])
+def test_every_shipped_experiment_adapts_to_the_devices(name, devices):
+    with captured_log() as log:
+        job = resolve(getattr(experiments, name)()).job
+    job = job.on_mesh(job.fitting_mesh(devices, job.train_input.batch_size))
+    assert job.abstract_mesh.size == devices and job.uneven_batch(job.sample_batch()) is None and not log.getvalue()
+
+
+def test_a_mesh_is_completed_from_the_devices():
+    assert meshes.parse_shape("2,-1,2", meshes.AXIS_NAMES, 8) == [2, 2, 2]
+    assert list(resolve(experiment(ICI_MESH_SHAPE=[1, 2, 2], DCN_MESH_SHAPE=[2, 1, 1])).job.mesh_shape) == [2, 2, 2]
+
+
+def test_the_registry_takes_suffixes_and_redefinitions(monkeypatch):
+    monkeypatch.setattr(registry, "_classes", {})
+    for module in ("a.tasks.lm.params.f", "a.tasks.lm.params.f", "b.g"):
+        newest = rebec.register(tags=["tag"])(type("X", (experiments.TinyLm,), {"__module__": module}))
+    assert registry.get("g.X") is newest and registry.get("lm.f.X") is registry.get("f.X") is not newest
+    assert registry.get("Y") is None and registry.get_registry_tags("b.g.X") == ["tag"]
+    with pytest.raises(ValueError, match=r"a\.tasks\.lm\.params\.f\.X, b\.g\.X"):
+        registry.get("X")
+
+
+def test_show_needs_neither_devices_nor_data_for_175b_parameters():
+    knobs = {"NUM_LAYERS": 96, "MODEL_DIMS": 12288, "HIDDEN_DIMS": 49152, "VOCAB_SIZE": 51200, "MAX_SEQ_LEN": 2048}
+    knobs |= {"ICI_MESH_SHAPE": [8, 1, 16, 8], "BATCH_SIZE": 100, "NUM_MICROBATCHES": 10, "TRAIN_DATA": "elsewhere"}
+    flags = [f"--fdl.{name}={value}" for name, value in knobs.items()]
+    shown = command("show", "--exp=TransformerLmSpmdPipelineAdafactor", *flags, "--json").json
+    assert shown["parameters"] == pytest.approx(174.6e9, rel=1e-3) and not Path("runs").exists()
+    assert shown["weights"][-1]["device_shape"] == [1, 768, 12, 128]
+    assert any("cannot be split 128 ways" in note for note in shown["notes"])
+
+
+@pytest.mark.parametrize("length", [1024, 32768])
+@pytest.mark.parametrize("repeats", [False, True])
+def test_flops_equal_a_count_by_formula(length, repeats):
+    flags = [f"--fdl.MAX_SEQ_LEN={length}", f"--fdl.USE_REPEATED_LAYER={repeats}", "--json"]
+    products = 2 * (4 * 128 * 128 + 2 * 128 * 512) + 128 * 288
+    assert command("show", "--exp=TinyLm", *flags).json["flops_per_token"] == 6 * products + 2 * 6 * 128 * length

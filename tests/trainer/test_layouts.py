@@ -1,0 +1,126 @@
+"""The layout never changes the run."""
+
+import functools
+import subprocess
+import sys
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from rebec import experiments
+from rebec.experiments.resolve import resolve
+from rebec.trainer import collectives, memory, warm_start
+from rebec.trainer.program import Program
+from support import ROOT, SMALL, assert_close, experiment
+
+STEPS = 20
+BASES = {"lm": experiments.TinyLm, "bert": experiments.TinyBert, "pipeline": experiments.TinyPipelineLm}
+LAYER = "lm/transformer/x_layers_0"
+
+
+def job_of(kind, shape, **knobs):
+    knobs = SMALL | {"DROPOUT_PROB": 0.1, "LEARNING_RATE": 1e-3, "ACTIVATION_CLS": "GELU", "DECAY_END": 30} | knobs
+    knobs["ICI_MESH_SHAPE"] = None
+    if kind == "bert":
+        del knobs["DIMS_PER_HEAD"], knobs["ICI_MESH_SHAPE"]
+    job = resolve(experiment(BASES[kind], **knobs)).job.on_mesh(shape)
+    job.task_config.train.learner.optimizer.quantized_dtype = "float32"
+    return job
+
+
+@functools.cache
+def trained(data, kind, shape, **knobs):
+    job = job_of(kind, shape, TRAIN_DATA=data, **knobs)
+    source = job.open_input(job.train_input)
+    program = job.program(job.sample_batch())
+    step = program.train_step.lower(program.abstract_state, program.abstract_batch).compile()
+    state, history = program.initial_state(), []
+    first = jax.tree.map(np.array, state.weights)
+    for _ in range(STEPS):
+        state, figures = step(state, program.put(source.get_next()))
+        history.append([float(figures["loss"]), float(figures["grad_norm"])])
+    return program, step, first, np.array(history), state.weights
+
+
+def assert_same_run(run, reference):
+    _, _, first, history, last = run
+    program, _, expected_first, expected_history, expected_last = reference
+    chex.assert_trees_all_equal(warm_start.restack(first, program.weights), expected_first)
+    np.testing.assert_allclose(history, expected_history, rtol=1e-5)
+    assert_close(warm_start.restack(jax.device_get(last), program.weights), expected_last, atol=2e-6)
+
+
+@pytest.mark.parametrize("kind", ["lm", pytest.param("bert", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("shape", "sharding", "ffn_shard", "kinds"),
+    [
+        ((8, 1, 1), "2d", (16, 32), {"all-reduce"}),
+        ((1, 8, 1), "2d", (2, 32), {"all-reduce", "all-gather"}),
+        ((1, 2, 4), "2d", (8, 8), {"all-reduce", "all-gather"}),
+        ((2, 1, 4), "1d", (16, 8), {"all-reduce"}),
+        ((2, 2, 2), "3d", (8, 8), {"all-reduce", "all-gather", "reduce-scatter"}),
+    ],
+)
+def test_every_mesh_gives_the_same_run(text_file, kind, shape, sharding, ffn_shard, kinds):
+    run = trained(text_file, kind, shape, SHARDING=sharding)
+    assert_same_run(run, trained(text_file, kind, (1, 1, 1)))
+    _, step, _, _, weights = run
+    assert weights[f"{LAYER}/ff_layer/ffn_layer1/linear/w"].addressable_shards[0].data.shape == ffn_shard
+    assert kinds <= set(collectives.count(step))
+    assert ("reduce-scatter" in collectives.count(step)) == (sharding == "3d")
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "knobs"),
+    [
+        ("lm", (1, 1, 1), {"USE_REPEATED_LAYER": True}),
+        ("pipeline", (2, 1, 2, 1), {"NUM_MICROBATCHES": 4, "STREAM_IO": True, "USE_REPEATED_LAYER": True}),
+        ("pipeline", (1, 1, 1, 1), {"CIRCULAR_REPEAT": 2}),
+        pytest.param("pipeline", (2, 1, 2, 2), {"SHARDING": "3d", "CIRCULAR_REPEAT": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_every_form_of_the_stack_gives_the_same_run(text_file, kind, shape, knobs):
+    run = trained(text_file, kind, shape, NUM_LAYERS=4, **knobs)
+    assert_same_run(run, trained(text_file, "lm", (1, 1, 1), NUM_LAYERS=4))
+    assert ("collective-permute" in collectives.count(run[1])) == (shape[0] > 1)
+
+
+def test_a_size_that_the_mesh_does_not_divide_still_trains(text_file):
+    run = trained(text_file, "lm", (1, 2, 4), VOCAB_SIZE=259)
+    assert_same_run(run, trained(text_file, "lm", (1, 1, 1), VOCAB_SIZE=259))
+    (note,) = run[0].inventory.notes
+    assert "259 does not split 4 ways" in note and "logits_ffn/linear/w" in note and "divides is 260" in note
+    assert run[4]["lm/softmax/logits_ffn/linear/w"].addressable_shards[0].data.shape == (8, 259)
+
+
+def test_dropout_is_really_on(text_file):
+    with_dropout, without = (trained(text_file, "lm", (1, 1, 1), **knobs)[3] for knobs in ({}, {"DROPOUT_PROB": 0}))
+    assert np.abs(with_dropout - without)[:, 0].max() > 1e-2
+
+
+def test_weights_and_optimizer_state_shrink_as_the_mesh_grows():
+    def sizes(shape):
+        job = job_of("lm", shape, MODEL_DIMS=512, HIDDEN_DIMS=2048, DIMS_PER_HEAD=64)
+        state = Program(job.task, job.abstract_mesh, job.sample_batch()).abstract_state
+        return np.array([memory.bytes_per_device(state.weights), memory.bytes_per_device(state.optimizer)])
+
+    assert (sizes((1, 1, 1)) / sizes((1, 2, 4)) > 7).all()  # Not 8: vectors and factored moments are split less.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mesh", "devices"), [("3,3,3", 27), ("1,2,3", 6)])
+def test_3d_sharding_on_other_meshes(text_file, mesh, devices):
+    knobs = {
+        "MODEL_DIMS": 36,
+        "HIDDEN_DIMS": 72,
+        "DIMS_PER_HEAD": 6,
+        "BATCH_SIZE": 18,
+        "MAX_SEQ_LEN": 8,
+        "NUM_LAYERS": 1,
+    }
+    flags = [f"--fdl.{name}={x}" for name, x in (knobs | {"SHARDING": "3d", "TRAIN_DATA": text_file}).items()]
+    line = [sys.executable, ROOT / "main.py", "check", "--exp=TinyLm", f"--mesh={mesh}", f"--cpu_devices={devices}"]
+    output = subprocess.run([*line, *flags], check=True, capture_output=True, text=True).stdout
+    assert "reduce-scatter" in output and "Every mesh gives the same run." in output
