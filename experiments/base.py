@@ -8,9 +8,10 @@ import jax
 
 from rebec.experiments import values
 from rebec.layers import layouts
-from rebec.layers.config import Config, declarations
+from rebec.layers.config import Config, declarations, walk
 from rebec.layers.errors import ConfigError
 from rebec.layers.hints import Amount, Count, Natural, Seed
+from rebec.layers.kernels.attention import Kernel
 from rebec.trainer import BaseInput, SingleTask, TextInput
 from rebec.trainer.data.files import Paths
 from rebec.trainer.mesh import AXIS_NAMES
@@ -25,7 +26,7 @@ _TRAIN_FIELDS = {
     "INIT_FROM": "init_from",
     "INIT_SKIP": "init_skip",
 }
-TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "SHARDING")
+TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "SHARDING", "ATTENTION_KERNEL")
 PATH_KNOBS = ("TRAIN_DATA", "EVAL_DATA", "INIT_FROM")
 
 
@@ -47,6 +48,7 @@ class BaseExperiment:
     EVAL_INTERVAL_STEPS: Natural | None = 100  # Steps between evaluations; 0 or None for none.
     CHECKPOINT_EVERY_N_STEPS: Count = 5000  # Steps between checkpoints. The last step is always saved.
     SHARDING: Literal["1d", "2d", "3d"] = "2d"  # How a transformer is split over the mesh.
+    ATTENTION_KERNEL: Kernel = "auto"  # Or "plain", or a fused kernel by name: "tokamax" or "pallas".
     INIT_FROM: str | os.PathLike[str] | None = None  # Initial weights: a run, a Pax checkpoint or a .safetensors file.
     INIT_SKIP: str | Sequence[str] = ()  # Regular expressions for weights to leave out of INIT_FROM.
 
@@ -130,6 +132,10 @@ class BaseExperiment:
                 )
         if "SHARDING" in knobs and hasattr(task.model, "lm_tpl") and knob_owner(self, "SHARDING") is not BaseExperiment:
             layouts.use(task.model.lm_tpl, self._added("SHARDING"), *AXIS_NAMES)
+        if "ATTENTION_KERNEL" in knobs:
+            for _, config in walk(task.model):
+                if hasattr(config, "atten_logit_cap") and hasattr(config, "kernel"):
+                    config.kernel = self._added("ATTENTION_KERNEL")
         return task
 
 

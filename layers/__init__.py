@@ -26,6 +26,7 @@ from rebec.layers.attentions import DotProductAttention, DotProductAttentionXL
 from rebec.layers.base import BaseLayer
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType
 from rebec.layers.config import Config, instance_field, instantiate, template_field
+from rebec.layers.context import evaluating
 from rebec.layers.embeddings import (
     Embedding,
     PositionalEmbedding,
@@ -111,6 +112,7 @@ __all__ = [
     "WeightHParams",
     "WeightHParamsCollection",
     "WeightInit",
+    "evaluating",
     "instance_field",
     "instantiate",
     "maybe_shard",

@@ -69,6 +69,7 @@ class DotProductAttention(BaseLayer):
     attention_extra_logit: float | None = None
     ln_tpl: Config[Any] | None = template_field(None)  # Normalises queries and keys.
     zero_fully_masked: bool = False
+    kernel: attention.Kernel = "auto"
 
     @property
     def head_dims(self) -> int:
@@ -176,8 +177,14 @@ class DotProductAttention(BaseLayer):
 
         blnh = self.activation_split_dims_mapping.blnh or (current.batch_axes, None, None, None)
         spec = sharding.to_spec(None if mesh.empty else blnh, operands.query.shape, mesh.axis_names, self.label)
-        cap, extra_logit = self.atten_logit_cap, self.attention_extra_logit
-        mixed = attention.attend(operands, cap=cap, extra_logit=extra_logit, batch_axes=spec[0], head_axes=spec[2])
+        mixed = attention.attend(
+            operands,
+            kernel=self.kernel,
+            cap=self.atten_logit_cap,
+            extra_logit=self.attention_extra_logit,
+            batch_axes=spec[0],
+            head_axes=spec[2],
+        )
         if self.zero_fully_masked:
             mixed *= operands.mask.allowed().any(axis=-1).swapaxes(1, 2)[..., None]
         return mixed

@@ -52,6 +52,11 @@ def enter(**changes: Any) -> Iterator[Notes]:
         _CURRENT.reset(token)
 
 
+def evaluating() -> contextlib.AbstractContextManager[Notes]:
+    """Within it, layers act as in evaluation: dropout is off."""
+    return enter(do_eval=True)
+
+
 def deeper(index: int | Array, count: int) -> int | Array:
     """The depth of part `index` out of the `count` parts of the current stack."""
     return current().depth * count + index

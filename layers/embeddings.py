@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -21,18 +20,17 @@ class EmbeddingSharding(BaseLayer.ActivationSharding):
 
 
 def look_up(layer: BaseLayer, table: Array, ids: Int[Array, "..."], style: LookupStyle, vocab_axis: int = 0) -> Array:
-    """The entries of a layer's stored table. An id past its end gives zeros by "matmul", the last entry by "index"."""
+    """The entries of a layer's stored table. An id past its end gives zeros by "matmul", the last entry by "index".
+
+    Both styles gather: Pax's product with one-hot ids would cost as much time and memory as the logits.
+    """
     wt, out = layer.weight_split_dims_mapping.wt, layer.activation_split_dims_mapping.emb_out_split_dims_mapping
-    mesh = sharding.current_mesh()
-    spec = () if mesh.empty else sharding.to_spec(wt, table.shape, mesh.axis_names, f"The table of {layer.label}")
-    if style == "matmul" and any(sharding.num_shards(entry, mesh) > 1 for entry in spec):
-        one_hot = jax.nn.one_hot(ids, table.shape[vocab_axis], dtype=layer.fprop_dtype)
-        return layer.project(one_hot, table.astype(layer.fprop_dtype), wt, out, flip=vocab_axis == 1)
-    # The product only pays on a split table. Casting after the gather sums a frequent token's gradient in float32.
-    rows = jnp.moveaxis(table, vocab_axis, 0)
-    found = (
-        jnp.take(rows, ids, axis=0, mode="fill", fill_value=0) if style == "matmul" else rows.at[ids].get(mode="clip")
-    )
+    if wt is not None and out is not None:  # Devices with different rows of the batch need the same part of the table.
+        batch_axes = sharding.axes_of(out[0])
+        table = layer.shard(table, [[axis for axis in sharding.axes_of(x) if axis not in batch_axes] for x in wt])
+    entries = jnp.moveaxis(table, vocab_axis, 0).at[ids]
+    found = entries.get(mode="fill", fill_value=0) if style == "matmul" else entries.get(mode="clip")
+    # Casting after the gather sums a frequent token's gradient in float32.
     return layer.shard(found.astype(layer.fprop_dtype), out)
 
 

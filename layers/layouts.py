@@ -78,8 +78,7 @@ def _annotate_tables(lm: Config[Any], layout: Layout, wide: list[Any]) -> None:
     if (embedding := lm.separate_embedding_tpl) is not None and issubclass(embedding.cls, Embedding):
         _set(embedding.set(lookup_style="matmul"), {"wt": layout.embedding}, {"out": wide, **embeds})
     if (positions := lm.position_emb_tpl) is not None and issubclass(positions.cls, TrainablePositionalEmbedding):
-        # In 3D it stays whole, or the length of a row would have to suit the mesh.
-        _set(positions, {"wt": None if layout.matmul_3d else layout.embedding}, embeds)
+        _set(positions, {"wt": layout.embedding}, embeds)
 
 
 def _annotate_experts(moe: Config[Any], layout: Layout) -> None:
@@ -93,7 +92,7 @@ def _annotate_experts(moe: Config[Any], layout: Layout) -> None:
 
 def _set(config: Config[Any], weights: dict[str, Any], activations: dict[str, Any]) -> None:
     # Copies, so that editing one mapping in place leaves the others alone.
-    config.weight_split_dims_mapping.set(**{name: entry and list(entry) for name, entry in weights.items()})
+    config.weight_split_dims_mapping.set(**{name: list(entry) for name, entry in weights.items()})
     config.activation_split_dims_mapping.set(**{name: list(entry) for name, entry in activations.items()})
 
 

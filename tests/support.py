@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from flax import traverse_util
 
 import rebec
 from rebec import cli, experiments
 from rebec.layers.stacks import innermost_stack
+from rebec.trainer import mesh as meshes
 from rebec.trainer import terminal
 
 ROOT = Path(__file__).parent.parent
@@ -148,4 +148,4 @@ def cases(group):
 
 
 def mesh(*shape, names=("replica", "data", "mdl")):
-    return jax.sharding.Mesh(np.reshape(jax.devices("cpu")[: np.prod(shape)], shape), names)
+    return meshes.create(shape, names)

@@ -58,7 +58,7 @@ class Job:
 
     @property
     def abstract_mesh(self) -> AbstractMesh:
-        return AbstractMesh(tuple(self.mesh_shape), tuple(self.axis_names))
+        return meshes.abstract(self.mesh_shape, self.axis_names)
 
     def create_mesh(self) -> Mesh:
         mesh = meshes.create(self.mesh_shape, self.axis_names)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 from rebec.layers import sharding
 from rebec.layers.errors import ConfigError
@@ -75,6 +75,10 @@ def describe(mesh: Mesh | AbstractMesh) -> str:
     return " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
 
 
+def abstract(shape: Sequence[int], axis_names: Sequence[str]) -> AbstractMesh:
+    return AbstractMesh(tuple(shape), tuple(axis_names), (AxisType.Auto,) * len(shape))
+
+
 def create(shape: Sequence[int], axis_names: Sequence[str]) -> Mesh:
     """A mesh of this machine's devices; of the first ones, if it needs fewer than there are."""
     devices, needed = jax.devices(), math.prod(shape)
@@ -83,6 +87,6 @@ def create(shape: Sequence[int], axis_names: Sequence[str]) -> Mesh:
             f"The mesh {list(shape)} needs {needed} devices, and this machine has {len(devices)}. Pass "
             f"--cpu_devices={needed} to try it on virtual ones, or --mesh=auto for a mesh that fits."
         )
-    if needed < len(devices):
-        return Mesh(np.reshape(np.array(devices[:needed]), shape), tuple(axis_names))
-    return Mesh(mesh_utils.create_device_mesh(shape, devices), tuple(axis_names))
+    uses_all = needed == len(devices)
+    grid = mesh_utils.create_device_mesh(shape, devices) if uses_all else np.array(devices[:needed]).reshape(shape)
+    return Mesh(grid, tuple(axis_names), (AxisType.Auto,) * len(shape))

@@ -14,7 +14,7 @@ from rebec.layers.config import config_fields
 
 # A run may change these between starts without becoming another run: its layout, length and intervals.
 _INCIDENTAL = re.compile(
-    r"""(^|\.)(ici_mesh_shape|dcn_mesh_shape|mesh_axis_names|contiguous_submeshes|matmul_3d|lookup_style|chunk_size
+    r"""(^|\.)(ici_mesh_shape|dcn_mesh_shape|mesh_axis_names|contiguous_submeshes|matmul_3d|lookup_style|chunk_size|kernel
         |checkpoint_policy|remat|pipeline_broadcast_inputs|cache_dir|num_infeed_hosts|infeed_host_index)$
     |_split_dims_mapping|^train\.inputs_split_mapping
     |^train\.(num_train_steps|init_from|init_skip|deterministic|eval_skip_train|save_\w+|profiler_\w+|\w+_interval_steps)$

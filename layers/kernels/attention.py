@@ -3,9 +3,10 @@
 B: batch, T: queries, S: keys, N: query heads, K: key and value heads, H: head width.
 """
 
-import functools
+import importlib
 import math
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,11 @@ from rebec.layers import context, sharding
 from rebec.layers.kernels import hardware
 from rebec.layers.kernels.matmul import einsum
 from rebec.layers.masks import MASKED, AttentionMask
+
+Kernel = Literal["auto", "plain", "tokamax", "pallas"]
+
+_FUSED = {"tokamax": "rebec.layers.kernels.tokamax_attention", "pallas": "rebec.layers.kernels.flash"}
+_DEFAULT_FUSED = "tokamax"  # Ours skips more work, but has not yet run on a GPU.
 
 
 class Operands(NamedTuple):
@@ -34,21 +40,29 @@ def soft_cap(x: Array, cap: float | None) -> Array:
 def attend(
     operands: Operands,
     *,
+    kernel: Kernel = "auto",
     cap: float | None = None,
     extra_logit: float | None = None,
     batch_axes: Any = None,
     head_axes: Any = None,
 ) -> Float[Array, "B T N H"]:
-    """Attention by the fastest kernel that honours every operand. Each device gets whole rows and whole heads."""
-    obstacle = fused_kernel_obstacle(operands, extra_logit)
-    choice = f"the plain kernel: {obstacle}" if obstacle else "the fused kernel"
-    context.current().survey.attention_kernels.add(f"Attention uses {choice}.")
-    kernel = functools.partial(_plain, extra_logit=extra_logit) if obstacle else _fused
-    kernel = functools.partial(kernel, cap=cap if cap and cap > 0 else None)
+    """Attention by a fused kernel, if that honours every operand. Each device gets whole rows and whole heads."""
+    fused, cap = _choose(kernel, operands, extra_logit), cap if cap and cap > 0 else None
+
+    def run(operands: Operands) -> Array:
+        query, key, value, mask, _, _ = operands
+        if fused:
+            return fused.flash_attention(
+                query, key, value, mask.segments.astype(jnp.int32), causal=mask.causal, cap=cap
+            )
+        return einsum(
+            "bnts,bsnh->btnh", probabilities(operands, cap, extra_logit), _repeat_heads(value, query.shape[2])
+        )
+
     if sharding.current_mesh().size <= 1:
-        return kernel(operands)
+        return run(operands)
     operands, specs = _split(operands, batch_axes, head_axes)
-    return jax.shard_map(kernel, in_specs=(specs,), out_specs=specs.query, check_vma=False)(operands)
+    return jax.shard_map(run, in_specs=(specs,), out_specs=specs.query, check_vma=False)(operands)
 
 
 def probabilities(operands: Operands, cap: float | None, extra_logit: float | None) -> Float[Array, "B N T S"]:
@@ -62,11 +76,10 @@ def probabilities(operands: Operands, cap: float | None, extra_logit: float | No
     return probs if dropout is None else probs * dropout
 
 
-def fused_kernel_obstacle(operands: Operands, extra_logit: float | None) -> str | None:
-    """Why the fused kernel cannot serve this call; None if it can."""
-    device = hardware.current()
-    if not device.compute_capability:
-        return "the fused one needs an NVIDIA GPU"
+def _choose(kernel: Kernel, operands: Operands, extra_logit: float | None) -> ModuleType | None:
+    """The fused kernel's module, or None for the plain kernel. It reports the choice, and the reason."""
+    survey, capability = context.current().survey, hardware.current().compute_capability
+    name = _DEFAULT_FUSED if kernel == "auto" else kernel
     options = {
         "a bias": operands.bias,
         "attention dropout": operands.dropout,
@@ -74,23 +87,20 @@ def fused_kernel_obstacle(operands: Operands, extra_logit: float | None) -> str 
         "a mask beyond segments and causality": operands.mask.extra,
         "cross attention": operands.mask.key_segments,
     }
-    if used := [name for name, value in options.items() if value is not None]:
-        return f"the fused one lacks {' and '.join(used)}"
-    from rebec.layers.kernels import flash  # Pallas takes a while to import.
-
-    return flash.unsupported(operands.query.dtype, operands.query.shape[-1], device.compute_capability)
-
-
-def _plain(operands: Operands, cap: float | None, extra_logit: float | None) -> Array:
-    value = _repeat_heads(operands.value, operands.query.shape[2])
-    return einsum("bnts,bsnh->btnh", probabilities(operands, cap, extra_logit), value)
-
-
-def _fused(operands: Operands, cap: float | None) -> Array:
-    from rebec.layers.kernels import flash
-
-    query, key, value, mask, _, _ = operands
-    return flash.flash_attention(query, key, value, mask.segments.astype(jnp.int32), causal=mask.causal, cap=cap)
+    if name == "plain":
+        obstacle = "none was asked for"
+    elif not capability:
+        obstacle = "it needs an NVIDIA GPU"
+    elif used := [option for option, value in options.items() if value is not None]:
+        obstacle = f"it cannot honour {' or '.join(used)}"
+    else:
+        module = importlib.import_module(_FUSED[name])  # They take a while to import.
+        if not (obstacle := module.unsupported(operands.query.dtype, operands.query.shape[-1], capability)):
+            survey.attention_kernels.add(f"Attention uses the fused {name} kernel.")
+            return module
+    report = survey.notes if kernel in _FUSED else survey.attention_kernels  # A warning, if it was asked for by name.
+    report.add(f"Attention uses the plain kernel, not a fused one: {obstacle}.")
+    return None
 
 
 def _repeat_heads(x: Float[Array, "B S K H"], heads: int) -> Array:

@@ -224,7 +224,7 @@ def test_dropout_keeps_its_share_draws_afresh_and_rests_in_evaluation():
     assert set(np.unique(first)) == {0, 1.25} and np.mean(first > 0) == pytest.approx(0.8, abs=0.01)
     assert np.mean(first == second) == pytest.approx(0.68, abs=0.02)
     assert np.mean(first[0] == first[1]) < 0.8
-    with context.enter(do_eval=True):
+    with layers.evaluating():
         np.testing.assert_array_equal(Twice().apply({}, ones)[0], ones)
 
 

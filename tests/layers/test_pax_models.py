@@ -6,10 +6,10 @@ import json
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh
 
 import rebec
 from rebec.layers.config import config_fields, walk
+from rebec.trainer import mesh as meshes
 from rebec.trainer.program import Program
 from support import REFERENCE, Case, assert_close, cases, flat, nested, task_config
 
@@ -19,9 +19,7 @@ FULL_SIZES = json.loads((REFERENCE / "full-size.json").read_text())
 
 def abstract_program(config):
     shape, names = config.model.mesh_shape or [1, 1, 1], config.model.mesh_axis_names or ["replica", "data", "mdl"]
-    return Program(
-        rebec.instantiate(config), AbstractMesh(tuple(shape), tuple(names)), Case("models/lm_default").batch()
-    )
+    return Program(rebec.instantiate(config), meshes.abstract(shape, names), Case("models/lm_default").batch())
 
 
 def as_json(value):

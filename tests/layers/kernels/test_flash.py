@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from rebec.layers.kernels.flash import OLDEST_JAX, flash_attention, unsupported
-from rebec.layers.kernels.flash_blocks import STRIP, TILE, block_bounds, tiles_by_cost
+from rebec.layers.kernels.flash.blocks import STRIP, TILE, block_bounds, tiles_by_cost
 
 OBSTACLE = unsupported(jnp.bfloat16, 128, getattr(jax.devices()[0], "compute_capability", "a CPU"))
 needs_hopper = pytest.mark.skipif(OBSTACLE is not None, reason=str(OBSTACLE))

@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from rebec.layers.kernels.flash_blocks import STRIP
-from rebec.layers.kernels.flash_launch import launch
-from rebec.layers.kernels.flash_strip import MATRIX, PER_ROW, Mask, Plan, Ref, Strip, along_rows, load
+from rebec.layers.kernels.flash.blocks import STRIP
+from rebec.layers.kernels.flash.launch import launch
+from rebec.layers.kernels.flash.strip import MATRIX, PER_ROW, Mask, Plan, Ref, Strip, along_rows, load
 
 LOG2_E = math.log2(math.e)
 # Up to this cap, exp(logit) is far inside the range of bfloat16 and float32, so the softmax needs no running maximum.

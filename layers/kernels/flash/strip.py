@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from rebec.layers.kernels.flash_blocks import STRIP, Bounds
+from rebec.layers.kernels.flash.blocks import STRIP, Bounds
 
 Ref = Any  # Pallas has no public type that covers its views of memory.
 Mask = Callable[[Array, float], Array]

@@ -22,8 +22,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref
 
-from rebec.layers.kernels.flash_blocks import STRIP, STRIPS_PER_TILE, TILE, Bounds, block_bounds, tiles_by_cost
-from rebec.layers.kernels.flash_strip import Buffers, Job, Plan, Ref, Strip, piece, quotient, remainder
+from rebec.layers.kernels.flash.blocks import STRIP, STRIPS_PER_TILE, TILE, Bounds, block_bounds, tiles_by_cost
+from rebec.layers.kernels.flash.strip import Buffers, Job, Plan, Ref, Strip, piece, quotient, remainder
 
 LOADER = STRIPS_PER_TILE  # The last warpgroup.
 # The queue runs from costly tiles to cheap ones for this many heads at a time. With more, their operands would not stay

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from rebec.layers.kernels import flash_math
-from rebec.layers.kernels.flash_blocks import TILE
+from rebec.layers.kernels.flash import passes
+from rebec.layers.kernels.flash.blocks import TILE
 
 OLDEST_JAX = (0, 11, 2)
 
@@ -86,12 +86,12 @@ def _attend(query: Array, key: Array, value: Array, ids: Array, causal: bool, ca
 
 
 def _forward(query: Array, key: Array, value: Array, ids: Array, causal: bool, cap: float | None) -> tuple[Array, Any]:
-    output, log_total = _vmap_as_batch(flash_math.forward, causal=causal, cap=cap)(query, key, value, ids)
+    output, log_total = _vmap_as_batch(passes.forward, causal=causal, cap=cap)(query, key, value, ids)
     return output, (query, key, value, ids, output, log_total)
 
 
 def _backward(causal: bool, cap: float | None, saved: tuple[Array, ...], d_output: Array) -> tuple[Array | None, ...]:
-    return *_vmap_as_batch(flash_math.backward, causal=causal, cap=cap)(*saved, d_output), None
+    return *_vmap_as_batch(passes.backward, causal=causal, cap=cap)(*saved, d_output), None
 
 
 _attend.defvjp(_forward, _backward)
