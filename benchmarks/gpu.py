@@ -4,6 +4,7 @@ python benchmarks/gpu.py              # every row
 python benchmarks/gpu.py 8x2048 gpt2  # some of them
 """
 
+import argparse
 import json
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import rebec
@@ -41,6 +43,13 @@ class LongRows(Adam):
     MAX_SEQ_LEN = 8192
 
 
+class Deterministic(Adam):
+    def task(self):
+        task = super().task()
+        task.train.deterministic = True
+        return task
+
+
 class Gpt2Shapes(Adam):
     NUM_LAYERS = 12
     MODEL_DIMS = 768
@@ -66,7 +75,7 @@ class Gpt2Shapes(Adam):
 
 
 def ours(experiment):
-    return [__file__, "--measure", experiment.__name__]
+    return [__file__, f"--measure={experiment.__name__}"]
 
 
 # For each row: our command, and the peer's.
@@ -75,6 +84,7 @@ ROWS = {
     "adafactor": (ours(Adafactor), ours(Adam)),
     "2x8192": (ours(LongRows), [HERE / "torch_lm.py", "--batch=2", "--length=8192"]),
     "gpt2": (ours(Gpt2Shapes), [HERE / "torch_gpt2.py"]),
+    "deterministic": (ours(Deterministic), ours(Adam)),
 }
 
 
@@ -86,29 +96,26 @@ def write_documents(folder):
         (folder / f"{index}.txt").write_bytes(random.integers(32, 127, length, np.uint8).tobytes())
 
 
-def measure(name):
-    import jax
-
+def measure(name, kernel):
     with tempfile.TemporaryDirectory() as scratch:
         write_documents(Path(scratch, "text"))
         experiment = globals()[name]()
-        experiment.TRAIN_DATA = f"{scratch}/text"
+        experiment.TRAIN_DATA, experiment.ATTENTION_KERNEL = f"{scratch}/text", kernel
         rebec.train(experiment, f"{scratch}/run")
         rows = [json.loads(line) for line in Path(scratch, "run", "metrics.jsonl").read_text().splitlines()][2:]
     figures = {key: statistics.median(row[key] or 0 for row in rows) for key in ("tokens_per_s", "mfu")}
     device = jax.devices()[0]
-    peak = device.memory_stats()["peak_bytes_in_use"] / 2**30
+    peak = (device.memory_stats() or {}).get("peak_bytes_in_use", float("nan")) / 2**30
     print(json.dumps({"device": device.device_kind, **figures, "peak_gib": peak}))
 
 
-def main(names):
+def main(names, kernel):
     results = {}
     for name in names or ROWS:
         for command in map(tuple, ROWS[name]):
             if command not in results:
-                output = subprocess.run(
-                    [sys.executable, *command], check=True, stdout=subprocess.PIPE, text=True
-                ).stdout
+                line = [sys.executable, *command, *[f"--kernel={kernel}"] * (command[0] == __file__)]
+                output = subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
                 results[command] = json.loads(output.splitlines()[-1])
         mine, peer = (results[tuple(command)] for command in ROWS[name])
         print(
@@ -121,4 +128,12 @@ def main(names):
 
 
 if __name__ == "__main__":
-    measure(sys.argv[2]) if sys.argv[1:2] == ["--measure"] else main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
+    parser.add_argument("--kernel", default="auto", help="ATTENTION_KERNEL")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.measure:
+        measure(args.measure, args.kernel)
+    else:
+        main(args.rows, args.kernel)

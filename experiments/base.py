@@ -62,6 +62,14 @@ class BaseExperiment:
 
     _num_devices: int | None = None  # Of the mesh, once that is known.
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A mix-in wins over the defaults here, even if it is listed second and does not derive from this class."""
+        super().__init_subclass__(**kwargs)
+        for mix_in in cls.__mro__[cls.__mro__.index(BaseExperiment) + 1 :]:
+            for name, value in vars(mix_in).items():
+                if not name.startswith("_") and next(c for c in cls.__mro__ if name in vars(c)) is BaseExperiment:
+                    setattr(cls, name, value)
+
     def task(self) -> Config[SingleTask]:
         raise ConfigError(f"{type(self).__name__} must define task(), or derive from a class that does.")
 
@@ -126,13 +134,13 @@ class BaseExperiment:
             setattr(task.train, _TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
         if "WARMUP_STEPS" in knobs:
             schedule: Any = getattr(task.train.learner.optimizer, "lr_schedule", None)
-            if hasattr(schedule, "warmup_steps") and schedule.warmup_steps != (steps := self._added("WARMUP_STEPS")):
-                schedule.set(
-                    warmup_steps=steps, **({"decay_start": steps + 1} if hasattr(schedule, "decay_start") else {})
-                )
+            if getattr(schedule, "warmup_steps", steps := self._added("WARMUP_STEPS")) != steps:
+                schedule.warmup_steps = steps
+                if hasattr(schedule, "decay_start"):
+                    schedule.decay_start = steps + 1
         if "SHARDING" in knobs and hasattr(task.model, "lm_tpl") and knob_owner(self, "SHARDING") is not BaseExperiment:
             layouts.use(task.model.lm_tpl, self._added("SHARDING"), *AXIS_NAMES)
-        if "ATTENTION_KERNEL" in knobs:
+        if "ATTENTION_KERNEL" in knobs and knob_owner(self, "ATTENTION_KERNEL") is not BaseExperiment:
             for _, config in walk(task.model):
                 if hasattr(config, "atten_logit_cap") and hasattr(config, "kernel"):
                     config.kernel = self._added("ATTENTION_KERNEL")

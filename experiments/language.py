@@ -1,7 +1,7 @@
 """Pax's three language-model experiments."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 
@@ -10,7 +10,7 @@ from rebec.experiments import defaults
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
 from rebec.layers import AutodiffCheckpointType, Config, ConfigError
-from rebec.layers.hints import Amount, Count, DType, Fraction, Natural
+from rebec.layers.hints import Amount, Count, DType, Fraction, Lacking, Natural
 from rebec.layers.residuals import NormPolicy
 from rebec.trainer import SingleTask
 
@@ -68,6 +68,7 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
     USE_REPEATED_LAYER = False
     CHECKPOINT_POLICY: AutodiffCheckpointType = AutodiffCheckpointType.SAVE_NOTHING  # What is not recomputed.
     FPROP_DTYPE: DType = jnp.bfloat16  # Of the arithmetic. Weights stay in float32.
+    USE_FP8: Annotated[bool, Lacking("use bfloat16")] = False  # Pax's, and refused if True.
     PACKED_INPUT: bool = True  # Keeps the documents in a row from seeing each other.
     ATTEN_LOGIT_CAP: float | None = 50.0  # A tanh cap on attention logits; 0 or None for none.
     SOFTMAX_CAP_LOGITS: float | None = 30.0  # The same on the output logits.
@@ -109,6 +110,7 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
         return self.PACKED_INPUT
 
     def _unrolled_task(self) -> tuple[Config[SingleTask], Config[Any]]:
+        assert not self.USE_FP8  # Reading it refuses it.
         if self.RELATIVE_BIAS and self.USE_ROTARY_POSITION_EMB:
             raise ConfigError("RELATIVE_BIAS and USE_ROTARY_POSITION_EMB cannot both be True. Choose one.")
         model = Config(self.MODEL_CLASS, name="xformer_lm", fprop_dtype=self.FPROP_DTYPE)

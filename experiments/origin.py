@@ -28,15 +28,19 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
     while not sources.importable_as(cls) and len(cls.__bases__) == 1 and all(map(_is_knob_or_dunder, vars(cls))):
         knobs = {name: value for name, value in vars(cls).items() if is_knob(name)} | knobs
         cls = cls.__bases__[0]
-    texts = {name: values.to_text(value) for name, value in knobs.items()} | absolute_paths(experiment)
-    unsaved = [f"the knob {name}" for name, text in texts.items() if text is None and name in vars(experiment)["_read"]]
+    used = vars(experiment)["_read"] | vars(experiment)["_honoured"]
+    texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
+    paths = absolute_paths(experiment)
+    given = {name: paths.get(name, text) for name, text in {**overrides.settings, **texts}.items()}
+    unsaved = [f"the knob {name}" for name, text in given.items() if text is None]
     if not (spec := sources.importable_as(cls)):
         unsaved.append(f"the methods of {cls.__name__}")
     record = {
         "name": type(experiment).__name__,
         "experiment": spec,
         "unsaved": unsaved,
-        "overrides": {**overrides.settings, **{name: text for name, text in texts.items() if text is not None}},
+        "overrides": {name: text for name, text in given.items() if text is not None},
+        "paths": paths,
         "mesh": overrides.mesh,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         "git_commit": _git_commit(cls),
@@ -44,8 +48,10 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
     return record, sources.collect(cls) if spec else {}
 
 
-def stored_overrides(run: RunDirectory) -> Overrides:
-    return Overrides(run.starts[-1]["overrides"], run.starts[-1]["mesh"])
+def stored_overrides(run: RunDirectory, with_paths: bool = True) -> Overrides:
+    """`with_paths` adds where the class's own relative paths led."""
+    start = run.starts[-1]
+    return Overrides((start["paths"] if with_paths else {}) | start["overrides"], start["mesh"])
 
 
 @contextlib.contextmanager

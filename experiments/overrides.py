@@ -78,18 +78,37 @@ def check_fields(config: fdl.Config[Any], prefix: str = "") -> None:
 
 def warn_of_unread_knobs(experiment: BaseExperiment) -> None:
     """A warning and no error, because real Pax files hold such knobs."""
-    read = vars(experiment).get("_read", set()) | vars(experiment).get("_honoured", set())
-    shipped = {cls.__name__ for cls in registry.get_all().values() if is_shipped(cls)}
+    read = _read(experiment)
     for name in knob_names(experiment):
-        owner = knob_owner(experiment, name)
-        is_base = owner and (is_shipped(owner) or (owner.__name__ in shipped and "task" in vars(owner)))  # Or its copy.
-        if name in read or is_base:
+        if name in read or _is_base(owner := knob_owner(experiment, name)):
             continue
         definers = [cls for cls in type(experiment).__mro__ if name in vars(cls)]
         if any(map(is_shipped, definers)) or owner is None or len(definers) > 1:
             _log.warning("%s has no effect: with these settings, %s does not read it.", name, type(experiment).__name__)
         else:
             _log.warning("%s sets %s, but nothing reads it.%s", owner.__name__, name, did_you_mean(name, read))
+
+
+def warn_of_lost_knobs(experiment: BaseExperiment, task: fdl.Config[Any]) -> None:
+    """A subclass that replaces the optimizer, as Pax's files often do, drops knobs that its parent has read."""
+    optimizer = task.train.learner.optimizer
+    schedule = getattr(optimizer, "lr_schedule", None)
+    homes = dict.fromkeys(("LEARNING_RATE", "WEIGHT_DECAY", "CLIP_GRADIENT_NORM_TO_VALUE"), optimizer)
+    for name, home in (homes | {"DECAY_END": schedule, "WARMUP_STEPS": schedule}).items():
+        if name in _read(experiment) & set(knob_names(experiment)) and not _is_base(knob_owner(experiment, name)):
+            value, outcome = raw_knob(experiment, name), getattr(home, name.lower(), None)
+            if (value or 0) != (outcome or 0):
+                _log.warning("%s=%s does not reach the optimizer, whose %s is %s.", name, value, name.lower(), outcome)
+
+
+def _read(experiment: BaseExperiment) -> set[str]:
+    return vars(experiment)["_read"] | vars(experiment)["_honoured"]
+
+
+def _is_base(cls: type | None) -> bool:
+    """Whether this is one of Rebec's classes, or a user's copy of one."""
+    shipped = {other.__name__ for other in registry.get_all().values() if is_shipped(other)}
+    return cls is not None and (is_shipped(cls) or (cls.__name__ in shipped and "task" in vars(cls)))
 
 
 def absolute_paths(experiment: BaseExperiment) -> dict[str, str]:

@@ -48,8 +48,8 @@ class TinyBert(TransformerBertSpmdAdafactor):
     MAX_SEQ_LEN = 16
     LEARNING_RATE = 5e-3
     WARMUP_STEPS = 50
-    DECAY_END = 3000
-    NUM_TRAIN_STEPS = 2000
+    DECAY_END = 2500
+    NUM_TRAIN_STEPS = 1200
 
 
 @register

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from rebec.experiments import overrides as overriding
-from rebec.experiments.base import TASK_KNOBS, BaseExperiment, is_shipped, knob_owner, raw_knob
+from rebec.experiments.base import TASK_KNOBS, BaseExperiment, knob_owner, raw_knob
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.sources import blaming_users_code
 from rebec.layers.config import Config, whole_mesh_shape
@@ -39,11 +39,14 @@ def resolve(
     overriding.set_knobs(experiment, overrides)
     with blaming_users_code():
         task, placeholder = _build_task(experiment)
+    overriding.warn_of_lost_knobs(experiment, task)
     overriding.edit_paths(task, overrides)
     overriding.check_fields(task)
 
     axis_names = tuple(getattr(task.model, "mesh_axis_names", None) or meshes.AXIS_NAMES)
-    shape = _given_mesh(task.model, axis_names, overrides.mesh, placeholder)
+    shape = _given_mesh(
+        task.model, axis_names, overrides.mesh, None if "model.ici_mesh_shape" in overrides.settings else placeholder
+    )
     if refit and overrides.mesh is None and shape and math.prod(shape) > jax.device_count():
         shape = None
     devices = experiment._num_devices = math.prod(shape) if shape else jax.device_count()
@@ -70,12 +73,21 @@ def _build_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[in
     if not isinstance(task, Config) or not issubclass(task.cls, SingleTask):
         raise ConfigError(f"{type(experiment).__name__}.task() must return a config of SingleTask, not {task!r:.60}.")
 
-    def is_for_rebec(name: str) -> bool:
-        """An added knob that the user set, and that the user's own code leaves alone."""
-        owner = knob_owner(experiment, name)
-        return (owner is None or not is_shipped(owner)) and name not in vars(experiment)["_read"]
+    return experiment._apply(task, [name for name in TASK_KNOBS if _is_still_due(experiment, name, task)]), placeholder
 
-    return experiment._apply(task, list(filter(is_for_rebec, TASK_KNOBS))), placeholder
+
+def _is_still_due(experiment: BaseExperiment, name: str, task: Config[SingleTask]) -> bool:
+    """Whether an added knob is written into the task now, over whatever the user's `task()` did."""
+    owner, lineage = knob_owner(experiment, name), type(experiment).__mro__
+    if owner is BaseExperiment or name in vars(experiment)["_read"]:  # Unset, or the user's code sees to it.
+        return False
+    builder = next(cls for cls in lineage if "task" in vars(cls))
+    if owner is None or lineage.index(owner) < lineage.index(builder):  # A flag or a later class has the last word.
+        return True
+    if name == "WARMUP_STEPS":  # A new optimizer comes with the default.
+        schedule = getattr(task.train.learner.optimizer, "lr_schedule", None)
+        return getattr(schedule, "warmup_steps", None) == BaseExperiment.WARMUP_STEPS
+    return name in ("SHARDING", "ATTENTION_KERNEL") or name not in vars(experiment)["_honoured"]
 
 
 def _given_mesh(model: Any, axis_names: Sequence[str], flag: str | None, placeholder: Any) -> list[int] | None:
@@ -83,7 +95,7 @@ def _given_mesh(model: Any, axis_names: Sequence[str], flag: str | None, placeho
     ici, dcn = getattr(model, "ici_mesh_shape", None), getattr(model, "dcn_mesh_shape", None)
     if flag:
         return None if flag == "auto" else meshes.parse_shape(flag, axis_names, jax.device_count())
-    if ici is None or (ici is placeholder and math.prod(dcn or ()) == 1):
+    if ici is None or (list(ici) == placeholder and math.prod(dcn or ()) == 1):
         return None
     return meshes.complete_shape(whole_mesh_shape(ici, dcn) or [], axis_names, jax.device_count())
 
@@ -100,6 +112,8 @@ def _inputs(experiment: BaseExperiment, task: Config[SingleTask], cache_dir: str
                 config.input_random_seed = task.train.random_seed
         overriding.check_fields(config, config.name)
     names = [config.name for config in eval_inputs]
-    if len(set(names)) < len(names):
-        raise ConfigError(f"The evaluation inputs need different names, but are called {', '.join(names)}.")
+    if len({"train", *names}) <= len(names):
+        raise ConfigError(
+            f"The evaluation inputs need different names, other than train, but are called {', '.join(names)}."
+        )
     return train_input, eval_inputs

@@ -61,7 +61,7 @@ def importable_as(cls: type) -> str | None:
     module = sys.modules.get(cls.__module__)
     if cls.__module__ == "__main__" or getattr(module, cls.__name__, None) is not cls:
         return None
-    if is_shipped(cls):
+    if is_shipped(cls) and cls in registry.get_all().values():  # By its public name.
         return f"rebec.experiments.{cls.__name__}"
     file = Path(getattr(module, "__file__", None) or "")
     is_single_file = "." not in cls.__module__ and file.name != "__init__.py" and _is_users(cls.__module__, str(file))

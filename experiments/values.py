@@ -16,7 +16,7 @@ import numpy as np
 
 from rebec.layers import BaseLayer
 from rebec.layers.errors import ConfigError, did_you_mean
-from rebec.layers.hints import DType, IsDType, Range
+from rebec.layers.hints import DType, IsDType, Lacking, Range
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
 _WORDS = {"true": True, "false": False, "none": None}
@@ -51,6 +51,7 @@ def to_text(value: Any) -> str | None:
         return repr(value.name)
     if inspect.isclass(value) or isinstance(value, np.dtype):
         return repr(getattr(value, "__name__", str(value)))
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     text = repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
     try:
         ast.literal_eval(text)
@@ -64,7 +65,7 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         return _convert(value, hint)
     except _Mismatch as mismatch:
         advice = did_you_mean(value, mismatch.args) if isinstance(value, str) else ""
-        raise ConfigError(f"{name}={value!r} must be {_describe(hint)}.{advice}") from None
+        raise ConfigError(f"{name}={value!r:.200} must be {_describe(hint)}.{advice}") from None
 
 
 def hint_like(value: Any) -> Any:
@@ -80,6 +81,9 @@ def hint_like(value: Any) -> Any:
 
 def _convert(value: Any, hint: Any) -> Any:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated and isinstance(args[1], Lacking):
+        _require(not value)
+        return value
     if origin is typing.Annotated:
         return _to_dtype(value) if args[1] is IsDType else _in_range(_convert(value, args[0]), args[1])
     if origin in (typing.Union, types.UnionType):
@@ -155,6 +159,8 @@ def _describe(hint: Any) -> str:
         return f"{_describe(args[0])} from {limits.low}" + (
             f" to below {limits.high}" if limits.high < math.inf else ""
         )
+    if origin is typing.Annotated and isinstance(args[1], Lacking):
+        return f"left off, because Rebec lacks it: {args[1].instead}"
     if origin is typing.Annotated:
         return f"one of {', '.join(_DTYPES)}" if args[1] is IsDType else _describe(args[0])
     if origin in (typing.Union, types.UnionType):

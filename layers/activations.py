@@ -21,8 +21,9 @@ def _relu(x: Array) -> Array:
     return jax.numpy.maximum(x, 0)
 
 
-# The slope is read from the output, which the next product keeps anyway, so the input need not be stored.
-_relu.defjvps(lambda tangent, output, _: jax.numpy.where(output > 0, tangent, 0))
+# The slope is read from the output, which the next product keeps anyway, so the input need not be stored and a GPU
+# applies the ReLU within the product before it. XLA would turn `output > 0` back into a test of the input.
+_relu.defjvps(lambda tangent, output, _: jax.numpy.where(output != 0, tangent, 0))
 
 
 class ReLU(BaseActivation):

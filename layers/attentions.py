@@ -151,8 +151,8 @@ class DotProductAttention(BaseLayer):
             query, bias = query * self.head_dims**-0.5, None if bias is None else bias * self.head_dims**-0.5
 
         mask = AttentionMask.of(atten_mask, batch, queries, keys)
-        ones = jnp.ones((batch, self.num_heads, queries, keys), value.dtype) if self.atten_dropout_prob else None
-        dropout = None if ones is None or self.do_eval else self.atten_dropout(ones)
+        ones = jnp.broadcast_to(jnp.ones((), value.dtype), (batch, self.num_heads, queries, keys))
+        dropout = None if (factors := self.atten_dropout(ones)) is ones else factors
         operands = attention.Operands(query.astype(value.dtype), key.astype(value.dtype), value, mask, bias, dropout)
         output = checkpoint_name(self.post(checkpoint_name(self._attend(operands), "context")), "out_proj")
         return output, attention.probabilities(operands, self.atten_logit_cap, self.attention_extra_logit)

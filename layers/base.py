@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import fiddle as fdl
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from rebec.layers import context, sharding
 from rebec.layers.config import Config, HasConfig, Settings, build_in_place, template_field, whole_mesh_shape
 from rebec.layers.errors import ConfigError, UnknownFieldError
-from rebec.layers.hints import DType, SplitDims
+from rebec.layers.hints import DType, Lacking, SplitDims
 from rebec.layers.initializers import DEFAULT_INIT, WeightInit
 from rebec.layers.kernels import matmul
 from rebec.layers.weights import WeightHParams, WeightHParamsCollection, fold_in, name_hash, place
@@ -59,6 +59,7 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
     dcn_mesh_shape: Sequence[int] | None = None
     mesh_axis_names: Sequence[str] | None = None
     contiguous_submeshes: bool | None = None
+    shared_weight_layer_id: Annotated[Any, Lacking("call one child twice")] = None
     matmul_3d: bool | None = None  # Runs products as gather, multiply, reduce-scatter. Needs 3D split mappings.
     weight_split_dims_mapping: Config[Any] = template_field(WeightSharding)
     activation_split_dims_mapping: Config[Any] = template_field(ActivationSharding)
@@ -111,7 +112,7 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
             context.current().survey.weights[*self.path, name] = hparams
         if WeightHParamsCollection.DISALLOW_BFLOAT16_CONVERSION in collections:
             vars(self).setdefault("_uncast", set()).add(name)
-        collection = "params" if trainable else NON_TRAINABLE
+        collection = "params" if trainable else self._collection_of(name)
         value = self.variable(collection, name, lambda: init.draw(self.make_rng("params"), hparams.fans, dtype)).value
         if jnp.shape(value) != tuple(hparams.shape):
             raise ConfigError(f"{self.label}/{name} must have shape {list(hparams.shape)}, not {list(value.shape)}.")
@@ -119,7 +120,12 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
     @nn.nowrap
     def get_var(self, name: str) -> Array:
-        return self.get_variable(NON_TRAINABLE, name)
+        return self.get_variable(self._collection_of(name), name)
+
+    @nn.nowrap
+    def _collection_of(self, name: str) -> str:
+        """`rebec.load` gives all variables as one tree, which is applied as "params"."""
+        return "params" if self.has_variable("params", name) else NON_TRAINABLE
 
     @nn.nowrap
     def update_var(self, name: str, value: Array) -> None:
@@ -153,13 +159,17 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
         return getattr(self, name)
 
     @nn.nowrap
-    def next_prng_key(self) -> PRNGKeyArray:
-        """A fresh key. In the trainer it depends on the seed, the step and the place in the model alone."""
+    def next_prng_key(self, by_row: bool = False) -> PRNGKeyArray:
+        """A fresh key. In the trainer it depends on the seed, the step and the place in the model alone.
+
+        Each microbatch gets its own, unless the caller tells rows apart itself, `by_row`.
+        """
         current = context.current()
         if current.key is None:
             return self.make_rng("random")
         current.draws[self.path] += 1
-        return fold_in(current.key, name_hash(place(self.label)), current.depth, current.draws[self.path])
+        key = fold_in(current.key, name_hash(place(self.label)), current.depth, current.draws[self.path])
+        return key if by_row or current.rows is None else fold_in(key, current.rows[0])
 
     @nn.nowrap
     def add_aux_loss(self, name: str, value: ArrayLike, weight: ArrayLike | None = None) -> None:

@@ -34,6 +34,15 @@ class Config(fdl.Config[T]):
             if field.init and field.name not in skip and factory is not dataclasses.MISSING:
                 setattr(self, field.name, factory())
 
+    def _widen_mappings(self) -> None:
+        """After taking over another layer's split mappings, gives them the entries that this layer adds."""
+        for name, fresh in config_fields(Config(self.cls)).items():
+            if name.endswith("_split_dims_mapping") and isinstance(fresh, Config):
+                taken = config_fields(getattr(self, name))
+                setattr(
+                    self, name, fresh.set(**{entry: taken[entry] for entry in config_fields(fresh) if entry in taken})
+                )
+
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
             self._check_field(name)
@@ -43,6 +52,7 @@ class Config(fdl.Config[T]):
         if name == "cls":
             fdl.update_callable(self, value)
             self._add_defaults(skip=self.__arguments__)
+            self._widen_mappings()
         else:
             self._check_field(name)
             super().__setattr__(name, value)
@@ -79,6 +89,7 @@ class Config(fdl.Config[T]):
                 setattr(self, name, copy.deepcopy(value))
             elif name not in missing_fields_in_self:
                 raise ConfigError(f"{self.cls.__name__} has no field {name!r}; list it in missing_fields_in_self.")
+        self._widen_mappings()
 
     def Instantiate(self, **overrides: Any) -> T:
         return instantiate(self, **overrides)

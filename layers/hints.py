@@ -18,6 +18,13 @@ class IsDType:
     """Marks a floating-point type, which a user may also give by name."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Lacking:
+    """Marks a setting of Pax's that files may mention, but not switch on."""
+
+    instead: str
+
+
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
 Amount = Annotated[float, Range(0)]

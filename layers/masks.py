@@ -47,7 +47,7 @@ class AttentionMask(struct.PyTreeNode):
         return jnp.where(self.allowed(), 0.0, jnp.float32(MASKED))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in ("shape", "ndim", "dtype", "size", "astype", "reshape", "squeeze", "at"):
+        if name not in ("shape", "ndim", "dtype", "size", "astype", "reshape", "transpose", "squeeze", "max", "at"):
             raise AttributeError(name)
         return getattr(self.__jax_array__(), name)
 
@@ -56,5 +56,20 @@ def _as_array(operator: str) -> Any:
     return lambda mask, other: getattr(mask.__jax_array__(), operator)(other)
 
 
-for _operator in ("getitem", "add", "radd", "sub", "rsub", "mul", "rmul", "lt", "le", "gt", "ge", "eq", "ne"):
+for _operator in (
+    "getitem",
+    "add",
+    "radd",
+    "sub",
+    "rsub",
+    "mul",
+    "rmul",
+    "truediv",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+):
     setattr(AttentionMask, f"__{_operator}__", _as_array(f"__{_operator}__"))

@@ -70,10 +70,10 @@ class BaseSoftmax(BaseLayer):
 
         logits = self.get_logits(inputs)
         per_example_xent = xent(logits.astype(jnp.float32), labels, class_probabilities)
-        total_xent, argmax = self._weighted_sum(xent, inputs, weights, labels, class_probabilities)
+        total_xent, argmax = self._weighted_sum(xent, inputs, logits, weights, labels, class_probabilities)
         count, epsilon = self.denominator(weights)
         if self.z_loss_weight:
-            total_z, _ = self._weighted_sum(z_loss, inputs, weights, None, None)
+            total_z, _ = self._weighted_sum(z_loss, inputs, logits, weights, None, None)
             self.add_aux_loss("z_loss", self.z_loss_weight * total_z / jnp.where(count > 0, count, 1))
         return NestedMap(
             logits=logits,
@@ -88,23 +88,27 @@ class BaseSoftmax(BaseLayer):
 
     @nn.nowrap
     def _weighted_sum(
-        self, loss: Callable[..., Array], inputs: Array, weights: Array, labels: Array | None, targets: Array | None
+        self, loss: Callable[..., Array], inputs: Array, logits: Array, weights: Array, labels: Any, targets: Any
     ) -> tuple[Array, Array]:
         """Σ weights · loss(logits, labels, targets), and the likeliest class at each position."""
+
+        def summed(logits: Any, weights: Array, labels: Any, targets: Any) -> tuple[Array, Array]:
+            return jnp.sum(weights * loss(jnp.float32(logits), labels, targets)), logits.argmax(axis=-1)
+
+        rows, length = (math.prod(weights.shape) // weights.shape[1], weights.shape[1]) if weights.ndim > 1 else (1, 1)
+        chunk_length = self.chunk_size or chunks.chunk_length(rows, self.num_classes)
+        is_ours = type(self).get_logits.__module__ == __name__  # A user's may draw at random, or mix positions.
+        if chunk_length >= length or not is_ours:
+            return summed(logits, weights, labels, targets)
         layer, variables = self.unbind()
-        params = variables["params"]
 
         def summand(params: Any, chunk: Any, labels: Array | None) -> tuple[Array, Array]:
             inputs, weights, targets = chunk
             with context.enter():  # The notes were made with the full logits.
-                logits = jnp.float32(layer.apply({**variables, "params": params}, inputs, method="get_logits"))
-            return jnp.sum(weights * loss(logits, labels, targets)), logits.argmax(axis=-1)
+                logits = layer.apply({**variables, "params": params}, inputs, method="get_logits")
+            return summed(logits, weights, labels, targets)
 
-        if inputs.ndim < 3:
-            return summand(params, (inputs, weights, targets), labels)
-        rows = math.prod(weights.shape) // weights.shape[1]
-        length = self.chunk_size or chunks.chunk_length(rows, self.num_classes)
-        return chunks.sum_in_chunks(summand, params, (inputs, weights, targets), labels, length)
+        return chunks.sum_in_chunks(summand, variables["params"], (inputs, weights, targets), labels, chunk_length)
 
 
 class FullSoftmax(BaseSoftmax):

@@ -64,6 +64,8 @@ class StackedTransformer(BaseLayer):
             raise ConfigError(f"{self.label}: {len(templates)} layer templates do not divide {self.num_layers} layers.")
         if any(index not in range(self.num_layers) for index in self.moe_layers or ()):
             raise ConfigError(f"moe_layers={self.moe_layers} counts within one stack of {self.num_layers} layers.")
+        if self.num_experts and not self.moe_layers:
+            context.current().survey.notes.add(f"num_experts={self.num_experts} has no effect without moe_layers.")
         run = self.num_layers // len(templates)
         self.create_children("x_layers", [self._layer(templates[i // run], i) for i in range(self.num_layers)])
         self.create_child("input_dropout", Config(Dropout), keep_prob=1 - self.input_dropout_prob)
@@ -198,6 +200,10 @@ def layer_templates(stack: Any) -> Sequence[Config[Any]]:
     return templates if isinstance(templates, list | tuple) else [templates]
 
 
-def count_stages(model: Config[Any]) -> int:
-    """How many stages the pipeline within a model's config has; 1 without a pipeline."""
-    return max(getattr(config, "num_pipeline_stages", None) or 1 for _, config in walk(model))
+def stages_and_microbatch(model: Config[Any], rows: int) -> tuple[int, int]:
+    """The stages of the pipeline within a model's config, and the rows that a stage sees at once."""
+    for _, config in walk(model):
+        if getattr(config, "num_pipeline_stages", None):
+            size = config.pipeline_microbatch_size or rows // (config.num_pipeline_microbatches or 1)
+            return config.num_pipeline_stages, max(size, 1)
+    return 1, rows

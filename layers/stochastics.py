@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from rebec.layers import context
 from rebec.layers.base import BaseLayer
@@ -12,13 +12,11 @@ from rebec.layers.errors import ConfigError
 from rebec.layers.hints import Fraction, Natural
 
 
-def draw_by_row(key: PRNGKeyArray, shape: Sequence[int], draw: Callable[..., Array]) -> Array:
+def draw_by_row(layer: BaseLayer, shape: Sequence[int], draw: Callable[..., Array]) -> Array:
     """An array of `shape` whose rows come from `draw(row_key, shape=shape[1:])`."""
     rows = context.current().rows
-    if rows is None:
-        rows = jnp.arange(shape[0])
-    elif len(rows) != shape[0]:  # The first dimension is not the batch; at least keep microbatches apart.
-        key, rows = jax.random.fold_in(key, rows[0]), jnp.arange(shape[0])
+    is_batch = rows is not None and len(rows) == shape[0]  # Within an expert, the first dimension is something else.
+    key, rows = layer.next_prng_key(by_row=is_batch), rows if is_batch else jnp.arange(shape[0])
     return jax.vmap(lambda row: draw(jax.random.fold_in(key, row), shape=tuple(shape[1:])))(rows)
 
 
@@ -36,7 +34,7 @@ class Dropout(BaseLayer):
         shape = list(self.noise_shape or inputs.shape)
         for dim in self.noise_shape_broadcast_dims or ():
             shape[dim] = 1
-        keep = draw_by_row(self.next_prng_key(), shape, jax.random.uniform) < self.keep_prob
+        keep = draw_by_row(self, shape, jax.random.uniform) < self.keep_prob
         return jnp.where(keep, inputs / self.keep_prob, 0)
 
 
@@ -51,10 +49,8 @@ class MaskedLmDataAugmenter(BaseLayer):
 
     def __call__(self, ids: Int[Array, "B T"], paddings: Float[Array, "B T"]) -> tuple[Array, Array]:
         """Returns the changed ids, and 1.0 at each selected position."""
-        lot = jnp.where(paddings == 0, draw_by_row(self.next_prng_key(), ids.shape, jax.random.uniform), 1)
-        random_ids = draw_by_row(
-            self.next_prng_key(), ids.shape, lambda key, shape: jax.random.randint(key, shape, 0, self.vocab_size)
-        )
+        lot = jnp.where(paddings == 0, draw_by_row(self, ids.shape, jax.random.uniform), 1)
+        random_ids = draw_by_row(self, ids.shape, lambda key, shape: jax.random.randint(key, shape, 0, self.vocab_size))
         changed_prob = self.mask_prob + self.random_prob
         changed = jnp.select([lot < self.mask_prob, lot < changed_prob], [self.mask_token_id, random_ids], ids)
         return changed, (lot < changed_prob + self.same_prob).astype(jnp.float32)

@@ -24,10 +24,14 @@ class Score(NamedTuple):
 def one_pass(source: BaseInput) -> Iterator[NestedMap]:
     """The batches of one evaluation."""
     limit = source.eval_loop_num_batches
-    is_exhaustive = limit is None or limit < 0
-    yield from map(as_arrays, itertools.islice(source, None if is_exhaustive else limit))
-    if source.reset_for_eval or is_exhaustive:
+    is_exhaustive, served = limit is None or limit < 0, 0
+    for batch in itertools.islice(source, None if is_exhaustive else limit):
+        served += 1
+        yield as_arrays(batch)
+    if source.reset_for_eval or served != limit:
         source.reset()
+    if not served:  # The last evaluation ended exactly with the input.
+        yield from map(as_arrays, itertools.islice(source, None if is_exhaustive else limit))
 
 
 def score(program: Program, weights: Arrays, batches: Iterable[NestedMap]) -> Score:

@@ -39,7 +39,7 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
         stack = survey.stack_axes(path)
         hparams = survey.weights.get(path) or _of_plain_linen(leaf, len(stack))
         shape, mapping = (
-            nn.unbox(leaf).shape,
+            _unboxed(leaf).shape,
             [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)],
         )
         spec = sharding.to_spec(mapping, shape, mesh.axis_names, f"The stacked weight {name}")
@@ -52,9 +52,14 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
     return Inventory(weights, _flops_per_token(weights, survey), sorted(survey.attention_kernels), notes)
 
 
+def _unboxed(leaf: Any) -> Any:
+    """Not `nn.unbox`, which under a mesh would try to split the abstract value."""
+    return leaf.value if isinstance(leaf, nn.Partitioned) else leaf
+
+
 def _of_plain_linen(leaf: Any, stack_rank: int) -> WeightHParams:
     """With no `init`: such a weight gets its first value from its module's own initializer."""
-    value = nn.unbox(leaf)
+    value = _unboxed(leaf)
     mapping = leaf.names[stack_rank:] if isinstance(leaf, nn.Partitioned) else None
     return WeightHParams(value.shape[stack_rank:], dtype=value.dtype, tensor_split_dims_mapping=mapping)
 

@@ -14,7 +14,7 @@ from rebec.layers import sharding
 from rebec.layers.config import Config, instantiate, walk
 from rebec.layers.errors import ConfigError
 from rebec.layers.nested_map import NestedMap
-from rebec.layers.stacks import count_stages
+from rebec.layers.stacks import stages_and_microbatch
 from rebec.trainer import mesh as meshes
 from rebec.trainer import settings
 from rebec.trainer.data.base import BaseInput
@@ -49,8 +49,8 @@ class Job:
         return dataclasses.replace(self, task_config=task, mesh_shape=shape)
 
     def fitting_mesh(self, devices: int, rows: int) -> list[int]:
-        stages = count_stages(self.task_config.model)
-        return meshes.choose_shape(self.axis_names, self._batch_axes, devices, rows, stages)
+        stages, microbatch = stages_and_microbatch(self.task_config.model, rows)
+        return meshes.choose_shape(self.axis_names, self._batch_axes, devices, rows, stages, microbatch)
 
     @property
     def _batch_axes(self) -> tuple[str, ...]:

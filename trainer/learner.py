@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from rebec.layers.config import Configurable
 from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount
+from rebec.layers.hints import Amount, Lacking
 from rebec.layers.weights import Weight
 from rebec.trainer.optimizers import BaseOptimizer
 
@@ -29,6 +29,7 @@ class Learner(Configurable):
     bprop_variable_exclusion: str | Sequence[str] = ()
     bprop_variable_inclusion: str | Sequence[str] = ()
     grad_norm_individual_vars: bool = False
+    var_norm_individual_vars: Annotated[Any, Lacking("measure exported weights")] = False
     # In Pax these only shape its saved optimizer state and its summaries.
     repeat_prefix_sep: str = "#"
     force_repeat_prefix_structure: bool = False

@@ -110,7 +110,7 @@ class Loop:
             if logs or evaluates or saves:
                 row = self._row(self._finish_step(is_last)) | (self._evaluate() if evaluates else {})
                 self.metrics.write(row)
-                is_last = is_last or stop.signal is not None or (evaluates and self._stops_early(row))
+                is_last = (evaluates and self._stops_early(row, is_finished)) or is_last or stop.signal is not None
                 self._save(now=saves or is_last)
                 self._window = Window()
 
@@ -177,7 +177,7 @@ class Loop:
             scores["train"] = evaluation.score(program, weights, [self.feed.batch])
         return row | evaluation.as_row(scores)
 
-    def _stops_early(self, row: Mapping[str, Any]) -> bool:
+    def _stops_early(self, row: Mapping[str, Any], is_finished: bool) -> bool:
         should_stop = self.program.task.early_stopping_fn
         if should_stop is None:
             return False
@@ -188,7 +188,7 @@ class Loop:
             if key.startswith(f"eval/{name}/")
         }
         mode, step = RunningMode.TRAIN | RunningMode.EVAL, self.progress.step
-        stops = bool(should_stop({**row, **as_in_pax}, mode, step, False, str(self.run_directory.checkpoints)))
+        stops = bool(should_stop({**row, **as_in_pax}, mode, step, is_finished, str(self.run_directory.checkpoints)))
         if stops:
             _log.info("The task's early_stopping_fn ends the run at step %d.", step)
         return stops

@@ -33,14 +33,16 @@ def batch_spec(shape: Sequence[int], inputs_split_mapping: Mapping[str, Any] | N
     return sharding.to_spec(mapping, shape, axis_names, "A batch entry") if shape else PartitionSpec()
 
 
-def choose_shape(axis_names: Sequence[str], rows_on: Sequence[str], devices: int, rows: int, stages: int) -> list[int]:
+def choose_shape(
+    axis_names: Sequence[str], rows_on: Sequence[str], devices: int, rows: int, stages: int, microbatch: int
+) -> list[int]:
     """A mesh for these devices: stages first, then as many ways as the batch divides, and the rest on the last axis."""
     shape = dict.fromkeys(axis_names, 1)
     if "stage" in shape:
         shape["stage"] = math.gcd(devices, stages, rows)
     spare = devices // math.prod(shape.values())
     if rows_on:
-        shape[rows_on[-1]] *= math.gcd(spare, rows // shape.get("stage", 1))
+        shape[rows_on[-1]] *= math.gcd(spare, rows // shape.get("stage", 1), microbatch)
     if axis_names[-1] not in rows_on:
         shape[axis_names[-1]] = devices // math.prod(shape.values())
     return list(shape.values())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 import optax
@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from rebec.layers.config import Config, Configurable
 from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Fraction
+from rebec.layers.hints import Amount, Fraction, Lacking
 from rebec.layers.weights import Weight, WeightHParamsCollection
 from rebec.trainer import adafactor
 from rebec.trainer.schedules import BaseSchedule
@@ -27,6 +27,7 @@ class BaseOptimizer(Configurable):
     l2_regularizer_weight: Amount | None = None
     skip_lp_1d_vectors: bool = False
     decoupled_weight_decay: Amount | None = None
+    ema_decay: Annotated[Any, Lacking("average exported weights")] = 0.0
 
     def __post_init__(self) -> None:
         if self.lr_schedule is None:
@@ -131,6 +132,7 @@ class ShardedAdafactor(BaseOptimizer):
     layerwise_adaptation: bool = False
     exclude_from_layerwise_adaptation: Sequence[str] | None = None
     respect_skip_lp_regularization: bool = False
+    per_var_learning_summary: Annotated[Any, Lacking("use grad_norm_individual_vars")] = False
     maybe_inf_to_nan: bool = True  # Nothing depends on it: the learner treats the two alike.
 
     @classmethod

@@ -160,8 +160,8 @@ class Program:
         def init() -> Arrays:
             batch = jax.tree.map(jnp.zeros_like, self.abstract_batch)
             with self._tracing():
-                weights = _by_path(self._linen_init(self.key("init", 0), batch))
-            return {path: weights[path] for path in paths}
+                variables = self._linen_init(self.key("init", 0), batch)
+            return {path: weight for path, weight in _by_path(variables).items() if path in paths}
 
         return jax.jit(init, out_shardings={path: self._on_mesh(self.weights[path].spec) for path in paths})()
 

@@ -106,15 +106,16 @@ class RunDirectory:
         """Moves later and unfinished checkpoints out of the run's way, with a copy of the metrics. Deletes nothing."""
         later = [checkpoint.folder for checkpoint in checkpoints.saved(self.checkpoints) if checkpoint.step > step]
         later += self.checkpoints.glob("*.orbax-checkpoint-tmp*")
-        if not later:
+        metrics = [path for path in self.path.glob("metrics.jsonl") if path.stat().st_size]
+        if not later and (step or not metrics):  # A start from nothing must not erase the figures of an unsaved one.
             return
         (self.path / "set_aside").mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f"after_step_{step}_", dir=self.path / "set_aside"))
-        for metrics in self.path.glob("metrics.jsonl"):
-            shutil.copy(metrics, folder)
+        for path in metrics:
+            shutil.copy(path, folder)
         for path in later:
             path.rename(folder / path.name)
-        _log.warning("Set aside in %s: %s", folder, ", ".join(path.name for path in later))
+        _log.warning("Set aside in %s: %s", folder, ", ".join(path.name for path in later or metrics))
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:

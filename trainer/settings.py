@@ -14,11 +14,12 @@ from rebec.layers.config import config_fields
 
 # A run may change these between starts without becoming another run: its layout, length and intervals.
 _INCIDENTAL = re.compile(
-    r"""(^|\.)(ici_mesh_shape|dcn_mesh_shape|mesh_axis_names|contiguous_submeshes|matmul_3d|lookup_style|chunk_size|kernel
-        |checkpoint_policy|remat|pipeline_broadcast_inputs|cache_dir|num_infeed_hosts|infeed_host_index)$
+    r"""^model\b.*\.(ici_mesh_shape|dcn_mesh_shape|mesh_axis_names|contiguous_submeshes|matmul_3d|lookup_style|remat
+        |checkpoint_policy|num_pipeline_microbatches|pipeline_microbatch_size|pipeline_broadcast_inputs|stream_io
+        |softmax_tpl\.chunk_size|\w+_atten_tpl\.kernel)$
     |_split_dims_mapping|^train\.inputs_split_mapping
-    |^train\.(num_train_steps|init_from|init_skip|deterministic|eval_skip_train|save_\w+|profiler_\w+|\w+_interval_steps)$
-    |^(summary_verbosity|early_stopping_fn|eval_inputs)\b|^train_input\.paths$""",
+    |^train\.(num_train_steps|init_from|init_skip|deterministic|eval_skip_train|(save|profiler)_\w+|\w+_interval_steps)$
+    |^(summary_verbosity|early_stopping_fn|eval_inputs)\b|^train_input\.(paths|cache_dir|num_infeed_hosts)$""",
     re.VERBOSE,
 )
 
@@ -37,9 +38,10 @@ def flatten(value: Any, path: str = "") -> dict[str, Any]:
             table |= flatten(item, f"{path}.{name}" if path else name)
         return table
     if isinstance(value, list | tuple) and any(isinstance(item, fdl.Buildable) for item in value):
-        return {
-            key: leaf for index, item in enumerate(value) for key, leaf in flatten(item, f"{path}[{index}]").items()
-        }
+        table = {path: f"{len(value)} configs"}
+        for index, item in enumerate(value):
+            table |= flatten(item, f"{path}[{index}]")
+        return table
     return {path: _plain(value)}
 
 

@@ -3,11 +3,11 @@
 import datetime
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from rebec.layers.config import Configurable, instance_field
 from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Count, Natural, Seed, SplitDims
+from rebec.layers.hints import Amount, Count, Lacking, Natural, Seed, SplitDims
 from rebec.trainer.learner import Learner
 
 
@@ -42,6 +42,11 @@ class Train(Configurable):
     enable_input_checkpointing: bool = False
     variable_norm_summary: bool = True
 
+    init_from_checkpoint_rules: Annotated[Any, Lacking("use INIT_FROM and INIT_SKIP")] = None
+    summary_accumulate_interval_steps: Annotated[Any, Lacking("lower SUMMARY_INTERVAL_STEPS")] = None
+    decode_interval_steps: Annotated[Any, Lacking("export the weights to decode")] = None
+    eval_use_ema_states: Annotated[Any, Lacking("average exported weights")] = False
+
     def __post_init__(self) -> None:
         self.keep_period = None
         if self.save_keep_interval_duration:
@@ -58,6 +63,8 @@ class SingleTask(Configurable):
     model: Any = None  # A BaseModel, or any Linen module that is called like one.
     train: Train = instance_field(Train)
     summary_verbosity: int = 3
+    metrics: Annotated[Any, Lacking("return metrics from the model")] = None
+    loss_aggregator: Annotated[Any, Lacking("sum the losses in the model")] = None
     # Gets (metrics, running mode, step, is last step, checkpoint path) after each evaluation; True stops the run.
     early_stopping_fn: Callable[..., bool] | None = None
 

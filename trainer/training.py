@@ -54,7 +54,10 @@ def train(
     feed = Feed(source)
     program = job.program(feed.first)
     settings = job.settings() | _fingerprints(source, eval_inputs)
-    resumes = bool(checkpoints.saved(run.checkpoints)) or options.restore_step is not None
+    restore_step, start = options.restore_step, {**start, "restore_step": options.restore_step}
+    if run.has_run and all(run.starts[-1][key] == start[key] for key in ("restore_step", "overrides")):
+        restore_step = None  # The same command again, as after a preemption, must not roll back again.
+    resumes = bool(checkpoints.saved(run.checkpoints)) or restore_step is not None
     if resumes and run.has_run:
         run.check_same_run(settings, options.allow_config_change)
     given = {} if resumes else warm_start.first_weights(job.task.train, program.weights)
@@ -65,7 +68,7 @@ def train(
 
     with memory.explained(program), run.claimed():
         if resumes:
-            state, progress = _restore(program, run, options.restore_step)
+            state, progress = _restore(program, run, restore_step)
             feed.seek(progress.step, progress.input_position)
             if progress.step < last_step and feed.batch is not None:
                 _log.info("Resuming from step %s in %s. Compiling...", f"{progress.step:,}", run.path)

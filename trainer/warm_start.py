@@ -43,25 +43,22 @@ def restack(
     stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight], skip: Sequence[str] = ()
 ) -> dict[str, Any]:
     """The stored arrays as this model stacks its layers. Raises, with names, unless all match or are skipped."""
-    rank_at = {place(path): len(weight.hparams.shape) for path, weight in weights.items()}
-    slices: dict[str, np.ndarray] = {}
-    for path, array in stored.items():
-        is_stacked = place(path) != re.sub(r"x_layers_\d+", "x_layers", path) or bool(
-            path in weights and weights[path].stack
+    slices, known = _unrolled(stored, weights), {name for weight in weights.values() for name in weight.unrolled_paths}
+    skipped: set[str] = set()
+    for pattern in skip:
+        if not (matches := {name for name in {*known, *slices} if re.search(pattern, name)}):
+            raise ConfigError(f"INIT_SKIP's {pattern!r} is in no unrolled weight's path, such as {max(known)}.")
+        skipped |= matches
+    wanted = {path: weight for path, weight in weights.items() if not skipped.issuperset(weight.unrolled_paths)}
+    if partly := [path for path, weight in wanted.items() if skipped.intersection(weight.unrolled_paths)]:
+        raise ConfigError(
+            f"INIT_SKIP names only some of the layers that are stacked in {partly[0]}. Name all or none; or start an "
+            "unrolled model from these weights, and this one from that."
         )
-        stack_shape = array.shape[: array.ndim - rank_at.get(place(path), array.ndim)] if is_stacked else ()
-        names = unrolled_paths(path, math.prod(stack_shape), list(stored))
-        slices |= dict(zip(names, array.reshape(-1, *array.shape[len(stack_shape) :]), strict=True))
-
-    def is_skipped(*names: str) -> bool:
-        return any(re.search(pattern, name) for pattern in skip for name in names)
-
-    wanted = {path: weight for path, weight in weights.items() if not is_skipped(path, *weight.unrolled_paths)}
     shapes = {name: tuple(weight.hparams.shape) for weight in wanted.values() for name in weight.unrolled_paths}
-    known = {name for weight in weights.values() for name in weight.unrolled_paths}
     problems = {
         "missing": [name for name in shapes if name not in slices],
-        "not in the model": [name for name in slices if name not in known and not is_skipped(name)],
+        "not in the model": [name for name in slices if name not in known and name not in skipped],
         "of another shape": [
             f"{name} ({list(slices[name].shape)} there, {list(shape)} here)"
             for name, shape in shapes.items()
@@ -80,6 +77,18 @@ def restack(
         return np.asarray(np.stack(parts).reshape(weight.shape) if weight.stack else parts[0], weight.hparams.dtype)
 
     return {path: stacked(weight) for path, weight in wanted.items()}
+
+
+def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
+    """Each layer's slice of the stored arrays. The model tells how many dimensions a slice has."""
+    rank_at = {place(path): len(weight.hparams.shape) for path, weight in weights.items()}
+    slices: dict[str, np.ndarray] = {}
+    for path, array in stored.items():
+        is_stacked = "repeat/sub/" in path or "pipeline/body/" in path or (path in weights and weights[path].stack)
+        stack_shape = array.shape[: array.ndim - rank_at.get(place(path), array.ndim)] if is_stacked else ()
+        names = unrolled_paths(path, math.prod(stack_shape), list(stored))
+        slices |= dict(zip(names, array.reshape(-1, *array.shape[len(stack_shape) :]), strict=True))
+    return slices
 
 
 def first_weights(train: Train, weights: Mapping[str, Weight]) -> dict[str, Any]:

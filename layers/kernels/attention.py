@@ -21,7 +21,8 @@ from rebec.layers.masks import MASKED, AttentionMask
 Kernel = Literal["auto", "plain", "tokamax", "pallas"]
 
 _FUSED = {"tokamax": "rebec.layers.kernels.tokamax_attention", "pallas": "rebec.layers.kernels.flash"}
-_DEFAULT_FUSED = "tokamax"  # Ours skips more work, but has not yet run on a GPU.
+# Only what has run on a GPU is chosen unasked: Tokamax's kernel, on Hopper. Ours skips more work, but has not.
+_DEFAULT_FUSED, _PROVEN_CAPABILITY = "tokamax", "9.0"
 
 
 class Operands(NamedTuple):
@@ -89,8 +90,10 @@ def _choose(kernel: Kernel, operands: Operands, extra_logit: float | None) -> Mo
     }
     if name == "plain":
         obstacle = "none was asked for"
-    elif not capability:
+    elif not capability[:1].isdigit():
         obstacle = "it needs an NVIDIA GPU"
+    elif kernel == "auto" and capability != _PROVEN_CAPABILITY:
+        obstacle = f"none is proven on compute capability {capability}. To try one, set ATTENTION_KERNEL='{name}'"
     elif used := [option for option, value in options.items() if value is not None]:
         obstacle = f"it cannot honour {' or '.join(used)}"
     else:

@@ -26,8 +26,6 @@ def sum_in_chunks(summand: Summand, weights: Any, inputs: Any, constants: Any, m
     """Equals `summand(weights, inputs, constants)`, provided that positions that hold only zeros add nothing."""
     length = jax.tree.leaves(inputs)[0].shape[1]
     count = math.ceil(length / max_length)
-    if count == 1:
-        return summand(weights, inputs, constants)
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])

@@ -11,8 +11,8 @@ _BLOCK = 128
 
 def unsupported(dtype: DTypeLike, head_dims: int, compute_capability: str) -> str | None:
     """Why the kernel cannot serve this case, or None if it can."""
-    if compute_capability != "9.0":
-        return f"it needs a Hopper GPU (compute capability 9.0), not {compute_capability}"
+    if float(compute_capability or 0) < 8:
+        return f"it needs compute capability 8.0 or more, not {compute_capability}"
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"it needs bfloat16, not {jnp.dtype(dtype).name}"
     if head_dims not in (64, 128):

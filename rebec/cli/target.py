@@ -56,7 +56,7 @@ def open_target(invocation: Invocation, reads_weights: bool = False) -> Iterator
             and (run := RunDirectory(folder)).has_run
             and run.starts[-1]["name"] == name
         ):
-            stored = origin.stored_overrides(run)
+            stored = origin.stored_overrides(run, with_paths=not flags.exp)
             overrides = overrides.over(Overrides(stored.settings) if reads_weights else stored)
         yield Target(resolve(experiment, overrides, flags.cache_dir, refit=reads_weights), overrides, folder)
 

@@ -12,7 +12,7 @@ def python_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", filter(python_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
 def test_the_python_of_a_page_runs_and_its_experiments_build(page):
     Path("page.py").write_text(python_of(page) + "\nfrom rebec.experiments import TinyLm")
     name = [*re.findall(r"class (\w+Lm)\(", python_of(page)), "TinyLm"][0]

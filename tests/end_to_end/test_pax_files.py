@@ -2,6 +2,7 @@
 
 import importlib
 import shutil
+import sys
 from pathlib import Path
 
 import chex
@@ -10,6 +11,7 @@ import pytest
 
 import rebec
 from rebec.experiments import sources
+from rebec.trainer import evaluation
 from support import REFERENCE, Case, command, experiment, flat, nested, rows
 
 FILES = Path(__file__).parent / "pax_files"
@@ -70,6 +72,15 @@ def test_an_own_model_and_input_resume_to_the_same_bits(kind):
     assert [row["first_x"] for row in rows("stopped")] == [1, 2, 3, 4, 5, 6, 7, 8]  # The first batch too.
     assert straight.state.weights["body/mean"][0] > 0.1 and straight.metrics["summaries/body/size"] > 0
     assert straight.metrics["eval/test/first_x"] == 1.5
+    task, params = rebec.load("straight")
+    with rebec.layers.evaluating():
+        at_the_mean = task.model.apply({"params": params}, {"x": params["body"]["mean"][None]})[0]["total_loss"][0]
+    assert float(at_the_mean) == pytest.approx(float(params["body"]["mean"].sum()) ** 2)
+
+
+def test_a_finite_evaluation_input_starts_again_at_its_end():
+    source = sys.modules[find("subclasses.py:OwnModel").__module__].Counter(batch_size=1, length=2)
+    assert [[batch.x[0, 0] for batch in evaluation.one_pass(source)] for _ in range(4)] == [[1], [2], [1], [2]]
 
 
 def test_a_non_finite_step_is_skipped_and_named_and_many_end_the_run():

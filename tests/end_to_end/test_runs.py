@@ -157,6 +157,21 @@ def test_rolling_back_sets_later_steps_aside(run):
     assert steps_saved(run) == [2, 3] and [row["step"] for row in rows(run)] == [1, 2, 3]
     (aside,) = (run / "set_aside").iterdir()
     assert len(rows(aside)) == 6 and len(list(aside.glob("checkpoint_*"))) == 2
+    assert "already finished, at step 3" in command(f"--job_log_dir={run}", *flags).err  # It rolls back only once.
+
+
+def test_a_fresh_start_keeps_the_metrics_of_one_that_saved_nothing(run):
+    shutil.rmtree(run / "checkpoints")
+    assert command(f"--job_log_dir={run}", "--fdl.NUM_TRAIN_STEPS=1").status == 0
+    assert [len(rows(folder)) for folder in (run, *run.glob("set_aside/*"))] == [1, 6]
+
+
+@pytest.mark.parametrize(
+    ("skip", "message"), [("x_layers_1/", "only some of the layers"), ("sofmax", "in no unrolled")]
+)
+def test_init_skip_never_skips_more_or_less_than_it_says(finished, text_file, skip, message):
+    with pytest.raises(ConfigError, match=message):
+        rebec.train(small(text_file, INIT_FROM=finished[0], INIT_SKIP=skip, NUM_LAYERS=2, USE_REPEATED_LAYER=True))
 
 
 def largest_file(folder):

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rebec
@@ -28,6 +29,7 @@ class Lm(experiments.TinyLm):
 """
 
 
+@pytest.mark.slow
 def test_a_package_and_its_relative_data_are_rebuilt_from_the_run_alone(text_file):
     Path("my work/lab").mkdir(parents=True)
     os.chdir("my work")
@@ -68,6 +70,22 @@ def test_a_notebooks_class_with_methods_still_trains_and_names_what_was_not_kept
     outcome = process("eval", "--job_log_dir=run")
     assert outcome.status == 2 and "could not keep the methods of InNotebook" in outcome.err
     assert command("export", "--job_log_dir=run", "--to=out").status == 0
+
+
+def test_a_run_keeps_a_notebooks_knobs_but_does_not_pin_an_edited_files_data(text_file):
+    rebec.train(small(text_file, MAX_SEQ_LEN=np.int64(16), HELPER=3), "run")
+    assert command("show", "--job_log_dir=run", "--json").json["knobs"]["MAX_SEQ_LEN"] == 16
+
+    Path("a.txt").write_text("aaaa")
+    Path("longer.txt").write_text("bbbbbbbb")
+    source = f"from rebec.experiments import TinyLm\nclass Lm(TinyLm):\n{KNOBS}    TRAIN_DATA = '{text_file}'\n"
+    Path("lm.py").write_text(f"{source}    EVAL_DATA = 'a.txt'")
+    assert command("--exp=lm.py:Lm").status == 0
+    Path("lm.py").write_text(f"{source}    EVAL_DATA = 'longer.txt'")
+    assert [command("eval", flag, "--json").json["tokens"] for flag in ("--exp=lm.py:Lm", "--job_log_dir=runs/Lm")] == [
+        9,
+        5,
+    ]
 
 
 def test_check_passes_a_sound_model_and_lists_its_collectives(text_file):

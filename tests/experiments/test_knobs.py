@@ -57,6 +57,35 @@ def test_an_added_knob_is_left_to_users_code_that_reads_it():
     assert settings_of(Doubles(), SEED="2")["train.random_seed"] == 2
 
 
+def test_an_edit_in_task_wins_over_its_own_and_earlier_knobs_but_not_later_ones():
+    class Edits(type(experiment(EVAL_INTERVAL_STEPS=10))):
+        def task(self):
+            task = super().task()
+            task.train.eval_interval_steps = 0
+            experiments.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY)
+            return task
+
+    assert settings_of(Edits())["train.eval_interval_steps"] == 0
+    assert settings_of(experiment(Edits, EVAL_INTERVAL_STEPS=5))["train.eval_interval_steps"] == 5
+    with captured_log() as log:
+        assert settings_of(Edits(), DECAY_END="900")["train.learner.optimizer.lr_schedule.warmup_steps"] == 50
+    assert log.getvalue() == "DECAY_END=900 does not reach the optimizer, whose decay_end is 300000.\n"
+
+
+def test_a_plain_mix_in_that_is_listed_second_wins():
+    class Data:
+        BATCH_SIZE = 4
+
+    class Mixed(experiments.TransformerLmSpmdAdafactor, Data):
+        pass
+
+    assert settings_of(Mixed())["train_input.batch_size"] == 4
+
+
+def test_the_chosen_mesh_suits_the_microbatches():
+    assert list(resolve(experiment(experiments.TinyPipelineLm, NUM_MICROBATCHES=8)).job.mesh_shape) == [2, 1, 2, 2]
+
+
 def test_the_batch_follows_the_devices_only_if_asked_to():
     def rows(mesh, **knobs):
         return settings_of(experiment(**knobs), mesh)["train_input.batch_size"]
@@ -96,10 +125,10 @@ def test_the_pipeline_class_sets_its_parents_knobs_again_as_in_pax():
 
 @pytest.mark.parametrize("name", [cls.__name__ for cls in registry.get_all().values()])
 @pytest.mark.parametrize("devices", [1, 6])
-def test_every_shipped_experiment_adapts_to_the_devices(name, devices):
+def test_every_shipped_experiment_adapts_to_the_devices(monkeypatch, name, devices):
+    monkeypatch.setattr("jax.device_count", lambda: devices)
     with captured_log() as log:
         job = resolve(getattr(experiments, name)()).job
-    job = job.on_mesh(job.fitting_mesh(devices, job.train_input.batch_size))
     assert job.abstract_mesh.size == devices and job.uneven_batch(job.sample_batch()) is None and not log.getvalue()
 
 

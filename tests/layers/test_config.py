@@ -77,6 +77,14 @@ def test_copies_are_deep_and_a_new_class_keeps_the_fields():
     assert (source.num_heads, source.rel_pos_emb_dim) == (4, 0)
 
 
+def test_a_new_class_brings_its_own_split_entries():
+    config = Config(layers.PositionalEmbedding)
+    config.weight_split_dims_mapping.wt = ["data", None]
+    config.cls = layers.TrainablePositionalEmbedding
+    assert config.activation_split_dims_mapping.emb_out_split_dims_mapping is None
+    assert config.weight_split_dims_mapping.wt == ["data", None]
+
+
 def test_theta_is_cast_unless_a_weight_is_marked():
     class Scales(rebec.BaseLayer):
         def setup(self):

@@ -52,6 +52,15 @@ def test_smoothing_and_z_loss(chunk_size):
     )
 
 
+def test_a_softmax_that_draws_scores_the_logits_that_it_returns():
+    class Noisy(layers.FullSoftmax):
+        def get_logits(self, inputs):
+            return super().get_logits(inputs) + jax.random.normal(self.next_prng_key(), (2, 5, 7))
+
+    output, _ = Noisy(input_dims=8, num_classes=7, chunk_size=2).init_with_output(jax.random.key(0), X, WEIGHTS, LABELS)
+    np.testing.assert_allclose(output.total_xent, np.sum(output.per_example_xent * WEIGHTS[..., 0]), rtol=1e-6)
+
+
 def test_gshard_softmax():
     softmax = layers.GShardSharedEmbeddingSoftmax(
         input_dims=8, num_classes=7, label_smoothing_prob=0.1, logits_abs_max=0.5

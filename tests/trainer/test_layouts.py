@@ -1,6 +1,7 @@
 """The layout never changes the run."""
 
 import functools
+import re
 import subprocess
 import sys
 
@@ -72,13 +73,14 @@ def test_every_mesh_gives_the_same_run(text_file, kind, shape, sharding, ffn_sha
     assert ("reduce-scatter" in collectives.count(step)) == (sharding == "3d")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "shape", "knobs"),
     [
         ("lm", (1, 1, 1), {"USE_REPEATED_LAYER": True}),
         ("pipeline", (2, 1, 2, 1), {"NUM_MICROBATCHES": 4, "STREAM_IO": True, "USE_REPEATED_LAYER": True}),
         ("pipeline", (1, 1, 1, 1), {"CIRCULAR_REPEAT": 2}),
-        pytest.param("pipeline", (2, 1, 2, 2), {"SHARDING": "3d", "CIRCULAR_REPEAT": 2}, marks=pytest.mark.slow),
+        ("pipeline", (2, 1, 2, 2), {"SHARDING": "3d", "CIRCULAR_REPEAT": 2}),
     ],
 )
 def test_every_form_of_the_stack_gives_the_same_run(text_file, kind, shape, knobs):
@@ -93,6 +95,17 @@ def test_a_size_that_the_mesh_does_not_divide_still_trains(text_file):
     (note,) = run[0].inventory.notes
     assert "259 does not split 4 ways" in note and "logits_ffn/linear/w" in note and "divides is 260" in note
     assert run[4]["lm/softmax/logits_ffn/linear/w"].addressable_shards[0].data.shape == (8, 259)
+
+
+def test_in_1d_each_block_costs_one_all_reduce_each_way():
+    def activations_reduced(layers):
+        job = job_of("lm", (1, 1, 4), SHARDING="1d", NUM_LAYERS=layers, DROPOUT_PROB=0, MAX_SEQ_LEN=5)
+        program = job.program(job.sample_batch())
+        text = jax.jit(program.gradients).lower(program.abstract_state, program.abstract_batch).compile().as_text()
+        results = re.findall(r"= (.*?) all-reduce\(", text)
+        return sum(len(re.findall(r"f32\[(?:8,5|40),16\]", result)) for result in results)
+
+    assert activations_reduced(2) - activations_reduced(1) == 4
 
 
 def test_dropout_is_really_on(text_file):

@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 from rebec.layers.config import Configurable
-from rebec.layers.hints import Count, Natural, Seed
+from rebec.layers.hints import Count, Lacking, Natural, Seed
 from rebec.layers.nested_map import NestedMap
 
 
@@ -23,6 +23,7 @@ class BaseInput(Configurable):
     infeed_host_index: Natural = 0
     reset_for_eval: bool = False  # Starts again after each evaluation.
     eval_loop_num_batches: int | None = 1  # Batches in one evaluation; None or -1: all.
+    batch_padding_size: Annotated[Any, Lacking("pad in get_next")] = 0
 
     def get_next(self) -> NestedMap:
         """The next batch of arrays. Raises StopIteration at the end."""

@@ -33,7 +33,7 @@ def operands(length=200, kv_heads=4, causal=True, dtype=jnp.bfloat16):
     ("device", "changes", "reason"),
     [
         (hardware.Hardware("cpu", ""), {}, "it needs an NVIDIA GPU"),
-        (hardware.Hardware("gpu", "8.0"), {}, "it needs a Hopper GPU (compute capability 9.0), not 8.0"),
+        (hardware.Hardware("gpu", "8.0"), {}, "compute capability"),
         (HOPPER, {"bias": np.zeros((1, 4, 200, 200))}, "it cannot honour a bias"),
         (HOPPER, {"dropout": np.ones((2, 4, 200, 200))}, "it cannot honour attention dropout"),
         (HOPPER, {"mask": operands().mask.without_keys(np.zeros((2, 200)))}, "it cannot honour a mask beyond"),
