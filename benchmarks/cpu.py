@@ -24,7 +24,7 @@ def train(text_file, scratch):
     """Seconds from starting the process to the first step's end, and seconds per step."""
     knobs = {"NUM_LAYERS": LAYERS, "MODEL_DIMS": DIMS, "HIDDEN_DIMS": HIDDEN, "DIMS_PER_HEAD": HEAD_DIMS}
     knobs |= {"VOCAB_SIZE": VOCAB, "BATCH_SIZE": BATCH, "MAX_SEQ_LEN": LENGTH, "FPROP_DTYPE": "float32"}
-    knobs |= {"NUM_TRAIN_STEPS": 25, "SUMMARY_INTERVAL_STEPS": 5, "EVAL_INTERVAL_STEPS": 0, "TRAIN_DATA": text_file}
+    knobs |= {"NUM_TRAIN_STEPS": 35, "SUMMARY_INTERVAL_STEPS": 5, "EVAL_INTERVAL_STEPS": 0, "TRAIN_DATA": text_file}
     command = [sys.executable, "-m", "rebec", "--exp=TransformerLmSpmdAdafactor", f"--job_log_dir={scratch}/run"]
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": f"{scratch}/compiled"}
     flags = [f"--cache_dir={scratch}", *(f"--fdl.{name}={value}" for name, value in knobs.items())]

@@ -9,6 +9,7 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from rebec.layers import sharding
 from rebec.layers.base import BaseLayer
 from rebec.layers.hints import Count, Natural
 from rebec.layers.initializers import WeightInit
@@ -39,7 +40,7 @@ class BaseProjection(BaseLayer):
 
     @nn.nowrap
     def to_heads(self, x: Float[Array, "... D"], w: Array) -> Float[Array, "... N H"]:
-        w = w.reshape(self.input_dim, self.num_heads, self.dim_per_head)
+        w = w.reshape(self.input_dim, self.num_heads, -1)
         return self.project(x, w, self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out)
 
 
@@ -73,8 +74,18 @@ class CombinedQKVProjectionLayer(BaseProjection):
             self.create("b", ("qkv", "heads", "head"), WeightInit.Constant(0.0))
 
     def __call__(self, inputs: Float[Array, "... D"]) -> tuple[Array, ...]:
-        # Three products, because one would leave three strided slices to copy out.
-        outputs = [checkpoint_name(self.to_heads(inputs, w), "combined_qkv_proj") for w in jnp.unstack(self.theta.w)]
+        w = self.theta.w.reshape(3, self.input_dim, self.num_heads, self.dim_per_head)
+        wt, mesh = self.weight_split_dims_mapping.wt, sharding.current_mesh()
+        if (
+            not mesh.empty
+            and sharding.num_shards(sharding.to_spec(wt, w.shape[1:], mesh.axis_names, self.label)[1], mesh) > 1
+        ):
+            outputs = jnp.split(
+                self.to_heads(inputs, jnp.concatenate(w, axis=-1)), 3, axis=-1
+            )  # One exchange, not three.
+        else:
+            outputs = [self.to_heads(inputs, part) for part in jnp.unstack(w)]  # No strided slices to copy out.
+        outputs = [checkpoint_name(x, "combined_qkv_proj") for x in outputs]
         if self.use_bias:
             outputs = [x + b.reshape(x.shape[-2:]) for x, b in zip(outputs, self.theta.b, strict=True)]
         return tuple(map(checkpoint_name, outputs, ("query_proj", "key_proj", "value_proj")))

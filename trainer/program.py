@@ -22,6 +22,7 @@ from rebec.trainer import mesh as meshes
 from rebec.trainer.learner import Arrays
 from rebec.trainer.task import SingleTask
 
+_GENERATOR = "threefry2x32"  # Its draws do not depend on how their array is split.
 _NO_MESH = AbstractMesh((), ())
 
 
@@ -111,7 +112,7 @@ class Program:
 
     def key(self, purpose: str, index: int | np.integer | Array) -> PRNGKeyArray:
         """Every draw starts here, so none depends on the mesh or on where a run was stopped."""
-        root = jax.random.key(np.uint32(self.task.train.random_seed), impl="threefry2x32")
+        root = jax.random.key(np.uint32(self.task.train.random_seed), impl=_GENERATOR)
         return fold_in(root, name_hash(purpose), index)
 
     def initial_weights(self, given: Arrays | None = None) -> Arrays:
@@ -121,12 +122,15 @@ class Program:
         missing = [weight for path, weight in self.weights.items() if path not in weights]
         if plain := [weight.path for weight in missing if weight.hparams.init is None]:
             weights |= self._plain_linen_weights(plain)
-        root = self.key("init", 0)
+        # The keys of all slices come from one call, because each use of the generator takes a while to compile.
+        names = [name for weight in missing for name in weight.unrolled_paths]
+        key_of = jax.vmap(lambda name: jax.random.key_data(self.key("init", name)))
+        keys = dict(zip(names, np.asarray(jax.jit(key_of)(np.array([*map(name_hash, names)], np.uint32))), strict=True))
         for weight in missing:
             if (init := weight.hparams.init) is not None:
-                names = np.array([name_hash(path) for path in weight.unrolled_paths]).reshape(weight.stack_shape)
                 draw = _drawer(init, weight.hparams.fans, weight.hparams.dtype, self._on_mesh(weight.spec))
-                weights[weight.path] = draw(root, names)
+                own_keys = [keys[name] for name in weight.unrolled_paths]
+                weights[weight.path] = draw(np.reshape(own_keys, (*weight.stack_shape, -1)))
         return weights
 
     def initial_state(self, given: Arrays | None = None) -> TrainState:
@@ -224,10 +228,11 @@ def _hide_mesh_from_dense_general(call: Any, args: Any, kwargs: Any, method: Any
 
 @functools.cache
 def _drawer(init: Any, fans: Any, dtype: Any, placement: NamedSharding) -> Any:
-    """Draws one slice for each name. Weights that are alike share one small compilation."""
+    """Draws one slice for each key. Weights that are alike share one small compilation."""
 
-    def draw(root: PRNGKeyArray, names: Array) -> Array:
-        slices = jax.vmap(lambda name: init.draw(fold_in(root, name), fans, dtype))(names.ravel())
-        return slices.reshape(*names.shape, *fans.shape)
+    def draw(key_data: Array) -> Array:
+        if key_data.ndim > 1:
+            return jax.vmap(draw)(key_data)
+        return init.draw(jax.random.wrap_key_data(key_data, impl=_GENERATOR), fans, dtype)
 
     return jax.jit(draw, out_shardings=placement)

@@ -38,5 +38,5 @@ def keep_freed_memory() -> None:
     This changes the whole process, and must come before JAX starts its threads.
     """
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        for option, value in {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**30}.items():
+        for option, value in {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}.items():
             ctypes.CDLL(None).mallopt(option, value)
