@@ -7,7 +7,7 @@ import enum
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -124,9 +124,15 @@ class Loop:
         self.state, figures = self.program.train_step(self.state, self._on_devices)
         self._in_flight.append((step, tokens, jax.copy_to_host_async(figures)))
         self.progress = Progress(step, self.progress.tokens + tokens, self.feed.position())
-        try:
+        with self._saving_on_failure():
             self._on_devices = self.program.put(self.feed.advance())
-        except Exception:  # A fault in the input must not cost the steps before it.
+
+    @contextlib.contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A fault in an input must not cost the steps before it."""
+        try:
+            yield
+        except Exception:
             self._save(now=True)
             raise
 
@@ -167,9 +173,9 @@ class Loop:
 
     def _evaluate(self) -> dict[str, float]:
         program, weights = self.program, self.state.weights
-        scores = {
-            name: evaluation.score(program, weights, evaluation.one_pass(x)) for name, x in self.eval_inputs.items()
-        }
+        with self._saving_on_failure():
+            passes = {name: evaluation.one_pass(source) for name, source in self.eval_inputs.items()}
+            scores = {name: evaluation.score(program, weights, batches) for name, batches in passes.items()}
         row = {"eval_loss": evaluation.pooled_loss(scores.values())} if scores else {}
         if scores:
             _log.info("step %s  eval_loss %.4f", f"{self.progress.step:,}", row["eval_loss"])

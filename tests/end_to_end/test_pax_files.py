@@ -107,6 +107,23 @@ def test_the_end_of_the_input_ends_the_run():
     assert "Its input has ended" in command("--job_log_dir=runs/OwnModel").err
 
 
+@pytest.mark.parametrize("in_training", [True, False])
+def test_a_fault_in_an_input_saves_the_steps_before_it(monkeypatch, in_training):
+    own = find("subclasses.py:OwnModel")
+    counter = sys.modules[own.__module__].Counter
+    get_next = counter.get_next
+
+    def failing(self):
+        if self._step == 3 if in_training else not self.is_training:
+            raise OSError("The disk is gone.")
+        return get_next(self)
+
+    monkeypatch.setattr(counter, "get_next", failing)
+    with pytest.raises(OSError, match="disk is gone"):
+        rebec.train(experiment(own, EVAL_INTERVAL_STEPS=3), "run")
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["checkpoint_00000003"]
+
+
 def test_early_stopping_sees_paxs_metric_names():
     class Stops(find("subclasses.py:OwnModel")):
         EVAL_INTERVAL_STEPS = 2

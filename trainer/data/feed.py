@@ -12,7 +12,8 @@ from rebec.trainer.data.base import BaseInput
 
 
 def as_arrays(batch: Any) -> NestedMap:
-    return jax.tree.map(np.asarray, NestedMap.FromNestedDict(batch))
+    """Copies, because an input may refill its arrays while the device still reads them."""
+    return jax.tree.map(np.array, NestedMap.FromNestedDict(batch))
 
 
 def count_tokens(batch: NestedMap) -> int:

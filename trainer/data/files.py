@@ -56,7 +56,7 @@ def read_pieces(file: Path) -> Iterator[str]:
         with open(file, encoding="utf-8-sig") as stream:
             while piece := stream.read(_PIECE_CHARS):
                 if "\0" in piece:
-                    raise UnicodeError
+                    raise ConfigError(f"{file} holds NUL bytes, so it is UTF-16 or binary. Save it as UTF-8 text.")
                 yield piece
     except UnicodeError:
         raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8, or leave it out with a glob.") from None

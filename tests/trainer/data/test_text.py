@@ -100,7 +100,7 @@ def test_folders_globs_and_lists(tmp_path):
         ("a.txt", "\ufeff \r\n", "is empty"),
         ("a.txt", "café".encode("latin-1"), "a.txt is not UTF-8"),
         ("a.txt", "text".encode("utf-16"), "a.txt is not UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "a.txt is not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "a.txt holds NUL bytes"),
         ("a.JSONL", '{"text": "a"}', "not plain text"),
     ],
 )
