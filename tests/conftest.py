@@ -1,4 +1,4 @@
-"""All tests run on eight virtual CPU devices, or on the GPU if there is one, and share one compilation cache."""
+"""Tests run on eight virtual CPU devices, and share one compilation cache."""
 
 import os
 import tempfile
@@ -9,6 +9,7 @@ _CACHE = Path(tempfile.gettempdir(), f"rebec-tests-{os.getuid()}")
 os.environ["XDG_CACHE_HOME"] = str(_CACHE)
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE / "compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Toy models spend their time compiling, so the compiler's slow passes are left out.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
