@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -114,9 +115,10 @@ def parse(arguments: Sequence[str]) -> Invocation:
     try:
         _, *words = values(["rebec", *others])
     except flags.UnrecognizedFlagError as error:
-        is_setting = error.flagname.isupper() or "." in error.flagname
-        advice = f" Did you mean --fdl.{error.flagname.split('.', error.flagname.startswith('f'))[-1]}?"
-        advice = advice if is_setting else _nearest(f"--{error.flagname}", [f"--{name}" for name in values])
+        if error.flagname.isupper() or "." in error.flagname:  # A setting, with its prefix left out or mistyped.
+            advice = " Did you mean --fdl." + re.sub(r"^f\w{1,3}\.", "", error.flagname) + "?"
+        else:
+            advice = _nearest(f"--{error.flagname}", [f"--{name}" for name in values])
         raise UsageError(f"There is no flag --{error.flagname}.{advice}") from None
     except flags.Error as error:
         raise UsageError(f"{str(error).removeprefix('flag ').rstrip('.')}. See rebec --help.") from None
@@ -128,28 +130,33 @@ def parse(arguments: Sequence[str]) -> Invocation:
     if len(words) > 1 or values.mode not in (None, command):
         extra = words[1] if len(words) > 1 else f"--mode={values.mode}"
         raise UsageError(f"{extra} is one argument too many. Write flags as --name=value, and quote globs and spaces.")
-    given = [name for name in values if values[name].present] + ["fdl."] * bool(settings)
-    for name in given:
-        if name in _REFUSALS and values[name].value not in (False, {"num_hosts": "1", "host_idx": "0"}.get(name)):
-            raise UsageError(f"Pax's --{name} is not supported: {_REFUSALS[name]}.")
-        if name not in (*COMMANDS[command][1], "json", "mode", "fdl_config", *_NOTES, *_REFUSALS):
-            takers = ", ".join(other for other, (_, names) in COMMANDS.items() if name in names)
-            raise UsageError(f"{command} does not take --{name}, which is for {takers}.")
-        if name in values and values[name].value == "":
-            raise UsageError(f"--{name} needs a value.")
     if len(values.mesh) > 1 and command != "check":
         raise UsageError(f"{command} takes one --mesh, and was given {len(values.mesh)}.")
-    if values["deterministic"].present:  # As a setting, so that the run keeps it.
+    given = [name for name in values if values[name].present]
+    for name in given + ["fdl."] * bool(settings):
+        _check_flag(command, name, values[name].value if name in values else None)
+    if "deterministic" in given:  # As a setting, so that the run keeps it.
         settings["train.deterministic"] = str(values.deterministic)
     notes = [f"--{name} has nothing to do: {_NOTES[name]}." for name in given if name in _NOTES]
     return Invocation(command, values, settings, notes)
 
 
+def _check_flag(command: str, name: str, value: Any) -> None:
+    asks_nothing = value is False or (name, value) in [("num_hosts", "1"), ("host_idx", "0")]
+    if name in _REFUSALS and not asks_nothing:
+        raise UsageError(f"Pax's --{name} is not supported: {_REFUSALS[name]}.")
+    if name not in (*COMMANDS[command][1], "json", "mode", "fdl_config", *_NOTES, *_REFUSALS):
+        takers = ", ".join(other for other, (_, names) in COMMANDS.items() if name in names)
+        raise UsageError(f"{command} does not take --{name}, which is for {takers}.")
+    if value in ("", [""]):
+        raise UsageError(f"--{name} needs a value.")
+
+
 def usage() -> str:
     values = _define()
-    entries = {
-        f"--{name}": values[name].help for name in values if values[name].help[0].isupper() and name != "fdl_config"
-    }
+    # absl adds to the help of some kinds of flag, before or after ours, and makes one up for Pax's.
+    helps = {name: re.search(r"[A-Z].*\.(?=;|$)", values[name].help, re.MULTILINE) for name in values}
+    entries = {f"--{name}": found[0] for name, found in helps.items() if found and name != "fdl_config"}
     entries["--fdl.KNOB=V"] = "Sets a knob, such as --fdl.NUM_LAYERS=4."
     entries["--fdl.a.b=V"] = "Edits the built task, such as --fdl.train.random_seed=7."
     return "\n".join(

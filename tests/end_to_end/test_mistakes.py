@@ -20,6 +20,8 @@ MISTAKES = {
     "--exp=good.py": "Its experiments: Lm",
     "--job_logdir=x": "Did you mean --job_log_dir?",
     "--NUM_LAYERS=3": "Did you mean --fdl.NUM_LAYERS?",
+    "--fld.SEED=3": "Did you mean --fdl.SEED?",
+    "--mesh=": "--mesh needs a value",
     "trian": "Did you mean train?",
     "--to=x": "train does not take --to, which is for export",
     "export": "needs --to",

@@ -36,6 +36,15 @@ def test_a_subclass_with_a_data_mix_in_and_its_own_attention():
     )
 
 
+def test_paxs_flags_are_honoured_or_noted(monkeypatch):
+    monkeypatch.syspath_prepend(FILES)
+    flags = ["--fdl_config=subclasses.OwnModel", "--mode=train", "--tfds_data_dir=x", "--num_hosts=1", "--json"]
+    outcome = command(*flags, "--noeval_on_test", "--enable_checkpoint_saving=false", "--noenable_summary_writer")
+    assert outcome.json["step"] == 8 and "eval_loss" not in outcome.json
+    assert "--tfds_data_dir has nothing to do" in outcome.err
+    assert not {"checkpoints", "summaries"} & {path.name for path in Path("runs/OwnModel").iterdir()}
+
+
 def test_c4s_adam_base_class():
     config = command("show", f"--exp={FILES}/subclasses.py:C4Style", "--json").json["config"]
     optimizer = {path.removeprefix("train.learner.optimizer"): value for path, value in config.items()}

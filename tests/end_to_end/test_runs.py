@@ -81,7 +81,9 @@ def test_a_run_resumes_on_another_mesh(run, finished):
     assert losses == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 75)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 75, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_first(text_file, number, status):
     flags = small_flags(text_file, **KNOBS | {"NUM_TRAIN_STEPS": 10**6, "CHECKPOINT_EVERY_N_STEPS": 10**6})
     metrics = Path("runs/TinyLm/metrics.jsonl")

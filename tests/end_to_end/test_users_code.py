@@ -61,6 +61,7 @@ def test_a_package_and_its_relative_data_are_rebuilt_from_the_run_alone(text_fil
     assert slopes == [0.25, 0.5]
 
 
+@pytest.mark.slow
 def test_a_notebooks_class_with_methods_still_trains_and_names_what_was_not_kept(text_file):
     class InNotebook(type(small(text_file))):
         def task(self):

@@ -57,8 +57,8 @@ def assert_same_run(run, reference):
 @pytest.mark.parametrize(
     ("shape", "sharding", "ffn_shard", "kinds"),
     [
-        ((8, 1, 1), "2d", (16, 32), {"all-reduce"}),
-        ((1, 8, 1), "2d", (2, 32), {"all-reduce", "all-gather"}),
+        pytest.param((8, 1, 1), "2d", (16, 32), {"all-reduce"}, marks=pytest.mark.slow),
+        pytest.param((1, 8, 1), "2d", (2, 32), {"all-reduce", "all-gather"}, marks=pytest.mark.slow),
         ((1, 2, 4), "2d", (8, 8), {"all-reduce", "all-gather"}),
         ((2, 1, 4), "1d", (16, 8), {"all-reduce"}),
         ((2, 2, 2), "3d", (8, 8), {"all-reduce", "all-gather", "reduce-scatter"}),
@@ -89,6 +89,7 @@ def test_every_form_of_the_stack_gives_the_same_run(text_file, kind, shape, knob
     assert ("collective-permute" in collectives.count(run[1])) == (shape[0] > 1)
 
 
+@pytest.mark.slow
 def test_a_size_that_the_mesh_does_not_divide_still_trains(text_file):
     run = trained(text_file, "lm", (1, 2, 4), VOCAB_SIZE=259)
     assert_same_run(run, trained(text_file, "lm", (1, 1, 1), VOCAB_SIZE=259))
