@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from rebec.layers.errors import ConfigError
@@ -89,7 +90,7 @@ class Checkpoint:
 
     def weights_on_host(self) -> dict[str, np.ndarray]:
         """Needs neither the model nor an accelerator."""
-        host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        host = NamedSharding(Mesh(jax.local_devices(backend="cpu")[:1], "host"), PartitionSpec())
         stored = self._manifest["arrays"]["weights"]
         wanted = {k: jax.ShapeDtypeStruct(v["shape"], jnp.dtype(v["dtype"]), sharding=host) for k, v in stored.items()}
         return jax.device_get(self.read("weights", wanted))
