@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import fiddle as fdl
+import jax
 import jax.numpy as jnp
 from fiddle import history
 from flax import linen as nn
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from rebec.layers import context, sharding
@@ -201,6 +203,11 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
         x = x.astype(self.fprop_dtype)
         if self.matmul_3d and wt is not None and out is not None and sharding.current_mesh().size > 1:
             return matmul.matmul_3d(x, w, wt, out, dims=dims, flip=flip, subject=self.label)
+        if out and not (mesh := sharding.current_mesh()).empty:
+            # Left to move rows between two splits within a product, as after a pipeline, XLA's partitioner gives a
+            # right result with a wrong gradient. So the rows move first.
+            (rows,) = sharding.to_spec(out[:1], x.shape[:1], mesh.axis_names, f"The batch of {self.label}")
+            x = jax.lax.with_sharding_constraint(x, PartitionSpec(rows, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)))
         return self.shard(matmul.matmul(x, w, dims=dims, flip=flip), out)
 
 

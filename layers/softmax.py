@@ -68,10 +68,6 @@ class BaseSoftmax(BaseLayer):
         def z_loss(logits: Array, *_: Any) -> Array:
             return jnp.square(jax.nn.logsumexp(logits, axis=-1))
 
-        if (out := self.activation_split_dims_mapping.out) is not None and len(out) == 3 and not self.matmul_3d:
-            # Left to move rows between two splits within the product, as after a pipeline, XLA's partitioner has
-            # given the input's gradient to the wrong rows.
-            inputs = self.shard(inputs, [out[0], *[None] * (inputs.ndim - 1)])
         logits = self.get_logits(inputs)
         per_example_xent = xent(logits.astype(jnp.float32), labels, class_probabilities)
         total_xent, argmax = self._weighted_sum(xent, inputs, logits, weights, labels, class_probabilities)
