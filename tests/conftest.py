@@ -10,6 +10,7 @@ os.environ["XDG_CACHE_HOME"] = str(_CACHE)
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE / "compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("PJRT_NPROC", "32")  # As `runtime.use_cpu_devices` does.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Toy models spend their time compiling, so the compiler's slow passes are left out.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")

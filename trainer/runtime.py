@@ -32,6 +32,13 @@ def use_compilation_cache() -> None:
         compilation_cache.reset_cache()  # JAX looks for a cache only once.
 
 
+def use_cpu_devices(count: int) -> None:
+    """A collective blocks a thread on each device, so with only one thread for each, two at once can deadlock."""
+    jax.config.update("jax_num_cpu_devices", count)
+    if count > 1:
+        os.environ.setdefault("PJRT_NPROC", str(max(4 * count, os.cpu_count() or 1)))
+
+
 def keep_freed_memory() -> None:
     """On a CPU, XLA allocates a step's buffers anew each time, and glibc would have the kernel zero them each time.
 

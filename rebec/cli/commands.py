@@ -27,7 +27,7 @@ def run(invocation: Invocation) -> int:
     if flags.cpu_devices or command in ("show", "export", "list"):
         jax.config.update("jax_platforms", "cpu")
     if flags.cpu_devices or command == "check":
-        jax.config.update("jax_num_cpu_devices", flags.cpu_devices or check.CPU_DEVICES)
+        runtime.use_cpu_devices(flags.cpu_devices or check.CPU_DEVICES)
     runtime.use_compilation_cache()
     pax.install()
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the result.
