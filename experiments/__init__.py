@@ -2,6 +2,7 @@
 
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.bert import TransformerBertPmapAdam, TransformerBertSpmdAdafactor
+from rebec.experiments.decoders import Gpt2, Llama
 from rebec.experiments.defaults import (
     maybe_setup_moe_params,
     set_default_adafactor,
@@ -12,11 +13,20 @@ from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdA
 from rebec.experiments.mlp import ClassificationModelAdam
 from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
 from rebec.experiments.presets import TinyBert, TinyLm, TinyMlp, TinyPipelineLm
+from rebec.experiments.published import BertBase, BertLarge, Gpt2Small, Gpt3_1p3B, Gpt3_6p7B, Gpt3_175B
 from rebec.experiments.registry import register
 
 __all__ = [
     "BaseExperiment",
+    "BertBase",
+    "BertLarge",
     "ClassificationModelAdam",
+    "Gpt2",
+    "Gpt2Small",
+    "Gpt3_1p3B",
+    "Gpt3_6p7B",
+    "Gpt3_175B",
+    "Llama",
     "TinyBert",
     "TinyLm",
     "TinyMlp",

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from rebec import experiments
-from rebec.experiments import registry
+from rebec.experiments import published, registry
 from rebec.experiments.base import is_knob, is_shipped
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import resolve
@@ -21,6 +21,11 @@ from rebec.trainer.mesh import AXIS_NAMES
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = sorted(filter(is_shipped, registry.get_all().values()), key=lambda cls: cls.__name__)
+
+
+def is_preset(cls: type) -> bool:
+    """Whether it only gives other values to the knobs of other experiments."""
+    return all(parent in SHIPPED for parent in cls.__bases__) and not any(map(inspect.isfunction, vars(cls).values()))
 
 
 def golden_config(cls: type) -> str:
@@ -53,12 +58,13 @@ def knob_reference() -> str:
         "## Every experiment",
         knob_table(base, list(knobs(base))),
     ]
-    for cls in sorted(SHIPPED, key=lambda cls: cls.__name__.startswith("Tiny")):
+    for cls in sorted(SHIPPED, key=is_preset):
         parent = next(other for other in cls.__mro__[1:] if other in (*SHIPPED, base))
         own = [name for name, value in knobs(cls).items() if knobs(parent).get(name, ...) != value]
-        if cls.__name__.startswith("Tiny"):
+        if is_preset(cls):
             own = list(filter(is_knob, vars(cls)))
-        parents = " and ".join(f"`{other.__name__}`" for other in cls.__bases__ if other in SHIPPED)
+        bases = cls.__bases__ if is_preset(cls) else [parent]
+        parents = " and ".join(f"`{other.__name__}`" for other in bases if other in SHIPPED)
         rest = f" Its other knobs are those of {parents}." if parents else ""
         parts += [f"## {cls.__name__}", f"{cls.__doc__}{rest}", knob_table(cls, own)]
     return "\n\n".join(parts) + "\n"
@@ -96,7 +102,8 @@ def sharding_picture() -> str:
 
 
 def generated() -> dict[str, str]:
-    golden = {f"tests/experiments/golden/{cls.__name__}.txt": golden_config(cls) for cls in SHIPPED}
+    recorded = [cls for cls in SHIPPED if cls.__module__ != published.__name__]  # Those differ in sizes alone.
+    golden = {f"tests/experiments/golden/{cls.__name__}.txt": golden_config(cls) for cls in recorded}
     return {**golden, "docs/knobs.md": knob_reference(), "docs/layouts.svg": sharding_picture()}
 
 
