@@ -6,14 +6,13 @@ from typing import Any, Literal
 
 import jax
 
-from rebec.experiments import values
+from rebec.experiments import inputs, values
 from rebec.layers import layouts
 from rebec.layers.config import Config, declarations, walk
 from rebec.layers.errors import ConfigError
 from rebec.layers.hints import Amount, Count, Natural, Seed
 from rebec.layers.kernels.attention import Kernel
-from rebec.trainer import BaseInput, SingleTask, TextInput
-from rebec.trainer.data.files import Paths
+from rebec.trainer import BaseInput, SingleTask
 from rebec.trainer.mesh import AXIS_NAMES
 
 # The added knobs that are simply a field of `task.train`.
@@ -27,7 +26,6 @@ _TRAIN_FIELDS = {
     "INIT_SKIP": "init_skip",
 }
 TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "SHARDING", "ATTENTION_KERNEL")
-PATH_KNOBS = ("TRAIN_DATA", "EVAL_DATA", "INIT_FROM")
 
 
 def is_knob(name: str) -> bool:
@@ -55,10 +53,16 @@ class BaseExperiment:
     BATCH_SIZE: Count = 8  # Rows in a step, over all devices.
     PERCORE_BATCH_SIZE: Amount | None = None  # Rows for each device. If set, it replaces BATCH_SIZE.
     MAX_SEQ_LEN: Count = 128  # Tokens in a row.
-    TRAIN_DATA: Paths | None = None  # A text file, folder or glob, or a list of them. None: Python's standard library.
-    EVAL_DATA: Paths | Mapping[str, Paths] | None = None  # The same, or named sets. None: the end of TRAIN_DATA.
+    TRAIN_DATA: inputs.TrainData | None = None  # Files, folders or globs, or a dict of weights. None: Python's library.
+    EVAL_DATA: inputs.EvalData | None = None  # The same, or named sets. None: a held-out share of TRAIN_DATA.
     EVAL_BATCHES: Count | None = 4  # Batches in each evaluation during training; None for all.
-    TOKENIZER: Literal["bytes"] = "bytes"  # Bytes need a vocabulary of 258.
+    TOKENIZER: str | os.PathLike[str] = "bytes"  # Or a tokenizer.json, a SentencePiece model or hf:NAME.
+    TEXT_FIELD: str = "text"  # The field of a record that holds its text.
+    NUM_EPOCHS: Amount | None = None  # The run's length in passes over the data, instead of NUM_TRAIN_STEPS.
+    TRUNCATE: bool = False  # Cuts an example that is longer than a row, instead of refusing it.
+
+    SWEEP: Mapping[str, Any] | None = None  # For `rebec sweep`: the values to try for each knob.
+    SWEEP_TRIALS: Count | None = None  # Draws this many trials at random. None: the whole grid.
 
     _num_devices: int | None = None  # Of the mesh, once that is known.
 
@@ -79,18 +83,7 @@ class BaseExperiment:
             batch_size = self._added("BATCH_SIZE")
         elif (batch_size := round(per_device * (self._num_devices or jax.device_count()))) < 1:
             raise ConfigError(f"PERCORE_BATCH_SIZE={per_device} leaves no row on so few devices. Raise it.")
-        shared = {
-            "batch_size": batch_size,
-            "seq_len": self._added("MAX_SEQ_LEN"),
-            "tokenizer": self._added("TOKENIZER"),
-        }
-        train_data, eval_data = self._added("TRAIN_DATA"), self._added("EVAL_DATA")
-        train: Config[Any] = Config(TextInput, name="train", paths=train_data, is_training=True, **shared)
-        evaluation: Config[Any] = Config(TextInput, eval_loop_num_batches=self._added("EVAL_BATCHES"), **shared)
-        if eval_data is None:
-            return [train.set(part="kept"), evaluation.set(name="held_out", paths=train_data, part="held_out")]
-        sets = eval_data if isinstance(eval_data, Mapping) else {"eval": eval_data}
-        return [train, *(evaluation.clone().set(name=name, paths=paths) for name, paths in sets.items())]
+        return inputs.from_knobs(self._added, batch_size)
 
     def train_datasets(self) -> list[Config[BaseInput]]:
         return [dataset for dataset in self.datasets() if dataset.is_training]

@@ -17,7 +17,7 @@ _LIBRARIES = ("rebec", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "fi
 
 
 def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The record of one start, and the source files to keep with it.
+    """The record of one start, and the files to keep with it, by path under the run's `experiment` folder.
 
     A class of a notebook or a script cannot be imported. If it only sets knobs, it is kept as its parent and those.
     """
@@ -45,7 +45,7 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         "git_commit": _git_commit(cls),
     }
-    return record, sources.collect(cls) if spec else {}
+    return record, {f"source/{name}": code for name, code in sources.collect(cls).items() if spec}
 
 
 def stored_overrides(run: RunDirectory, with_paths: bool = True) -> Overrides:
@@ -60,9 +60,9 @@ def rebuilt(run: RunDirectory) -> Iterator[BaseExperiment]:
     if not run.has_run:
         raise ConfigError(f"{run.path} holds no run. Name an experiment with --exp, or another folder.")
     start = run.starts[-1]
-    with sources.isolated(run.source):
+    with sources.isolated(source := run.kept / "source"):
         if not start["unsaved"]:
-            cls = sources.find(start["experiment"], run.source)
+            cls = sources.find(start["experiment"], source)
             yield (cls if cls.__name__ == start["name"] else type(start["name"], (cls,), {"__module__": "__main__"}))()
         elif live := [cls for cls in values.descendants(BaseExperiment) if cls.__name__ == start["name"]]:
             yield live[-1]()

@@ -11,7 +11,6 @@ import fiddle as fdl
 
 from rebec.experiments import registry, values
 from rebec.experiments.base import (
-    PATH_KNOBS,
     BaseExperiment,
     is_knob,
     is_shipped,
@@ -20,6 +19,7 @@ from rebec.experiments.base import (
     knob_owner,
     raw_knob,
 )
+from rebec.experiments.inputs import PATH_KNOBS
 from rebec.layers.config import config_fields, declarations, walk
 from rebec.layers.errors import ConfigError, did_you_mean
 

@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-
 from rebec.experiments import overrides as overriding
 from rebec.experiments.base import TASK_KNOBS, BaseExperiment, knob_owner, raw_knob
 from rebec.experiments.overrides import Overrides
@@ -16,6 +14,7 @@ from rebec.layers.errors import ConfigError
 from rebec.trainer import SingleTask, TextInput
 from rebec.trainer import mesh as meshes
 from rebec.trainer.job import Job
+from rebec.trainer.mesh import Devices
 
 # Pax's hooks for replacing parts of its trainer.
 _HOOKS = ("partitioner", "executor", "train_programs", "eval_programs", "search", "sub_experiments")
@@ -27,9 +26,14 @@ class Resolved(NamedTuple):
 
 
 def resolve(
-    experiment: BaseExperiment, overrides: Overrides | None = None, cache_dir: str | None = None, refit: bool = False
+    experiment: BaseExperiment,
+    overrides: Overrides | None = None,
+    cache_dir: str | None = None,
+    refit: bool = False,
+    devices: Devices | None = None,
 ) -> Resolved:
-    """With `refit`, a mesh that is larger than this machine gives way to one that is not."""
+    """For `devices`, which are those at hand by default. With `refit`, a mesh that they lack gives way to another."""
+    devices = devices or Devices.at_hand()
     experiment, overrides = copy.copy(experiment), overrides or Overrides()
     vars(experiment).update(_read=set(), _honoured=set())
     if hooks := [name for name in _HOOKS if hasattr(experiment, name)]:
@@ -45,18 +49,25 @@ def resolve(
 
     axis_names = tuple(getattr(task.model, "mesh_axis_names", None) or meshes.AXIS_NAMES)
     shape = _given_mesh(
-        task.model, axis_names, overrides.mesh, None if "model.ici_mesh_shape" in overrides.settings else placeholder
+        task.model,
+        axis_names,
+        overrides.mesh,
+        None if "model.ici_mesh_shape" in overrides.settings else placeholder,
+        devices,
     )
-    if refit and overrides.mesh is None and shape and math.prod(shape) > jax.device_count():
+    fitting_sizes = range(devices.count if devices.processes > 1 else 1, devices.count + 1)
+    if refit and overrides.mesh is None and shape and math.prod(shape) not in fitting_sizes:
         shape = None
-    devices = experiment._num_devices = math.prod(shape) if shape else jax.device_count()
+    count = experiment._num_devices = math.prod(shape) if shape else devices.count
     with blaming_users_code():
         experiment.validate()
-        train_input, eval_inputs = _inputs(experiment, task, cache_dir)
+        train_input, eval_inputs = _inputs(experiment, task, cache_dir, devices.processes)
     overriding.warn_of_unread_knobs(experiment)
-    job = Job(type(experiment).__name__, task, train_input, eval_inputs, (), axis_names)
-    rows = train_input.batch_size or getattr(getattr(train_input, "input", None), "batch_size", None) or devices
-    return Resolved(experiment, job.on_mesh(shape or job.fitting_mesh(devices, rows)))
+    dcn_shape = None if overrides.mesh else getattr(task.model, "dcn_mesh_shape", None)
+    job = Job(type(experiment).__name__, task, train_input, eval_inputs, (), axis_names, dcn_shape)
+    rows = train_input.batch_size or getattr(getattr(train_input, "input", None), "batch_size", None) or count
+    rows *= 1 if issubclass(train_input.cls, TextInput) else devices.processes  # As in Pax, each process gives a share.
+    return Resolved(experiment, job.on_mesh(shape or job.fitting_mesh(count, rows)))
 
 
 def _build_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
@@ -90,22 +101,29 @@ def _is_still_due(experiment: BaseExperiment, name: str, task: Config[SingleTask
     return name in ("SHARDING", "ATTENTION_KERNEL") or name not in vars(experiment)["_honoured"]
 
 
-def _given_mesh(model: Any, axis_names: Sequence[str], flag: str | None, placeholder: Any) -> list[int] | None:
+def _given_mesh(
+    model: Any, axis_names: Sequence[str], flag: str | None, placeholder: Any, devices: Devices
+) -> list[int] | None:
     """None if the mesh is Rebec's to choose."""
     ici, dcn = getattr(model, "ici_mesh_shape", None), getattr(model, "dcn_mesh_shape", None)
     if flag:
-        return None if flag == "auto" else meshes.parse_shape(flag, axis_names, jax.device_count())
+        return None if flag == "auto" else meshes.parse_shape(flag, axis_names, devices.count)
     if ici is None or (list(ici) == placeholder and math.prod(dcn or ()) == 1):
         return None
-    return meshes.complete_shape(whole_mesh_shape(ici, dcn) or [], axis_names, jax.device_count())
+    shape = meshes.complete_shape(whole_mesh_shape(ici, dcn) or [], axis_names, devices.count)
+    if math.prod(dcn or ()) == 1 and math.prod(shape) == devices.per_node:  # One node's mesh is replicated.
+        shape[axis_names.index("replica") if "replica" in axis_names else 0] *= devices.nodes
+    return shape
 
 
-def _inputs(experiment: BaseExperiment, task: Config[SingleTask], cache_dir: str | None) -> tuple[Any, list[Any]]:
+def _inputs(
+    experiment: BaseExperiment, task: Config[SingleTask], cache_dir: str | None, processes: int
+) -> tuple[Any, list[Any]]:
     train_input = experiment.training_dataset().clone()
     eval_inputs = [config.clone() for config in experiment.eval_datasets()]
     for config in (train_input, *eval_inputs):
         own_name = config.name or getattr(getattr(config, "input", None), "name", None)
-        config.set(name=own_name or ("train" if config.is_training else "input"), num_infeed_hosts=1)
+        config.set(name=own_name or ("train" if config.is_training else "input"), num_infeed_hosts=processes)
         if issubclass(config.cls, TextInput):
             config.cache_dir = cache_dir or config.cache_dir
             if config.input_random_seed is None:

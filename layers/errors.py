@@ -1,7 +1,9 @@
 """The error that stands for a user's mistake."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class ConfigError(ValueError):
@@ -10,6 +12,14 @@ class ConfigError(ValueError):
 
 class UnknownFieldError(ConfigError, AttributeError):
     """A name that an object lacks. It is an AttributeError too, so that `hasattr` works."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports a library that comes with one of Rebec's extras."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"This needs {error.name}. In Rebec's folder, run: pip install -e '.[{extra}]'") from None
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

@@ -19,7 +19,8 @@ from rebec.layers.config import walk
 from rebec.layers.errors import ConfigError
 from rebec.trainer import collectives, memory, warm_start
 from rebec.trainer import mesh as meshes
-from rebec.trainer.data.feed import as_arrays, num_rows
+from rebec.trainer.data.base import num_rows
+from rebec.trainer.data.feed import as_arrays
 from rebec.trainer.job import Job
 from rebec.trainer.program import Program, TrainState
 
@@ -117,7 +118,7 @@ def compare_meshes(job: Job, shapes: Sequence[Sequence[int]], add_more: bool) ->
     state = jax.device_get(reference.program.initial_state())
     for runner, verdict in zip(others, verdicts, strict=True):
         verdict.compare("the initial weight", jax.device_get(runner.program.initial_weights()), state.weights)
-    state = state._replace(weights=state.weights | warm_start.first_weights(job.task.train, reference.program.weights))
+    state = state._replace(weights=state.weights | warm_start.first_weights(reference.program))
     for step, batch in enumerate(batches, start=1):
         grads, updated, metrics = reference.gradients(state, batch)
         if not all(np.isfinite(x).all() for x in (metrics["loss"], *grads.values())):

@@ -17,8 +17,8 @@ from rebec.layers.nested_map import NestedMap
 from rebec.layers.stacks import stages_and_microbatch
 from rebec.trainer import mesh as meshes
 from rebec.trainer import settings
-from rebec.trainer.data.base import BaseInput
-from rebec.trainer.data.feed import Feed, num_rows
+from rebec.trainer.data.base import BaseInput, num_rows
+from rebec.trainer.data.feed import Feed
 from rebec.trainer.data.text import TextInput
 from rebec.trainer.program import Program
 from rebec.trainer.task import SingleTask
@@ -34,6 +34,7 @@ class Job:
     eval_inputs: Sequence[Config[BaseInput]]
     mesh_shape: Sequence[int]
     axis_names: Sequence[str]
+    between_nodes: Sequence[int] | None = None  # The experiment's DCN shape. None: leading axes span nodes.
 
     @functools.cached_property
     def task(self) -> SingleTask:
@@ -61,7 +62,7 @@ class Job:
         return meshes.abstract(self.mesh_shape, self.axis_names)
 
     def create_mesh(self) -> Mesh:
-        mesh = meshes.create(self.mesh_shape, self.axis_names)
+        mesh = meshes.create(self.mesh_shape, self.axis_names, self.between_nodes)
         if mesh.size < jax.device_count():
             _log.warning("The mesh uses %d of the %d devices; --mesh=auto uses all.", mesh.size, jax.device_count())
         return mesh

@@ -15,7 +15,7 @@ import jax
 from rebec.trainer import evaluation
 from rebec.trainer.checkpoints import Progress, Saver
 from rebec.trainer.data.base import BaseInput
-from rebec.trainer.data.feed import Feed, count_tokens
+from rebec.trainer.data.feed import Feed
 from rebec.trainer.learner import Arrays
 from rebec.trainer.metrics import MetricsLog, peak_flops
 from rebec.trainer.profiling import Profiler
@@ -72,7 +72,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._train = self.program.task.train
-        self._in_flight: collections.deque[tuple[int, int, Arrays]] = collections.deque()
+        self._in_flight: collections.deque[tuple[int, Arrays]] = collections.deque()
         self._non_finite_in_a_row = 0
         self._first_step = self.progress.step + 1
         self._on_devices = self.program.put(self.feed.batch)
@@ -119,11 +119,11 @@ class Loop:
 
     def _start_step(self) -> None:
         assert self.feed.batch is not None
-        step, tokens = self.progress.step + 1, count_tokens(self.feed.batch)
+        step = self.progress.step + 1
         self._profiler.before_step(step - self._first_step, self.state)
         self.state, figures = self.program.train_step(self.state, self._on_devices)
-        self._in_flight.append((step, tokens, jax.copy_to_host_async(figures)))
-        self.progress = Progress(step, self.progress.tokens + tokens, self.feed.position())
+        self._in_flight.append((step, jax.copy_to_host_async(figures)))
+        self.progress = Progress(step, self.progress.tokens, self.feed.position())
         with self._saving_on_failure():
             self._on_devices = self.program.put(self.feed.advance())
 
@@ -133,11 +133,15 @@ class Loop:
         try:
             yield
         except Exception:
+            while self._in_flight:
+                self._finish_step(is_last=True)
             self._save(now=True)
             raise
 
     def _finish_step(self, is_last: bool) -> dict[str, float]:
-        step, tokens, on_device = self._in_flight.popleft()
+        step, on_device = self._in_flight.popleft()
+        tokens = int(on_device.pop("batch_tokens"))
+        self.progress = self.progress._replace(tokens=self.progress.tokens + tokens)
         figures = {name: float(value) for name, value in on_device.items()}
         window = self._window
         window.steps, window.tokens = window.steps + 1, window.tokens + tokens

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from rebec.layers.errors import ConfigError
-from rebec.trainer.data.feed import num_rows
+from rebec.trainer.data.base import num_rows
 from rebec.trainer.program import Program
 
 

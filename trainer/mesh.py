@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,37 @@ from rebec.layers.errors import ConfigError
 
 AXIS_NAMES = ("replica", "data", "mdl")
 MAX_DEVICES = 2**20
+
+
+class Devices(NamedTuple):
+    """The devices of a job. Those of one node share fast links."""
+
+    count: int
+    nodes: int = 1
+    processes: int = 1
+
+    @classmethod
+    def at_hand(cls) -> "Devices":
+        """A virtual CPU device's node is its process."""
+        nodes = {d.process_index if d.platform == "cpu" else getattr(d, "slice_index", 0) for d in jax.devices()}
+        return cls(jax.device_count(), len(nodes), jax.process_count())
+
+    @property
+    def per_node(self) -> int:
+        return self.count // self.nodes
+
+    def check(self, shape: Sequence[int]) -> None:
+        needed, otherwise = math.prod(shape), "--mesh=auto for a mesh that fits"
+        if self.processes > 1 and needed != self.count:
+            raise ConfigError(
+                f"The mesh {list(shape)} needs {needed} devices, and the job's {self.processes} processes have "
+                f"{self.count} in all. Ask for {needed}, or pass {otherwise}."
+            )
+        if needed > self.count:
+            raise ConfigError(
+                f"The mesh {list(shape)} needs {needed} devices, and this machine has {self.count}. Pass "
+                f"--cpu_devices={needed} to try it on virtual ones, or {otherwise}."
+            )
 
 
 def batch_axes(inputs_split_mapping: Mapping[str, Any] | None, axis_names: Sequence[str]) -> tuple[str, ...]:
@@ -81,14 +112,25 @@ def abstract(shape: Sequence[int], axis_names: Sequence[str]) -> AbstractMesh:
     return AbstractMesh(tuple(shape), tuple(axis_names), (AxisType.Auto,) * len(shape))
 
 
-def create(shape: Sequence[int], axis_names: Sequence[str]) -> Mesh:
-    """A mesh of this machine's devices; of the first ones, if it needs fewer than there are."""
-    devices, needed = jax.devices(), math.prod(shape)
-    if needed > len(devices):
-        raise ConfigError(
-            f"The mesh {list(shape)} needs {needed} devices, and this machine has {len(devices)}. Pass "
-            f"--cpu_devices={needed} to try it on virtual ones, or --mesh=auto for a mesh that fits."
-        )
-    uses_all = needed == len(devices)
-    grid = mesh_utils.create_device_mesh(shape, devices) if uses_all else np.array(devices[:needed]).reshape(shape)
+def between_nodes(shape: Sequence[int], nodes: int, wanted: Sequence[int] | None = None) -> list[int]:
+    """How many nodes each axis spans: as `wanted`, where that fits, and else the leading axes."""
+    spans = [1] * len(shape)
+    for sizes in (wanted or [], shape):
+        for axis, size in enumerate(sizes):
+            spans[axis] *= math.gcd(nodes // math.prod(spans), size // spans[axis], shape[axis] // spans[axis])
+    return spans
+
+
+def create(shape: Sequence[int], axis_names: Sequence[str], dcn_shape: Sequence[int] | None = None) -> Mesh:
+    """A mesh of the devices at hand. In one process, of the first ones, if it needs fewer than there are."""
+    devices, needed, at_hand = jax.devices(), math.prod(shape), Devices.at_hand()
+    at_hand.check(shape)
+    if at_hand.nodes > 1:
+        dcn = between_nodes(shape, at_hand.nodes, dcn_shape)
+        ici = [size // span for size, span in zip(shape, dcn, strict=True)]
+        grid = mesh_utils.create_hybrid_device_mesh(ici, dcn, devices, process_is_granule=devices[0].platform == "cpu")
+    elif needed == len(devices):
+        grid = mesh_utils.create_device_mesh(shape, devices)
+    else:
+        grid = np.array(devices[:needed]).reshape(shape)
     return Mesh(grid, tuple(axis_names), (AxisType.Auto,) * len(shape))

@@ -19,6 +19,7 @@ from rebec.layers.models import Metrics
 from rebec.layers.weights import Weight, fold_in, name_hash
 from rebec.trainer import inventory, runtime
 from rebec.trainer import mesh as meshes
+from rebec.trainer.data.base import count_tokens
 from rebec.trainer.learner import Arrays
 from rebec.trainer.task import SingleTask
 
@@ -43,7 +44,7 @@ class Program:
     def __init__(self, task: SingleTask, mesh: Mesh | AbstractMesh, batch: Any) -> None:
         self.task, self.mesh, self.learner = task, mesh, task.train.learner
         self.batch_axes = meshes.batch_axes(task.train.inputs_split_mapping, mesh.axis_names)
-        self.abstract_batch = jax.tree.map(self._abstract_entry, batch)
+        self.abstract_batch = jax.tree.map(self.abstract_entry, batch)
         self.inventory = self._take_inventory()
         self.weights = self.inventory.weights
         self.trained = self.learner.trained(self.weights)
@@ -59,7 +60,7 @@ class Program:
     def _train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Arrays]:
         grads, updated, metrics = self.gradients(state, batch)
         state, figures = self.update(state, grads, updated)
-        return state, metrics | figures
+        return state, metrics | figures | {"batch_tokens": count_tokens(batch)}
 
     def gradients(self, state: TrainState, batch: Any) -> tuple[Arrays, Arrays, Arrays]:
         """The gradient of the loss, new values of the variables that are not trained, and the model's metrics."""
@@ -145,7 +146,7 @@ class Program:
 
     def put(self, batch: Any) -> Any:
         """Starts moving a batch to the devices."""
-        return jax.device_put(batch, jax.tree.map(lambda entry: self._abstract_entry(entry).sharding, batch))
+        return jax.device_put(batch, jax.tree.map(lambda entry: self.abstract_entry(entry).sharding, batch))
 
     def _take_inventory(self) -> inventory.Inventory:
         take = functools.partial(inventory.take, self._linen_init, self.abstract_batch, self.mesh.abstract_mesh)
@@ -184,7 +185,7 @@ class Program:
     def _on_mesh(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
 
-    def _abstract_entry(self, entry: Any) -> jax.ShapeDtypeStruct:
+    def abstract_entry(self, entry: Any) -> jax.ShapeDtypeStruct:
         spec = meshes.batch_spec(entry.shape, self.task.train.inputs_split_mapping, self.mesh.axis_names)
         placed = self._on_mesh(sharding.fit_spec(spec, entry.shape, self.mesh))
         return jax.ShapeDtypeStruct(entry.shape, jax.dtypes.canonicalize_dtype(entry.dtype), sharding=placed)

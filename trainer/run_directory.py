@@ -40,7 +40,7 @@ class RunDirectory:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path / "checkpoints"
         self.summaries = self.path / "summaries" / "train"
-        self.source = self.path / "experiment" / "source"
+        self.kept = self.path / "experiment"  # A local folder with the files that rebuild the run.
         self._record = self.path / "experiment" / "run.json"
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file. Name a folder for the run.")
@@ -95,9 +95,9 @@ class RunDirectory:
             stack.callback(logging.getLogger("rebec").removeHandler, handler)
             yield
 
-    def record_start(self, start: Mapping[str, Any], sources: Mapping[str, bytes], table: Mapping[str, Any]) -> None:
-        for name, content in sources.items():
-            write_whole(self.source / name, content)
+    def record_start(self, start: Mapping[str, Any], kept: Mapping[str, bytes], table: Mapping[str, Any]) -> None:
+        for name, content in kept.items():
+            write_whole(self.kept / name, content)
         write_whole(self._record, _as_json({"starts": [*self.starts, start]}))
         write_whole(self.path / "config.json", _as_json({"settings": table}))
         write_whole(self.path / "config.txt", settings.as_text(table).encode(errors="backslashreplace"))

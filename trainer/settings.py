@@ -19,7 +19,7 @@ _INCIDENTAL = re.compile(
         |softmax_tpl\.chunk_size|\w+_atten_tpl\.kernel)$
     |_split_dims_mapping|^train\.inputs_split_mapping
     |^train\.(num_train_steps|init_from|init_skip|deterministic|eval_skip_train|(save|profiler)_\w+|\w+_interval_steps)$
-    |^(summary_verbosity|early_stopping_fn|eval_inputs)\b|^train_input\.(paths|cache_dir|num_infeed_hosts)$""",
+    |^(summary_verbosity|early_stopping_fn|eval_inputs)\b|^train_input\.(paths|tokenizer|cache_dir|num_epochs|\w*infeed_host\w+)$""",
     re.VERBOSE,
 )
 

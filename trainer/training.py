@@ -45,10 +45,8 @@ class Result:
     metrics: dict[str, Any]  # The last row of metrics.jsonl.
 
 
-def train(
-    job: Job, run: RunDirectory, start: Mapping[str, Any], sources: Mapping[str, bytes], options: Options
-) -> Result:
-    """Trains, or resumes. `start` and `sources` are what rebuilds the job; they are kept in the run directory."""
+def train(job: Job, run: RunDirectory, start: Mapping[str, Any], kept: Mapping[str, bytes], options: Options) -> Result:
+    """Trains, or resumes. `start` and `kept` are what rebuilds the job; they are kept in the run directory."""
     runtime.use_compilation_cache()
     source, eval_inputs = job.open_input(job.train_input), {x.name: job.open_input(x) for x in job.eval_inputs}
     feed = Feed(source)
@@ -60,7 +58,7 @@ def train(
     resumes = bool(checkpoints.saved(run.checkpoints)) or restore_step is not None
     if resumes and run.has_run:
         run.check_same_run(settings, options.allow_config_change)
-    given = {} if resumes else warm_start.first_weights(job.task.train, program.weights)
+    given = {} if resumes else warm_start.first_weights(program)
     _introduce(job, program, source)
     memory.check(program)
     lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
@@ -81,7 +79,7 @@ def train(
             memory.check(program, compiled.result())
 
         run.set_aside_after(progress.step)
-        run.record_start({"step": progress.step, "time": time.time(), **start}, sources, settings)
+        run.record_start({"step": progress.step, "time": time.time(), **start}, kept, settings)
         with contextlib.closing(MetricsLog(run.path, progress.step, options.write_summaries)) as metrics:
             loop = Loop(program, state, progress, feed, eval_inputs, run, metrics, options.save_checkpoints)
             loop.run(last_step)

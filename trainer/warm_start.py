@@ -13,7 +13,7 @@ import safetensors
 from rebec.layers.errors import ConfigError
 from rebec.layers.weights import Weight, place, unrolled_paths
 from rebec.trainer import checkpoints, pax_checkpoints
-from rebec.trainer.task import Train
+from rebec.trainer.program import Program
 
 _NAMES_SHOWN = 5
 
@@ -91,8 +91,9 @@ def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -
     return slices
 
 
-def first_weights(train: Train, weights: Mapping[str, Weight]) -> dict[str, Any]:
+def first_weights(program: Program) -> dict[str, Any]:
     """Reads and checks the weights that the task names as its first, if any."""
+    train, weights = program.task.train, program.weights
     skip = [train.init_skip] if isinstance(train.init_skip, str) else train.init_skip
     if train.init_from is None:
         if skip:

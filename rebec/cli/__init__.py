@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from rebec.cli import flags
+from rebec.cli.invocation import Invocation, UsageError, parse
 
 USER_ERROR, FAILURE, PREEMPTED, INTERRUPTED = 2, 1, 75, 130
 
@@ -17,8 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(flags.usage())
         return 0 if arguments else USER_ERROR
     try:
-        invocation = flags.parse(arguments)
-    except flags.UsageError as error:
+        invocation = parse(arguments)
+    except UsageError as error:
         print(f"Error: {ascii(str(error))[1:-1] if not str(error).isprintable() else error}", file=sys.stderr)
         return USER_ERROR
 
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _run(invocation: flags.Invocation) -> int:
+def _run(invocation: Invocation) -> int:
     import logging
 
     from rebec.cli import commands

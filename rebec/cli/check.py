@@ -2,7 +2,7 @@
 
 import jax
 
-from rebec.cli.flags import Invocation
+from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target
 from rebec.trainer import mesh as meshes
 from rebec.trainer import terminal

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from rebec.cli.flags import Invocation
+from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target, read_weights
 from rebec.layers import ConfigError
 from rebec.trainer import TextInput, evaluation, memory, terminal

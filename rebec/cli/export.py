@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from rebec.cli.flags import Invocation
+from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target, read_weights
 from rebec.layers import ConfigError
 from rebec.trainer import checkpoints

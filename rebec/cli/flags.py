@@ -1,43 +1,45 @@
-"""The command line: its commands and flags, their help, and their parsing. Nothing here imports JAX."""
+"""The commands and their flags, and the help that lists them. Nothing here imports JAX."""
 
-import dataclasses
-import difflib
-import re
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
 
-class UsageError(Exception):
-    """The command line itself is wrong."""
+class Command(NamedTuple):
+    about: str
+    flags: tuple[str, ...]  # Beside --json. "fdl." stands for every setting.
 
 
 _EXPERIMENT = ("exp", "job_log_dir", "fdl.", "mesh", "cpu_devices", "cache_dir")
-_TRAINING = (
-    "allow_config_change",
-    "profile",
-    "deterministic",
-    "enable_checkpoint_saving",
-    "enable_summary_writer",
-    "jax_profiler_port",
-)
+_CHECKPOINT = (*_EXPERIMENT, "restore_checkpoint_step")
+_PROCESSES = ("multiprocess_gpu", "server_addr", "num_hosts", "host_idx")
+_PAX_TRAINING = ("eval_on_test", "enable_checkpoint_saving", "enable_summary_writer", "jax_profiler_port")
+_TRAINING = (*_CHECKPOINT, "allow_config_change", "profile", "deterministic", *_PAX_TRAINING)
+_SLURM = ("cluster", "nodes", "gpus_per_node", "dry_run", "time", "partition", "account", "sbatch")
+_KUBERNETES = ("image", "namespace", "volume_claim")
+_SAMPLING = ("prompt", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed")
 
-# For each command: what it does, and the flags that it takes beside --json.
 COMMANDS = {
-    "train": (
-        "Trains, or resumes. The default.",
-        (*_EXPERIMENT, "restore_checkpoint_step", *_TRAINING, "eval_on_test"),
+    "train": Command("Trains, or resumes. The default.", (*_TRAINING, *_PROCESSES)),
+    "eval": Command("Scores a checkpoint on all of the evaluation data.", (*_CHECKPOINT, *_PROCESSES)),
+    "decode": Command("Continues a prompt; with BERT, fills in masks.", (*_CHECKPOINT, *_SAMPLING)),
+    "export": Command("Writes a checkpoint's weights for other programs.", (*_CHECKPOINT, "to", "format")),
+    "prepare": Command("Tokenises the data ahead of a run.", (*_EXPERIMENT, "workers")),
+    "list": Command("Lists the registered experiments.", ()),
+    "show": Command("Prints the knobs, the config, and what each device holds.", (*_EXPERIMENT, "origins", "graph")),
+    "diff": Command("Prints what differs between two experiments or runs.", (*_EXPERIMENT, "against")),
+    "check": Command("Proves that several meshes give the same run.", _EXPERIMENT),
+    "plan": Command("Ranks the meshes for some devices.", (*_EXPERIMENT, "devices", "device", "gpus_per_node")),
+    "launch": Command("Trains on several processes, Slurm or Kubernetes.", (*_TRAINING, *_SLURM, *_KUBERNETES)),
+    "sweep": Command(
+        "Trains the trials of a search over knobs, and ranks them.",
+        (*_EXPERIMENT, "vary", "trials", "trial", "deterministic", *_SLURM, *_PROCESSES),
     ),
-    "eval": ("Scores a checkpoint on all of the evaluation data.", (*_EXPERIMENT, "restore_checkpoint_step")),
-    "export": ("Writes a checkpoint's weights to a file.", (*_EXPERIMENT, "restore_checkpoint_step", "to", "format")),
-    "show": ("Prints an experiment's knobs, its config, and what each device holds.", _EXPERIMENT),
-    "check": ("Proves that several meshes give the same run.", _EXPERIMENT),
-    "list": ("Lists the registered experiments.", ()),
+    "report": Command("Draws runs on one HTML page: rebec report RUN... --to=FILE.html", ("to",)),
 }
 
 # Pax's flags that have nothing left to do, with the reason.
-_NOTES = {
+NOTES = {
     "jax_fully_async_checkpoint": "checkpoints are always written in the background",
     "globally_use_hardware_rng": "random draws always use the generator that is the same on every mesh",
     "tfds_data_dir": "Rebec does not read TensorFlow datasets",
@@ -48,130 +50,113 @@ _NOTES = {
     "logtostderr": "the log always goes to standard error",
 }
 # Those that are refused when they are switched on, with what to do instead.
-_REFUSALS = {
-    "decode_during_train": "Rebec does not decode",
-    "eval_during_decode": "Rebec does not decode",
-    "enable_auto_sharding": "choose a layout with --fdl.SHARDING",
+REFUSALS = {
+    "decode_during_train": "run `rebec decode` on the run, which works while it trains",
+    "eval_during_decode": "run `rebec eval`",
+    "enable_auto_sharding": "pass --mesh=auto, or choose a layout with --fdl.SHARDING",
     "restore_checkpoint_dir": "name a run with --job_log_dir, or initial weights with --fdl.INIT_FROM",
-    "multiprocess_gpu": "Rebec runs as one process, which uses all the devices of its machine",
-    "server_addr": "Rebec runs as one process",
-    "num_hosts": "Rebec runs as one process",
-    "host_idx": "Rebec runs as one process",
 }
-_PAX_TEXT_FLAGS = ("tfds_data_dir", "restore_checkpoint_dir", "server_addr", "num_hosts", "host_idx")
 
 
-def _define() -> flags.FlagValues:
+def _flag(define: Any, default: Any, about: str = "", **limits: Any) -> tuple[Any, Any, str, dict[str, Any]]:
+    return define, default, about, limits
+
+
+_text, _texts, _switch = flags.DEFINE_string, flags.DEFINE_multi_string, flags.DEFINE_bool
+_whole, _real, _choice = flags.DEFINE_integer, flags.DEFINE_float, flags.DEFINE_enum
+
+# By heading in the help, which leaves out those without a description.
+_FLAGS = {
+    "Experiments and runs": {
+        "exp": _flag(_text, None, "A registered name, module.Class, file.py:Class or hf:NAME."),
+        "job_log_dir": _flag(_text, None, "The run directory; runs/<Class> by default. Enough alone for a run."),
+        "mesh": _flag(_texts, [], "The size of each mesh axis, such as 1,4,2 or 1,-1,2; or auto. check takes several."),
+        "cpu_devices": _flag(_whole, None, "Runs on this many virtual CPU devices.", lower_bound=1, upper_bound=4096),
+        "cache_dir": _flag(_text, None, "Where token caches live; the user's cache folder by default."),
+        "restore_checkpoint_step": _flag(_whole, None, "This step, not the newest. train rolls back.", lower_bound=0),
+        "json": _flag(_switch, False, "Prints the result as one JSON document."),
+    },
+    "train": {
+        "allow_config_change": _flag(_switch, False, "Resumes although settings or data have changed."),
+        "profile": _flag(_switch, False, "Records a profile of a few steps under the run's summaries."),
+        "deterministic": _flag(_switch, False, "On a GPU, gives the same bits every time, at some cost."),
+        "server_addr": _flag(_text, None, "HOST:PORT of process 0, for processes that you start yourself."),
+        "num_hosts": _flag(_whole, None, "How many those are.", lower_bound=1),
+        "host_idx": _flag(_whole, None, "Which of them this is, from 0.", lower_bound=0),
+    },
+    "decode": {
+        "prompt": _flag(_text, None, "The text to continue."),
+        "chat": _flag(_switch, False, "Puts the prompt in the tokenizer's chat template."),
+        "max_tokens": _flag(_whole, None, "The most tokens to write.", lower_bound=0),
+        "temperature": _flag(_real, 0.0, "0, the default, takes the likeliest token.", lower_bound=0),
+        "top_k": _flag(_whole, None, "Draws from only this many of the likeliest tokens.", lower_bound=1),
+        "top_p": _flag(
+            _real, None, "Draws from the likeliest tokens that add up to this.", lower_bound=0, upper_bound=1
+        ),
+        "seed": _flag(_whole, 0, "Of the draws.", lower_bound=0, upper_bound=2**32 - 1),
+    },
+    "export, report, prepare": {
+        "to": _flag(_text, None, "The folder to export to, or the report's file."),
+        "format": _flag(
+            _choice, "safetensors", "safetensors, or hf for Transformers.", enum_values=["safetensors", "hf"]
+        ),
+        "workers": _flag(_whole, None, "How many cores tokenise; all by default.", lower_bound=1, upper_bound=1024),
+    },
+    "show, diff, plan": {
+        "origins": _flag(_switch, False, "Says which class or flag set each knob."),
+        "graph": _flag(_text, None, "Draws the config in this .dot, .svg or .png file."),
+        "against": _flag(_text, None, "The experiment or run directory to compare with."),
+        "devices": _flag(_whole, None, "How many devices to plan for.", lower_bound=1, upper_bound=2**20),
+        "device": _flag(_text, None, "Their kind, such as h100, or their memory, such as 24GiB."),
+    },
+    "launch": {
+        "cluster": _flag(_choice, None, "local, slurm or kubernetes.", enum_values=["local", "slurm", "kubernetes"]),
+        "nodes": _flag(
+            _whole, 1, "How many machines; with local, how many processes.", lower_bound=1, upper_bound=2**16
+        ),
+        "gpus_per_node": _flag(
+            _whole, None, "How many GPUs each has. plan takes it too.", lower_bound=0, upper_bound=256
+        ),
+        "dry_run": _flag(_switch, False, "Prints what would be submitted."),
+        "time": _flag(_text, None, "Slurm's time limit, such as 4:00:00. The job saves and requeues before it."),
+        "partition": _flag(_text, None, "Slurm's partition."),
+        "account": _flag(_text, None, "Slurm's account."),
+        "sbatch": _flag(_texts, [], "Any further option, such as --sbatch=--qos=high. May be repeated."),
+        "image": _flag(_text, None, "The container image for Kubernetes."),
+        "namespace": _flag(_text, None, "Its namespace; kubectl's own by default."),
+        "volume_claim": _flag(_text, None, "The claim on the volume that holds the run; rebec-runs by default."),
+    },
+    "sweep": {
+        "vary": _flag(_texts, [], "A knob and its values, such as --vary=LEARNING_RATE=1e-3,3e-3. May be repeated."),
+        "trials": _flag(_whole, None, "Draws this many trials at random, instead of the whole grid.", lower_bound=1),
+        "trial": _flag(_whole, None, "Trains only this trial, from 0.", lower_bound=0),
+    },
+    "Pax's": {
+        "mode": _flag(_choice, None, enum_values=["train", "eval", "decode", "decode_once"]),
+        "jax_profiler_port": _flag(_whole, None, lower_bound=1, upper_bound=65535),
+        "multiprocess_gpu": _flag(_switch, False),
+        **dict.fromkeys(("eval_on_test", "enable_checkpoint_saving", "enable_summary_writer"), _flag(_switch, True)),
+        **{name: _flag(_text if name.endswith("_dir") else _switch, None) for name in (*NOTES, *REFUSALS)},
+    },
+}
+
+
+def define() -> flags.FlagValues:
     values = flags.FlagValues()
-    into: dict[str, Any] = {"flag_values": values}
-    flags.DEFINE_string("exp", None, "A registered name, module.Class or file.py:Class.", **into)
-    flags.DEFINE_string(
-        "job_log_dir", None, "The run directory; runs/<Class> by default. Enough alone for a run.", **into
-    )
-    flags.DEFINE_multi_string(
-        "mesh", [], "The size of each mesh axis, such as 1,4,2 or 1,-1,2; or auto. check takes several.", **into
-    )
-    flags.DEFINE_integer("cpu_devices", None, "Runs on this many virtual CPU devices.", 1, 4096, **into)
-    flags.DEFINE_string("cache_dir", None, "Where token caches live; the user's cache folder by default.", **into)
-    flags.DEFINE_integer(
-        "restore_checkpoint_step", None, "Uses this step, not the newest. train rolls back.", 0, **into
-    )
-    flags.DEFINE_bool("allow_config_change", False, "Resumes although settings or data have changed.", **into)
-    flags.DEFINE_bool("profile", False, "Records a profile of a few steps under the run's summaries.", **into)
-    flags.DEFINE_bool("deterministic", False, "On a GPU, gives the same bits every time, at some cost.", **into)
-    flags.DEFINE_string("to", None, "The folder to export to.", **into)
-    flags.DEFINE_enum("format", "safetensors", ["safetensors"], "The format to export: safetensors.", **into)
-    flags.DEFINE_bool("json", False, "Prints the result as one JSON document.", **into)
-
-    # Pax's, which the help leaves out.
-    flags.DEFINE_alias("fdl_config", "exp", **into)
-    flags.DEFINE_enum("mode", None, ["train", "eval"], "", **into)
-    flags.DEFINE_integer("jax_profiler_port", None, "", 1, 65535, **into)
-    for name in ("eval_on_test", "enable_checkpoint_saving", "enable_summary_writer"):
-        flags.DEFINE_bool(name, True, "", **into)
-    for name in (*_NOTES, *_REFUSALS):
-        (flags.DEFINE_string if name in _PAX_TEXT_FLAGS else flags.DEFINE_bool)(name, None, "", **into)
+    for group in _FLAGS.values():
+        for name, (add, default, about, limits) in group.items():
+            add(name, default, help=about, flag_values=values, module_name=__name__, **limits)
+    flags.DEFINE_alias("fdl_config", "exp", flag_values=values)
     return values
 
 
-@dataclasses.dataclass(frozen=True)
-class Invocation:
-    command: str
-    flags: flags.FlagValues
-    settings: dict[str, str]  # From --fdl.NAME=VALUE.
-    notes: list[str]
-
-
-def parse(arguments: Sequence[str]) -> Invocation:
-    values, settings, others = _define(), {}, []
-    for argument in arguments:
-        name, has_value, value = argument.removeprefix("--fdl.").partition("=")
-        if not argument.startswith("--fdl."):
-            others.append(argument)
-        elif has_value:
-            settings[name] = value
-        else:
-            raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
-    try:
-        _, *words = values(["rebec", *others])
-    except flags.UnrecognizedFlagError as error:
-        if error.flagname.isupper() or "." in error.flagname:  # A setting, with its prefix left out or mistyped.
-            advice = " Did you mean --fdl." + re.sub(r"^f\w{1,3}\.", "", error.flagname) + "?"
-        else:
-            advice = _nearest(f"--{error.flagname}", [f"--{name}" for name in values])
-        raise UsageError(f"There is no flag --{error.flagname}.{advice}") from None
-    except flags.Error as error:
-        raise UsageError(f"{str(error).removeprefix('flag ').rstrip('.')}. See rebec --help.") from None
-
-    command = words[0] if words else values.mode or "train"
-    if command not in COMMANDS:
-        advice = _nearest(command, COMMANDS) if command.islower() else f" Did you mean --exp={command}?"
-        raise UsageError(f"There is no command {command}.{advice}")
-    if len(words) > 1 or values.mode not in (None, command):
-        extra = words[1] if len(words) > 1 else f"--mode={values.mode}"
-        raise UsageError(f"{extra} is one argument too many. Write flags as --name=value, and quote globs and spaces.")
-    if len(values.mesh) > 1 and command != "check":
-        raise UsageError(f"{command} takes one --mesh, and was given {len(values.mesh)}.")
-    given = [name for name in values if values[name].present]
-    for name in given + ["fdl."] * bool(settings):
-        _check_flag(command, name, values[name].value if name in values else None)
-    if "deterministic" in given:  # As a setting, so that the run keeps it.
-        settings["train.deterministic"] = str(values.deterministic)
-    notes = [f"--{name} has nothing to do: {_NOTES[name]}." for name in given if name in _NOTES]
-    return Invocation(command, values, settings, notes)
-
-
-def _check_flag(command: str, name: str, value: Any) -> None:
-    asks_nothing = value is False or (name, value) in [("num_hosts", "1"), ("host_idx", "0")]
-    if name in _REFUSALS and not asks_nothing:
-        raise UsageError(f"Pax's --{name} is not supported: {_REFUSALS[name]}.")
-    if name not in (*COMMANDS[command][1], "json", "mode", "fdl_config", *_NOTES, *_REFUSALS):
-        takers = ", ".join(other for other, (_, names) in COMMANDS.items() if name in names)
-        raise UsageError(f"{command} does not take --{name}, which is for {takers}.")
-    if value in ("", [""]):
-        raise UsageError(f"--{name} needs a value.")
-
-
 def usage() -> str:
-    values = _define()
-    # absl adds to the help of some kinds of flag, before or after ours, and makes one up for Pax's.
-    helps = {name: re.search(r"[A-Z].*\.(?=;|$)", values[name].help, re.MULTILINE) for name in values}
-    entries = {f"--{name}": found[0] for name, found in helps.items() if found and name != "fdl_config"}
-    entries["--fdl.KNOB=V"] = "Sets a knob, such as --fdl.NUM_LAYERS=4."
-    entries["--fdl.a.b=V"] = "Edits the built task, such as --fdl.train.random_seed=7."
-    return "\n".join(
-        [
-            "Usage: rebec [COMMAND] --exp=EXPERIMENT [flags]",
-            "Try:   rebec --exp=TinyLm",
-            "\nCommands:",
-            *(f"  {name:<9}{about}" for name, (about, _) in COMMANDS.items()),
-            "\nFlags:",
-            *(f"  {name:<27}{about}" for name, about in entries.items()),
-            "\nExit status: 0 done, 2 your mistake, 1 any other failure; after saving, 75 SIGTERM, 130 Ctrl-C.",
-        ]
-    )
-
-
-def _nearest(word: str, choices: Any) -> str:
-    matches = difflib.get_close_matches(word, choices, n=1)
-    return f" Did you mean {matches[0]}?" if matches else " See rebec --help."
+    lines = ["Usage: rebec [COMMAND] --exp=EXPERIMENT [flags]", "Try:   rebec --exp=TinyLm", "", "Commands:"]
+    lines += [f"  {name:<9}{command.about}" for name, command in COMMANDS.items()]
+    lines += ["", "Settings:", f"  {'--fdl.KNOB=V':<27}Sets a knob, such as --fdl.NUM_LAYERS=4."]
+    lines += [f"  {'--fdl.a.b=V':<27}Edits the built task, such as --fdl.train.random_seed=7."]
+    for heading, group in _FLAGS.items():
+        if described := [f"  --{name:<25}{about}" for name, (_, _, about, _) in group.items() if about]:
+            lines += ["", f"{heading}:", *described]
+    statuses = "Exit status: 0 done, 2 your mistake, 1 any other failure; after saving, 75 SIGTERM, 130 Ctrl-C."
+    return "\n".join([*lines, "", statuses])

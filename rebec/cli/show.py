@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rebec.cli.flags import Invocation
+from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target
 from rebec.experiments.base import knob_names, raw_knob
 from rebec.experiments.resolve import Resolved

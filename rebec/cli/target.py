@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rebec.cli.flags import Invocation
+from rebec.cli.invocation import Invocation
 from rebec.experiments import api, origin, sources
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import Resolved, resolve
@@ -66,6 +66,6 @@ def read_weights(invocation: Invocation, folder: str, program: Program) -> Weigh
     saved, train = RunDirectory(folder).checkpoints, program.task.train
     step, abstract = invocation.flags.restore_checkpoint_step, program.abstract_state.weights
     if train.init_from and not (invocation.flags.job_log_dir or step is not None or checkpoints.saved(saved)):
-        return Weights(program.initial_weights(warm_start.first_weights(train, program.weights)), 0, train.init_from)
+        return Weights(program.initial_weights(warm_start.first_weights(program)), 0, train.init_from)
     checkpoint, arrays = checkpoints.read_newest(saved, step, lambda found: found.read("weights", abstract))
     return Weights(arrays, checkpoint.step, str(checkpoint.folder))

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from rebec.cli.flags import Invocation
+from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target
 from rebec.experiments import api
 from rebec.trainer import training

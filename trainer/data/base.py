@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any
 
+import jax
+
 from rebec.layers.config import Configurable
 from rebec.layers.hints import Count, Lacking, Natural, Seed
 from rebec.layers.nested_map import NestedMap
@@ -42,3 +44,14 @@ class BaseInput(Configurable):
                 yield self.get_next()
             except StopIteration:
                 return
+
+
+def num_rows(batch: NestedMap) -> int:
+    return max((len(entry) for entry in jax.tree.leaves(batch) if entry.ndim), default=0)
+
+
+def count_tokens(batch: NestedMap) -> Any:
+    """Unpadded tokens; for a batch that is not of tokens, rows."""
+    if "paddings" in batch:
+        return (batch.paddings == 0).sum()
+    return batch.ids.size if "ids" in batch else num_rows(batch)

@@ -16,17 +16,6 @@ def as_arrays(batch: Any) -> NestedMap:
     return jax.tree.map(np.array, NestedMap.FromNestedDict(batch))
 
 
-def count_tokens(batch: NestedMap) -> int:
-    """Unpadded tokens; for a batch that is not of tokens, rows."""
-    if "paddings" in batch:
-        return int(np.count_nonzero(batch.paddings == 0))
-    return batch.ids.size if "ids" in batch else num_rows(batch)
-
-
-def num_rows(batch: NestedMap) -> int:
-    return max((len(entry) for entry in jax.tree.leaves(batch) if entry.ndim), default=0)
-
-
 class Feed:
     """`batch` is the next to train on, or None at the end."""
 

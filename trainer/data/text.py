@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Count
+from rebec.layers.hints import Amount, Count
 from rebec.layers.nested_map import NestedMap
 from rebec.trainer.data import cache, files, rows, tokenizers
 from rebec.trainer.data.base import BaseInput
@@ -23,6 +23,7 @@ class TextInput(BaseInput):
     part: Literal["all", "kept", "held_out"] = "all"  # The last two are the two sides of one fixed split.
     seq_len: Count = 128
     tokenizer: str = "bytes"
+    num_epochs: Amount | None = None
     cache_dir: str | None = None
     reset_for_eval: bool = True
 

@@ -1,0 +1,82 @@
+"""Parses a command line, and refuses what its command would ignore. Nothing here imports JAX."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from absl import flags
+
+from rebec.cli.flags import COMMANDS, NOTES, REFUSALS, define
+
+
+class UsageError(Exception):
+    """The command line itself is wrong."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    command: str
+    flags: flags.FlagValues
+    settings: dict[str, str]  # From --fdl.NAME=VALUE.
+    paths: list[str]  # The words after `report`.
+
+    @property
+    def given(self) -> list[str]:
+        """The names of the flags on the command line."""
+        return [name for name in self.flags if self.flags[name].present]
+
+
+def parse(arguments: Sequence[str]) -> Invocation:
+    values, settings, others = define(), {}, []
+    for argument in arguments:
+        name, has_value, value = argument.removeprefix("--fdl.").partition("=")
+        if not argument.startswith("--fdl."):
+            others.append(argument)
+        elif has_value:
+            settings[name] = value
+        else:
+            raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
+    try:
+        _, *words = values(["rebec", *others])
+    except flags.UnrecognizedFlagError as error:
+        if error.flagname.isupper() or "." in error.flagname:  # A setting, with its prefix left out or mistyped.
+            advice = " Did you mean --fdl." + re.sub(r"^f\w{1,3}\.", "", error.flagname) + "?"
+        else:
+            advice = _nearest(f"--{error.flagname}", [f"--{name}" for name in values])
+        raise UsageError(f"There is no flag --{error.flagname}.{advice}") from None
+    except flags.Error as error:
+        raise UsageError(f"{str(error).removeprefix('flag ').rstrip('.')}. See rebec --help.") from None
+
+    mode = values.mode and values.mode.removesuffix("_once")
+    command, *paths = words or [mode or "train"]
+    if command not in COMMANDS:
+        advice = _nearest(command, COMMANDS) if command.islower() else f" Did you mean --exp={command}?"
+        raise UsageError(f"There is no command {command}.{advice}")
+    if (paths and command != "report") or mode not in (None, command):
+        extra = paths[0] if paths else f"--mode={values.mode}"
+        raise UsageError(f"{extra} is one argument too many. Write flags as --name=value, and quote globs and spaces.")
+    if len(values.mesh) > 1 and command != "check":
+        raise UsageError(f"{command} takes one --mesh, and was given {len(values.mesh)}.")
+    invocation = Invocation(command, values, settings, paths)
+    for name in invocation.given + ["fdl."] * bool(settings):
+        _check_flag(command, name, values[name].value if name in values else None)
+    if "deterministic" in invocation.given:  # As a setting, so that the run keeps it.
+        settings["train.deterministic"] = str(values.deterministic)
+    return invocation
+
+
+def _check_flag(command: str, name: str, value: Any) -> None:
+    if name in REFUSALS and value is not False:
+        raise UsageError(f"Pax's --{name} is not supported: {REFUSALS[name]}.")
+    if name not in (*COMMANDS[command].flags, "json", "mode", "fdl_config", *NOTES, *REFUSALS):
+        takers = ", ".join(other for other in COMMANDS if name in COMMANDS[other].flags)
+        raise UsageError(f"{command} does not take --{name}, which is for {takers}.")
+    if value in ("", [""]) and name != "prompt":
+        raise UsageError(f"--{name} needs a value.")
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {matches[0]}?" if matches else " See rebec --help."

@@ -1,0 +1,14 @@
+"""`rebec list`: the registered experiments."""
+
+import inspect
+
+from rebec.cli.invocation import Invocation
+from rebec.cli.target import Output
+from rebec.experiments import registry
+from rebec.trainer import terminal
+
+
+def run(invocation: Invocation) -> Output:
+    classes = sorted(registry.get_all().values(), key=lambda cls: cls.__name__)
+    entries = [{"name": cls.__name__, "about": inspect.cleandoc(cls.__doc__ or "").split("\n")[0]} for cls in classes]
+    return Output(entries, terminal.table([[entry["name"], entry["about"]] for entry in entries]))
