@@ -19,7 +19,7 @@ import platformdirs
 
 from rebec.layers.errors import ConfigError
 from rebec.trainer.data import files
-from rebec.trainer.data.tokenizers import ByteTokenizer
+from rebec.trainer.data.tokenizers import Tokenizer
 
 VERSION = 1
 
@@ -37,11 +37,11 @@ class Corpus:
     fingerprint: str  # The same for the same text, wherever its files lie.
 
 
-def load(sources: Sequence[Path], tokenizer: ByteTokenizer, cache_dir: str | None) -> Corpus:
+def load(sources: Sequence[Path], tokenizer: Tokenizer, cache_dir: str | None) -> Corpus:
     """The tokens of these files, from the cache unless one has changed."""
     identity = [
         VERSION,
-        tokenizer.name,
+        tokenizer.fingerprint,
         *((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sources),
     ]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
@@ -66,7 +66,7 @@ def _open(entry: Path) -> Corpus:
     return Corpus(np.asarray(tokens), np.asarray(offsets), manifest["fingerprint"])
 
 
-def _build(entry: Path, sources: Sequence[Path], tokenizer: ByteTokenizer) -> None:
+def _build(entry: Path, sources: Sequence[Path], tokenizer: Tokenizer) -> None:
     _log.info("Tokenising %d file%s into %s", len(sources), "s" * (len(sources) != 1), entry.parent)
     entry.parent.mkdir(parents=True, exist_ok=True)
     dtype, digest, offsets = "<u2", hashlib.sha256(), [0]

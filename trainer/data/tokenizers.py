@@ -1,24 +1,151 @@
-"""From text to token ids."""
+"""Tokenizers: a vocabulary, the roles of its special tokens, and its chat template."""
+
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from rebec.layers.errors import ConfigError
+from rebec.layers.errors import ConfigError, did_you_mean
+from rebec.trainer import hub
+from rebec.trainer.data import chat, vocabularies
+
+BYTES = "bytes"
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
+_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json", "config.json", "generation_config.json")
+_TEMPLATE_FILE = "chat_template.jinja"
+_MAX_FILE_BYTES = 2**28
+# For each role, the names that give a token that role where no settings do.
+_USUAL_NAMES = {
+    "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>", "[SEP]"),
+    "bos_token": ("<|begin_of_text|>", "<|startoftext|>", "<s>", "<bos>", "[BOS]", "<BOS>", "<|bos|>", "[CLS]"),
+    "mask_token": ("[MASK]", "<mask>"),
+}
 
 
-class ByteTokenizer:
-    """One id for each byte of UTF-8. Id 0 is never text, which leaves it for padding and for BERT's mask."""
+class Tokenizer:
+    """`files` is the tokenizer as Transformers lays it out. A folder of them loads as the same tokenizer."""
 
-    name = "bytes"
-    end_id = 1
-    vocab_size = 258
+    def __init__(self, vocabulary: vocabularies.Vocabulary, beside: Mapping[str, bytes]) -> None:
+        self._vocabulary = vocabulary
+        special_tokens, own, model, _ = (json.loads(beside.get(name, b"{}")) for name in _SETTINGS_FILES)
+        settings = special_tokens | own
+        self._tokens = _named_tokens(vocabulary, settings, model)
+        for role in filter(self._tokens.__contains__, _USUAL_NAMES):
+            vocabulary.add_special(self._tokens[role])
+
+        self.vocab_size = vocabulary.size
+        self.end_id: int = vocabulary.special[self._tokens["eos_token"]]
+        self.start_id: int = vocabulary.special[self._tokens.get("bos_token", self._tokens["eos_token"])]
+        self.mask_id: int | None = vocabulary.special.get(self._tokens.get("mask_token", ""))
+
+        template = settings.pop("chat_template", None)
+        if isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}.get("default")
+        start = "{{ bos_token or eos_token }}" * vocabulary.starts_texts
+        self._template = beside.get(_TEMPLATE_FILE, b"").decode("utf-8-sig") or template or start + chat.PLAIN_TEMPLATE
+
+        # Without a class of its own, Transformers would take the model's, and rebuild the tokenizer in that one's way.
+        kind = "PreTrainedTokenizerFast" if vocabulary.file_name.endswith(".json") else "LlamaTokenizer"
+        settings = {"tokenizer_class": kind} | settings | self._tokens
+        self.files: dict[str, bytes] = {
+            vocabulary.file_name: vocabulary.content,
+            "tokenizer_config.json": json.dumps(settings, indent=1, sort_keys=True).encode(),
+            _TEMPLATE_FILE: self._template.encode(),
+            **{name: content for name, content in beside.items() if name == "generation_config.json"},
+        }
+        identity = json.dumps([self._tokens, self._template], sort_keys=True).encode()
+        self.fingerprint = hashlib.sha256(vocabulary.content + identity).hexdigest()
 
     def encode(self, text: str) -> np.ndarray:
-        return np.frombuffer(text.encode(), np.uint8).astype(np.uint16) + 2
+        """Adds no special token."""
+        return self._vocabulary.encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Leaves out special tokens, and the ids with which a model may have padded its vocabulary."""
+        return self._vocabulary.decode([int(index) for index in ids if index < self.vocab_size])
+
+    def prompt(self, text: str) -> np.ndarray:
+        """The ids before a completion, in training and in decoding. There is always one."""
+        ids = self.encode(text)
+        return np.insert(ids, 0, self.start_id) if self._vocabulary.starts_texts or not len(ids) else ids
+
+    def encode_chat(self, messages: chat.Messages, add_generation_prompt: bool = False) -> np.ndarray:
+        text = chat.render(self._template, self._tokens, messages, add_generation_prompt)
+        return self._vocabulary.encode_marked(text)
+
+    def encode_answers(self, messages: chat.Messages) -> tuple[np.ndarray, np.ndarray]:
+        """A conversation up to the end of its last answer, and which of its ids are answers or their end tokens."""
+        text, encode = chat.render(self._template, self._tokens, messages), self._vocabulary.encode_marked
+        ids = encode(text)
+        is_answer, stop, closing = np.zeros(len(ids), bool), 0, None
+        for turn in (turn for turn, message in enumerate(messages) if message["role"] == "assistant"):
+            before, after = chat.around(self._template, self._tokens, messages, turn)
+            closing = self._leading_special_token.match(after)
+            end = len(text) - len(after) + (closing.end() if closing else 0)
+            start, stop = (_common_length(ids, encode(part)) for part in (before, text[:end]))
+            is_answer[start:stop] = True
+        if closing:
+            return ids[:stop], is_answer[:stop]
+        return np.append(ids[:stop], self.end_id), np.append(is_answer[:stop], True)  # Or it would never learn to stop.
+
+    @functools.cached_property
+    def _leading_special_token(self) -> re.Pattern[str]:
+        return re.compile(rf"\s*(?:{'|'.join(map(re.escape, self._vocabulary.special))})")
 
 
-def load(name: str) -> ByteTokenizer:
-    if name != ByteTokenizer.name:
-        raise ConfigError(
-            f"TOKENIZER={name!r} is not supported. Use 'bytes', or feed your own ids through a BaseInput."
-        )
-    return ByteTokenizer()
+def load(name: str | os.PathLike[str]) -> Tokenizer:
+    """From "bytes", a tokenizer.json, a SentencePiece model, a folder that holds either, or `hf:NAME`."""
+    name, beside = os.fspath(name), (*_SETTINGS_FILES, _TEMPLATE_FILE)
+    if name == BYTES:
+        return Tokenizer(vocabularies.Bytes(), {})
+    path = hub.folder(name, _VOCABULARY_FILES + beside) if name.startswith(hub.PREFIX) else Path(name).expanduser()
+    file = next((path / each for each in _VOCABULARY_FILES if (path / each).is_file()), path)
+    advice = "Give 'bytes', a tokenizer.json, a SentencePiece model or hf:NAME."
+    if not file.is_file():
+        guess = did_you_mean(path.name, {BYTES, *(each.name for each in path.parent.glob("*"))} - {path.name})
+        raise ConfigError(f"TOKENIZER={name!r} leads to no tokenizer.{guess} {advice}")
+    try:
+        if file.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {_MAX_FILE_BYTES >> 20} MiB")
+        found = tuple((each, file.with_name(each).read_bytes()) for each in beside if file.with_name(each).is_file())
+        return _parsed(file.suffix.lower(), file.read_bytes(), found)
+    except Exception as error:  # The `tokenizers` library raises this very class.
+        cause = str(error).splitlines()[0][:200].strip(". ") if str(error) else type(error).__name__
+        raise ConfigError(f"{file}, with the settings beside it, is no tokenizer: {cause}. {advice}") from None
+
+
+@functools.lru_cache(maxsize=2)  # Every input of a job asks for the same one.
+def _parsed(suffix: str, content: bytes, beside: tuple[tuple[str, bytes], ...]) -> Tokenizer:
+    if suffix == ".json":
+        return Tokenizer(vocabularies.TokenizerJson(content.decode("utf-8-sig").encode()), dict(beside))
+    return Tokenizer(vocabularies.SentencePiece(content), dict(beside))
+
+
+def _named_tokens(
+    vocabulary: vocabularies.Vocabulary, settings: Mapping[str, Any], model: Mapping[str, Any]
+) -> dict[str, str]:
+    """By role. The tokenizer's settings win over the model's ids, and those over the vocabulary's own word."""
+    tokens = {"eos_token": "<|endoftext|>"}
+    for role, names in _USUAL_NAMES.items():
+        if name := next(filter(vocabulary.special.__contains__, names), None):
+            tokens[role] = name
+    tokens |= vocabulary.roles
+    for role in _USUAL_NAMES:
+        if isinstance(index := model.get(f"{role}_id"), int) and 0 <= index < vocabulary.size:
+            tokens[role] = vocabulary.token(index)
+    for role, token in settings.items():
+        if role.endswith("_token") and isinstance(token, str | dict):
+            tokens[role] = token if isinstance(token, str) else token["content"]
+    return tokens
+
+
+def _common_length(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    return int(np.append(a[:length] != b[:length], True).argmax())
