@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from rebec.layers import sharding
+from rebec.layers import context, sharding
 from rebec.layers.base import BaseLayer
 from rebec.layers.hints import Count, Natural
 from rebec.layers.initializers import WeightInit
@@ -120,11 +120,13 @@ class CausalDepthwiseConv1D(BaseLayer):
             self.create_variable(f"dconv_{tap}", hparams)
 
     def __call__(self, inputs: Float[Array, "B T N H"], segment_pos: Int[Array, "B T"] | None = None) -> Array:
-        index = jnp.arange(inputs.shape[1])[None]
-        reach = (index if segment_pos is None else jnp.minimum(index, segment_pos))[:, :, None, None]
+        (batch, length, *features), reach, cache = inputs.shape, self.kernel_size - 1, context.current().cache
+        earlier = cache.recent(inputs, reach) if cache else jnp.zeros((batch, reach, *features), inputs.dtype)
+        joined = jnp.concatenate([earlier, inputs], axis=1)
         outputs = inputs * self.theta.dconv_0
         for tap in range(1, self.kernel_size):
-            outputs += jnp.where(reach >= tap, jnp.roll(inputs, tap, axis=1), 0) * self.theta[f"dconv_{tap}"]
+            is_in_segment = True if segment_pos is None else segment_pos[:, :, None, None] >= tap
+            outputs += jnp.where(is_in_segment, joined[:, reach - tap :][:, :length], 0) * self.theta[f"dconv_{tap}"]
         return outputs
 
 

@@ -131,8 +131,9 @@ class DotProductAttention(BaseLayer):
     ) -> tuple[Float[Array, "B T D"], Float[Array, "B N T S"]]:
         """Returns the output and the probabilities, which a compiled program computes only if it uses them."""
         (batch, queries, _), keys = query_vec.shape, key_vec.shape[1]
-        query_pos = jnp.arange(queries)[None] if query_segment_pos is None else query_segment_pos
-        key_pos = jnp.arange(keys)[None] if key_segment_pos is None else key_segment_pos
+        query_pos = context.indices(queries)[None] if query_segment_pos is None else query_segment_pos
+        key_pos = context.indices(keys)[None] if key_segment_pos is None else key_segment_pos
+        mask = AttentionMask.of(atten_mask, batch, queries, keys)
 
         if not self.combine_qkv:
             query, key, value = self.query(query_vec), self.key(key_vec), self.value(value_vec)
@@ -146,12 +147,14 @@ class DotProductAttention(BaseLayer):
             query, key = self.rotary_position_emb(query, query_pos), self.rotary_position_emb(key, key_pos)
         if self.ln_tpl is not None:
             query, key = self.layer_norm_q(query), self.layer_norm_k(key)
+        if cache := context.current().cache:
+            key, value = cache.extend(key), cache.extend(value)
+            key_pos, mask = jnp.arange(cache.length)[None], cache.widen(mask)
         query, bias = self.add_position_terms(self._scale_query(query), query_pos, key_pos)
         if self.scale_logits_by_head_dims:
             query, bias = query * self.head_dims**-0.5, None if bias is None else bias * self.head_dims**-0.5
 
-        mask = AttentionMask.of(atten_mask, batch, queries, keys)
-        ones = jnp.broadcast_to(jnp.ones((), value.dtype), (batch, self.num_heads, queries, keys))
+        ones = jnp.broadcast_to(jnp.ones((), value.dtype), (batch, self.num_heads, queries, key.shape[1]))
         dropout = None if (factors := self.atten_dropout(ones)) is ones else factors
         operands = attention.Operands(query.astype(value.dtype), key.astype(value.dtype), value, mask, bias, dropout)
         output = checkpoint_name(self.post(checkpoint_name(self._attend(operands), "context")), "out_proj")
@@ -207,9 +210,9 @@ class DotProductAttentionXL(DotProductAttention):
     def add_position_terms(self, query: Array, query_pos: Array, key_pos: Array) -> tuple[Array, Array | None]:
         query, other_bias = super().add_position_terms(query, query_pos, key_pos)
         queries, keys = query_pos.shape[1], key_pos.shape[1]
-        by_distance = self.pos_proj(self.pos_emb(position=jnp.arange(1 - keys, queries)[None]))[0]
+        by_distance = self.pos_proj(self.pos_emb(position=jnp.arange(1 - keys, max(queries, keys))[None]))[0]
         u, v = (self.theta.u, self.theta.v) if self.use_bias else (0, 0)
         terms = einsum("btnh,rnh->bntr", query + v, by_distance)
-        t = jnp.arange(queries)[:, None]
-        bias = terms[:, :, t, t - jnp.arange(keys) + keys - 1]
+        distance = context.indices(queries)[:, None] - jnp.arange(keys)
+        bias = terms[:, :, jnp.arange(queries)[:, None], distance + keys - 1]
         return query + u, bias if other_bias is None else bias + other_bias

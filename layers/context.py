@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from rebec.layers.cache import Cache
 from rebec.layers.weights import Survey
 
 
@@ -28,6 +29,8 @@ class Context:
     rows: Int[Array, " B"] | None = None  # Where this microbatch's rows stand in the global batch; None: in order.
     depth: int | Array = 0  # Of the current layer in its stack, whichever form the stack takes.
     batch_axes: tuple[str, ...] = ()  # The mesh axes that split the batch.
+    is_decoding: bool = False  # Layers run one after another, and no token takes another's place at an expert.
+    cache: Cache | None = None  # With one, the inputs are only the newest tokens.
     summary_verbosity: int = 0
     survey: Survey = dataclasses.field(default_factory=Survey)
     draws: collections.Counter[tuple[str, ...]] = dataclasses.field(default_factory=collections.Counter)
@@ -60,6 +63,12 @@ def evaluating() -> contextlib.AbstractContextManager[Notes]:
 def deeper(index: int | Array, count: int) -> int | Array:
     """The depth of part `index` out of the `count` parts of the current stack."""
     return current().depth * count + index
+
+
+def indices(length: int) -> Int[Array, " T"]:
+    """Where the tokens of this pass stand in their row: after those in the cache."""
+    cache = current().cache
+    return jnp.arange(length) + (cache.start if cache else 0)
 
 
 def hand_up(notes: Notes) -> None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
+from rebec.layers import context
 from rebec.layers.base import BaseLayer
 from rebec.layers.errors import ConfigError
 from rebec.layers.feed_forwards import BaseFeedForwardBlock
@@ -72,10 +73,11 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
 
     def branch(self, x: Float[Array, "B T M"], paddings: Float[Array, "B T"] | None) -> Array:
         splits = self.activation_split_dims_mapping
-        groups = self._count_groups(math.prod(x.shape[:-1]))
+        groups, capacity = self._groups_and_capacity(math.prod(x.shape[:-1]))
         x_GSM = self.shard(x.reshape(groups, -1, x.shape[-1]), splits.gsm)
         real_GS = jnp.ones(x_GSM.shape[:2]) if paddings is None else jnp.float32(1 - paddings).reshape(groups, -1)
-        gates_GSEC = self.shard(self._route(x_GSM, self.shard(real_GS, splits.gs)).astype(x.dtype), splits.gsec)
+        gates_GSEC = self._route(x_GSM, self.shard(real_GS, splits.gs), capacity)
+        gates_GSEC = self.shard(gates_GSEC.astype(x.dtype), splits.gsec)
 
         x_EGCM = self.shard(einsum("gsm,gsec->egcm", x_GSM, (gates_GSEC > 0).astype(x.dtype)), splits.egcm)
         hidden_EGCH = self.shard(einsum("egcm,emh->egch", x_EGCM, self.theta.wi_0), splits.egch)
@@ -88,7 +90,9 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
         return self.shard(einsum("gecm,gsec->gsm", y_GECM, gates_GSEC), splits.gsm).reshape(x.shape)
 
     @nn.nowrap
-    def _count_groups(self, tokens: int) -> int:
+    def _groups_and_capacity(self, tokens: int) -> tuple[int, int]:
+        if context.current().is_decoding:  # Alone in its group, a token gets both of its experts.
+            return tokens, 1
         groups = self.num_groups
         if self.min_group_size and tokens / groups < self.min_group_size:
             groups = math.ceil(tokens / self.min_group_size)
@@ -97,15 +101,13 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
                 f"{self.label}: num_groups={groups} must divide the {tokens} tokens of a batch or microbatch "
                 "(BATCH_SIZE x MAX_SEQ_LEN)."
             )
-        return groups
-
-    def _route(self, x: Float[Array, "G S M"], real: Float[Array, "G S"]) -> Float[Array, "G S E C"]:
-        """Each token's gate at the slots that it gets. All first choices are served before any second choice."""
-        tokens, experts = x.shape[1], self.num_experts
-        fair = int(tokens * self.unadjusted_expert_capacity_factor / experts)
+        fair = int(tokens // groups * self.unadjusted_expert_capacity_factor / self.num_experts)
         least = 1 if self.expert_capacity_dim is None else self.expert_capacity_dim
-        capacity = 4 * math.ceil(fair / 4) if fair > least else least
+        return groups, 4 * math.ceil(fair / 4) if fair > least else least
 
+    def _route(self, x: Float[Array, "G S M"], real: Float[Array, "G S"], capacity: int) -> Float[Array, "G S E C"]:
+        """Each token's gate at the slots that it gets. All first choices are served before any second choice."""
+        experts = self.num_experts
         logits_GSE = einsum("gsm,me->gse", x, self.theta.gate, jnp.float32)
         probs_GSE = jax.nn.softmax(soft_cap(logits_GSE, self.gating_logit_cap)) * real[..., None]
         first_GSE = jax.nn.one_hot(probs_GSE.argmax(-1), experts) * real[..., None]

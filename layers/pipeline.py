@@ -16,7 +16,7 @@ from rebec.layers.base import NON_TRAINABLE, BaseLayer
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
 from rebec.layers.config import Config, template_field
 from rebec.layers.errors import ConfigError
-from rebec.layers.repeats import in_sequence
+from rebec.layers.repeats import in_sequence, with_slice
 from rebec.layers.weights import StackAxis
 
 
@@ -35,10 +35,12 @@ class Pipeline(BaseLayer):
 
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         """Equals running the stages in order. The further arguments are split into microbatches with `inputs`."""
+        if context.current().is_decoding:
+            return self._run_in_order(inputs, args, kwargs)
         batch, rows = len(inputs), context.current().rows
         microbatches, mesh_axis = self._count_microbatches(batch), self._mesh_axis()
         if self.is_initializing():
-            return self._create_weights(inputs, args, kwargs)
+            return self._run_in_order(inputs, args, kwargs)
         groups = self.num_stages if self.stream_io else 1
 
         def split(x: Array) -> Array:
@@ -96,12 +98,12 @@ class Pipeline(BaseLayer):
             args, kwargs, rows = side
             depth = context.deeper(round_index * self.num_stages + stage, self.circular_repeat * self.num_stages)
 
-            def of_this_round(variables: Any) -> Any:
-                return jax.tree.map(lambda stacked: stacked[round_index], variables) if is_circular else variables
+            def call(body: nn.Module) -> Array:
+                return body(x, *args, **kwargs)
 
-            call = nn.map_variables(lambda body: body(x, *args, **kwargs), True, of_this_round)
+            run = with_slice(call, round_index) if is_circular else call
             with context.enter(depth=depth, rows=rows, batch_axes=batch_axes) as notes:
-                return call(body).astype(x.dtype), notes
+                return run(body).astype(x.dtype), notes
 
         run_all = nn.vmap(
             nn.remat(run_stage, policy=custom_policy(self.checkpoint_policy), prevent_cse=False),
@@ -112,8 +114,8 @@ class Pipeline(BaseLayer):
         return run_all(body, x, side, rounds, jnp.arange(self.num_stages))
 
     @nn.nowrap
-    def _create_weights(self, inputs: Array, args: Any, kwargs: Any) -> Array:
-        """Runs the stages one after another, which is the simplest way to stack their variables."""
+    def _run_in_order(self, inputs: Array, args: Any, kwargs: Any) -> Array:
+        """Runs the stages one after another, as decoding must. It is also the simplest way to create the weights."""
         axes = [StackAxis("round", self.circular_repeat)] if self.circular_repeat > 1 else []
         axes.append(StackAxis("stage", self.num_stages, *(self.weight_split_dims_mapping.wt or ())))
         context.current().survey.stacks[self.path] = axes

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array
@@ -15,8 +16,21 @@ from rebec.layers.errors import ConfigError
 from rebec.layers.weights import StackAxis
 
 
+def with_slice(run: Callable[..., Array], index: int | Array) -> Callable[..., Array]:
+    """`run(layer, ...)` with one slice of the layer's stacked weights, each an array or a list of its slices."""
+
+    def select(variables: Any) -> Any:
+        return jax.tree.map(lambda stacked: stacked[index], variables, is_leaf=lambda x: isinstance(x, list))
+
+    return nn.map_variables(run, True, select)
+
+
 def in_sequence(run: Callable[[Any, Array], Array], layer: nn.Module, x: Array, axis: StackAxis, policy: Any) -> Array:
     """Feeds `x` through `run(copy, x)` for each copy of `layer` along a stacking axis."""
+    if context.current().is_decoding:  # A compiled loop would copy each layer's weights and cache for every token.
+        for index in range(axis.size):
+            x = with_slice(run, index)(layer, x).astype(x.dtype)
+        return x
 
     def step(layer: nn.Module, x: Array, index: Array) -> tuple[Array, context.Notes]:
         with context.enter(depth=context.deeper(index, axis.size)) as notes:

@@ -116,7 +116,8 @@ class StackedTransformer(BaseLayer):
             with context.enter(depth=depth) as notes:
                 return layer(x, paddings, mask, cross_inputs, cross_mask, segment_pos=segment_pos)[0], notes
 
-        run_layer = nn.remat(run, policy=custom_policy(self.checkpoint_policy)) if self.remat else run
+        recomputes = self.remat and not context.current().is_decoding
+        run_layer = nn.remat(run, policy=custom_policy(self.checkpoint_policy)) if recomputes else run
         x = self.input_dropout(inputs)
         for index, layer in enumerate(self.x_layers):
             x, notes = run_layer(layer, x, context.deeper(index, self.num_layers))

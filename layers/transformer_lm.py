@@ -67,9 +67,9 @@ class TransformerLm(BaseLayer):
         segment_mask: AttentionMask | Array | None = None,
     ) -> Any:
         """`labels` holds the softmax's arguments. `causal_attention_mask` is 0 at the keys of a prefix."""
-        batch, length = inputs.shape
+        (batch, length), cache = inputs.shape, context.current().cache
         if segment_pos is None:
-            segment_pos = jnp.broadcast_to(jnp.arange(length), (batch, length))
+            segment_pos = jnp.broadcast_to(context.indices(length), (batch, length))
         if segment_mask is None:
             segment_mask = AttentionMask(jnp.asarray(1 - paddings if segment_ids is None else segment_ids, jnp.int32))
         mask = AttentionMask.of(segment_mask, batch, length, length)
@@ -80,7 +80,7 @@ class TransformerLm(BaseLayer):
             embedding = self.softmax if self.separate_embedding_tpl is None else self.embedding_lookup
             x_BTD = embedding.emb_lookup(inputs)
             if self.position_emb_tpl is not None:
-                x_BTD += self.position_emb(seq_length=length, position=segment_pos)
+                x_BTD += self.position_emb(seq_length=cache.length if cache else length, position=segment_pos)
             x_BTD = self.transformer(x_BTD, paddings, segment_mask=mask, segment_pos=segment_pos)
             if self.final_ln_tpl is not None:
                 x_BTD = self.final_ln(x_BTD)

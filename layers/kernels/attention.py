@@ -88,7 +88,7 @@ def _choose(kernel: Kernel, operands: Operands, extra_logit: float | None) -> Mo
         "a mask beyond segments and causality": operands.mask.extra,
         "cross attention": operands.mask.key_segments,
     }
-    if name == "plain":
+    if name == "plain" or context.current().is_decoding:
         obstacle = "none was asked for"
     elif not capability[:1].isdigit():
         obstacle = "it needs an NVIDIA GPU"

@@ -1,0 +1,43 @@
+"""What layers remember of earlier tokens while a model writes. T: new tokens, S: all positions, H: head width."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from rebec.layers.masks import AttentionMask
+
+
+@dataclasses.dataclass
+class Cache:
+    """One pass over new tokens. Layers ask for their arrays in the same order in every pass, so those need no names."""
+
+    start: int | Int[Array, ""]  # The position of the first new token.
+    length: int  # S
+    before: Sequence[Array] = ()  # What the last pass left. Without it, every array starts as zeros.
+    after: list[Array] = dataclasses.field(default_factory=list)
+
+    def extend(self, new: Float[Array, "B T K H"]) -> Float[Array, "B S K H"]:
+        """Writes keys or values in place, and gives those of all positions."""
+        rows, _, heads, width = new.shape
+        stored = self._next((rows, heads, self.length, width), new)  # Heads first, as the products read it.
+        self.after.append(jax.lax.dynamic_update_slice_in_dim(stored, new.swapaxes(1, 2), self.start, axis=2))
+        return self.after[-1].swapaxes(1, 2)
+
+    def widen(self, mask: AttentionMask) -> AttentionMask:
+        """From the mask among the new tokens to one over all positions. Every earlier token is seen."""
+        among_new = mask.allowed()
+        earlier = jnp.broadcast_to(jnp.arange(self.length) < self.start, (*among_new.shape[:-1], self.length))
+        allowed = jax.lax.dynamic_update_slice_in_dim(earlier, among_new, self.start, axis=3)
+        return AttentionMask.of(None, *mask.segments.shape, self.length).restricted(allowed)
+
+    def recent(self, new: Float[Array, "B T ..."], count: int) -> Float[Array, "B count ..."]:
+        """The `count` entries that came before `new`."""
+        stored = self._next((len(new), count, *new.shape[2:]), new)
+        self.after.append(jnp.concatenate([stored, new], axis=1)[:, new.shape[1] :])
+        return stored
+
+    def _next(self, shape: Sequence[int], like: Array) -> Array:
+        return self.before[len(self.after)] if self.before else jnp.zeros(shape, like.dtype)
