@@ -1,0 +1,54 @@
+"""A command in a process of its own, which stops when this one does, however this one is stopped."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from rebec import cli
+from rebec.trainer.signals import Preempted
+
+_START = "import sys; sys.path.append(sys.argv.pop(1)); from rebec.cli.sweep import child; child.main()"
+
+
+def run(arguments: Sequence[str]) -> int:
+    """The command's exit status. Ctrl-C and SIGTERM are passed on, and raised once it has saved and ended."""
+    line = [sys.executable, "-P", "-c", _START, str(Path(cli.__file__).parents[2]), *arguments]
+    received = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        child.send_signal(number)
+
+    # In its own group, the child gets each Ctrl-C once, from here. A second one would stop it before it had saved.
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0) as child:
+        previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+        status = child.wait()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if signal.SIGINT in received or status in (cli.INTERRUPTED, -signal.SIGINT):
+        raise KeyboardInterrupt
+    if received or status in (cli.PREEMPTED, -signal.SIGTERM):
+        raise Preempted
+    return status
+
+
+def count_devices() -> int:
+    """Those that a child will find. To look for them here would take them from it."""
+    line = [sys.executable, "-P", "-c", "import jax; print(jax.device_count())"]
+    found = subprocess.run(line, capture_output=True, text=True)
+    if found.returncode:
+        raise OSError(f"JAX cannot open this machine's devices: {found.stderr.strip().rpartition(os.linesep)[2]}")
+    return int(found.stdout.split()[-1])
+
+
+def main() -> None:
+    def die_with_parent() -> None:
+        os.read(0, 1)  # Returns when the parent's end of the pipe closes, as it does even on SIGKILL.
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    sys.exit(cli.main())

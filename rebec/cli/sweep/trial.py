@@ -1,0 +1,153 @@
+"""One trial: its folder, its checks, and the record of how it ended."""
+
+import ast
+import copy
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import os
+import re
+from typing import Any
+
+import jax
+
+from rebec.cli import train
+from rebec.cli.invocation import Invocation
+from rebec.cli.sweep.search import Knobs
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.overrides import Overrides
+from rebec.experiments.resolve import resolve
+from rebec.layers import ConfigError
+from rebec.trainer import TextInput, checkpoints, settings, training
+from rebec.trainer.job import Job
+from rebec.trainer.loop import DivergedError
+from rebec.trainer.mesh import Devices
+from rebec.trainer.program import Program
+from rebec.trainer.run_directory import RunDirectory, write_whole
+
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    status: str  # "finished", "diverged", "failed" or "waiting".
+    loss: float | None = None
+    loss_of: str | None = None  # "evaluation" or "training".
+    step: int | None = None
+    cause: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    index: int
+    knobs: Knobs
+    experiment: BaseExperiment
+    sweep: Invocation
+    sweep_folder: str
+
+    def __str__(self) -> str:
+        return f"Trial {self.index} ({', '.join(f'{name}={text}' for name, text in self.knobs.items())})"
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: settings.flatten(ast.literal_eval(text), name)[name] for name, text in self.knobs.items()}
+
+    @property
+    def folder(self) -> str:
+        """Named after the knobs and never the index, so that a changed search finds each trial where it left it."""
+        pairs = sorted(self.knobs.items())
+        words = ",".join(name.split(".")[-1] + "=" + re.sub(r"[^\w.+-]+", "_", text).strip("_") for name, text in pairs)
+        digest = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:8]
+        return os.path.join(self.sweep_folder, f"{words[:60].lstrip('.')}-{digest}")
+
+    @functools.cached_property
+    def run(self) -> RunDirectory:
+        return RunDirectory(self.folder)
+
+    @property
+    def _record(self) -> Any:
+        return self.run.path / "logs" / "outcome.json"
+
+    def outcome(self) -> Outcome:
+        """As recorded, unless the run has been started again since."""
+        try:
+            record = json.loads(self._record.read_text())
+        except (FileNotFoundError, ValueError):  # Training will find out again.
+            return Outcome("waiting")
+        if record["version"] > VERSION:
+            raise ConfigError(f"{self.folder} was written by a newer Rebec. Upgrade to read it.")
+        return Outcome(**record["outcome"]) if record["starts"] == len(self.run.starts) else Outcome("waiting")
+
+    def record(self, outcome: Outcome) -> None:
+        record = {"version": VERSION, "starts": len(self.run.starts), "outcome": vars(outcome)}
+        write_whole(self._record, json.dumps(record).encode())
+
+    def check(self, devices: Devices) -> None:
+        """Refuses whatever the data and the shapes show to be wrong. It touches no device."""
+        job = self._job(next(iter(self.sweep.flags.mesh), None), devices)
+        devices.check(job.mesh_shape)
+        _settings_of(job)
+        Program(job.task, job.abstract_mesh, batch := job.sample_batch())
+        if issubclass(job.train_input.cls, TextInput) and (problem := job.uneven_batch(batch)):
+            raise ConfigError(problem)
+
+    @functools.cached_property
+    def is_up_to_date(self) -> bool:
+        """Whether its folder holds the run that is asked for now. Checkpoints of another run are refused."""
+        if not self.run.has_run:
+            return False
+        old = self.run._read(self.run.path / "config.json")["settings"]
+        mesh = old["model.ici_mesh_shape"]  # That of the run, because this may be a machine without its devices.
+        new = _settings_of(self._job(",".join(map(str, mesh)), Devices(math.prod(mesh))))
+        changes = settings.material_changes(old, new)
+        if changes and checkpoints.saved(self.run.checkpoints):
+            lines = "".join(f"\n  {path}: {json.dumps(was)} -> {json.dumps(now)}" for path, was, now in changes)
+            raise ConfigError(
+                f"{self.folder} was trained with other settings:{lines}\nGo back to those, or choose another "
+                "--job_log_dir for this sweep."
+            )
+        return not changes and old["train.num_train_steps"] >= new["train.num_train_steps"]
+
+    def train(self) -> Outcome:
+        """In this process. A failure is recorded, and then raised."""
+        flags = copy.deepcopy(self.sweep.flags)
+        flags.job_log_dir = self.folder
+        try:
+            row = train.run(dataclasses.replace(self.sweep, flags=flags, settings=self._settings)).document
+        except DivergedError as error:
+            self._conclude(Outcome("diverged", cause=str(error).partition(". ")[0] + "."))
+            raise
+        except Exception as error:
+            kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
+            self._conclude(Outcome("failed", cause=f"{kind}{error}"))
+            raise
+        loss, loss_of = (row["eval_loss"], "evaluation") if "eval_loss" in row else (row["loss"], "training")
+        if loss is None or not math.isfinite(loss):
+            return self._conclude(Outcome("diverged", step=row["step"], cause="It ended without a finite loss."))
+        return self._conclude(Outcome("finished", loss, loss_of, row["step"]))
+
+    def _conclude(self, outcome: Outcome) -> Outcome:
+        if jax.process_index() == 0:
+            self.record(outcome)
+        return outcome
+
+    @property
+    def _settings(self) -> dict[str, str]:
+        return self.sweep.settings | self.knobs
+
+    def _job(self, mesh: str | None, devices: Devices) -> Job:
+        return resolve(
+            self.experiment, Overrides(self._settings, mesh), self.sweep.flags.cache_dir, devices=devices
+        ).job
+
+
+def _settings_of(job: Job) -> dict[str, Any]:
+    """With fingerprints of the data, for which it is read."""
+    eval_inputs = {config.name: job.open_input(config) for config in job.eval_inputs}
+    table = job.settings() | training._fingerprints(job.open_input(job.train_input), eval_inputs)
+    if issubclass(job.train_input.cls, TextInput):
+        return table
+    # Pax's files size the batches of their own inputs by the devices at hand, which are not the trial's.
+    return {path: value for path, value in table.items() if not path.endswith(".batch_size")}
