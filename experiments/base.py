@@ -1,12 +1,13 @@
 """BaseExperiment: a class of knobs that builds the configs of a task and of its inputs."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 
-from rebec.experiments import inputs, values
+from rebec.experiments import inputs, optimization, values
 from rebec.layers import layouts
 from rebec.layers.config import Config, declarations, walk
 from rebec.layers.errors import ConfigError
@@ -24,8 +25,10 @@ _TRAIN_FIELDS = {
     "CHECKPOINT_EVERY_N_STEPS": "save_interval_steps",
     "INIT_FROM": "init_from",
     "INIT_SKIP": "init_skip",
+    "FREEZE": "freeze",
+    "GRAD_ACCUM_STEPS": "grad_accum_steps",
 }
-TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "SHARDING", "ATTENTION_KERNEL")
+TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", "SHARDING", "ATTENTION_KERNEL")
 
 
 def is_knob(name: str) -> bool:
@@ -42,6 +45,10 @@ class BaseExperiment:
     NUM_TRAIN_STEPS: Natural = 10_000_000  # The step at which the run ends.
     SEED: Seed = 1234  # Of the initial weights, the order of the text, dropout and masks.
     WARMUP_STEPS: Natural = 4000  # Steps over which the learning rate rises. It decays from the next step on.
+    OPTIMIZER: optimization.Choice = None  # Such as "adamw" or "muon", or a config. None: the class's own.
+    LR_SCHEDULE: optimization.Choice = None  # Such as "cosine", or a config. None: the class's own.
+    GRAD_ACCUM_STEPS: Count = 1  # Splits each batch into this many microbatches, to save memory. The run is the same.
+    FREEZE: str | Sequence[str] = ()  # Regular expressions for weights that are not trained.
     SUMMARY_INTERVAL_STEPS: Count = 100  # Steps between rows of metrics.
     EVAL_INTERVAL_STEPS: Natural | None = 100  # Steps between evaluations; 0 or None for none.
     CHECKPOINT_EVERY_N_STEPS: Count = 5000  # Steps between checkpoints. The last step is always saved.
@@ -120,17 +127,22 @@ class BaseExperiment:
         vars(self).setdefault("_honoured", set()).add(name)
         return values.convert(raw_knob(self, name), declarations(BaseExperiment)[name][1], name)
 
-    def _apply(self, task: Config[SingleTask], knobs: Sequence[str] = TASK_KNOBS) -> Config[SingleTask]:
+    def _rank(self, name: str) -> float:
+        """Where the user set a knob: the lower, the later, with flags last. Infinite if the user did not set it."""
+        if name not in dir(self):
+            return math.inf
+        if (owner := knob_owner(self, name)) is None:
+            return -1
+        return math.inf if is_shipped(owner) else type(self).__mro__.index(owner)
+
+    def _apply(self, task: Config[SingleTask], knobs: Sequence[str] | None = None) -> Config[SingleTask]:
         """Writes added knobs into a task. Doing so again changes nothing."""
+        if knobs is None:  # Pax's files have an LR_SCHEDULE of their own. If none reads it, resolving refuses it.
+            knobs = [knob for knob in TASK_KNOBS if not optimization.is_unknown_name(knob, raw_knob(self, knob))]
         for knob in filter(_TRAIN_FIELDS.__contains__, knobs):
             value = self._added(knob)
             setattr(task.train, _TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
-        if "WARMUP_STEPS" in knobs:
-            schedule: Any = getattr(task.train.learner.optimizer, "lr_schedule", None)
-            if getattr(schedule, "warmup_steps", steps := self._added("WARMUP_STEPS")) != steps:
-                schedule.warmup_steps = steps
-                if hasattr(schedule, "decay_start"):
-                    schedule.decay_start = steps + 1
+        self._apply_to_learner(task.train.learner, knobs)
         if "SHARDING" in knobs and hasattr(task.model, "lm_tpl") and knob_owner(self, "SHARDING") is not BaseExperiment:
             layouts.use(task.model.lm_tpl, self._added("SHARDING"), *AXIS_NAMES)
         if "ATTENTION_KERNEL" in knobs and knob_owner(self, "ATTENTION_KERNEL") is not BaseExperiment:
@@ -138,6 +150,18 @@ class BaseExperiment:
                 if hasattr(config, "atten_logit_cap") and hasattr(config, "kernel"):
                     config.kernel = self._added("ATTENTION_KERNEL")
         return task
+
+    def _apply_to_learner(self, learner: Any, knobs: Sequence[str]) -> None:
+        if "WARMUP_STEPS" in knobs:
+            optimization.set_warm_up(getattr(learner.optimizer, "lr_schedule", None), self._added("WARMUP_STEPS"))
+        if "OPTIMIZER" in knobs and (choice := self._added("OPTIMIZER")) is not None:
+            learner.optimizer = optimization.optimizer(choice, learner.optimizer, self._rank)
+        if "LR_SCHEDULE" in knobs and learner.optimizer and (choice := self._added("LR_SCHEDULE")) is not None:
+            given = [knob for knob in ("WARMUP_STEPS", "DECAY_END") if self._rank(knob) < math.inf]
+            steps = {knob.lower(): values.convert(raw_knob(self, knob), Natural, knob) for knob in given}
+            vars(self)["_honoured"].update(given)
+            old = learner.optimizer.lr_schedule
+            learner.optimizer.lr_schedule = optimization.schedule(choice, old, steps, self._rank)
 
 
 def knob_declarations(experiment: Any) -> dict[str, tuple[type, Any]]:

@@ -1,7 +1,7 @@
 """The learner: from gradients to new weights, by way of clipping, the optimizer and a check for bad steps."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import jax
@@ -40,23 +40,21 @@ class Learner(Configurable):
     def __post_init__(self) -> None:
         if self.optimizer is None or self.loss_name is None:
             raise ConfigError("The learner needs an optimizer and a loss_name. set_default_adam(task, ...) sets both.")
+        if not isinstance(self.optimizer, BaseOptimizer):
+            raise ConfigError("The learner's optimizer must be a BaseOptimizer. Give one of Optax's in OPTIMIZER.")
         if self.bprop_variable_exclusion and self.bprop_variable_inclusion:
             raise ConfigError("Set only one of bprop_variable_exclusion and bprop_variable_inclusion.")
 
-    def trained(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
-        """The weights that are not frozen."""
+    def trained(self, weights: Mapping[str, Weight], freeze: str | Sequence[str] = ()) -> dict[str, Weight]:
+        """The weights that are not frozen, either by Pax's two fields or by FREEZE."""
         patterns = self.bprop_variable_inclusion or self.bprop_variable_exclusion
-        named: set[str] = set()
-        for pattern in [patterns] if isinstance(patterns, str) and patterns else patterns:
-            try:
-                matches = {path for path in weights if re.fullmatch(pattern, f"params/{path}")}
-            except re.error as error:
-                raise ConfigError(f"The pattern {pattern!r} is not a regular expression: {error}.") from None
-            if not matches:
-                raise ConfigError(f"The pattern {pattern!r} matches no whole path, such as params/{min(weights)}.")
-            named |= matches
-        trains_named = bool(self.bprop_variable_inclusion)
-        return {path: w for path, w in weights.items() if w.trainable and (path in named) == trains_named}
+        named = _matching(patterns, [f"params/{path}" for path in weights], re.fullmatch, "matches no whole path")
+        trains_named, frozen = bool(self.bprop_variable_inclusion), _frozen(weights, freeze)
+        return {
+            path: weight
+            for path, weight in weights.items()
+            if weight.trainable and (f"params/{path}" in named) == trains_named and path not in frozen
+        }
 
     def transformation(self, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
         assert self.optimizer is not None
@@ -84,6 +82,35 @@ class Learner(Configurable):
         if self.grad_norm_individual_vars:
             figures |= {f"grad_norm/{path}": jnp.sqrt(square) for path, square in squares.items()}
         return params, state, figures
+
+
+def _matching(patterns: str | Sequence[str], names: Sequence[str], match: Callable[..., Any], fault: str) -> set[str]:
+    """The names that any of the patterns matches. Each must match some."""
+    named: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) and patterns else patterns:
+        try:
+            matches = {name for name in names if match(pattern, name)}
+        except re.error as error:
+            raise ConfigError(
+                f"The pattern {pattern!r} is not a regular expression: {error}. Any text is written .*"
+            ) from None
+        if not matches:
+            raise ConfigError(f"The pattern {pattern!r} {fault}, such as {max(names)}. `rebec show` lists the weights.")
+        named |= matches
+    return named
+
+
+def _frozen(weights: Mapping[str, Weight], patterns: str | Sequence[str]) -> set[str]:
+    """A stacked weight goes by its own path, or by those that its layers would have in an unrolled model."""
+    names = [name for path, weight in weights.items() for name in (path, *weight.unrolled_paths)]
+    named = _matching(patterns, names, re.search, "in FREEZE is found in no weight's path")
+    frozen = {path for path, weight in weights.items() if named.intersection(weight.unrolled_paths)}
+    if partly := sorted(path for path in frozen if not named.issuperset(weights[path].unrolled_paths)):
+        raise ConfigError(
+            f"FREEZE names only some of the layers that are stacked in {partly[0]}. Name all or none of them, or "
+            "unroll the model: USE_REPEATED_LAYER=False, and no pipeline."
+        )
+    return frozen | named.intersection(weights)
 
 
 def _per_layer(optimizer: optax.GradientTransformation, weights: Mapping[str, Weight]) -> optax.GradientTransformation:

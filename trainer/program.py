@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ from rebec.layers.models import Metrics
 from rebec.layers.weights import Weight, fold_in, name_hash
 from rebec.trainer import inventory, runtime
 from rebec.trainer import mesh as meshes
-from rebec.trainer.data.base import count_tokens
+from rebec.trainer.accumulation import Pass, in_microbatches
+from rebec.trainer.data.base import count_tokens, num_rows
 from rebec.trainer.learner import Arrays
 from rebec.trainer.task import SingleTask
 
@@ -47,9 +49,9 @@ class Program:
         self.abstract_batch = jax.tree.map(self.abstract_entry, batch)
         self.inventory = self._take_inventory()
         self.weights = self.inventory.weights
-        self.trained = self.learner.trained(self.weights)
+        self.trained = self.learner.trained(self.weights, task.train.freeze)
         if not self.trained:
-            raise ConfigError("The model has no weight to train.")
+            raise ConfigError("The model has no weight to train. If FREEZE is set, leave some out of it.")
         self.abstract_state = self._abstract_state()
         self.state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         replicated = self._on_mesh(PartitionSpec())
@@ -64,15 +66,21 @@ class Program:
 
     def gradients(self, state: TrainState, batch: Any) -> tuple[Arrays, Arrays, Arrays]:
         """The gradient of the loss, new values of the variables that are not trained, and the model's metrics."""
+        params, key = {path: state.weights[path] for path in self.trained}, self.key("train", state.step)
 
-        def loss(params: Arrays) -> tuple[Array, Any]:
-            metrics, updated = self.forward(state.weights | params, batch, self.key("train", state.step), do_eval=False)
-            means = {name: mean for name, (mean, _) in metrics.items()}
-            value = means[self.loss_name(means)]
-            return value, (updated, means | {"loss": value})
+        def loss(params: Arrays, batch: Any, rows: Array | None) -> tuple[Array, Any]:
+            metrics, updated = self.forward(state.weights | params, batch, key, do_eval=False, rows=rows)
+            metrics["loss"] = metrics[self.loss_name(metrics)]
+            return metrics["loss"][0], (metrics, updated)
 
-        grads, (updated, metrics) = jax.grad(loss, has_aux=True)({path: state.weights[path] for path in self.trained})
-        return grads, updated, metrics
+        def run(batch: Any, rows: Array | None) -> Pass:
+            grads, (metrics, updated) = jax.grad(loss, has_aux=True)(params, batch, rows)
+            return Pass(metrics, updated, grads)
+
+        placed = self.state_shardings.weights
+        zeros = {path: jax.lax.with_sharding_constraint(jnp.zeros(x.shape), placed[path]) for path, x in params.items()}
+        metrics, updated, grads = in_microbatches(run, batch, self.task.train.grad_accum_steps, zeros)
+        return grads, updated, {name: mean for name, (mean, _) in metrics.items()}
 
     @jax.named_scope("optimizer")
     def update(self, state: TrainState, grads: Arrays, updated: Arrays) -> tuple[TrainState, Arrays]:
@@ -84,15 +92,22 @@ class Program:
         return TrainState(state.step + 1, state.weights | params | updated, optimizer), figures
 
     def _eval_step(self, weights: Arrays, batch: Any, index: Array) -> Metrics:
-        return self.forward(weights, batch, self.key("eval", index), do_eval=True)[0]
+        def run(batch: Any, rows: Array | None) -> Pass:
+            return Pass(*self.forward(weights, batch, self.key("eval", index), do_eval=True, rows=rows), grads={})
 
-    def forward(self, weights: Arrays, batch: Any, key: PRNGKeyArray, do_eval: bool) -> tuple[Metrics, Arrays]:
+        count = math.gcd(self.task.train.grad_accum_steps, num_rows(batch))  # An evaluation may have its own size.
+        return in_microbatches(run, batch, count, zeros={}).metrics
+
+    def forward(
+        self, weights: Arrays, batch: Any, key: PRNGKeyArray, do_eval: bool, rows: Array | None = None
+    ) -> tuple[Metrics, Arrays]:
         """The model's scalar metrics and summaries, and new values for its variables that are not trained."""
         by_collection = {(self.weights[path].collection, *path.split("/")): value for path, value in weights.items()}
         variables = traverse_util.unflatten_dict(by_collection)
         mutable = [] if do_eval else [collection for collection in variables if collection != "params"]
-        with self._tracing(key=key, do_eval=do_eval, summary_verbosity=self.task.summary_verbosity) as notes:
-            (metrics, _), updated = self.task.model.apply(variables, batch, rngs=_streams(key), mutable=mutable)
+        streams = _streams(key if rows is None else fold_in(key, rows[0]))
+        with self._tracing(key=key, do_eval=do_eval, rows=rows, summary_verbosity=self.task.summary_verbosity) as notes:
+            (metrics, _), updated = self.task.model.apply(variables, batch, rngs=streams, mutable=mutable)
         pairs = {
             name: pair for name, pair in metrics.items() if isinstance(pair, tuple | list) and jnp.size(pair[0]) == 1
         }

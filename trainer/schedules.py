@@ -1,8 +1,8 @@
 """Schedules: factors on the learning rate, by the number of updates made so far."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
@@ -15,6 +15,9 @@ from rebec.layers.hints import Amount, Count, Natural
 class BaseSchedule(Configurable):
     def value_at(self, step: ArrayLike) -> Array:
         raise NotImplementedError
+
+    def fit_to(self, num_train_steps: int) -> None:
+        """Called once with the length of the run."""
 
 
 def _progress(step: ArrayLike, start: float, end: float) -> Array:
@@ -37,17 +40,33 @@ class Constant(BaseSchedule):
         return jnp.float32(self.value)
 
 
+class FromOptax(BaseSchedule):
+    """Any function of the step, such as one of Optax's schedules. Like the others, it multiplies the learning rate."""
+
+    function: Callable[[Any], Any]
+
+    def value_at(self, step: ArrayLike) -> Array:
+        return jnp.float32(self.function(step))
+
+
+class LinearRampupConstant(BaseSchedule):
+    warmup_steps: Natural = 0
+
+    def value_at(self, step: ArrayLike) -> Array:
+        return _progress(step, 0, self.warmup_steps) if self.warmup_steps else jnp.float32(1)
+
+
 class RampAndDecay(BaseSchedule):
     """Rises from 0 to `max`, stays until `decay_start`, and falls to `max` · `min_ratio` at `decay_end`."""
 
     warmup_steps: Natural = 0
     decay_start: Natural = 0
-    decay_end: Natural = 0
+    decay_end: Natural | None = 0  # None: the end of the run.
     min_ratio: Amount = 0.01
     max: Amount = 0.0
 
     def __post_init__(self) -> None:
-        if not self.warmup_steps <= self.decay_start < self.decay_end:
+        if not self.warmup_steps <= self.decay_start < (math.inf if self.decay_end is None else self.decay_end):
             raise ConfigError(
                 f"The schedule needs warmup_steps <= decay_start < decay_end, but has {self.warmup_steps}, "
                 f"{self.decay_start} and {self.decay_end}. Lower WARMUP_STEPS or raise DECAY_END."
@@ -55,10 +74,16 @@ class RampAndDecay(BaseSchedule):
         if self.max <= 0:
             raise ConfigError(f"The schedule's max={self.max} must be above 0.")
 
+    def fit_to(self, num_train_steps: int) -> None:
+        if self.decay_end is None:  # A short trial may end within its warm-up.
+            self.decay_end = max(num_train_steps, self.decay_start + 1)
+
     def decayed(self, progress: Array) -> Array:
         raise NotImplementedError
 
     def value_at(self, step: ArrayLike) -> Array:
+        if self.decay_end is None:
+            raise ConfigError("decay_end=None is the end of the run, which only a task's own schedule knows. Set it.")
         warmth = _progress(step, 0, self.warmup_steps) if self.warmup_steps else 1
         return self.max * warmth * self.decayed(_progress(step, self.decay_start, self.decay_end))
 

@@ -18,10 +18,13 @@ _INCIDENTAL = re.compile(
         |checkpoint_policy|num_pipeline_microbatches|pipeline_microbatch_size|pipeline_broadcast_inputs|stream_io
         |softmax_tpl\.chunk_size|\w+_atten_tpl\.kernel)$
     |_split_dims_mapping|^train\.inputs_split_mapping
-    |^train\.(num_train_steps|init_from|init_skip|deterministic|eval_skip_train|(save|profiler)_\w+|\w+_interval_steps)$
-    |^(summary_verbosity|early_stopping_fn|eval_inputs)\b|^train_input\.(paths|tokenizer|cache_dir|num_epochs|\w*infeed_host\w+)$""",
+    |^train\.(num_train_steps|init_\w+|grad_accum_steps|deterministic|eval_skip_train|(save|profiler)_\w+
+        |\w+_interval_steps)$
+    |^(summary_verbosity|early_stopping_fn|eval_inputs)\b
+    |^train_input\.(paths|tokenizer|cache_dir|num_epochs|\w*infeed_host\w+)$""",
     re.VERBOSE,
 )
+_SCHEDULE = "train.learner.optimizer.lr_schedule"
 
 
 class Change(NamedTuple):
@@ -76,8 +79,15 @@ def as_text(table: Mapping[str, Any]) -> str:
 
 def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
     """The differences that make another run. A path on one side only comes with a changed class, or a newer Rebec."""
+    old, new = _with_decay_end(old), _with_decay_end(new)
     return [
         Change(path, old[path], value)
         for path, value in new.items()
         if path in old and old[path] != value and not _INCIDENTAL.search(path)
     ]
+
+
+def _with_decay_end(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Where the learning rate decays to the end of the run, another length is another schedule."""
+    follows_length = f"{_SCHEDULE}.decay_start" in table and table.get(f"{_SCHEDULE}.decay_end", 0) is None
+    return {**table, f"{_SCHEDULE}.decay_end": table["train.num_train_steps"]} if follows_length else table

@@ -20,6 +20,8 @@ class Train(Configurable):
     )
     init_from: str | None = None  # Where initial weights come from.
     init_skip: str | Sequence[str] = ()  # Patterns of weights that keep their random values.
+    freeze: str | Sequence[str] = ()  # Patterns of weights that are not trained.
+    grad_accum_steps: Count = 1  # Microbatches in a step, which change its memory and not its result.
     deterministic: bool = False  # Keeps a GPU from adding in an order that changes from run to run.
 
     summary_interval_steps: Count = 100
@@ -44,10 +46,12 @@ class Train(Configurable):
 
     init_from_checkpoint_rules: Annotated[Any, Lacking("use INIT_FROM and INIT_SKIP")] = None
     summary_accumulate_interval_steps: Annotated[Any, Lacking("lower SUMMARY_INTERVAL_STEPS")] = None
-    decode_interval_steps: Annotated[Any, Lacking("export the weights to decode")] = None
+    decode_interval_steps: Annotated[Any, Lacking("run `rebec decode` on a checkpoint")] = None
     eval_use_ema_states: Annotated[Any, Lacking("average exported weights")] = False
 
     def __post_init__(self) -> None:
+        assert self.learner.optimizer is not None and self.learner.optimizer.lr_schedule is not None
+        self.learner.optimizer.lr_schedule.fit_to(self.num_train_steps)
         self.keep_period = None
         if self.save_keep_interval_duration:
             if not (match := re.fullmatch(r"(\d{1,8})([smhd]?)", self.save_keep_interval_duration)):

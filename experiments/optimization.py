@@ -1,0 +1,114 @@
+"""The knobs OPTIMIZER and LR_SCHEDULE. Each replaces one part of a task, and keeps what other knobs put there."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import fiddle as fdl
+import optax
+
+from rebec.layers.config import Config, config_fields
+from rebec.layers.errors import ConfigError
+from rebec.trainer import optimizers, schedules
+from rebec.trainer.optimizers.from_optax import FILLED_IN
+
+Choice = Any  # A name or a config. It is checked here, where the message can list the names.
+Rank = Callable[[str], float]  # Where the user set a knob: the lower, the later. Infinite if the user did not.
+
+NAMES: Mapping[str, Mapping[str, Config[Any]]] = {
+    "OPTIMIZER": {
+        "adam": optimizers.Adam.config(beta1=0.9, beta2=0.99),
+        "adafactor": optimizers.ShardedAdafactor.config(decay_method="adam", beta1=0.9, decay_adam=0.99),
+        "muon": optimizers.Muon.config(),
+        **{name: Config(getattr(optax, name)) for name in ("adamw", "sgd", "lion", "lamb", "adagrad", "rmsprop")},
+    },
+    "LR_SCHEDULE": {
+        "cosine": schedules.LinearRampupCosineDecay.config(min_ratio=0.1, max=1.0, decay_end=None),
+        "exponential": schedules.LinearRampupExponentialDecay.config(min_ratio=0.1, max=1.0, decay_end=None),
+        "linear": schedules.LinearRampupPolynomialDecay.config(min_ratio=0.0, max=1.0, decay_end=None),
+        "constant": schedules.LinearRampupConstant.config(),
+    },
+}
+_EXAMPLES = {"OPTIMIZER": "optax.lion, b1=0.9", "LR_SCHEDULE": "rebec.trainer.schedules.SqrtDecay, decay_start=100"}
+
+
+def is_unknown_name(knob: str, value: Any) -> bool:
+    return knob in NAMES and isinstance(value, str) and value.lower() not in NAMES[knob]
+
+
+def optimizer(choice: Choice, old: Config[Any] | None, rank: Rank) -> Config[Any]:
+    """The chosen optimizer, with the old one's rate, schedule, clipping and decay wherever it leaves them open."""
+    new = _chosen("OPTIMIZER", choice)
+    if not _is_a(new, optimizers.BaseOptimizer):
+        new = _around_rule(new)
+    if old is None:
+        if not new.learning_rate:
+            raise ConfigError("task() sets no optimizer, so OPTIMIZER must be a config that has a learning_rate.")
+        return new.set(lr_schedule=new.lr_schedule or schedules.Constant.config())
+    if isinstance(choice, str) and new.cls is old.cls is not optimizers.FromOptax:
+        return old
+    kept = {name: getattr(old, name) for name in config_fields(optimizers.BaseOptimizer.config()) if name != "name"}
+    if hasattr(old, "weight_decay") and hasattr(new, "weight_decay"):
+        kept["weight_decay"] = old.weight_decay
+    elif getattr(old, "weight_decay", None):
+        kept["decoupled_weight_decay"] = old.weight_decay
+    return new.set(**_prevailing(kept, new, "OPTIMIZER", rank))
+
+
+def schedule(choice: Choice, old: Config[Any] | None, steps: Mapping[str, int], rank: Rank) -> Config[Any]:
+    """The chosen schedule. `steps` holds the user's WARMUP_STEPS and DECAY_END, by field. A name keeps the warm-up."""
+    new = _chosen("LR_SCHEDULE", choice)
+    if not _is_a(new, schedules.BaseSchedule):
+        return schedules.FromOptax.config(function=new)
+    if isinstance(choice, str):
+        taken = {"warmup_steps": getattr(old, "warmup_steps", 0), **steps}
+    else:
+        taken = _prevailing(steps, new, "LR_SCHEDULE", rank)
+    if "warmup_steps" in taken:
+        set_warm_up(new, taken.pop("warmup_steps"))
+    return new.set(**{name: value for name, value in taken.items() if hasattr(new, name)})
+
+
+def set_warm_up(schedule: Any, steps: int) -> None:
+    """The decay starts right after it."""
+    if getattr(schedule, "warmup_steps", steps) != steps:
+        schedule.warmup_steps = steps
+        if hasattr(schedule, "decay_start"):
+            schedule.decay_start = steps + 1
+
+
+def _chosen(knob: str, choice: Choice) -> Config[Any]:
+    """A fresh config, also from one of Fiddle's own."""
+    config = NAMES[knob].get(choice.lower()) if isinstance(choice, str) else choice
+    if not isinstance(config, fdl.Buildable):
+        raise ConfigError(
+            f"{knob}={choice!r:.60} must be one of {', '.join(NAMES[knob])}; or, in Python, a config such as "
+            f"rebec.Config({_EXAMPLES[knob]})."
+        )
+    fields = {str(name): value for name, value in fdl.ordered_arguments(config).items()}
+    return Config(fdl.get_callable(config), **fields).clone()
+
+
+def _is_a(config: Config[Any], base: type) -> bool:
+    return inspect.isclass(config.cls) and issubclass(config.cls, base)
+
+
+def _around_rule(rule: Config[Any]) -> Config[Any]:
+    """Moves the rate and the decay from the config of an Optax function up to where every optimizer has them."""
+    own = {name: value for name, value in fdl.ordered_arguments(rule).items() if name in FILLED_IN}
+    if any(isinstance(value, fdl.Buildable) or callable(value) for value in own.values()):
+        raise ConfigError(
+            "In OPTIMIZER, learning_rate and weight_decay must be numbers. A schedule goes in LR_SCHEDULE."
+        )
+    rule.set(**dict.fromkeys(config_fields(rule).keys() & FILLED_IN))
+    return Config(optimizers.FromOptax, rule=rule, **own)
+
+
+def _prevailing(values: Mapping[str, Any], config: Config[Any], holder: str, rank: Rank) -> dict[str, Any]:
+    """Those values that `config`, from the knob `holder`, leaves open, or whose own knob was set after that."""
+    own = fdl.ordered_arguments(config)
+    for name in values.keys() & own.keys():
+        if rank(name.upper()) == rank(holder) < math.inf and values[name] != own[name]:
+            raise ConfigError(f"One class sets both {name.upper()} and the {name} in its {holder}. Keep one of them.")
+    return {name: value for name, value in values.items() if name not in own or rank(name.upper()) < rank(holder)}

@@ -1,0 +1,36 @@
+"""Pax's Adam."""
+
+import optax
+
+from rebec.layers.config import Config
+from rebec.layers.hints import Amount, Fraction
+from rebec.trainer.optimizers.base import BaseOptimizer, clip_by_rms
+
+
+class Adam(BaseOptimizer):
+    """AdamW, with each weight's update clipped by its root mean square. Every weight decays, norms and biases too."""
+
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    epsilon: Amount = 1e-6
+    epsilon_root: Amount = 0.0
+    clip_threshold: float | None = 1.0
+    weight_decay: Amount | None = 0.0
+    sharded_adam: bool = True  # False is plain Adam, with neither the clipping nor the decay.
+    maybe_inf_to_nan: bool = True  # Nothing depends on it: the learner treats the two alike.
+
+    @classmethod
+    def HParamsA(cls) -> Config["Adam"]:
+        return Config(cls, beta1=0.9, beta2=0.997, epsilon=1e-9)
+
+    @classmethod
+    def HParamsB(cls) -> Config["Adam"]:
+        return Config(cls, beta1=0.9, beta2=0.98, epsilon=1e-9)
+
+    def descent(self) -> optax.GradientTransformation:
+        return optax.chain(
+            optax.scale_by_adam(self.beta1, self.beta2, self.epsilon, self.epsilon_root),
+            clip_by_rms(self.clip_threshold if self.sharded_adam else None),
+            optax.scale_by_schedule(self.get_learning_rate),
+            self.decay(lambda path: self.weight_decay if self.sharded_adam else None),
+        )
