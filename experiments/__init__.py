@@ -15,6 +15,7 @@ from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
 from rebec.experiments.presets import TinyBert, TinyLm, TinyMlp, TinyPipelineLm
 from rebec.experiments.published import BertBase, BertLarge, Gpt2Small, Gpt3_1p3B, Gpt3_6p7B, Gpt3_175B
 from rebec.experiments.registry import register
+from rebec.experiments.shakespeare import ShakespeareLm
 
 __all__ = [
     "BaseExperiment",
@@ -27,6 +28,7 @@ __all__ = [
     "Gpt3_6p7B",
     "Gpt3_175B",
     "Llama",
+    "ShakespeareLm",
     "TinyBert",
     "TinyLm",
     "TinyMlp",
