@@ -25,6 +25,7 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
     USE_FFN_BIAS: bool  # In feed-forward blocks.
     USE_ROTARY_POSITION_EMB: bool  # Rotates queries and keys, in place of the sinusoids.
     ROTARY_BASE: Amount = 10_000.0  # The longest timescale of rotary positions.
+    CONTEXT_LEN: Count | None = None  # The longest text that an export is marked for, if more than MAX_SEQ_LEN.
     INIT_STDDEV: Amount = 0.02  # Of every initial matrix.
     ATTEN_LOGIT_CAP = None
     SOFTMAX_CAP_LOGITS = None
@@ -55,6 +56,7 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
             layer.tr_atten_tpl.rotary_position_emb_tpl.max_timescale = self.ROTARY_BASE
             if not self.TRAINABLE_POSITION_EMB:
                 lm.position_emb_tpl = None
+        task.model.decoder_tpl.seqlen = self.CONTEXT_LEN or 0
         task.train.learner.optimizer = self._adamw()
         return task, stack
 

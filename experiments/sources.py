@@ -13,9 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rebec.experiments import registry
+from rebec.experiments import open_models, registry
 from rebec.experiments.base import BaseExperiment, is_shipped
 from rebec.layers.errors import ConfigError, did_you_mean
+from rebec.trainer import hub
 
 
 @contextlib.contextmanager
@@ -38,7 +39,9 @@ def blaming_users_code() -> Iterator[None]:
 
 
 def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
-    """`spec` is a registered name, `module.Class` or `file.py:Class`. Modules and files are looked for in `folder`."""
+    """`spec` is a registered name, `module.Class`, `file.py:Class` or `hf:NAME`. Code is looked for in `folder`."""
+    if spec.startswith(hub.PREFIX):
+        return open_models.experiment(spec)
     folder = (folder or Path.cwd()).absolute()
     file, has_file, name = spec.rpartition(":")
     if has_file or spec.lower().endswith(".py"):

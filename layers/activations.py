@@ -82,3 +82,9 @@ class GELU(BaseActivation):
 
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.gelu(inputs, self.approximate)
+
+
+class ExactGELU(GELU):
+    """By the error function, where GELU uses tanh."""
+
+    approximate: bool = False

@@ -1,21 +1,25 @@
-"""Initial weights from elsewhere: a run, a safetensors file or a Pax checkpoint, in any of the three stacked forms."""
+"""Initial weights from elsewhere: a run, a safetensors file, a Pax checkpoint or `hf:NAME`, in any stacked form."""
 
+import functools
 import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
-import safetensors
 
 from rebec.layers.errors import ConfigError
 from rebec.layers.weights import Weight, place, unrolled_paths
-from rebec.trainer import checkpoints, pax_checkpoints
+from rebec.trainer import checkpoints, hub, pax_checkpoints, tensor_files
+from rebec.trainer.learner import Arrays
+from rebec.trainer.open_models import configs, tensors
+from rebec.trainer.open_models.architectures import EMBEDDING
 from rebec.trainer.program import Program
 
 _NAMES_SHOWN = 5
+_NOT_IN_SHAPES = ("ACTIVATION_CLS", "NORM_EPSILON", "ROTARY_BASE")  # No weight shows a mistake in these.
 
 _log = logging.getLogger(__name__)
 
@@ -24,14 +28,14 @@ def read(source: str) -> dict[str, np.ndarray]:
     """The weights at a path, by parameter path. No format that is read here can hold code."""
     path = Path(source).expanduser()
     if not path.exists():
-        raise ConfigError(f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint or a .safetensors file.")
+        raise ConfigError(
+            f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint, a .safetensors file or hf:NAME."
+        )
+    if (path / "config.json").exists() and not (path / "experiment").is_dir():
+        raise ConfigError(f"{source} is laid out for Transformers. Set INIT_FROM={hub.PREFIX}{source}.")
     path = path / "model.safetensors" if (path / "model.safetensors").exists() else path
     if path.is_file():
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except safetensors.SafetensorError as error:
-            raise ConfigError(f"INIT_FROM={source!r} is not a whole safetensors file: {error}.") from None
+        return tensor_files.read(path)
     if (path / "manifest").is_dir():
         return checkpoints.Checkpoint(path.resolve()).weights_on_host()
     if (path / "experiment").is_dir():
@@ -39,10 +43,37 @@ def read(source: str) -> dict[str, np.ndarray]:
     return pax_checkpoints.read(path)
 
 
-def restack(
-    stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight], skip: Sequence[str] = ()
-) -> dict[str, Any]:
-    """The stored arrays as this model stacks its layers. Raises, with names, unless all match or are skipped."""
+def _read_open_model(name: str, program: Program) -> dict[str, np.ndarray]:
+    architecture, knobs = configs.read(name)
+    if lm := getattr(program.task.model, "lm_tpl", None):
+        ours = configs.knobs_in(configs.unrolled_settings(lm))
+        for knob in (knob for knob in _NOT_IN_SHAPES if knob in knobs and knobs[knob] != ours[knob]):
+            _log.warning("%s was trained with %s=%s, and this model has %s.", name, knob, knobs[knob], ours[knob])
+    stored = tensors.read(name, architecture, knobs)
+    if not knobs["SEPARATE_EMBEDDING"] and EMBEDDING not in program.weights:
+        stored.pop(EMBEDDING, None)
+    return stored
+
+
+def restack(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
+    """The stored arrays as this model stacks its layers."""
+    return {
+        path: _shard(weights[path], slices, (slice(None),) * len(weights[path].shape))
+        for path, slices in _matched(stored, weights, ()).items()
+    }
+
+
+def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...]) -> np.ndarray:
+    """A copy of one block of a weight, from its layers' slices. Nothing else of them is read."""
+    layers = np.arange(len(slices)).reshape(weight.stack_shape)[index[: len(weight.stack)]]
+    parts = [slices[layer][index[len(weight.stack) :]] for layer in np.ravel(layers)]
+    return np.array(parts, weight.hparams.dtype).reshape(layers.shape + parts[0].shape)
+
+
+def _matched(
+    stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight], skip: Sequence[str]
+) -> dict[str, list[np.ndarray]]:
+    """For each weight, its layers' slices of the stored arrays. Raises, with names, unless all match or are skipped."""
     slices, known = _unrolled(stored, weights), {name for weight in weights.values() for name in weight.unrolled_paths}
     skipped: set[str] = set()
     for pattern in skip:
@@ -71,12 +102,7 @@ def restack(
             f"The weights in INIT_FROM do not match the model.{lines}\n"
             "Change the model to match, or name those weights in INIT_SKIP to leave them out."
         )
-
-    def stacked(weight: Weight) -> np.ndarray:
-        parts = [slices[name] for name in weight.unrolled_paths]
-        return np.asarray(np.stack(parts).reshape(weight.shape) if weight.stack else parts[0], weight.hparams.dtype)
-
-    return {path: stacked(weight) for path, weight in wanted.items()}
+    return {path: [slices[name] for name in weight.unrolled_paths] for path, weight in wanted.items()}
 
 
 def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
@@ -91,21 +117,31 @@ def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -
     return slices
 
 
-def first_weights(program: Program) -> dict[str, Any]:
-    """Reads and checks the weights that the task names as its first, if any."""
+def first_weights(program: Program) -> Arrays:
+    """The weights that the task names as its first, if any, on the mesh. A process reads only its devices' shards."""
     train, weights = program.task.train, program.weights
     skip = [train.init_skip] if isinstance(train.init_skip, str) else train.init_skip
     if train.init_from is None:
         if skip:
             raise ConfigError("INIT_SKIP names weights to leave out of INIT_FROM, which is not set.")
         return {}
+    is_open_model = train.init_from.startswith(hub.PREFIX)
+    stored = _read_open_model(train.init_from, program) if is_open_model else read(train.init_from)
     try:
-        arrays = restack(read(train.init_from), weights, skip)
+        matched = _matched(stored, weights, skip)
     except re.error as error:
         raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
-    taken = f"{len(arrays)} of the {len(weights)} weights from {train.init_from}"
+    taken = f"{len(matched)} of the {len(weights)} weights from {train.init_from}"
     _log.info("Taking %s. Weights only: the step count and the optimizer start afresh.", taken)
-    return arrays
+    del stored  # So that each weight's memory is freed as soon as it is on the devices.
+    return {
+        path: jax.make_array_from_callback(
+            weights[path].shape,
+            program.state_shardings.weights[path],
+            functools.partial(_shard, weights[path], matched.pop(path)),
+        )
+        for path in list(matched)
+    }
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,37 +1,86 @@
-"""`rebec export`: a checkpoint's weights as one safetensors file, keyed by parameter path."""
+"""`rebec export`: a checkpoint as one safetensors file, keyed by parameter path, or as a folder for Transformers."""
 
+import contextlib
+import logging
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target, read_weights
+from rebec.experiments import open_models
 from rebec.layers import ConfigError
-from rebec.trainer import checkpoints
+from rebec.trainer import TextInput, checkpoints, hub, tensor_files
+from rebec.trainer.data import tokenizers
+from rebec.trainer.open_models import folders, tensors
 from rebec.trainer.program import Program
 from rebec.trainer.run_directory import RunDirectory
+
+_log = logging.getLogger(__name__)
 
 
 def run(invocation: Invocation) -> Output:
     flags = invocation.flags
     if not flags.to:
         raise ConfigError("export needs --to=FOLDER.")
+    step, text = (_for_transformers if flags.format == "hf" else _by_path)(invocation, Path(flags.to).expanduser())
+    return Output({"to": flags.to, "step": step}, text)
+
+
+def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
+    flags = invocation.flags
+    if (to / "config.json").exists() and (to / tensors.WHOLE).exists():
+        raise ConfigError(f"{to} holds a model for Transformers. Add --format=hf, or choose another folder for --to.")
     if flags.job_log_dir and not flags.exp and not invocation.settings:  # The weights alone need no code and no data.
         saved, step = RunDirectory(flags.job_log_dir).checkpoints, flags.restore_checkpoint_step
-        checkpoint, on_host = checkpoints.read_newest(saved, step, checkpoints.Checkpoint.weights_on_host)
+        checkpoint, arrays = checkpoints.read_newest(saved, step, checkpoints.Checkpoint.weights_on_host)
         step = checkpoint.step
     else:
         with open_target(invocation, reads_weights=True) as ((_, job), _, folder):
             arrays, step, _ = read_weights(invocation, folder, Program(job.task, job.create_mesh(), job.sample_batch()))
-        on_host = {path: np.asarray(array) for path, array in arrays.items()}
+    with _drafted(to) as draft:
+        tensor_files.write(draft / tensors.WHOLE, arrays.items(), {"step": str(step)})
+    return step, f"Wrote the {len(arrays)} weights of step {step:,} to {to / tensors.WHOLE}"
 
-    file = Path(flags.to).expanduser() / "model.safetensors"
-    contiguous = {path: np.require(array, requirements="C") for path, array in on_host.items()}
+
+def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
+    with open_target(invocation, reads_weights=True) as ((experiment, job), _, folder):
+        source = Path((job.task.train.init_from or "").removeprefix(hub.PREFIX)).expanduser()
+        if (to / "experiment").is_dir() or (source.name and source.resolve() == to.resolve()):
+            raise ConfigError(f"{to} holds a run or its first weights, which this would spoil. Choose another --to.")
+        batch = job.sample_batch()
+        architecture, config = open_models.describe(job.task_config.model, batch.get("ids", np.empty(0)).shape[-1])
+        tokenizer = None
+        if issubclass(job.train_input.cls, TextInput):
+            tokenizer = job.open_input(job.train_input).vocabulary
+        elif experiment.TOKENIZER != tokenizers.BYTES:
+            tokenizer = tokenizers.load(experiment.TOKENIZER)
+        else:
+            _log.warning("The ids come from your own input, so no tokenizer is written. TOKENIZER can name one.")
+        program = Program(job.task, job.create_mesh(), batch)
+        arrays, step, _ = read_weights(invocation, folder, program)
+    unrolled: dict[str, np.ndarray] = {}
+    for path, weight in program.weights.items():
+        slices = np.asarray(arrays.pop(path)).reshape(-1, *weight.hparams.shape)
+        unrolled |= zip(weight.unrolled_paths, slices, strict=True)
+    with _drafted(to, replaces=folders.PATTERNS) as draft:
+        folders.write(draft, architecture, config, unrolled, tokenizer)
+    return step, f"Wrote step {step:,} to {to}, as a {architecture.class_name} for Transformers"
+
+
+@contextlib.contextmanager
+def _drafted(to: Path, replaces: tuple[str, ...] = ()) -> Iterator[Path]:
+    """A folder to write in. Its files go to `to` once all are whole, in place of those of an earlier export."""
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        safetensors.numpy.save_file(contiguous, draft := file.with_suffix(".unfinished"), {"step": str(step)})
-        draft.replace(file)
+        to.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".unfinished", dir=to) as draft:
+            yield Path(draft)
+            for stale in [file for pattern in replaces for file in to.glob(pattern)]:
+                stale.unlink()
+            for file in list(Path(draft).iterdir()):
+                file.replace(to / file.name)
     except (OSError, safetensors.SafetensorError) as error:
-        raise ConfigError(f"{file} cannot be written ({error}). Choose another folder for --to.") from None
-    return Output({"to": flags.to, "step": step}, f"Wrote the {len(on_host)} weights of step {step:,} to {file}")
+        raise ConfigError(f"{to} cannot be written ({error}). Choose another folder for --to.") from None

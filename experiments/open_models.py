@@ -1,0 +1,97 @@
+"""From `hf:NAME` to an experiment, and from a model's config to the config.json that gives the same logits."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from rebec import layers
+from rebec.experiments.base import BaseExperiment, is_shipped
+from rebec.experiments.decoders import Gpt2, Llama
+from rebec.layers.config import Config, walk
+from rebec.layers.errors import ConfigError
+from rebec.trainer import hub
+from rebec.trainer.open_models import configs
+from rebec.trainer.open_models.architectures import ARCHITECTURES, Architecture
+
+_EXPERIMENTS = {"gpt2": Gpt2, "llama": Llama}
+_FINE_TUNING = {
+    "FPROP_DTYPE": jnp.float32,  # Gives the logits of Transformers. On a GPU, bfloat16 is the faster choice.
+    "USE_REPEATED_LAYER": True,
+    "LEARNING_RATE": 5e-5,
+    "WEIGHT_DECAY": 0.0,
+    "WARMUP_STEPS": 10,
+    "DECAY_END": 1000,
+    "NUM_TRAIN_STEPS": 1000,
+    "SUMMARY_INTERVAL_STEPS": 10,
+    "CHECKPOINT_EVERY_N_STEPS": 250,
+    "CHECKPOINT_MAX_TO_KEEP": 3,
+}
+_ROW_LENGTH = 512
+
+# Fields that leave the logits of given weights as they are. Any other field, also one added later, has to match.
+_WITHOUT_EFFECT = re.compile(
+    r"""(^|\.)(name|\w*dtype|reductions_in_fp32|\w+_init|skip_lp_regularization|\w*mesh\w*|\w+_split_dims_mapping
+    |matmul_3d|\w*drop(out|path)_prob|remat|checkpoint_\w+|kernel|lookup_style|chunk_size|packed_input|combine_qkv
+    |label_smoothing_\w+|z_loss_weight|moe_layer_tpl)(\.|$)""",
+    re.VERBOSE,
+)
+_WAY_OUT = "--format=safetensors exports any model."
+
+
+def experiment(spec: str) -> type[BaseExperiment]:
+    """A class that only sets knobs, so a run keeps it as its parent and those, and never needs the source again."""
+    name = spec.removeprefix(hub.PREFIX)
+    if not name:
+        raise ConfigError("hf: needs the name of a model on the Hub, such as hf:openai-community/gpt2, or a folder.")
+    architecture, knobs = configs.read(spec)
+    source = hub.PREFIX + os.path.abspath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else spec
+    context = knobs.get("CONTEXT_LEN") or knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
+    knobs |= {"INIT_FROM": source, "TOKENIZER": source, "MAX_SEQ_LEN": min(context, _ROW_LENGTH)}
+    class_name = "_".join(re.findall(r"\w[\w.-]*", name)[-2:]) or architecture.model_type  # It names the run's folder.
+    members = {"__module__": __name__, "__doc__": f"Fine-tunes {name}.", **_FINE_TUNING, **knobs}
+    return type(class_name, (_EXPERIMENTS[architecture.model_type],), members)
+
+
+def describe(model: Config[Any], row_length: int) -> tuple[Architecture, dict[str, Any]]:
+    """The architecture and the config.json of a built model.
+
+    Each architecture's own experiment is built from the knobs that it can express. The model must equal one of them.
+    """
+    predicts = getattr(model.cls, "compute_predictions", None)
+    if predicts is not layers.LanguageModel.compute_predictions or model.model_type != layers.LanguageModelType.CAUSAL:
+        kind = f"model_type={model.model_type}" if model.cls is layers.LanguageModel else model.cls.__name__
+        raise ConfigError(f"--format=hf writes causal language models such as Gpt2 and Llama, not {kind}. {_WAY_OUT}")
+    for path, config in walk(model.lm_tpl, "model.lm_tpl"):
+        if not is_shipped(config.cls) and not _WITHOUT_EFFECT.search(path):
+            raise ConfigError(f"Transformers lacks your own {config.cls.__name__}, at {path}. {_WAY_OUT}")
+    table = configs.unrolled_settings(model.lm_tpl)
+    knobs = configs.knobs_in(table) | {"CONTEXT_LEN": max(model.decoder_tpl.seqlen, row_length)}
+    misfits = [(architecture, _misfits(table, knobs, architecture)) for architecture in ARCHITECTURES]
+    nearest, lines = min(misfits, key=lambda pair: len(pair[1]))
+    if lines:
+        raise ConfigError(
+            f"Transformers cannot express this model. Its nearest, {nearest.class_name}, differs in:"
+            + "".join(f"\n  {line}" for line in lines)
+            + f"\nTrain with the values that it needs, as Gpt2 and Llama do. {_WAY_OUT}"
+        )
+    return nearest, configs.as_config(nearest, knobs)
+
+
+def _misfits(table: Mapping[str, Any], knobs: Mapping[str, Any], architecture: Architecture) -> list[str]:
+    expressible = {knob: knobs[knob] for knob, *_ in architecture.settings.values() if knobs[knob] is not None}
+    reference = type("Reference", (_EXPERIMENTS[architecture.model_type],), expressible)()
+    needed = configs.unrolled_settings(reference.task().model.lm_tpl)
+    differing = [
+        path
+        for path in table
+        if path in needed and (table[path] or None) != (needed[path] or None) and not _WITHOUT_EFFECT.search(path)
+    ]
+    knob_at = {path: f"{knob}, at " for knob, path in configs.KNOB_PATHS.items()}
+    return [
+        f"{knob_at.get(path, '')}model.lm_tpl.{path}: {table[path]}, where it needs {needed[path]}"
+        for path in differing
+        if not any(path.startswith(f"{parent}.") for parent in differing)
+    ]
