@@ -1,5 +1,6 @@
 """Pax's two BERT experiments."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +10,18 @@ from rebec import layers
 from rebec.experiments import defaults
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
-from rebec.layers import AutodiffCheckpointType, Config
+from rebec.layers import AutodiffCheckpointType, Config, ConfigError
 from rebec.layers.hints import Count, Natural
 from rebec.trainer import SingleTask
+from rebec.trainer.data import tokenizers
 
 
 class BertExperiment(TransformerExperiment):
     CHECKPOINT_POLICY: AutodiffCheckpointType  # What repeated layers do not recompute.
     ENABLE_BFLOAT16: bool  # Computes in bfloat16. Weights stay in float32.
+    MASK_TOKEN_ID: Natural  # The id that hides a token. Unless you set it, the tokenizer's, which for bytes is 0.
 
-    def _bert_task(self, combine_qkv: bool, **model_fields: Any) -> Config[SingleTask]:
-        model = Config(layers.BertModel, name="bert_lm", **model_fields)
+    def _bert_task(self, model: Config[Any], combine_qkv: bool) -> Config[SingleTask]:
         model.fprop_dtype = jnp.bfloat16 if self.ENABLE_BFLOAT16 else None
         lm, stack = self._lm(model, atten_logit_cap=50.0, use_bias=False, combine_qkv=combine_qkv)
         lm.set(model_type=layers.LanguageModelType.BIDIRECTIONAL, packed_input=True)
@@ -27,6 +29,15 @@ class BertExperiment(TransformerExperiment):
         if self.USE_REPEATED_LAYER:
             lm.stacked_transformer_tpl = repeated(stack, self.CHECKPOINT_POLICY)
         return Config(SingleTask, name="bert_task", model=model)
+
+    def _model(self) -> Config[Any]:
+        mask_id: int | None = self.MASK_TOKEN_ID
+        if (
+            self._rank("MASK_TOKEN_ID") == math.inf
+            and (mask_id := tokenizers.load(name := self._added("TOKENIZER")).mask_id) is None
+        ):
+            raise ConfigError(f"TOKENIZER={name!r} has no mask token. Set MASK_TOKEN_ID to an id that text never has.")
+        return Config(layers.BertModel, name="bert_lm", mask_token_id=mask_id)
 
 
 @register
@@ -44,6 +55,7 @@ class TransformerBertPmapAdam(BertExperiment):
     USE_REPEATED_LAYER = False
     CHECKPOINT_POLICY = AutodiffCheckpointType.SAVE_DOT_WITH_NO_BATCH_DIM
     ENABLE_BFLOAT16 = True
+    MASK_TOKEN_ID = 0
     FORCE_MASK_GENERATION: bool = False  # Masks afresh even if the batch comes masked.
     LEARNING_RATE = 1e-3
     WEIGHT_DECAY = 1e-3
@@ -51,7 +63,7 @@ class TransformerBertPmapAdam(BertExperiment):
     CHECKPOINT_EVERY_N_STEPS = 5000
 
     def task(self) -> Config[SingleTask]:
-        task = self._bert_task(combine_qkv=False, force_mask_generation=self.FORCE_MASK_GENERATION)
+        task = self._bert_task(self._model().set(force_mask_generation=self.FORCE_MASK_GENERATION), combine_qkv=False)
         defaults.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
         return self._apply(task)
 
@@ -71,7 +83,7 @@ class TransformerBertSpmdAdafactor(BertExperiment):
     USE_REPEATED_LAYER = False
     CHECKPOINT_POLICY = AutodiffCheckpointType.SAVE_DOT_WITH_NO_BATCH_DIM
     ENABLE_BFLOAT16 = False
-    MASK_TOKEN_ID: Natural = 0  # The id that hides a token.
+    MASK_TOKEN_ID = 0
     LEARNING_RATE = 1e-3
     WEIGHT_DECAY = 1e-3
     DECAY_END = 100_000
@@ -81,7 +93,7 @@ class TransformerBertSpmdAdafactor(BertExperiment):
     TRAINING_OPTIMIZED_SHARDING: bool = True  # In 2d sharding, also splits the residual stream on `mdl`.
 
     def task(self) -> Config[SingleTask]:
-        task = self._bert_task(combine_qkv=True, mask_token_id=self.MASK_TOKEN_ID)
+        task = self._bert_task(self._model(), combine_qkv=True)
         task.train.save_max_to_keep = self.CHECKPOINT_SAVE_MAX_TO_KEEP
         defaults.set_default_adafactor(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
         optimized = self._added("SHARDING") != "2d" or self.TRAINING_OPTIMIZED_SHARDING

@@ -116,6 +116,7 @@ def test_the_knobs_reach_a_pax_file_and_leave_it_its_own():
         ({"OPTIMIZER": optax.adam(1e-3)}, "a config such as rebec.Config(optax.lion"),
         ({"OPTIMIZER": Config(optax.scale_by_adam)}, "scale_by_adam takes no learning_rate"),
         ({"OPTIMIZER": Config(optax.lbfgs)}, "lbfgs cannot make an update from the gradients and the weights alone"),
+        ({"OPTIMIZER": Config(optax.noisy_sgd, key=0)}, "keeps a random key"),
         ({"OPTIMIZER": Config(optax.sgd, optax.constant_schedule(1))}, "A schedule goes in LR_SCHEDULE"),
         ({"OPTIMIZER": Config(optax.sgd, 1), "LEARNING_RATE": 2}, "both LEARNING_RATE and the learning_rate"),
         ({"LR_SCHEDULE": "cos"}, "LR_SCHEDULE='cos' must be one of cosine, "),

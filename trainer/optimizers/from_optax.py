@@ -34,13 +34,14 @@ class FromOptax(BaseOptimizer):
             if self.rule.__arguments__.get(field) is not None:
                 raise ConfigError(f"The optimizer fills in its rule's {field}. Set {field.upper()} instead.")
         try:
-            rule, weights = self._rule_at(self.learning_rate), {"w": jax.ShapeDtypeStruct((2, 2), jnp.float32)}
-            jax.eval_shape(lambda weights: rule.update(weights, rule.init(weights), weights), weights)
-        except TypeError as error:
+            _, state = jax.eval_shape(self._trial_step)
+        except (TypeError, ValueError) as error:
             raise ConfigError(
-                f"{name} cannot make an update from the gradients and the weights alone: {error}. "
+                f"{name} cannot make an update from the gradients and the weights alone: {str(error).rstrip('.')}. "
                 "Give its config the arguments that it lacks, or choose another OPTIMIZER."
             ) from None
+        if any(x.size == 0 or jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(state)):
+            raise ConfigError(f"{name} keeps a random key or an empty array, which cannot be saved. Choose another.")
 
     def descent(self) -> optax.GradientTransformation:
         # Injected, because some rules take only a number for their rate.
@@ -51,3 +52,7 @@ class FromOptax(BaseOptimizer):
     def _rule_at(self, learning_rate: Any) -> optax.GradientTransformation:
         decay = {"weight_decay": self.weight_decay or 0.0} if "weight_decay" in self._arguments else {}
         return instantiate(self.rule, learning_rate=learning_rate, **decay)
+
+    def _trial_step(self) -> Any:
+        rule, weights = self._rule_at(self.learning_rate), {"matrix": jnp.ones((2, 2)), "vector": jnp.ones(2)}
+        return rule.update(weights, rule.init(weights), weights)
