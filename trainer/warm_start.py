@@ -127,8 +127,11 @@ def first_weights(program: Program) -> Arrays:
         return {}
     is_open_model = train.init_from.startswith(hub.PREFIX)
     stored = _read_open_model(train.init_from, program) if is_open_model else read(train.init_from)
+    # A model may add weights to a pretrained one, such as a classifier's head. They are taken only if they are there.
+    added = getattr(program.task.model, "new_weights", ())
+    absent = [pattern for pattern in added if not any(re.search(pattern, name) for name in stored)]
     try:
-        matched = _matched(stored, weights, skip)
+        matched = _matched(stored, weights, [*skip, *absent])
     except re.error as error:
         raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
     taken = f"{len(matched)} of the {len(weights)} weights from {train.init_from}"
