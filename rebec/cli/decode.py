@@ -1,0 +1,118 @@
+"""`rebec decode`: continues a prompt or, with BERT, fills in its masks."""
+
+import logging
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any, TextIO
+
+from rebec.cli.invocation import Invocation
+from rebec.cli.target import Output, open_target, read_weights
+from rebec.layers import BertModel, ConfigError, LanguageModel
+from rebec.trainer import TextInput, memory, terminal
+from rebec.trainer.data import tokenizers
+from rebec.trainer.data.tokenizers import Tokenizer
+from rebec.trainer.decoder import Decoder, position_limit
+from rebec.trainer.generation import Sampler, continuation
+from rebec.trainer.program import Program
+
+MASK = "[MASK]"
+_DEFAULT_MAX_TOKENS = 128
+
+_log = logging.getLogger(__name__)
+
+
+def run(invocation: Invocation) -> Output:
+    flags = invocation.flags
+    if not math.isfinite(flags.temperature) or math.isnan(flags.top_p or 0):
+        raise ConfigError("--temperature and --top_p must be finite numbers.")
+    if flags.temperature == 0 and (flags.top_k, flags.top_p) != (None, None):
+        _log.warning("At temperature 0 the likeliest token is always taken. To draw from the top, add --temperature=1.")
+    with open_target(invocation, reads_weights=True) as ((experiment, job), _, folder):
+        model = job.task.model
+        if not isinstance(model, LanguageModel | BertModel):
+            raise ConfigError(
+                f"{job.name} cannot decode: its {type(model).__name__} is no LanguageModel, which continues a text, "
+                "and no BertModel, which fills in masks. To score it, use rebec eval."
+            )
+        is_text = issubclass(job.train_input.cls, TextInput)
+        tokenizer = job.open_input(job.train_input).vocabulary if is_text else tokenizers.load(experiment.TOKENIZER)
+        is_bert = isinstance(model, BertModel)
+        prompt = _masked_prompt(flags, tokenizer, model) if is_bert else _prompt(flags, tokenizer)
+        _check_fits(prompt, model)
+        program = Program(job.task, job.create_mesh(), job.sample_batch())
+        with memory.explained(program):
+            decoder = Decoder(program, read_weights(invocation, folder, program).arrays)
+            return (_fill if is_bert else _continue)(flags, tokenizer, decoder, prompt)
+
+
+def _prompt(flags: Any, tokenizer: Tokenizer) -> list[int]:
+    if flags.chat:
+        return tokenizer.encode_chat([{"role": "user", "content": flags.prompt or ""}], True).tolist()
+    return tokenizer.prompt(flags.prompt or "").tolist()
+
+
+def _masked_prompt(flags: Any, tokenizer: Tokenizer, model: BertModel) -> list[int]:
+    pieces = (flags.prompt or "").split(MASK)
+    ids = [token for piece in pieces for token in (model.mask_token_id, *tokenizer.encode(piece).tolist())][1:]
+    if flags.chat or not (masks := ids.count(model.mask_token_id)):
+        raise ConfigError(f"BERT fills in masks. Give it a prompt such as --prompt='To be or n{MASK}t', and no --chat.")
+    if flags.max_tokens is not None and masks > flags.max_tokens:
+        raise ConfigError(f"The prompt has {masks} masks, which is more than --max_tokens={flags.max_tokens}.")
+    return ids
+
+
+def _check_fits(prompt: list[int], model: Any) -> None:
+    if len(prompt) > (limit := position_limit(model)):
+        raise ConfigError(f"The prompt has {len(prompt):,} tokens, and the model has {limit:,} positions. Shorten it.")
+    if max(prompt) >= model.vocab_limit:
+        raise ConfigError(
+            f"The prompt holds id {max(prompt):,}, and the model has only {model.vocab_limit:,} ids. "
+            "Set TOKENIZER to the one that it was trained with."
+        )
+
+
+def _sampler(flags: Any, tokenizer: Tokenizer, model: Any, *banned: int) -> Sampler:
+    ids = set(range(min(tokenizer.vocab_size, model.vocab_limit))) - {tokenizer.mask_id, *banned}
+    return Sampler(sorted(ids), flags.temperature, flags.top_k, flags.top_p, flags.seed)
+
+
+def _continue(flags: Any, tokenizer: Tokenizer, decoder: Decoder, prompt: list[int]) -> Output:
+    wanted = _DEFAULT_MAX_TOKENS if flags.max_tokens is None else flags.max_tokens
+    limit = position_limit(decoder.model)
+    count = min(wanted, limit + 1 - len(prompt))  # The last token needs no position.
+    tokens = continuation(decoder, _sampler(flags, tokenizer, decoder.model), prompt, count, tokenizer.end_id)
+    screen = sys.__stdout__  # While a command runs, sys.stdout leads to standard error.
+    ids = stream(tokens, tokenizer, screen) if (streams := screen and screen.isatty() and not flags.json) else [*tokens]
+    stop = "end" if len(ids) < count else "max_tokens" if count == wanted else "positions"
+    if stop == "positions":
+        _log.warning("Stopped after %s tokens, at the end of the model's %s positions.", f"{count:,}", f"{limit:,}")
+    elif stop == "end" and not ids:
+        _log.info("The model ended the text at once. Try another prompt, or --temperature=1.")
+    text = tokenizer.decode(ids)
+    return Output({"text": text, "ids": ids, "stop": stop}, "" if streams else text)
+
+
+def _fill(flags: Any, tokenizer: Tokenizer, decoder: Decoder, prompt: list[int]) -> Output:
+    """All masks are filled from one pass, as in training."""
+    mask_id = decoder.model.mask_token_id
+    sampler = _sampler(flags, tokenizer, decoder.model, mask_id, tokenizer.end_id)
+    places = [place for place, token in enumerate(prompt) if token == mask_id]
+    ids = [sampler.choose(logits) for logits in decoder.logits(prompt, places)]
+    fills = dict(zip(places, ids, strict=True))
+    filled = tokenizer.decode([fills.get(place, token) for place, token in enumerate(prompt)])
+    return Output({"text": tokenizer.decode(ids), "ids": ids, "filled": filled}, filled)
+
+
+def stream(tokens: Iterable[int], tokenizer: Tokenizer, screen: TextIO) -> list[int]:
+    """Prints each character once its last token has come, and returns the ids."""
+    ids, shown = [], 0
+    try:
+        for token in tokens:
+            ids.append(token)
+            text = tokenizer.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")
+            print(terminal.printable(text[shown:]), end="", file=screen, flush=True)
+            shown = max(shown, len(text))
+    finally:
+        print(terminal.printable(tokenizer.decode(ids)[shown:]), file=screen)
+    return ids
