@@ -9,26 +9,37 @@ import jax.numpy as jnp
 
 from rebec import layers
 from rebec.experiments.base import BaseExperiment, is_shipped
-from rebec.experiments.decoders import Gpt2, Llama
+from rebec.experiments.decoders import DecoderExperiment, Gpt2, Llama
 from rebec.layers.config import Config, walk
 from rebec.layers.errors import ConfigError
 from rebec.trainer import hub
 from rebec.trainer.open_models import configs
 from rebec.trainer.open_models.architectures import ARCHITECTURES, Architecture
 
-_EXPERIMENTS = {"gpt2": Gpt2, "llama": Llama}
-_FINE_TUNING = {
-    "FPROP_DTYPE": jnp.float32,  # Gives the logits of Transformers. On a GPU, bfloat16 is the faster choice.
-    "USE_REPEATED_LAYER": True,
-    "LEARNING_RATE": 5e-5,
-    "WEIGHT_DECAY": 0.0,
-    "WARMUP_STEPS": 10,
-    "DECAY_END": 1000,
-    "NUM_TRAIN_STEPS": 1000,
-    "SUMMARY_INTERVAL_STEPS": 10,
-    "CHECKPOINT_EVERY_N_STEPS": 250,
-    "CHECKPOINT_MAX_TO_KEEP": 3,
-}
+
+class FineTuning(DecoderExperiment):
+    FPROP_DTYPE = jnp.float32  # Gives the logits of Transformers. On a GPU, bfloat16 is the faster choice.
+    USE_REPEATED_LAYER = True
+    LEARNING_RATE = 5e-5
+    WEIGHT_DECAY = 0.0
+    WARMUP_STEPS = 10
+    DECAY_END = 1000
+    NUM_TRAIN_STEPS = 1000
+    SUMMARY_INTERVAL_STEPS = 10
+    CHECKPOINT_EVERY_N_STEPS = 250
+    CHECKPOINT_MAX_TO_KEEP = 3
+
+
+# Runs name these two classes in their records.
+class OpenGpt2(FineTuning, Gpt2):
+    pass
+
+
+class OpenLlama(FineTuning, Llama):
+    pass
+
+
+_EXPERIMENTS = {"gpt2": OpenGpt2, "llama": OpenLlama}
 _ROW_LENGTH = 512
 
 # Fields that leave the logits of given weights as they are. Any other field, also one added later, has to match.
@@ -51,7 +62,7 @@ def experiment(spec: str) -> type[BaseExperiment]:
     context = knobs.get("CONTEXT_LEN") or knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
     knobs |= {"INIT_FROM": source, "TOKENIZER": source, "MAX_SEQ_LEN": min(context, _ROW_LENGTH)}
     class_name = "_".join(re.findall(r"\w[\w.-]*", name)[-2:]) or architecture.model_type  # It names the run's folder.
-    members = {"__module__": __name__, "__doc__": f"Fine-tunes {name}.", **_FINE_TUNING, **knobs}
+    members = {"__module__": __name__, "__doc__": f"Fine-tunes {name}.", **knobs}
     return type(class_name, (_EXPERIMENTS[architecture.model_type],), members)
 
 
