@@ -1,4 +1,4 @@
-"""What layers remember of earlier tokens while a model writes. T: new tokens, S: all positions, H: head width."""
+"""What layers remember of earlier tokens while a model writes. B: batch, T: new tokens, S: all positions."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,12 +19,10 @@ class Cache:
     before: Sequence[Array] = ()  # What the last pass left. Without it, every array starts as zeros.
     after: list[Array] = dataclasses.field(default_factory=list)
 
-    def extend(self, new: Float[Array, "B T K H"]) -> Float[Array, "B S K H"]:
+    def extend(self, new: Float[Array, "B T ..."]) -> Float[Array, "B S ..."]:
         """Writes keys or values in place, and gives those of all positions."""
-        rows, _, heads, width = new.shape
-        stored = self._next((rows, heads, self.length, width), new)  # Heads first, as the products read it.
-        self.after.append(jax.lax.dynamic_update_slice_in_dim(stored, new.swapaxes(1, 2), self.start, axis=2))
-        return self.after[-1].swapaxes(1, 2)
+        self.after.append(jax.lax.dynamic_update_slice_in_dim(self._next(new, self.length), new, self.start, axis=1))
+        return self.after[-1]
 
     def widen(self, mask: AttentionMask) -> AttentionMask:
         """From the mask among the new tokens to one over all positions. Every earlier token is seen."""
@@ -35,9 +33,11 @@ class Cache:
 
     def recent(self, new: Float[Array, "B T ..."], count: int) -> Float[Array, "B count ..."]:
         """The `count` entries that came before `new`."""
-        stored = self._next((len(new), count, *new.shape[2:]), new)
+        stored = self._next(new, count)
         self.after.append(jnp.concatenate([stored, new], axis=1)[:, new.shape[1] :])
         return stored
 
-    def _next(self, shape: Sequence[int], like: Array) -> Array:
-        return self.before[len(self.after)] if self.before else jnp.zeros(shape, like.dtype)
+    def _next(self, new: Array, length: int) -> Array:
+        if self.before:
+            return self.before[len(self.after)]
+        return jnp.zeros((len(new), length, *new.shape[2:]), new.dtype)

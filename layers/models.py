@@ -164,7 +164,7 @@ class ClassificationMLPModel(BaseModel):
 def _token_metrics(predictions: NestedMap, **others: tuple[Array, Array]) -> NestedMap:
     xent = predictions.avg_xent, predictions.get("avg_xent_weight", predictions.total_weight)
     return NestedMap(
-        total_loss=(predictions.total_loss, predictions.total_weight),
+        total_loss=(predictions.total_loss, xent[1]),
         avg_xent=xent,
         log_pplx=xent,
         num_predictions=(predictions.total_weight, 1.0),

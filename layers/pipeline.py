@@ -147,7 +147,7 @@ class Pipeline(BaseLayer):
             raise ConfigError(f"Set exactly one of NUM_MICROBATCHES (now {count}) and MICROBATCH_SIZE (now {size}).")
         given = f"NUM_MICROBATCHES={count}" if count else f"MICROBATCH_SIZE={size}"
         if batch % (count or size or 1):
-            raise ConfigError(f"{given} must divide the batch of {batch} rows (BATCH_SIZE).")
+            raise ConfigError(f"{given} must divide the batch of {batch} rows (BATCH_SIZE over GRAD_ACCUM_STEPS).")
         count = count or batch // (size or 1)
         if self.stream_io and count % stages:
             raise ConfigError(f"STREAM_IO needs NUM_STAGES={stages} to divide the {count} microbatches ({given}).")

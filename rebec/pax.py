@@ -115,7 +115,7 @@ _INSTEAD = {
     "gpu_fast_attention": "keep DotProductAttention and LayerNorm, which use fused kernels on a GPU by themselves",
     "grouped_query": "set num_kv_heads on DotProductAttention",
     "glam": "set num_experts and moe_layers on the stack, and call maybe_setup_moe_params",
-    "optimizers": "use Adam or ShardedAdafactor, or subclass BaseOptimizer around an Optax transformation",
+    "optimizers": "set OPTIMIZER to a name, or to a config of any Optax optimizer",
     "schedules": "subclass BaseSchedule",
     "paxml.tasks": "copy that class into your own file, on top of the classes in model_params",
     "paxml.contrib": "copy that class into your own file, on top of the classes in model_params",
