@@ -66,7 +66,7 @@ def restack(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> 
 def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...]) -> np.ndarray:
     """A copy of one block of a weight, from its layers' slices. Nothing else of them is read."""
     layers = np.arange(len(slices)).reshape(weight.stack_shape)[index[: len(weight.stack)]]
-    parts = [slices[layer][index[len(weight.stack) :]] for layer in np.ravel(layers)]
+    parts = [slices[layer][index[len(weight.stack) :]] for layer in np.ravel(layers).tolist()]
     return np.array(parts, weight.hparams.dtype).reshape(layers.shape + parts[0].shape)
 
 

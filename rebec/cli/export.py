@@ -40,7 +40,8 @@ def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
         step = checkpoint.step
     else:
         with open_target(invocation, reads_weights=True) as ((_, job), _, folder):
-            arrays, step, _ = read_weights(invocation, folder, Program(job.task, job.create_mesh(), job.sample_batch()))
+            placed, step, _ = read_weights(invocation, folder, Program(job.task, job.create_mesh(), job.sample_batch()))
+        arrays = {path: np.asarray(array) for path, array in placed.items()}
     with _drafted(to) as draft:
         tensor_files.write(draft / tensors.WHOLE, arrays.items(), {"step": str(step)})
     return step, f"Wrote the {len(arrays)} weights of step {step:,} to {to / tensors.WHOLE}"

@@ -12,7 +12,13 @@ from rebec.trainer import hub, settings
 from rebec.trainer.open_models.architectures import ACTIVATIONS, ARCHITECTURES, Architecture
 
 # As `Architecture.fixed`, for all of them.
-_FIXED = {"quantization_config": None, "sliding_window": None, "pruned_heads": {}, "is_causal": True, "auto_map": None}
+_FIXED: Mapping[str, Any] = {
+    "quantization_config": None,
+    "sliding_window": None,
+    "pruned_heads": {},
+    "is_causal": True,
+    "auto_map": None,
+}
 _NOUNS = {int: "a whole number above 0", float: "a number above 0", bool: "true or false", str: "text"}
 
 _STACK = "stacked_transformer_tpl"

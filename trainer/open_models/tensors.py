@@ -24,7 +24,7 @@ _HAS_HEADS = re.compile(r"self_attention/(?!post/b)")
 def read(name: str, architecture: Architecture, knobs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The weights of `hf:NAME` by our paths, as views of its files. Tied embeddings are under both of their paths."""
     head_dims = knobs.get("DIMS_PER_HEAD") or knobs["MODEL_DIMS"] // knobs["NUM_HEADS"]
-    weights = {}
+    weights: dict[str, np.ndarray] = {}
     for key, array in _stored(name).items():
         pattern, depth = _DEPTH.sub("{}", key), _DEPTH.findall(key)
         tensor = architecture.tensors.get(pattern) or architecture.tensors.get(architecture.prefix + pattern)
