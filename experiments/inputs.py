@@ -1,24 +1,59 @@
 """The inputs that the data knobs describe."""
 
+import glob
+import numbers
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from rebec.layers.config import Config
-from rebec.trainer import BaseInput, TextInput
-from rebec.trainer.data.files import Paths
+from rebec.trainer import BaseInput, TextInput, hub
+from rebec.trainer.data import tokenizers
+from rebec.trainer.data.files import Mixture, Paths
 
-TrainData = Paths | Mapping[str, float]
-EvalData = Paths | Mapping[str, Paths]
-PATH_KNOBS = ("TRAIN_DATA", "EVAL_DATA", "INIT_FROM")
+TrainData = Paths | Mixture
+EvalData = Paths | Mixture | Mapping[str, Paths | Mixture]
+PATH_KNOBS = ("TRAIN_DATA", "EVAL_DATA", "INIT_FROM", "TOKENIZER")
 
 
 def from_knobs(knob: Callable[[str], Any], batch_size: int) -> list[Config[BaseInput]]:
     """One training input, then the evaluation inputs."""
-    shared = {"batch_size": batch_size, "seq_len": knob("MAX_SEQ_LEN"), "tokenizer": knob("TOKENIZER")}
+    shared: Config[Any] = Config(
+        TextInput,
+        batch_size=batch_size,
+        seq_len=knob("MAX_SEQ_LEN"),
+        tokenizer=os.fspath(knob("TOKENIZER")),
+        text_field=knob("TEXT_FIELD"),
+        truncate=knob("TRUNCATE"),
+    )
     train_data, eval_data = knob("TRAIN_DATA"), knob("EVAL_DATA")
-    train: Config[Any] = Config(TextInput, name="train", paths=train_data, is_training=True, **shared)
-    evaluation: Config[Any] = Config(TextInput, eval_loop_num_batches=knob("EVAL_BATCHES"), **shared)
+    train = shared.clone().set(name="train", paths=train_data, is_training=True, num_epochs=knob("NUM_EPOCHS"))
+    evaluation = shared.set(eval_loop_num_batches=knob("EVAL_BATCHES"))
     if eval_data is None:
         return [train.set(part="kept"), evaluation.set(name="held_out", paths=train_data, part="held_out")]
-    sets = eval_data if isinstance(eval_data, Mapping) else {"eval": eval_data}
+    sets = eval_data if isinstance(eval_data, Mapping) and not _is_mixture(eval_data) else {"eval": eval_data}
     return [train, *(evaluation.clone().set(name=name, paths=paths) for name, paths in sets.items())]
+
+
+def absolute(knob: str, value: Any) -> Any:
+    """A value of one of the `PATH_KNOBS` that means the same from any working directory."""
+    if isinstance(value, Mapping) and _is_mixture(value):
+        return {absolute(knob, paths): float(weight) for paths, weight in value.items()}
+    if isinstance(value, Mapping):
+        return {name: absolute(knob, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(absolute(knob, item) for item in value)
+    path = os.path.expanduser(value)
+    if path.startswith(hub.PREFIX):
+        folder = os.path.expanduser(path.removeprefix(hub.PREFIX))
+        return hub.PREFIX + os.path.abspath(folder) if os.path.isdir(folder) else path
+    if "://" in path or (knob, path) == ("TOKENIZER", tokenizers.BYTES):
+        return path
+    # Brackets in the working directory's name must not join a pattern.
+    is_glob = knob.endswith("_DATA") and not os.path.exists(path)
+    return os.path.join(glob.escape(os.getcwd()) if is_glob else os.getcwd(), path)
+
+
+def _is_mixture(data: Mapping[Any, Any]) -> bool:
+    """Whether a dict leads from paths to weights, and not from names to paths."""
+    return any(isinstance(value, numbers.Real) for value in data.values())

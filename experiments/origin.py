@@ -1,16 +1,20 @@
 """What a run keeps of its experiment, and how the experiment is rebuilt from that."""
 
 import contextlib
+import copy
 import importlib.metadata
+import os
 import platform
 import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from rebec.experiments import sources, values
-from rebec.experiments.base import BaseExperiment, is_knob
-from rebec.experiments.overrides import Overrides, absolute_paths
+from rebec.experiments import inputs, sources, values
+from rebec.experiments.base import BaseExperiment, is_knob, raw_knob
+from rebec.experiments.overrides import Overrides, absolute_paths, set_knobs
 from rebec.layers.errors import ConfigError
+from rebec.trainer import hub
+from rebec.trainer.data import tokenizers
 from rebec.trainer.run_directory import RunDirectory
 
 _LIBRARIES = ("rebec", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "fiddle", "grain", "numpy")
@@ -35,23 +39,48 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
     unsaved = [f"the knob {name}" for name, text in given.items() if text is None]
     if not (spec := sources.importable_as(cls)):
         unsaved.append(f"the methods of {cls.__name__}")
+    files = {f"source/{name}": code for name, code in sources.collect(cls).items() if spec}
+    tokenizer = tokenizers.load(raw_knob(experiment, "TOKENIZER") if "TOKENIZER" in paths else tokenizers.BYTES)
+    if not tokenizer.is_bytes:
+        files |= {f"tokenizer/{name}": content for name, content in tokenizer.files.items()}
     record = {
         "name": type(experiment).__name__,
         "experiment": spec,
         "unsaved": unsaved,
         "overrides": {name: text for name, text in given.items() if text is not None},
         "paths": paths,
+        "tokenizer": {
+            "fingerprint": tokenizer.fingerprint,
+            "file": None if tokenizer.is_bytes else tokenizer.main_file,
+        },
         "mesh": overrides.mesh,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         "git_commit": _git_commit(cls),
     }
-    return record, {f"source/{name}": code for name, code in sources.collect(cls).items() if spec}
+    return record, files
 
 
 def stored_overrides(run: RunDirectory, with_paths: bool = True) -> Overrides:
-    """`with_paths` adds where the class's own relative paths led."""
+    """They name the run's own copy of its tokenizer. `with_paths` adds where the class's own relative paths led."""
     start = run.starts[-1]
-    return Overrides((start["paths"] if with_paths else {}) | start["overrides"], start["mesh"])
+    return Overrides((start["paths"] if with_paths else {}) | start["overrides"] | _kept_tokenizer(run), start["mesh"])
+
+
+def with_kept_tokenizer(experiment: BaseExperiment, overrides: Overrides, run: RunDirectory) -> Overrides:
+    """The command that started a run also resumes it when the tokenizer that it names is no longer at hand."""
+    set_knobs(experiment := copy.copy(experiment), overrides)
+    if not run.has_run or not isinstance(name := raw_knob(experiment, "TOKENIZER"), str | os.PathLike):
+        return overrides
+    name, starts = inputs.absolute("TOKENIZER", name), run.starts
+    known = {start["paths"].get("TOKENIZER") for start in starts if start["tokenizer"] == starts[-1]["tokenizer"]}
+    if repr(name) in known and not os.path.exists(name.removeprefix(hub.PREFIX)):
+        return Overrides({**overrides.settings, **_kept_tokenizer(run)}, overrides.mesh)
+    return overrides
+
+
+def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
+    file = run.starts[-1]["tokenizer"]["file"]
+    return {"TOKENIZER": repr(os.path.abspath(run.kept / "tokenizer" / file))} if file else {}
 
 
 @contextlib.contextmanager

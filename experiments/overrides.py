@@ -1,9 +1,7 @@
 """Changes to an experiment from outside its class: knobs, edits of the built config, and the mesh."""
 
 import dataclasses
-import glob
 import logging
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +17,7 @@ from rebec.experiments.base import (
     knob_owner,
     raw_knob,
 )
-from rebec.experiments.inputs import PATH_KNOBS
+from rebec.experiments.inputs import PATH_KNOBS, absolute
 from rebec.layers.config import config_fields, declarations, walk
 from rebec.layers.errors import ConfigError, did_you_mean
 
@@ -78,7 +76,7 @@ def check_fields(config: fdl.Config[Any], prefix: str = "") -> None:
 
 def warn_of_unread_knobs(experiment: BaseExperiment) -> None:
     """A warning and no error, because real Pax files hold such knobs."""
-    read = _read(experiment)
+    read = _read(experiment) | {"SWEEP", "SWEEP_TRIALS"}  # Which only `rebec sweep` reads.
     for name in knob_names(experiment):
         if name in read or _is_base(owner := knob_owner(experiment, name)):
             continue
@@ -113,15 +111,5 @@ def _is_base(cls: type | None) -> bool:
 
 def absolute_paths(experiment: BaseExperiment) -> dict[str, str]:
     """The knobs that name files, as overrides that mean the same from any working directory."""
-
-    def absolute(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: absolute(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [absolute(item) for item in value]
-        path = os.path.expanduser(value)
-        is_glob = not os.path.exists(path)  # Then brackets in the working directory's name must not join the pattern.
-        return os.path.join(glob.escape(os.getcwd()) if is_glob else os.getcwd(), path)
-
     used = [name for name in PATH_KNOBS if name in vars(experiment).get("_honoured", ()) and raw_knob(experiment, name)]
-    return {name: repr(absolute(raw_knob(experiment, name))) for name in used}
+    return {name: repr(absolute(name, raw_knob(experiment, name))) for name in used}

@@ -1,27 +1,39 @@
-"""The token cache: text is tokenised once, into arrays that every run maps into memory.
+"""The token cache: data is tokenised once, in parallel, into chunks that every run shares.
 
-An entry is a folder with three files. `tokens.bin` holds all documents, each followed by the end token.
-`offsets.bin` holds the start of each document and the end of the last, as little-endian int64. `manifest.json`
-gives the format's version, the tokens' type, the counts, and a fingerprint of the content.
+`chunks/` holds the tokens. `lists/` says which chunks a group of files gave, under a name that changes whenever one of
+them does. A changed group is read again, and only the chunks that are not there yet are tokenised. That is also how
+stopped work resumes, and how damage is mended.
 """
 
-import dataclasses
+import collections
+import concurrent.futures
+import contextlib
+import functools
 import hashlib
 import json
 import logging
+import os
 import shutil
-import tempfile
-from collections.abc import Sequence
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import platformdirs
 
 from rebec.layers.errors import ConfigError
-from rebec.trainer.data import files
-from rebec.trainer.data.tokenizers import Tokenizer
+from rebec.trainer.data import chunks, documents
+from rebec.trainer.data.chunks import Chunk
+from rebec.trainer.data.corpus import Corpus
+from rebec.trainer.data.documents import Piece, Reader
 
 VERSION = 1
+
+_SMALL_FILE_BYTES = 2**18
+_SMALL_FILES_IN_A_GROUP = 256  # On average.
+_MOST_DEFAULT_WORKERS = 16  # One thread reads for all, and cannot feed more.
 
 _log = logging.getLogger(__name__)
 
@@ -30,74 +42,151 @@ def default_folder() -> Path:
     return platformdirs.user_cache_path("rebec")
 
 
-@dataclasses.dataclass(frozen=True)
-class Corpus:
-    tokens: np.ndarray
-    offsets: np.ndarray
-    fingerprint: str  # The same for the same text, wherever its files lie.
+class Entry:
+    """The part of the cache that holds some files. Making one reads no data, and writes nothing."""
 
+    def __init__(self, files: Sequence[Path], reader: Reader, cache_dir: str | None) -> None:
+        self._reader = reader
+        self._root = Path(cache_dir or default_folder()).expanduser() / "tokens" / f"v{VERSION}"
+        self._drafts = self._root / "unfinished" / self._key([str(file) for file in files])
+        self._stats = {file: file.stat() for file in files}
+        self._made = {group: self._listed(group) for group in self._grouped(files)}
 
-def load(sources: Sequence[Path], tokenizer: Tokenizer, cache_dir: str | None) -> Corpus:
-    """The tokens of these files, from the cache unless one has changed."""
-    identity = [
-        VERSION,
-        tokenizer.fingerprint,
-        *((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sources),
-    ]
-    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
-    entry = Path(cache_dir or default_folder()).expanduser() / "tokens" / key
-    try:
-        return _open(entry)
-    except (OSError, ValueError, KeyError):  # Absent or damaged; either way it can be made again.
-        shutil.rmtree(entry, ignore_errors=True)
-    try:
-        _build(entry, sources, tokenizer)
-    except OSError as error:
-        raise ConfigError(
-            f"The token cache {entry.parent} cannot be written: {error.strerror}. Pass --cache_dir."
-        ) from None
-    return _open(entry)
+    def untokenised_bytes(self) -> int:
+        return sum(self._stats[file].st_size for group in self._due() for file in group)
 
+    def corpus(self, workers: int | None = None) -> Corpus:
+        """Tokenises whatever the cache lacks."""
+        if self._due():
+            with self._locked():
+                self._made |= {
+                    group: self._listed(group) for group in self._due()
+                }  # Another process may have been first.
+                if self._due():
+                    self._build(workers or min(_cores(), _MOST_DEFAULT_WORKERS))
+        return Corpus(self._root / "chunks", [(group, made or []) for group, made in self._made.items()], self._reader)
 
-def _open(entry: Path) -> Corpus:
-    manifest = json.loads((entry / "manifest.json").read_text())
-    tokens = np.memmap(entry / "tokens.bin", manifest["dtype"], "r", shape=manifest["tokens"])
-    offsets = np.memmap(entry / "offsets.bin", "<i8", "r", shape=manifest["documents"] + 1)
-    return Corpus(np.asarray(tokens), np.asarray(offsets), manifest["fingerprint"])
+    def _due(self) -> list[tuple[Path, ...]]:
+        return [group for group, made in self._made.items() if made is None]
 
+    def _grouped(self, files: Sequence[Path]) -> Iterator[tuple[Path, ...]]:
+        """Small files share chunks. Their names say where a group ends, so that one more file changes one group."""
+        group: list[Path] = []
+        for file in files:
+            is_alone = self._stats[file].st_size > _SMALL_FILE_BYTES or file.suffix.lower() in documents.ID_SUFFIXES
+            if group and is_alone:
+                yield tuple(group)
+                group = []
+            group.append(file)
+            if is_alone or file is files[-1] or zlib.crc32(os.fsencode(file.name)) % _SMALL_FILES_IN_A_GROUP == 0:
+                yield tuple(group)
+                group = []
 
-def _build(entry: Path, sources: Sequence[Path], tokenizer: Tokenizer) -> None:
-    _log.info("Tokenising %d file%s into %s", len(sources), "s" * (len(sources) != 1), entry.parent)
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    dtype, digest, offsets = "<u2", hashlib.sha256(), [0]
-    with tempfile.TemporaryDirectory(dir=entry.parent, prefix="unfinished-") as scratch:
-        draft = Path(scratch, entry.name)
-        draft.mkdir()
-        with open(draft / "tokens.bin", "wb") as out:
+    def _key(self, value: Any) -> str:
+        identity = [self._reader.tokenizer.fingerprint, self._reader.text_field, value]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
-            def write(ids: np.ndarray) -> int:
-                data = ids.astype(dtype).tobytes()
-                digest.update(data)
-                out.write(data)
-                return len(ids)
+    def _list_file(self, group: Sequence[Path]) -> Path:
+        stats = ((file, self._stats[file]) for file in group)
+        key = self._key([(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats])
+        return self._root / "lists" / f"{key}.json"
 
-            has_text = False
-            for file in sources:
-                length = 0
-                for piece in files.read_pieces(file):
-                    length += write(tokenizer.encode(piece))
-                    has_text = has_text or not piece.isspace()
-                if length:
-                    offsets.append(offsets[-1] + length + write(np.array([tokenizer.end_id])))
-        if not has_text:
-            others = f" and the {len(sources) - 1} other files are" if len(sources) > 1 else " is"
-            raise ConfigError(f"{sources[0]}{others} empty. Name data that holds some text.")
-        np.array(offsets, "<i8").tofile(draft / "offsets.bin")
-        counts = {"tokens": offsets[-1], "documents": len(offsets) - 1}
-        manifest = {"version": VERSION, "dtype": dtype, **counts, "fingerprint": digest.hexdigest()}
-        (draft / "manifest.json").write_text(json.dumps(manifest))
+    def _listed(self, group: Sequence[Path]) -> list[Chunk] | None:
+        """None if the list is absent or damaged, or if a chunk has gone or been touched since the list was written."""
         try:
-            draft.rename(entry)
-        except OSError:
-            if not entry.exists():  # Otherwise another run has just made the same entry.
-                raise
+            content = json.loads((file := self._list_file(group)).read_text())
+            listed, written = [Chunk(**fields) for fields in content["chunks"]], file.stat().st_mtime_ns
+            stats = [(self._root / "chunks" / chunk.name).stat() for chunk in listed]
+            is_whole = content["checksum"] == self._key([listed, [stat.st_size for stat in stats]])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return listed if is_whole and all(stat.st_mtime_ns <= written for stat in stats) else None
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        import filelock
+
+        with contextlib.ExitStack() as stack:
+            lock = filelock.FileLock(f"{self._drafts}.lock")
+            try:
+                stack.enter_context(lock.acquire(blocking=False))
+            except filelock.Timeout:
+                _log.info("Another process is tokenising the same data. Waiting for it...")
+                stack.enter_context(lock.acquire(poll_interval=0.25))
+            except (OSError, NotImplementedError):
+                pass  # The cache is read-only or has no locks. Without one, work is at worst done twice.
+            if lock.is_locked:
+                stack.callback(shutil.rmtree, self._drafts, ignore_errors=True)  # With what a kill has left there.
+            yield
+
+    def _build(self, workers: int) -> None:
+        due = self._due()
+        progress = _Progress([file for group in due for file in group], self.untokenised_bytes(), self._root.parent)
+        waits: collections.deque[Callable[[], Any]] = collections.deque()  # In order, and few, which bounds memory.
+        with contextlib.ExitStack() as stack:
+            pool = concurrent.futures.ThreadPoolExecutor(workers)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            for group in due:
+                futures = []
+                for pieces in chunks.cut(self._pieces(group, progress)):
+                    futures.append(pool.submit(self._make_chunk, pieces))
+                    waits.append(futures[-1].result)
+                    while len(waits) > 2 * workers:
+                        waits.popleft()()
+                waits.append(functools.partial(self._write_list, group, futures))
+            for wait in waits:
+                wait()
+
+    def _pieces(self, group: Sequence[Path], progress: "_Progress") -> Iterator[Piece]:
+        for file in group:
+            yield from progress.following(self._reader.pieces(file), self._stats[file].st_size)
+
+    def _make_chunk(self, pieces: Sequence[Piece]) -> Chunk:
+        chunk, content = chunks.make(pieces, self._reader, self._root / "chunks")
+        try:
+            if content is not None:
+                self._write(self._root / "chunks" / chunk.name, content)
+        except OSError as error:
+            raise ConfigError(
+                f"The token cache {self._root.parent} cannot be written: {error.strerror}. Pass another --cache_dir."
+            ) from None
+        return chunk
+
+    def _write_list(self, group: tuple[Path, ...], futures: Sequence[concurrent.futures.Future[Chunk]]) -> None:
+        made = self._made[group] = [future.result() for future in futures]
+        with contextlib.suppress(OSError):  # A read-only cache that has all the chunks still serves.
+            sizes = [(self._root / "chunks" / chunk.name).stat().st_size for chunk in made]
+            content = {"chunks": [chunk._asdict() for chunk in made], "checksum": self._key([made, sizes])}
+            self._write(self._list_file(group), json.dumps(content).encode())
+
+    def _write(self, path: Path, content: bytes) -> None:
+        for folder in (self._drafts, path.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        (draft := self._drafts / uuid.uuid4().hex).write_bytes(content)
+        draft.replace(path)
+
+
+class _Progress:
+    """Writes a line for each tenth of the work, unless that goes quickly, and at least two a minute."""
+
+    def __init__(self, files: Sequence[Path], total_bytes: int, folder: Path) -> None:
+        self._total, self._done, self._text = max(total_bytes, 1), 0, 0
+        self._last_time, self._last_share = time.monotonic(), 0.0
+        subject = files[0].name if len(files) == 1 else f"{len(files):,} files"
+        _log.info("Tokenising %s (%s MB) into %s", subject, f"{total_bytes / 1e6:,.1f}", folder)
+
+    def following(self, pieces: Iterable[Piece], file_bytes: int) -> Iterator[Piece]:
+        before = self._text
+        for piece in pieces:
+            yield piece
+            self._text += len(piece.data)
+            if (silence := time.monotonic() - self._last_time) > 2:
+                share = (self._done + min(self._text - before, file_bytes)) / self._total  # Early, if it is compressed.
+                if silence > 30 or share - self._last_share >= 0.1:
+                    _log.info("  about %d%%, %s MB read", min(99, 100 * share), f"{self._text / 1e6:,.0f}")
+                    self._last_time, self._last_share = time.monotonic(), share
+        self._done += file_bytes
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

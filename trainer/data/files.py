@@ -1,19 +1,18 @@
-"""Finds the user's data files, and reads their text."""
+"""Finds the user's data files."""
 
 import glob
 import os
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rebec.layers.errors import ConfigError, did_you_mean
+from rebec.layers.hints import Amount
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Mixture = Mapping[Paths, Amount]  # The share of rows that each source gives, in any unit.
 
-_PIECE_CHARS = 2**22
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
-# Read as prose, these would train on their own syntax without anyone noticing.
-_RECORD_SUFFIXES = {".jsonl", ".ndjson", ".parquet", ".npy", ".bin", ".gz", ".zst"}
 
 
 def find(paths: Paths | None) -> list[Path]:
@@ -35,7 +34,7 @@ def _matches(pattern: str) -> list[Path]:
     if not files:
         folder, name = os.path.split(pattern)
         siblings = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(pattern) else []
-        advice = did_you_mean(name, siblings) or " Name a text file, a folder of them or a glob."
+        advice = did_you_mean(name, siblings) or " Name a file, a folder of them or a glob."
         raise ConfigError(f"No data file is at {pattern!r}.{advice}")
     return files
 
@@ -46,19 +45,3 @@ def _standard_library() -> list[Path]:
         subfolders[:] = sorted(set(subfolders) - _NOT_LIBRARY)
         files += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
     return files
-
-
-def read_pieces(file: Path) -> Iterator[str]:
-    """The text of a file, a few megabytes at a time, without a byte order mark and with plain line ends."""
-    if file.suffix.lower() in _RECORD_SUFFIXES:
-        raise ConfigError(f"{file} is not plain text, which is all that can be read. Save its text as .txt files.")
-    try:
-        with open(file, encoding="utf-8-sig") as stream:
-            while piece := stream.read(_PIECE_CHARS):
-                if "\0" in piece:
-                    raise ConfigError(f"{file} holds NUL bytes, so it is UTF-16 or binary. Save it as UTF-8 text.")
-                yield piece
-    except UnicodeError:
-        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8, or leave it out with a glob.") from None
-    except OSError as error:
-        raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None

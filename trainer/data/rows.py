@@ -1,56 +1,157 @@
-"""Rows of a batch, as spans of the corpus. A row is a pure function of its index, so there is no state to save."""
+"""Rows of a batch, as spans of a corpus. A row is a pure function of its index, so there is no state to save."""
 
+import bisect
+import collections
+import logging
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from rebec.layers.errors import ConfigError
 from rebec.layers.nested_map import NestedMap
-from rebec.trainer.data.cache import Corpus
+from rebec.trainer.data.corpus import Corpus
 
-Row = Sequence[range]
+Part = Literal["all", "kept", "held_out"]  # The last two are the two sides of one fixed split.
+
+HELD_OUT_SHARE = 0.01
+MAX_HELD_OUT_TOKENS = 1_000_000
+MAX_HELD_OUT_EXAMPLES = 1000
+
+_log = logging.getLogger(__name__)
 
 
-def in_order(part: range, length: int) -> Any:
-    """Each token once."""
+class Row(NamedTuple):
+    corpus: Corpus
+    spans: Sequence[range]
+
+
+class Windows:
+    """Running text, cut into rows. Its end is what is held out."""
+
+    def __init__(self, corpus: Corpus, part: Part, length: int) -> None:
+        self._corpus, self._length = corpus, length
+        self.span = range(corpus.size)[_split(corpus.size, MAX_HELD_OUT_TOKENS, part)]
+        self.summary = f"{len(self.span):,} tokens"
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.span) / self._length)
+
+    def row(self, index: int, seed: Sequence[int] | None = None) -> Row:
+        """With a seed, the text is read as a ring, and cut from an offset that the seed draws."""
+        span = self.span
+        offset = 0 if seed is None else int(np.random.default_rng(seed).integers(len(span)))
+        start, size = (offset + index * self._length) % len(span), min(self._length, len(span) - index * self._length)
+        return Row(self._corpus, [span[start : start + size], span[: max(0, start + size - len(span))]])
+
+
+class Examples:
+    """Whole examples, packed into rows. A fixed shuffle picks those that are held out, and those that share a row."""
+
+    def __init__(self, corpus: Corpus, part: Part, length: int, truncate: bool) -> None:
+        self._corpus, offsets = corpus, corpus.offsets()
+        self._starts, sizes = offsets[:-1] + 1, np.diff(offsets) - 1  # An example's first token is only read.
+        self._sizes = np.minimum(sizes, length)
+        if len(overlong := np.flatnonzero(sizes > length)) and not truncate:
+            raise ConfigError(
+                f"{corpus.where(overlong[0])} has {sizes[overlong[0]]:,} tokens, and MAX_SEQ_LEN is {length:,}. "
+                f"{len(overlong):,} of the {len(sizes):,} examples would not fit. Set MAX_SEQ_LEN={sizes.max()}, or "
+                "TRUNCATE=True to cut their ends off."
+            )
+        order = np.random.RandomState(0).permutation(len(sizes))  # Its draws are the same in every NumPy.
+        chosen = order[_split(len(order), MAX_HELD_OUT_EXAMPLES, part)]
+        chosen = self._with_answers(chosen, np.intersect1d(chosen, overlong), length)
+        rows = _best_fit(self._sizes[chosen].tolist(), length)
+        self._members, self._bounds = chosen[rows.argsort(kind="stable")], np.append(0, np.bincount(rows).cumsum())
+        self.summary = f"{len(chosen):,} examples of {self._sizes[chosen].sum():,} tokens in {len(self):,} rows"
+
+    def _with_answers(self, chosen: np.ndarray, cut: np.ndarray, length: int) -> np.ndarray:
+        lost = [i for i in cut if not self._corpus.read(self._starts[i], self._starts[i] + length).is_scored.any()]
+        if len(cut):
+            left_out = f", and {len(lost):,} of those are left out, having lost their whole answer" * bool(lost)
+            _log.warning("TRUNCATE cuts %s of %s examples%s.", f"{len(cut):,}", f"{len(chosen):,}", left_out)
+        return chosen[~np.isin(chosen, lost)]
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def row(self, index: int, seed: Sequence[int] | None = None) -> Row:
+        members = self._members[self._bounds[index] : self._bounds[index + 1]]
+        return Row(self._corpus, list(map(range, self._starts[members], self._starts[members] + self._sizes[members])))
+
+
+def _split(count: int, most_held_out: int, part: Part) -> slice:
+    kept = max(1, count - min(max(1, int(count * HELD_OUT_SHARE)), most_held_out))
+    return {"all": slice(None), "kept": slice(kept), "held_out": slice(kept, None)}[part]
+
+
+def _best_fit(sizes: Sequence[int], length: int) -> np.ndarray:
+    """The row of each example: the fullest one that has room for it."""
+    rooms: list[int] = []  # Sorted, each once.
+    rows_with_room = collections.defaultdict[int, list[int]](list)
+    rows, count = [], 0
+    for size in sizes:
+        if (at := bisect.bisect_left(rooms, size)) == len(rooms):
+            room, row, count = length, count, count + 1
+        else:
+            row = rows_with_room[room := rooms[at]].pop()
+            if not rows_with_room[room]:
+                del rooms[at]
+        if not rows_with_room[room - size]:
+            bisect.insort(rooms, room - size)
+        rows_with_room[room - size].append(row)
+        rows.append(row)
+    return np.array(rows, np.int64)
+
+
+def in_order(sources: Sequence[Windows | Examples]) -> Any:
+    """Each row once. The sources take turns by their sizes, so that the first rows are a fair sample."""
     import grain  # It takes a second to import, which commands that read no data are spared.
 
-    return grain.MapDataset.range(math.ceil(len(part) / length)).map(lambda i: [part[i * length : (i + 1) * length]])
+    if len(sources) == 1:
+        return grain.MapDataset.range(len(sources[0])).map(sources[0].row)
+    turns = sorted((i / len(source), k, i) for k, source in enumerate(sources) for i in range(len(source)))
+    return grain.MapDataset.source(turns).map(lambda turn: sources[turn[1]].row(turn[2]))
 
 
-def shuffled(part: range, length: int, seed: int) -> Any:
-    """Endless epochs. Each holds every token once, cut into windows from a fresh offset, in a fresh order."""
+def shuffled(sources: Sequence[Windows | Examples], weights: Sequence[float], seed: int) -> Any:
+    """Endless. The sources take turns by their weights, and each goes through epochs of its own, in fresh orders."""
     import grain
 
-    windows = math.ceil(len(part) / length)
+    def epochs(source: Windows | Examples, seed: int) -> Any:
+        order = grain.MapDataset.range(len(source)).shuffle(seed).repeat()
+        return order.map_with_index(lambda index, which: source.row(which, [seed, index // len(source)]))
 
-    def window(index: int, which: int) -> Row:
-        offset = int(np.random.default_rng([seed, index // windows]).integers(len(part)))
-        start = (offset + which * length) % len(part)
-        size = min(length, len(part) - which * length)
-        return [part[start : start + size], part[: max(0, start + size - len(part))]]  # The part is read as a ring.
-
-    return grain.MapDataset.range(windows).shuffle(seed).repeat().map_with_index(window)
+    return grain.MapDataset.mix([epochs(source, (seed + k) % 2**32) for k, source in enumerate(sources)], weights)
 
 
-def pack(corpus: Corpus, rows: Sequence[Row], shape: tuple[int, int], end_id: int) -> NestedMap:
-    """A batch in which each piece of a document is a segment. Rows and positions left over are padding.
+def pack(rows: Sequence[Row | None], length: int) -> NestedMap:
+    """A batch in which each piece of a document is a segment. None, and whatever is left of a row, is padding.
 
-    `labels` holds the tokens and `ids` the token before each. Before a document's first token that is the end token,
+    `labels` holds the tokens and `ids` the token before each. Before a document's first token that is the start token,
     so no prediction rests on another document.
     """
-    ids, labels, segment_ids, segment_pos = np.zeros((4, *shape), np.int32)
+    ids, labels, segment_ids = np.zeros((3, len(rows), length), np.int32)
+    weights, is_first = np.zeros(ids.shape, np.float32), np.zeros(ids.shape, bool)
     for index, row in enumerate(rows):
-        at = np.concatenate([np.arange(span.start, span.stop) for span in row])
-        column = np.arange(len(at))
-        document = np.searchsorted(corpus.offsets, at, side="right")
-        starts = np.concatenate([[True], (np.diff(document) != 0) | (np.diff(at) != 1)])
-        labels[index, column] = corpus.tokens[at]
-        ids[index, column] = np.where(at > 0, corpus.tokens[at - 1], end_id)
-        segment_ids[index, column] = starts.cumsum()
-        segment_pos[index, column] = column - np.maximum.accumulate(column * starts)
-    weights = (segment_ids > 0).astype(np.float32)
+        if row is None:
+            continue
+        column = 0
+        for span in filter(None, row.spans):
+            tokens, is_last, is_scored = row.corpus.read(span.start - 1, span.stop)
+            at = index, slice(column, column + len(span))
+            ids[at] = np.where(is_last[:-1], row.corpus.reader.tokenizer.start_id, tokens[:-1])
+            labels[at], weights[at], is_first[at] = tokens[1:], is_scored[1:], is_last[:-1]
+            is_first[index, column] = True
+            column += len(span)
+        segment_ids[index, :column] = is_first[index, :column].cumsum()
+    columns, is_real = np.arange(length, dtype=np.int32), segment_ids > 0
     return NestedMap(
-        ids=ids, labels=labels, weights=weights, paddings=1 - weights, segment_ids=segment_ids, segment_pos=segment_pos
+        ids=ids,
+        labels=labels,
+        weights=weights,
+        paddings=(~is_real).astype(np.float32),
+        segment_ids=segment_ids,
+        segment_pos=(columns - np.maximum.accumulate(columns * is_first, axis=1)) * is_real,
     )

@@ -1,30 +1,39 @@
-"""The input that reads text files."""
+"""The input that reads text, examples and token ids from files."""
 
 import functools
-from typing import Any, Literal
-
-import numpy as np
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rebec.layers.errors import ConfigError
 from rebec.layers.hints import Amount, Count
 from rebec.layers.nested_map import NestedMap
-from rebec.trainer.data import cache, files, rows, tokenizers
+from rebec.trainer.data import cache, chunks, documents, files, rows, tokenizers
 from rebec.trainer.data.base import BaseInput
+from rebec.trainer.data.corpus import Corpus
 
-HELD_OUT_SHARE = 0.01
-MAX_HELD_OUT_TOKENS = 1_000_000
 MAX_BATCH_TOKENS = 2**27
+
+_log = logging.getLogger(__name__)
 
 
 class TextInput(BaseInput):
-    """Packed rows of text: endless and shuffled for training, else once and in order. Files are read on first use."""
+    """Packed rows: shuffled in each epoch for training, else once and in order. Files are read on first use.
 
-    paths: files.Paths | None = None  # None: Python's standard library.
-    part: Literal["all", "kept", "held_out"] = "all"  # The last two are the two sides of one fixed split.
+    `batch_size` counts the rows of all processes.
+    """
+
+    paths: files.Paths | files.Mixture | None = None  # None: Python's standard library.
+    part: rows.Part = "all"
     seq_len: Count = 128
-    tokenizer: str = "bytes"
-    num_epochs: Amount | None = None
+    tokenizer: str | os.PathLike[str] = tokenizers.BYTES
+    text_field: str = "text"
+    truncate: bool = False
     cache_dir: str | None = None
+    num_epochs: Amount | None = None  # Of training. None: endless.
     reset_for_eval: bool = True
 
     def __post_init__(self) -> None:
@@ -35,38 +44,111 @@ class TextInput(BaseInput):
                 f"A batch of {self.batch_size:,} x {self.seq_len:,} tokens is over the limit of {MAX_BATCH_TOKENS:,}. "
                 "Lower BATCH_SIZE or MAX_SEQ_LEN."
             )
+        if self.num_epochs == 0:
+            raise ConfigError("NUM_EPOCHS=0 would train on nothing. Raise it, or set it to None.")
+        weighted = self.paths.items() if isinstance(self.paths, Mapping) else [(self.paths, 1)]
+        if not (total := sum(weight for _, weight in weighted)):
+            raise ConfigError(f"The mixture {self.paths} is empty. Give some data a weight above 0.")
+        self._shares = [(paths, weight / total) for paths, weight in weighted if weight]
         self.shape = self.batch_size, self.seq_len
-        self.vocabulary = tokenizers.load(self.tokenizer)
+        self.id_limit: int | None = None  # The size of the model's vocabulary, once that is known.
+        self.workers: int | None = None  # How many threads tokenise.
+        self.read_only(range(self.batch_size))
         self.reset()
 
     @functools.cached_property
-    def corpus(self) -> cache.Corpus:
-        return cache.load(files.find(self.paths), self.vocabulary, self.cache_dir)
+    def vocabulary(self) -> tokenizers.Tokenizer:
+        return tokenizers.load(self.tokenizer)
+
+    @functools.cached_property
+    def _entries(self) -> list[cache.Entry]:
+        reader = documents.Reader(self.vocabulary, self.text_field)
+        return [cache.Entry(files.find(paths), reader, self.cache_dir) for paths, _ in self._shares]
+
+    def untokenised_bytes(self) -> int:
+        """The size of the files that the cache lacks."""
+        return sum(entry.untokenised_bytes() for entry in self._entries)
+
+    @functools.cached_property
+    def corpora(self) -> list[Corpus]:
+        """One for each source of the mixture. This is what fills the cache."""
+        corpora = [entry.corpus(self.workers) for entry in self._entries]
+        highest = max((chunk for corpus in corpora for chunk in corpus.chunks), key=lambda chunk: chunk.highest_id)
+        if self.id_limit is not None and highest.highest_id >= self.id_limit:
+            raise ConfigError(
+                f"{highest.where} holds the id {highest.highest_id}, which the model's vocabulary of {self.id_limit} "
+                f"lacks. Set VOCAB_SIZE={highest.highest_id + 1} or more."
+            )
+        return corpora
+
+    @functools.cached_property
+    def sources(self) -> list[rows.Windows | rows.Examples]:
+        return [
+            rows.Examples(corpus, self.part, self.seq_len, self.truncate)
+            if corpus.holds_examples
+            else rows.Windows(corpus, self.part, self.seq_len)
+            for corpus in self.corpora
+        ]
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the tokenizer, the tokens and the mixture's weights, wherever the files lie."""
+        digests = [chunks.digest(corpus.chunks) for corpus in self.corpora]
+        identity = self.vocabulary.fingerprint, digests, [f"{share:.6g}" for _, share in self._shares]
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    @property
+    def corpus(self) -> "TextInput":
+        """The former way to `fingerprint`."""
+        return self
 
     @property
     def span(self) -> range:
-        """The tokens of the corpus that this input serves."""
-        everything = range(len(self.corpus.tokens))
-        held_out = min(max(1, int(len(everything) * HELD_OUT_SHARE)), MAX_HELD_OUT_TOKENS)
-        return {"all": everything, "kept": everything[:-held_out], "held_out": everything[-held_out:]}[self.part]
+        """The former way to what `describe` says."""
+        return range(sum(corpus.size for corpus in self.corpora))
+
+    def describe(self) -> str:
+        if isinstance(self.paths, Mapping):
+            pairs = zip(self._shares, self.sources, strict=True)
+            text = "Mixture: " + "; ".join(f"{share:.1%} from {paths}, {x.summary}" for (paths, share), x in pairs)
+        elif self.paths is None:
+            text = f"No TRAIN_DATA was given, so the text is Python's standard library: {self.sources[0].summary}"
+        else:
+            text = f"Text: {self.sources[0].summary}"
+        return f"{text}, in batches of {self.batch_size} x {self.seq_len}"
+
+    def steps_in(self, epochs: float) -> int:
+        """An epoch of a mixture has as many rows as its sources have together."""
+        return math.ceil(self._rows_in(epochs) / self.shape[0])
+
+    def _rows_in(self, epochs: float) -> int:
+        return max(1, round(epochs * sum(map(len, self.sources))))
 
     @functools.cached_property
     def _rows(self) -> Any:
-        if self.is_training:
-            return rows.shuffled(self.span, self.seq_len, self.input_random_seed or 0)
-        return rows.in_order(self.span, self.seq_len)
+        if not self.is_training:
+            if not any(self.sources):
+                _log.warning("The data is too little to hold any out. To evaluate, set EVAL_DATA.")
+            return rows.in_order(self.sources)
+        if not all(self.sources):
+            raise ConfigError(f"At MAX_SEQ_LEN={self.seq_len}, TRUNCATE leaves no answer to learn. Raise the length.")
+        endless = rows.shuffled(self.sources, [share for _, share in self._shares], self.input_random_seed or 0)
+        return endless[: self._rows_in(self.num_epochs)] if self.num_epochs else endless
+
+    def read_only(self, rows: Sequence[int]) -> None:
+        """From now on, a batch holds only these rows of the whole one, in this order."""
+        self._own_rows = rows
 
     def get_next(self) -> NestedMap:
-        start = self._served * self.shape[0]
-        indices = range(start, min(start + self.shape[0], len(self._rows)))
-        if not indices:
+        start, end = self._served * self.shape[0], len(self._rows)
+        if start >= end:
             raise StopIteration
         self._served += 1
-        return rows.pack(self.corpus, [self._rows[index] for index in indices], self.shape, self.vocabulary.end_id)
+        return rows.pack([self._rows[start + i] if start + i < end else None for i in self._own_rows], self.seq_len)
 
     def blank_batch(self) -> NestedMap:
-        """A batch of padding, which has the right shapes and needs no file."""
-        return rows.pack(cache.Corpus(np.empty(0), np.empty(0), ""), [], self.shape, self.vocabulary.end_id)
+        """A whole batch of padding, which has the right shapes and needs no file."""
+        return rows.pack([None] * self.shape[0], self.seq_len)
 
     def reset(self) -> None:
         self._served = 0

@@ -40,7 +40,7 @@ class Tokenizer:
         for role in filter(self._tokens.__contains__, _USUAL_NAMES):
             vocabulary.add_special(self._tokens[role])
 
-        self.vocab_size = vocabulary.size
+        self.vocab_size, self.is_bytes = vocabulary.size, isinstance(vocabulary, vocabularies.Bytes)
         self.end_id: int = vocabulary.special[self._tokens["eos_token"]]
         self.start_id: int = vocabulary.special[self._tokens.get("bos_token", self._tokens["eos_token"])]
         self.mask_id: int | None = vocabulary.special.get(self._tokens.get("mask_token", ""))
@@ -54,6 +54,7 @@ class Tokenizer:
         # Without a class of its own, Transformers would take the model's, and rebuild the tokenizer in that one's way.
         kind = "PreTrainedTokenizerFast" if vocabulary.file_name.endswith(".json") else "LlamaTokenizer"
         settings = {"tokenizer_class": kind} | settings | self._tokens
+        self.main_file = vocabulary.file_name
         self.files: dict[str, bytes] = {
             vocabulary.file_name: vocabulary.content,
             "tokenizer_config.json": json.dumps(settings, indent=1, sort_keys=True).encode(),
@@ -123,6 +124,8 @@ def load(name: str | os.PathLike[str]) -> Tokenizer:
 
 @functools.lru_cache(maxsize=2)  # Every input of a job asks for the same one.
 def _parsed(suffix: str, content: bytes, beside: tuple[tuple[str, bytes], ...]) -> Tokenizer:
+    if content == (as_bytes := vocabularies.Bytes()).content:
+        return Tokenizer(as_bytes, dict(beside))
     if suffix == ".json":
         return Tokenizer(vocabularies.TokenizerJson(content.decode("utf-8-sig").encode()), dict(beside))
     return Tokenizer(vocabularies.SentencePiece(content), dict(beside))

@@ -1,0 +1,178 @@
+"""What a data file holds, as a stream of pieces that are small enough to tokenise one by one."""
+
+import dataclasses
+import json
+import operator
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from rebec.layers.errors import ConfigError
+from rebec.trainer.data import records
+from rebec.trainer.data.records import Record
+from rebec.trainer.data.tokenizers import Tokenizer
+
+ID_SUFFIXES = (".npy", ".bin", ".u16", ".uint16")
+MAX_MESSAGES = 1000
+MAX_EXAMPLE_BYTES = 2**23
+
+_PIECE = 2**16  # Characters, or ids.
+_WORD = re.compile(r"(?<=\S)\s\S+")
+_TABLES = (".csv", ".tsv")  # Read as prose, these would train on their own syntax without anyone noticing.
+
+
+class Piece(NamedTuple):
+    """A document, a part of a long one, or a whole example."""
+
+    kind: Literal["text", "ids", "pair", "chat"]
+    data: bytes  # UTF-8, int32, or JSON for the two kinds of example.
+    ends_document: bool
+    origin: Record | Path
+
+    @property
+    def is_example(self) -> bool:
+        return self.kind in ("pair", "chat")
+
+    @property
+    def where(self) -> str:
+        return self.origin.where if isinstance(self.origin, Record) else str(self.origin)
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    ends: list[int]  # The position after each document that ends here.
+    is_scored: np.ndarray | None = None  # For an example.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    tokenizer: Tokenizer
+    text_field: str = "text"
+
+    def pieces(self, file: Path) -> Iterator[Piece]:
+        if file.suffix.lower() in ID_SUFFIXES:
+            yield from _ids(file)
+        elif records.holds_records(file):
+            for record in records.read(file, (self.text_field, "prompt", "completion", "messages")):
+                yield from self._record_pieces(record)
+        elif records.format_of(file) in _TABLES:
+            raise ConfigError(
+                f"{file} is a table. Save it as JSONL or Parquet, or rename it to .txt to learn it whole."
+            )
+        else:
+            yield from _cut(_blocks(file), file)
+
+    def _record_pieces(self, record: Record) -> Iterable[Piece]:
+        given = {name for name, value in record.fields.items() if value is not None}
+        place = record._replace(fields={})
+        is_text = self.text_field in given and (self.text_field != "text" or not given & {"messages", "completion"})
+        if is_text or not given & {"messages", "prompt", "completion"}:
+            return _cut([record.text(self.text_field)], place)
+        if "messages" in given:
+            return [_example("chat", _messages(record), place)]
+        pair = [records.checked_text(record.field(name), record, repr(name)) for name in ("prompt", "completion")]
+        return [_example("pair", pair, place)]
+
+    def encode(self, piece: Piece) -> Encoded:
+        tokenizer = self.tokenizer
+        if piece.kind == "text":
+            ids = tokenizer.encode(piece.data.decode())
+            return (
+                Encoded(np.append(ids, tokenizer.end_id), [len(ids) + 1]) if piece.ends_document else Encoded(ids, [])
+            )
+        if piece.kind == "ids":
+            ids = np.frombuffer(piece.data, "<i4")
+            is_last = (ids == tokenizer.end_id) & (not tokenizer.is_bytes)  # The default says nothing of these ids.
+            is_last[-1] |= piece.ends_document
+            return Encoded(ids, (np.flatnonzero(is_last) + 1).tolist())
+        if piece.kind == "pair":
+            prompt, completion = json.loads(piece.data)
+            before = tokenizer.prompt(prompt)
+            ids = np.concatenate([before, tokenizer.encode(completion), [tokenizer.end_id]])
+            return Encoded(ids, [len(ids)], np.arange(len(ids)) >= len(before))
+        try:
+            ids, is_answer = tokenizer.encode_answers(json.loads(piece.data))
+        except ConfigError as error:
+            raise ConfigError(f"{piece.where}: {error}") from None
+        return Encoded(ids, [len(ids)], is_answer)
+
+
+def _example(kind: Literal["pair", "chat"], content: Any, place: Record) -> Piece:
+    data = json.dumps(content, ensure_ascii=False, default=str).encode(errors="replace")
+    if len(data) > MAX_EXAMPLE_BYTES:
+        raise ConfigError(
+            f"{place.where} is over the limit of {MAX_EXAMPLE_BYTES >> 20} MiB for an example. Shorten it."
+        )
+    return Piece(kind, data, True, place)
+
+
+def _messages(record: Record) -> list[dict[str, Any]]:
+    messages = record.fields["messages"]
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise ConfigError(f"{record.where}: 'messages' must be a list of objects, each with a role and a content.")
+    if len(messages) > MAX_MESSAGES:
+        raise ConfigError(f"{record.where} is over the limit of {MAX_MESSAGES:,} messages. Split the conversation.")
+    for number, message in enumerate(messages, 1):
+        for name in ("role", "content"):
+            records.checked_text(message.get(name), record, f"the {name} of message {number}")
+    if not any(message["role"] == "assistant" for message in messages):
+        raise ConfigError(f"{record.where} has no message with the role 'assistant', so it has no answer to learn.")
+    # Parquet gives every message the fields that any has.
+    return [{name: value for name, value in message.items() if value is not None} for message in messages]
+
+
+def _blocks(file: Path) -> Iterator[str]:
+    line = 1
+    with records.open_text(file) as stream:
+        while block := stream.read(4 * _PIECE):
+            if "\0" in block:
+                raise ConfigError(f"{file} holds NUL bytes, so it is UTF-16 or binary. Save it as UTF-8 text.")
+            if not records.is_unicode(block):
+                line += [*map(records.is_unicode, block.split("\n"))].index(False)
+                raise ConfigError(f"{file}, line {line} is not UTF-8. Save it as UTF-8, or leave it out with a glob.")
+            line += block.count("\n")
+            yield block
+
+
+def _cut(blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
+    """One document, cut before words, where tokenizers cut too. A blank one gives nothing.
+
+    Of the words near the limit, the cut goes to the one that sorts last. After an edit has shifted the text, cuts thus
+    fall where they fell before, and the cache can keep what follows.
+    """
+    text, is_cut = "", False
+    for block in blocks:
+        text, start = text + block, 0
+        while (limit := start + _PIECE) < len(text):
+            word = max(_WORD.finditer(text, limit - _PIECE // 64, limit), key=operator.itemgetter(0), default=None)
+            stop = word.start() if word else limit
+            yield Piece("text", text[start:stop].encode(), False, origin)
+            start, is_cut = stop, True
+        text = text[start:]
+    if is_cut or text.strip():
+        yield Piece("text", text.encode(), True, origin)
+
+
+def _ids(file: Path) -> Iterator[Piece]:
+    """Each row of the array is a document."""
+
+    def mapped() -> np.ndarray:  # Anew for each block, so that pages which were read do not stay in this process.
+        with records.blaming(file, ValueError):
+            is_npy = file.suffix.lower() == ".npy"
+            return np.atleast_2d(np.lib.format.open_memmap(file, "r") if is_npy else np.memmap(file, "<u2", "r"))
+
+    if not file.stat().st_size:
+        return
+    if (array := mapped()).ndim > 2 or array.dtype.kind not in "iu":
+        raise ConfigError(f"{file} holds {array.dtype} in {array.ndim} dimensions. Save ids as integers, in 1 or 2.")
+    rows, width = array.shape
+    height = max(1, _PIECE // max(1, width))
+    for top in range(0, rows, height):
+        for left in range(0, width, _PIECE):
+            block = mapped()[top : top + height, left : left + _PIECE]
+            if (wrong := block[(block < 0) | (block > 2**31 - 1)]).size:
+                raise ConfigError(f"{file} holds {wrong[0]}, which is no token id. Save ids only, without padding.")
+            yield from (Piece("ids", row.tobytes(), left + _PIECE >= width, file) for row in np.asarray(block, "<i4"))
