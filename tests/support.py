@@ -5,8 +5,10 @@ import io
 import json
 import logging
 import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,6 +87,35 @@ def process(*arguments, **options):
     with start_process(*arguments, **options) as running:
         out, err = running.communicate(timeout=600)
     return Outcome(running.returncode, out, err)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, *needed, seconds=300):
+    """Waits until the condition holds, while the needed processes live."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError, ValueError):  # As for a file that is not yet written.
+            if condition():
+                return
+        assert time.monotonic() < deadline, "The wait timed out."
+        assert not (dead := [each for each in needed if each.poll() is not None]), (dead[0].args, dead[0].communicate())
+        time.sleep(0.2)
+
+
+@contextlib.contextmanager
+def servers(*commands):
+    with open("servers.log", "a") as log:
+        running = [subprocess.Popen(line, stdout=log, stderr=log) for line in commands]
+    try:
+        yield running
+    finally:
+        for each in running:
+            each.kill()
+            each.wait()
 
 
 def rows(run):

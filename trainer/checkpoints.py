@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +17,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from rebec.layers.errors import ConfigError
+from rebec.trainer import storage
+from rebec.trainer.cluster import processes
 from rebec.trainer.learner import Arrays
 from rebec.trainer.program import TrainState
 
@@ -35,7 +37,7 @@ class Progress(NamedTuple):
 
     step: int = 0
     tokens: int = 0
-    input_position: str = "None"
+    input_positions: Sequence[str] = ()  # One for each process.
 
 
 @jax.jit
@@ -107,24 +109,40 @@ class Checkpoint:
                     f"{self.folder} does not fit this experiment: {name} is {has} there and {needs} here. "
                     "Undo the change, or start a new run from its weights with INIT_FROM."
                 )
+        arrays, failure = {}, None
         try:
-            arrays = ocp.Checkpointer(ocp.StandardCheckpointHandler()).restore(
-                self.folder.absolute() / item, dict(wanted)
-            )
+            arguments = ocp.args.StandardRestore(dict(wanted))
+            arrays = ocp.StandardCheckpointHandler().restore(storage.absolute(self.folder / item), args=arguments)
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax raises even bare Exceptions for damaged files.
-            raise CheckpointError(f"{self.folder} is damaged: its {item} cannot be read.") from error
-        for name, array in arrays.items():
-            if checksum(array).item() != stored[name]["checksum"]:
-                raise CheckpointError(f"{self.folder} is damaged: {name} does not match its checksum.")
+            failure = error
+        self._agree_on_damage(failure and f"its {item} cannot be read")
+        sums = jax.device_get(jax.tree.map(checksum, arrays))
+        wrong = (f"{name} does not match its checksum" for name in sums if sums[name] != stored[name]["checksum"])
+        self._agree_on_damage(next(wrong, None))
         return arrays
+
+    def _agree_on_damage(self, found: str | None) -> None:
+        """A damaged file may be read by only one process, and all must turn to the same older step."""
+        for damage in processes.gather(found).values():
+            raise CheckpointError(f"{self.folder} is damaged: {damage}.")
 
 
 def saved(folder: Path) -> list[Checkpoint]:
     """The finished checkpoints in a run's `checkpoints` folder, oldest first."""
-    found = [Checkpoint(path) for path in folder.glob("*") if re.fullmatch(r"checkpoint_\d{8,}", path.name)]
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
+    return sorted(map(Checkpoint, filter(_is_finished, storage.entries(folder))), key=lambda found: found.step)
+
+
+def unfinished(folder: Path) -> list[Path]:
+    named = (path for path in storage.entries(folder) if re.fullmatch(r"checkpoint_\d{8,}(\.orbax.*)?", path.name))
+    return [path for path in named if not _is_finished(path)]
+
+
+def _is_finished(path: Path) -> bool:
+    """On a disk, Orbax renames the folder when it is done. In an object store, it adds a file."""
+    is_named = re.fullmatch(r"checkpoint_\d{8,}", path.name) is not None
+    return is_named and (not storage.is_remote(path) or (path / "commit_success.txt").exists())
 
 
 def read_newest(folder: Path, step: int | None, read: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
@@ -156,7 +174,7 @@ class Saver:
         if self._manager is None:
             names = {"step_prefix": "checkpoint", "step_format_fixed_length": 8}
             options = ocp.CheckpointManagerOptions(**names, **self._retention)
-            self._manager = ocp.CheckpointManager(self._folder.absolute(), options=options)
+            self._manager = ocp.CheckpointManager(storage.absolute(self._folder), options=options)
         items = _items(state)
         sums = jax.device_get(jax.tree.map(checksum, items))
         arrays = jax.tree.map(lambda x, s: {"shape": x.shape, "dtype": str(x.dtype), "checksum": int(s)}, items, sums)

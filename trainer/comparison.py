@@ -20,7 +20,7 @@ from rebec.layers.errors import ConfigError
 from rebec.trainer import collectives, memory, warm_start
 from rebec.trainer import mesh as meshes
 from rebec.trainer.data.base import num_rows
-from rebec.trainer.data.feed import as_arrays
+from rebec.trainer.data.reader import as_arrays
 from rebec.trainer.job import Job
 from rebec.trainer.program import Program, TrainState
 

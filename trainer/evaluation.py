@@ -1,16 +1,13 @@
 """Scores weights on batches."""
 
 import collections
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from rebec.layers.nested_map import NestedMap
-from rebec.trainer.data.base import BaseInput
-from rebec.trainer.data.feed import as_arrays
 from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
 
@@ -21,26 +18,11 @@ class Score(NamedTuple):
     metrics: dict[str, float]
 
 
-def one_pass(source: BaseInput) -> Iterator[NestedMap]:
-    """The batches of one evaluation."""
-    limit = source.eval_loop_num_batches
-    is_exhaustive, served = limit is None or limit < 0, 0
-    for batch in itertools.islice(source, None if is_exhaustive else limit):
-        served += 1
-        yield as_arrays(batch)
-    if source.reset_for_eval or served != limit:
-        source.reset()
-    if not served:  # The last evaluation ended exactly with the input.
-        yield from map(as_arrays, itertools.islice(source, None if is_exhaustive else limit))
-
-
 def score(program: Program, weights: Arrays, batches: Iterable[NestedMap]) -> Score:
     """Sums mean times weight and divides once, so that a short batch counts for what it holds."""
     sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
     for index, batch in enumerate(batches):
-        for name, (mean, weight) in jax.device_get(
-            program.eval_step(weights, program.put(batch), np.int32(index))
-        ).items():
+        for name, (mean, weight) in jax.device_get(program.eval_step(weights, batch, np.int32(index))).items():
             sums[name] += (float(mean) * float(weight) if weight else 0, weight)
     means = {name: float(total / weight) if weight else float("nan") for name, (total, weight) in sums.items()}
     if not means:

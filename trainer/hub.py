@@ -13,6 +13,8 @@ def folder(name: str, patterns: Sequence[str]) -> Path:
     name = name.removeprefix(PREFIX)
     if (local := Path(name).expanduser()).is_dir():
         return local
+    if name.startswith(("/", ".", "~")):
+        raise ConfigError(f"There is no folder {name}. After {PREFIX}, name a model's folder or its name on the Hub.")
     hub = require("huggingface_hub", "hf")
     try:
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))

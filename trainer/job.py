@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from rebec.layers import sharding
@@ -17,8 +18,9 @@ from rebec.layers.nested_map import NestedMap
 from rebec.layers.stacks import stages_and_microbatch
 from rebec.trainer import mesh as meshes
 from rebec.trainer import settings
+from rebec.trainer.cluster import processes
 from rebec.trainer.data.base import BaseInput, num_rows
-from rebec.trainer.data.feed import Feed
+from rebec.trainer.data.reader import Reader, as_arrays
 from rebec.trainer.data.text import TextInput
 from rebec.trainer.program import Program
 from rebec.trainer.task import SingleTask
@@ -50,7 +52,9 @@ class Job:
         return dataclasses.replace(self, task_config=task, mesh_shape=shape)
 
     def fitting_mesh(self, devices: int, rows: int) -> list[int]:
-        stages, microbatch = stages_and_microbatch(self.task_config.model, rows)
+        stages, microbatch = stages_and_microbatch(
+            self.task_config.model, max(1, rows // self.task_config.train.grad_accum_steps)
+        )
         return meshes.choose_shape(self.axis_names, self._batch_axes, devices, rows, stages, microbatch)
 
     @property
@@ -62,6 +66,10 @@ class Job:
         return meshes.abstract(self.mesh_shape, self.axis_names)
 
     def create_mesh(self) -> Mesh:
+        return self._mesh
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
         mesh = meshes.create(self.mesh_shape, self.axis_names, self.between_nodes)
         if mesh.size < jax.device_count():
             _log.warning("The mesh uses %d of the %d devices; --mesh=auto uses all.", mesh.size, jax.device_count())
@@ -74,7 +82,7 @@ class Job:
         return settings.flatten(self.task_config) | inputs
 
     def open_input(self, config: Config[BaseInput]) -> BaseInput:
-        source = instantiate(config)
+        source = instantiate(config.clone().set(infeed_host_index=processes.number()))
         limit = getattr(self.task.model, "vocab_limit", None)
         if isinstance(source, TextInput) and limit is not None and limit < source.vocabulary.vocab_size:
             knob = "VOCAB_SIZE" if hasattr(self.task_config.model, "lm_tpl") else "INPUT_DIM and OUTPUT_DIM"
@@ -84,10 +92,18 @@ class Job:
             )
         return source
 
+    def reader(self, source: BaseInput) -> Reader:
+        mesh, mapping = self.create_mesh(), self.task.train.inputs_split_mapping
+        return Reader(source, functools.partial(meshes.batch_placement, mesh, mapping))
+
     def sample_batch(self) -> NestedMap:
         """A batch with the shapes of the training batches. It reads no text files."""
         source = instantiate(self.train_input)
-        return source.blank_batch() if isinstance(source, TextInput) else Feed(source).first
+        if isinstance(source, TextInput):
+            return source.blank_batch()
+        if (share := next(map(as_arrays, source), None)) is None:
+            raise ConfigError(f"The training input, {type(source).__name__}, gave no batch.")
+        return jax.tree.map(lambda x: np.concatenate([x] * source.num_infeed_hosts) if x.ndim else x, share)
 
     def uneven_batch(self, batch: NestedMap) -> str | None:
         """Why the mesh cannot split this batch; None if it can."""
@@ -99,6 +115,13 @@ class Job:
             f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
             f"Set BATCH_SIZE={rows + -rows % ways}, or pass --mesh={','.join(map(str, fitting))}."
         )
+
+    def check(self, devices: meshes.Devices) -> None:
+        """Refuses what shapes show to be wrong for these devices, which need not be at hand."""
+        devices.check(self.mesh_shape)
+        if problem := self.uneven_batch(batch := self.sample_batch()):
+            raise ConfigError(problem)
+        Program(self.task, self.abstract_mesh, batch)
 
     def program(self, batch: NestedMap) -> Program:
         """The task on this machine's devices. Whatever can be checked on shapes is checked here."""

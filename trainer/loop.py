@@ -14,8 +14,9 @@ import jax
 
 from rebec.trainer import evaluation
 from rebec.trainer.checkpoints import Progress, Saver
-from rebec.trainer.data.base import BaseInput
+from rebec.trainer.cluster import processes
 from rebec.trainer.data.feed import Feed
+from rebec.trainer.data.reader import Reader
 from rebec.trainer.learner import Arrays
 from rebec.trainer.metrics import MetricsLog, peak_flops
 from rebec.trainer.profiling import Profiler
@@ -65,7 +66,7 @@ class Loop:
     state: TrainState
     progress: Progress
     feed: Feed
-    eval_inputs: Mapping[str, BaseInput]
+    eval_inputs: Mapping[str, Reader]
     run_directory: RunDirectory
     metrics: MetricsLog
     saves_checkpoints: bool
@@ -75,24 +76,23 @@ class Loop:
         self._in_flight: collections.deque[tuple[int, Arrays]] = collections.deque()
         self._non_finite_in_a_row = 0
         self._first_step = self.progress.step + 1
-        self._on_devices = self.program.put(self.feed.batch)
+        self._position = self.feed.position()
         self._saver = Saver(self.run_directory.checkpoints, self._train.save_max_to_keep, self._train.keep_period)
-        self._profiler = Profiler(self._train, self.run_directory.summaries)
+        self._profiler = Profiler(self._train, self.run_directory.local / "summaries" / "train")
         self._display = ProgressDisplay(self.progress.step, self._train.num_train_steps)
 
-    def run(self, last_step: int) -> None:
+    def run(self, last_step: int, stop: StopRequest) -> None:
         """Trains until `last_step`, a signal or the end of the input, and saves."""
         if self.progress.step >= last_step or self.feed.batch is None:
             advice = "Its input has ended." if self.feed.batch is None else "Raise NUM_TRAIN_STEPS to train on."
             _log.info("The run is already finished, at step %s. %s", f"{self.progress.step:,}", advice)
             return
-        with StopRequest() as stop:
-            with contextlib.closing(self._saver), contextlib.closing(self._profiler), self._display:
-                self._train_until(last_step, stop)
-            if self.feed.batch is None and self.progress.step < last_step:
-                _log.warning("The training input ended at step %d, before NUM_TRAIN_STEPS.", self.progress.step)
-            if self.saves_checkpoints:
-                _log.info("Saved step %s in %s", f"{self.progress.step:,}", self.run_directory.path)
+        with contextlib.closing(self._saver), contextlib.closing(self._profiler), self._display:
+            self._train_until(last_step, stop)
+        if self.feed.batch is None and self.progress.step < last_step:
+            _log.warning("The training input ended at step %d, before NUM_TRAIN_STEPS.", self.progress.step)
+        if self.saves_checkpoints:
+            _log.info("Saved step %s in %s", f"{self.progress.step:,}", self.run_directory.path)
 
     def _train_until(self, last_step: int, stop: StopRequest) -> None:
         self._window, is_last = Window(), False
@@ -103,14 +103,15 @@ class Loop:
                 self._finish_step(is_last=False)
 
             is_finished = self.progress.step == self._train.num_train_steps or self.feed.batch is None
-            is_last = is_finished or self.progress.step == last_step or stop.signal is not None
-            evaluates = self._is_due(self._train.eval_interval_steps, is_finished) and stop.signal is None
+            is_stopped = stop.poll() is not None
+            is_last = is_finished or self.progress.step == last_step or is_stopped
+            evaluates = self._is_due(self._train.eval_interval_steps, is_finished) and not is_stopped
             logs = self._is_due(self._train.summary_interval_steps, is_last or self.progress.step == self._first_step)
             saves = self._is_due(self._train.save_interval_steps, is_last)
             if logs or evaluates or saves:
                 row = self._row(self._finish_step(is_last)) | (self._evaluate() if evaluates else {})
                 self.metrics.write(row)
-                is_last = (evaluates and self._stops_early(row, is_finished)) or is_last or stop.signal is not None
+                is_last = (evaluates and self._stops_early(row, is_finished)) or is_last
                 self._save(now=saves or is_last)
                 self._window = Window()
 
@@ -121,21 +122,22 @@ class Loop:
         assert self.feed.batch is not None
         step = self.progress.step + 1
         self._profiler.before_step(step - self._first_step, self.state)
-        self.state, figures = self.program.train_step(self.state, self._on_devices)
+        self.state, figures = self.program.train_step(self.state, self.feed.batch)
         self._in_flight.append((step, jax.copy_to_host_async(figures)))
-        self.progress = Progress(step, self.progress.tokens, self.feed.position())
+        self.progress, self._position = self.progress._replace(step=step), self.feed.position()
         with self._saving_on_failure():
-            self._on_devices = self.program.put(self.feed.advance())
+            self.feed.advance()
 
     @contextlib.contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """A fault in an input must not cost the steps before it."""
+        """A fault in an input must not cost the steps before it. One of several processes cannot save alone."""
         try:
             yield
         except Exception:
-            while self._in_flight:
-                self._finish_step(is_last=True)
-            self._save(now=True)
+            if jax.process_count() == 1:
+                while self._in_flight:
+                    self._finish_step(is_last=True)
+                self._save(now=True)
             raise
 
     def _finish_step(self, is_last: bool) -> dict[str, float]:
@@ -178,7 +180,7 @@ class Loop:
     def _evaluate(self) -> dict[str, float]:
         program, weights = self.program, self.state.weights
         with self._saving_on_failure():
-            passes = {name: evaluation.one_pass(source) for name, source in self.eval_inputs.items()}
+            passes = {name: reader.one_pass() for name, reader in self.eval_inputs.items()}
             scores = {name: evaluation.score(program, weights, batches) for name, batches in passes.items()}
         row = {"eval_loss": evaluation.pooled_loss(scores.values())} if scores else {}
         if scores:
@@ -198,7 +200,8 @@ class Loop:
             if key.startswith(f"eval/{name}/")
         }
         mode, step = RunningMode.TRAIN | RunningMode.EVAL, self.progress.step
-        stops = bool(should_stop({**row, **as_in_pax}, mode, step, is_finished, str(self.run_directory.checkpoints)))
+        verdict = should_stop({**row, **as_in_pax}, mode, step, is_finished, str(self.run_directory.checkpoints))
+        stops = any(processes.gather(bool(verdict)).values())
         if stops:
             _log.info("The task's early_stopping_fn ends the run at step %d.", step)
         return stops
@@ -206,4 +209,6 @@ class Loop:
     def _save(self, now: bool) -> None:
         self._saver.raise_if_failed()
         if now and self.saves_checkpoints:
-            self._saver.save(self.state, self.progress)
+            self.run_directory.publish()
+            positions = list(processes.gather(self._position).values())
+            self._saver.save(self.state, self.progress._replace(input_positions=positions))

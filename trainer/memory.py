@@ -24,7 +24,7 @@ def in_units(size: float) -> str:
 def capacity(num_devices: int) -> int:
     """Of each device. Virtual CPU devices share the machine's memory."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // num_devices
+    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * jax.process_count() // num_devices
 
 
 def check(program: Program, compiled: Any = None) -> None:
@@ -63,6 +63,6 @@ def _out_of_memory(program: Program, temporaries: int | None) -> ConfigError:
         f"Out of memory: each device has {in_units(capacity(program.mesh.size))}, and needs "
         f"{in_units(bytes_per_device(state.weights))} for weights, {in_units(bytes_per_device(state.optimizer))} for "
         f"optimizer state, and {rest}, with {num_rows(program.abstract_batch)} rows in a batch.\n"
-        "For fewer activations, lower BATCH_SIZE or MAX_SEQ_LEN, or set USE_REPEATED_LAYER=True to recompute them.\n"
+        "For fewer activations, raise GRAD_ACCUM_STEPS or set USE_REPEATED_LAYER=True; `rebec plan` finds what fits.\n"
         "For fewer weights, lower NUM_LAYERS, MODEL_DIMS, HIDDEN_DIMS or VOCAB_SIZE, or use more devices."
     )

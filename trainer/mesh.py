@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from rebec.layers import sharding
 from rebec.layers.errors import ConfigError
@@ -62,6 +62,13 @@ def batch_spec(shape: Sequence[int], inputs_split_mapping: Mapping[str, Any] | N
     if mapping is None:
         mapping = [batch_axes(inputs_split_mapping, axis_names), *[None] * len(shape)][: len(shape)]
     return sharding.to_spec(mapping, shape, axis_names, "A batch entry") if shape else PartitionSpec()
+
+
+def batch_placement(
+    mesh: Mesh | AbstractMesh, inputs_split_mapping: Mapping[str, Any] | None, shape: Sequence[int]
+) -> NamedSharding:
+    spec = batch_spec(shape, inputs_split_mapping, mesh.axis_names)
+    return NamedSharding(mesh, sharding.fit_spec(spec, shape, mesh))
 
 
 def choose_shape(

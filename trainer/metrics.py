@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rebec.trainer.run_directory import write_whole
+from rebec.trainer.cluster import processes
+from rebec.trainer.storage import write_whole
 
 # Dense bfloat16 FLOP/s, from the makers' data sheets. The first name that a device's kind contains counts.
 PEAK_FLOPS = {
@@ -33,18 +35,24 @@ def as_json(row: Mapping[str, Any]) -> str:
 
 
 class MetricsLog:
-    """Carries on after `step`. Later rows are dropped, because those steps are about to be trained again."""
+    """Carries on after `step`. Later rows are dropped, because those steps are about to be trained again.
+
+    Only the leader writes.
+    """
 
     def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
         self._path = folder / "metrics.jsonl"
-        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
-        # A kill can leave the last line unfinished.
-        while lines and (not lines[-1].endswith(b"}\n") or json.loads(lines[-1])["step"] > step):
+        lines = (
+            self._path.read_bytes().splitlines(keepends=True) if processes.is_leader() and self._path.exists() else []
+        )
+        # A kill can leave the last line unfinished, and a power cut can leave zeros in it.
+        while lines and (not re.fullmatch(rb"{[^\0]*}\n", lines[-1]) or json.loads(lines[-1])["step"] > step):
             lines.pop()
-        write_whole(self._path, b"".join(lines))
+        if processes.is_leader():
+            write_whole(self._path, b"".join(lines))
         self.last_row: dict[str, Any] = json.loads(lines[-1]) if lines else {}
         self._board = None
-        if tensorboard:
+        if tensorboard and processes.is_leader():
             from tensorboardX import SummaryWriter
 
             name = f".{step}"  # Two starts within one second must not share a file.
@@ -52,6 +60,8 @@ class MetricsLog:
 
     def write(self, row: dict[str, Any]) -> None:
         self.last_row = row
+        if not processes.is_leader():
+            return
         with open(self._path, "a", encoding="utf-8") as file:
             print(as_json(row), file=file)
         for name, value in row.items():

@@ -2,29 +2,24 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from rebec.layers.errors import ConfigError
-from rebec.trainer import checkpoints, settings
+from rebec.trainer import checkpoints, settings, storage
+from rebec.trainer.storage import write_whole
 
 VERSION = 1
 
 _log = logging.getLogger(__name__)
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A kill at any moment leaves the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.unfinished")
-    draft.write_bytes(content)
-    draft.replace(path)
 
 
 def _as_json(content: Mapping[str, Any]) -> bytes:
@@ -32,21 +27,20 @@ def _as_json(content: Mapping[str, Any]) -> bytes:
 
 
 class RunDirectory:
-    """Opening one writes nothing."""
+    """Opening one writes nothing. An object store cannot append, so there the logs grow in a local copy."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in os.fspath(path):
-            raise ConfigError(f"The run directory must be a local or mounted path, not {path}.")
-        self.path = Path(path).expanduser()
+        self.path = storage.as_path(path)
         self.checkpoints = self.path / "checkpoints"
-        self.summaries = self.path / "summaries" / "train"
-        self.kept = self.path / "experiment"  # A local folder with the files that rebuild the run.
+        self._scratch = tempfile.TemporaryDirectory(prefix="rebec-") if storage.is_remote(path) else None
+        self.local = Path(self._scratch.name) if self._scratch else self.path
+        self._published: dict[Path, int] = {}
         self._record = self.path / "experiment" / "run.json"
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file. Name a folder for the run.")
-        # A first start that was killed early leaves only these two.
-        others = sorted({entry.name for entry in self.path.glob("[!.]*")} - {"experiment", "logs"})
-        if others and not self.has_run:
+        # A first start that was killed early leaves only the first two; the third comes with a fresh volume.
+        names = {entry.name for entry in storage.entries(self.path)} - {"experiment", "logs", "lost+found"}
+        if (others := sorted(name for name in names if not name.startswith("."))) and not self.has_run:
             raise ConfigError(
                 f"{self.path} holds {others[0]} but no Rebec run, so it is left untouched. Choose an empty folder; "
                 "to start from the weights of a Pax run, name that run in INIT_FROM."
@@ -61,8 +55,17 @@ class RunDirectory:
         """What each start of the run was given, oldest first."""
         return self._read(self._record)["starts"] if self.has_run else []
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._read(self.path / "config.json")["settings"]
+
+    @functools.cached_property
+    def kept(self) -> Path:
+        """A local folder with the files that rebuild the run."""
+        return self._fetched("experiment")
+
     def check_same_run(self, new_settings: Mapping[str, Any], allow_change: bool) -> None:
-        changes = settings.material_changes(self._read(self.path / "config.json")["settings"], new_settings)
+        changes = settings.material_changes(self.settings, new_settings)
         lines = "".join(f"\n  {path}: {json.dumps(old)} -> {json.dumps(new)}" for path, old, new in changes)
         if changes and not allow_change:
             raise ConfigError(
@@ -74,11 +77,12 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Makes this process the only writer, and copies its log here."""
+        """Keeps other jobs out, and copies this process's log here."""
         with contextlib.ExitStack() as stack:
             try:
-                (self.path / "logs").mkdir(parents=True, exist_ok=True)
-                log_file = stack.enter_context(open(self.path / "logs" / "process_0.log", "a", encoding="utf-8"))
+                (self.local / "logs").mkdir(parents=True, exist_ok=True)
+                log = self._fetched(f"logs/process_{jax.process_index()}.log")
+                log_file = stack.enter_context(open(log, "a", encoding="utf-8", errors="backslashreplace"))
             except OSError as error:
                 raise ConfigError(f"{self.path} cannot be written: {error.strerror}. Choose another folder.") from None
             try:
@@ -93,11 +97,15 @@ class RunDirectory:
             handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
             logging.getLogger("rebec").addHandler(handler)
             stack.callback(logging.getLogger("rebec").removeHandler, handler)
-            yield
+            try:
+                yield
+            except Exception as error:
+                handler.handle(_log.makeRecord(_log.name, logging.ERROR, "", 0, "%r", (error,), None))
+                raise
 
     def record_start(self, start: Mapping[str, Any], kept: Mapping[str, bytes], table: Mapping[str, Any]) -> None:
         for name, content in kept.items():
-            write_whole(self.kept / name, content)
+            write_whole(self.path / "experiment" / name, content)
         write_whole(self._record, _as_json({"starts": [*self.starts, start]}))
         write_whole(self.path / "config.json", _as_json({"settings": table}))
         write_whole(self.path / "config.txt", settings.as_text(table).encode(errors="backslashreplace"))
@@ -105,17 +113,31 @@ class RunDirectory:
     def set_aside_after(self, step: int) -> None:
         """Moves later and unfinished checkpoints out of the run's way, with a copy of the metrics. Deletes nothing."""
         later = [checkpoint.folder for checkpoint in checkpoints.saved(self.checkpoints) if checkpoint.step > step]
-        later += self.checkpoints.glob("*.orbax-checkpoint-tmp*")
-        metrics = [path for path in self.path.glob("metrics.jsonl") if path.stat().st_size]
-        if not later and (step or not metrics):  # A start from nothing must not erase the figures of an unsaved one.
+        later += checkpoints.unfinished(self.checkpoints)
+        metrics = self._fetched("metrics.jsonl")
+        # A start from nothing must not erase the figures of one that saved nothing.
+        if not later and (step or not metrics.exists() or not metrics.stat().st_size):
             return
-        (self.path / "set_aside").mkdir(exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"after_step_{step}_", dir=self.path / "set_aside"))
-        for path in metrics:
-            shutil.copy(path, folder)
-        for path in later:
+        aside = self.path / "set_aside"
+        numbers = [int(entry.name.split("_")[0]) for entry in storage.entries(aside) if entry.name[0].isdigit()]
+        folder = aside / f"{max(numbers, default=0) + 1}_after_step_{step}"
+        write_whole(folder / metrics.name, metrics.read_bytes() if metrics.exists() else b"")
+        for path in reversed(later):
             path.rename(folder / path.name)
-        _log.warning("Set aside in %s: %s", folder, ", ".join(path.name for path in later or metrics))
+        _log.warning("Set aside in %s: %s", folder, ", ".join(path.name for path in later or [metrics]))
+
+    def publish(self) -> None:
+        """Brings an object store up to date with the logs."""
+        for file in self.local.rglob("*") if self._scratch else ():
+            name, changed = file.relative_to(self.local), file.stat().st_mtime_ns
+            if file.is_file() and name.parts[0] != "experiment" and self._published.get(file) != changed:
+                storage.copy(file, self.path / name)
+                self._published[file] = changed
+
+    def _fetched(self, name: str) -> Path:
+        if self._scratch:
+            storage.copy(self.path / name, self.local / name)
+        return self.local / name
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:

@@ -11,6 +11,8 @@ from typing import Any, Self, TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rebec.trainer.cluster import processes
+
 _LONGEST_SILENCE_S = 30
 
 T = TypeVar("T")
@@ -34,7 +36,8 @@ class _Handler(logging.Handler):
         label, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
             record.levelno, ("", None)
         )
-        if not (getattr(record, "is_in_bar", False) and _console.is_terminal):
+        is_in_bar = getattr(record, "is_in_bar", False) and _console.is_terminal
+        if record.levelno >= logging.ERROR or (processes.is_leader() and not is_in_bar):
             _console.out(label + printable(record.getMessage()), style=style, highlight=False)
 
 
@@ -62,17 +65,18 @@ class ProgressDisplay:
 
     def __init__(self, first_step: int, last_step: int) -> None:
         columns = TextColumn("step {task.completed:,}/{task.total:,}"), BarColumn(24), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=_console, disable=not _console.is_terminal, refresh_per_second=2)
+        self._is_shown = _console.is_terminal and processes.is_leader()
+        self._bar = Progress(*columns, console=_console, disable=not self._is_shown, refresh_per_second=2)
         self._task = self._bar.add_task("", completed=first_step, total=last_step)
         self._last_step, self._last_line = last_step, time.monotonic()
 
     def __enter__(self) -> Self:
-        if _console.is_terminal:
+        if self._is_shown:
             self._bar.start()
         return self
 
     def __exit__(self, *_: Any) -> None:
-        if _console.is_terminal:
+        if self._is_shown:
             self._bar.stop()
 
     def update(self, step: int, loss: float, tokens_per_s: float, step_s: float, as_line: bool) -> None:

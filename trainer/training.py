@@ -13,6 +13,7 @@ import jax
 from rebec.trainer import checkpoints, memory, runtime, warm_start
 from rebec.trainer import mesh as meshes
 from rebec.trainer.checkpoints import Progress
+from rebec.trainer.cluster import processes
 from rebec.trainer.data.base import BaseInput
 from rebec.trainer.data.feed import Feed
 from rebec.trainer.data.text import TextInput
@@ -21,6 +22,7 @@ from rebec.trainer.loop import Loop
 from rebec.trainer.metrics import MetricsLog
 from rebec.trainer.program import Program, TrainState
 from rebec.trainer.run_directory import RunDirectory
+from rebec.trainer.signals import StopRequest
 
 _LAPTOP_PARAMETERS = 50_000_000
 
@@ -49,57 +51,67 @@ def train(job: Job, run: RunDirectory, start: Mapping[str, Any], kept: Mapping[s
     """Trains, or resumes. `start` and `kept` are what rebuilds the job; they are kept in the run directory."""
     runtime.use_compilation_cache()
     source, eval_inputs = job.open_input(job.train_input), {x.name: job.open_input(x) for x in job.eval_inputs}
-    feed = Feed(source)
+    feed, eval_readers = Feed(job.reader(source)), {name: job.reader(x) for name, x in eval_inputs.items()}
     program = job.program(feed.first)
-    settings = job.settings() | _fingerprints(source, eval_inputs)
+    settings = job.settings() | fingerprints(source, eval_inputs)
+    processes.wait_for_all()  # One may still be tokenising, and a collective would give up on it.
     restore_step, start = options.restore_step, {**start, "restore_step": options.restore_step}
     if run.has_run and all(run.starts[-1][key] == start[key] for key in ("restore_step", "overrides")):
         restore_step = None  # The same command again, as after a preemption, must not roll back again.
     resumes = bool(checkpoints.saved(run.checkpoints)) or restore_step is not None
     if resumes and run.has_run:
         run.check_same_run(settings, options.allow_config_change)
-    given = {} if resumes else warm_start.first_weights(program)
     _introduce(job, program, source)
     memory.check(program)
+    with memory.explained(program):
+        given = {} if resumes else warm_start.first_weights(program)
     lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
     last_step = min(limit for limit in (job.task.train.num_train_steps, options.stop_after) if limit is not None)
 
     with memory.explained(program), run.claimed():
-        if resumes:
-            state, progress = _restore(program, run, restore_step)
-            feed.seek(progress.step, progress.input_position)
-            if progress.step < last_step and feed.batch is not None:
-                _log.info("Resuming from step %s in %s. Compiling...", f"{progress.step:,}", run.path)
-                memory.check(program, lowered.compile())
-        else:
-            _log.info("Starting in %s. Compiling...", run.path)
-            with concurrent.futures.ThreadPoolExecutor(1) as pool:  # Drawing the weights compiles too.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # In a thread, so that signals are heard meanwhile.
+            if resumes:
+                state, progress = _restore(program, run, restore_step)
+                feed.seek(progress.step, progress.input_positions)
+                if progress.step < last_step and feed.batch is not None:
+                    _log.info("Resuming from step %s in %s. Compiling...", f"{progress.step:,}", run.path)
+                    memory.check(program, pool.submit(lowered.compile).result())
+            else:
+                _log.info("Starting in %s. Compiling...", run.path)
                 compiled = pool.submit(lowered.compile)
                 state, progress = program.initial_state(given), Progress()
-            memory.check(program, compiled.result())
+                memory.check(program, compiled.result())
 
-        run.set_aside_after(progress.step)
-        run.record_start({"step": progress.step, "time": time.time(), **start}, kept, settings)
-        with contextlib.closing(MetricsLog(run.path, progress.step, options.write_summaries)) as metrics:
-            loop = Loop(program, state, progress, feed, eval_inputs, run, metrics, options.save_checkpoints)
-            loop.run(last_step)
+        processes.wait_for_all()
+        if processes.is_leader():
+            run.set_aside_after(progress.step)
+            run.record_start({"step": progress.step, "time": time.time(), **start}, kept, settings)
+        with StopRequest() as stop:
+            with contextlib.closing(MetricsLog(run.local, progress.step, options.write_summaries)) as metrics:
+                loop = Loop(program, state, progress, feed, eval_readers, run, metrics, options.save_checkpoints)
+                processes.wait_for_all()
+                loop.run(last_step, stop)
+            run.publish()
     return Result(loop.progress.step, loop.state, metrics.last_row)
+
+
+def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dict[str, str]:
+    """What the inputs serve. That of a user's own input is unknown, but depends on how many processes share it."""
+    inputs = {"train_input": source} | {f"eval_inputs[{index}]": x for index, x in enumerate(eval_inputs.values())}
+    return {
+        f"{path}.fingerprint": x.corpus.fingerprint if isinstance(x, TextInput) else f"{x.num_infeed_hosts} shares"
+        for path, x in inputs.items()
+    }
 
 
 def _restore(program: Program, run: RunDirectory, step: int | None) -> tuple[TrainState, Progress]:
     return checkpoints.read_newest(run.checkpoints, step, lambda found: found.restore(program.abstract_state))[1]
 
 
-def _fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dict[str, str]:
-    inputs = {"train_input": source} | {f"eval_inputs[{index}]": x for index, x in enumerate(eval_inputs.values())}
-    return {f"{path}.fingerprint": x.corpus.fingerprint for path, x in inputs.items() if isinstance(x, TextInput)}
-
-
 def _introduce(job: Job, program: Program, source: BaseInput) -> None:
     parameters, device = program.inventory.parameters, jax.devices()[0]
-    _log.info(
-        "%s: %s parameters on %s (%s)", job.name, f"{parameters:,}", device.device_kind, meshes.describe(program.mesh)
-    )
+    where = device.device_kind + f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+    _log.info("%s: %s parameters on %s (%s)", job.name, f"{parameters:,}", where, meshes.describe(program.mesh))
     if isinstance(source, TextInput):
         origin = "No TRAIN_DATA was given, so the text is Python's standard library" if source.paths is None else "Text"
         _log.info("%s: %s tokens, in batches of %d x %d", origin, f"{len(source.span):,}", *source.shape)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from rebec.cli import flags
-from rebec.cli.invocation import Invocation, UsageError, parse
+from rebec.cli.invocation import UsageError, parse
 
 USER_ERROR, FAILURE, PREEMPTED, INTERRUPTED = 2, 1, 75, 130
 
@@ -29,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Until the loop takes the signal over, there is nothing to save.
     previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(PREEMPTED))
     try:
-        return _run(invocation)
+        from rebec.cli import commands  # JAX comes with it.
+
+        return commands.run(invocation)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # As after `rebec show | head`.
@@ -37,23 +39,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _run(invocation: Invocation) -> int:
-    import logging
-
-    from rebec.cli import commands
-    from rebec.layers import ConfigError
-    from rebec.trainer.checkpoints import CheckpointError
-    from rebec.trainer.loop import DivergedError
-    from rebec.trainer.signals import Preempted
-
-    try:
-        return commands.run(invocation)
-    except Preempted:
-        return PREEMPTED
-    except BrokenPipeError:
-        raise
-    except (ConfigError, CheckpointError, DivergedError, OSError) as error:
-        logging.getLogger(__name__).error("%s", error)
-        return USER_ERROR if isinstance(error, ConfigError) else FAILURE

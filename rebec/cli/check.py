@@ -8,8 +8,6 @@ from rebec.trainer import mesh as meshes
 from rebec.trainer import terminal
 from rebec.trainer.comparison import compare_meshes
 
-CPU_DEVICES = 8  # Unless --cpu_devices says otherwise.
-
 
 def run(invocation: Invocation) -> Output:
     with open_target(invocation) as ((_, job), _, _):

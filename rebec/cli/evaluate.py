@@ -7,6 +7,7 @@ from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target, read_weights
 from rebec.layers import ConfigError
 from rebec.trainer import TextInput, evaluation, memory, terminal
+from rebec.trainer.cluster import processes
 from rebec.trainer.program import Program
 
 _ALREADY_SAID = ("total_loss", "avg_xent", "log_pplx", "num_predictions")
@@ -20,19 +21,21 @@ def run(invocation: Invocation) -> Output:
         for config in job.eval_inputs:
             is_text = issubclass(config.cls, TextInput)  # Any other input may be endless, and keeps its own limit.
             source = job.open_input(config.clone().set(eval_loop_num_batches=None) if is_text else config)
-            batches = evaluation.one_pass(source)
+            batches = job.reader(source).one_pass()
             if (first := next(batches, None)) is None:
                 raise ConfigError(f"The evaluation input {config.name} gave no batch.")
             passes[config.name] = terminal.counted(itertools.chain([first], batches), config.name)
+        processes.wait_for_all()  # One may still be tokenising.
         program = Program(job.task, job.create_mesh(), first)
         with memory.explained(program):
             weights = read_weights(invocation, folder, program)
             scores = {name: evaluation.score(program, weights.arrays, batches) for name, batches in passes.items()}
 
+    unit = getattr(job.task.model, "scored_unit", "token")
     lines = [f"Step {weights.step:,}, from {weights.source}"]
     for name, (loss, tokens, metrics) in scores.items():
         lines.append(
-            f"{name}: loss {loss:.4f} nats per token ({loss / math.log(2):.4f} bits), over {tokens:,.0f} tokens"
+            f"{name}: loss {loss:.4f} nats per {unit} ({loss / math.log(2):.4f} bits), over {tokens:,.0f} {unit}s"
         )
         lines += [f"  {metric} {value:.4f}" for metric, value in metrics.items() if metric not in _ALREADY_SAID]
     document = {
@@ -42,4 +45,6 @@ def run(invocation: Invocation) -> Output:
         "source": weights.source,
         "sets": {name: {**score.metrics, "loss": score.loss, "tokens": score.tokens} for name, score in scores.items()},
     }
+    if all("accuracy" in score.metrics for score in scores.values()):
+        document["accuracy"] = evaluation.pooled_loss(x._replace(loss=x.metrics["accuracy"]) for x in scores.values())
     return Output(document, "\n".join(lines))

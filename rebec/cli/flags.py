@@ -14,13 +14,15 @@ _EXPERIMENT = ("exp", "job_log_dir", "fdl.", "mesh", "cpu_devices", "cache_dir")
 _CHECKPOINT = (*_EXPERIMENT, "restore_checkpoint_step")
 _PROCESSES = ("multiprocess_gpu", "server_addr", "num_hosts", "host_idx")
 _PAX_TRAINING = ("eval_on_test", "enable_checkpoint_saving", "enable_summary_writer", "jax_profiler_port")
-_TRAINING = (*_CHECKPOINT, "allow_config_change", "profile", "deterministic", *_PAX_TRAINING)
-_SLURM = ("cluster", "nodes", "gpus_per_node", "dry_run", "time", "partition", "account", "sbatch")
-_KUBERNETES = ("image", "namespace", "volume_claim")
+_TRAINING = ("allow_config_change", "profile", "deterministic", *_PAX_TRAINING)
+_CLUSTER = ("cluster", "nodes", "gpus_per_node", "dry_run")
+_SLURM = (*_CLUSTER, "time", "partition", "account", "sbatch")
+_KUBERNETES = (*_CLUSTER, "image", "namespace", "volume_claim")
 _SAMPLING = ("prompt", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed")
 
+CLUSTER_FLAGS = {"local": _CLUSTER, "slurm": _SLURM, "kubernetes": _KUBERNETES}
 COMMANDS = {
-    "train": Command("Trains, or resumes. The default.", (*_TRAINING, *_PROCESSES)),
+    "train": Command("Trains, or resumes. The default.", (*_CHECKPOINT, *_TRAINING, *_PROCESSES)),
     "eval": Command("Scores a checkpoint on all of the evaluation data.", (*_CHECKPOINT, *_PROCESSES)),
     "decode": Command("Continues a prompt; with BERT, fills in masks.", (*_CHECKPOINT, *_SAMPLING)),
     "export": Command("Writes a checkpoint's weights for other programs.", (*_CHECKPOINT, "to", "format")),
@@ -30,10 +32,12 @@ COMMANDS = {
     "diff": Command("Prints what differs between two experiments or runs.", (*_EXPERIMENT, "against")),
     "check": Command("Proves that several meshes give the same run.", _EXPERIMENT),
     "plan": Command("Ranks the meshes for some devices.", (*_EXPERIMENT, "devices", "device", "gpus_per_node")),
-    "launch": Command("Trains on several processes, Slurm or Kubernetes.", (*_TRAINING, *_SLURM, *_KUBERNETES)),
+    "launch": Command(
+        "Trains on several processes, Slurm or Kubernetes.", (*_CHECKPOINT, *_TRAINING, *_SLURM, *_KUBERNETES)
+    ),
     "sweep": Command(
         "Trains the trials of a search over knobs, and ranks them.",
-        (*_EXPERIMENT, "vary", "trials", "trial", "deterministic", *_SLURM, *_PROCESSES),
+        (*_EXPERIMENT, *_TRAINING, "vary", "trials", "trial", *_SLURM),
     ),
     "report": Command("Draws runs on one HTML page: rebec report RUN... --to=FILE.html", ("to",)),
 }
@@ -110,7 +114,7 @@ _FLAGS = {
         "device": _flag(_text, None, "Their kind, such as h100, or their memory, such as 24GiB."),
     },
     "launch": {
-        "cluster": _flag(_choice, None, "local, slurm or kubernetes.", enum_values=["local", "slurm", "kubernetes"]),
+        "cluster": _flag(_choice, None, "local, slurm or kubernetes.", enum_values=list(CLUSTER_FLAGS)),
         "nodes": _flag(
             _whole, 1, "How many machines; with local, how many processes.", lower_bound=1, upper_bound=2**16
         ),
@@ -124,7 +128,7 @@ _FLAGS = {
         "sbatch": _flag(_texts, [], "Any further option, such as --sbatch=--qos=high. May be repeated."),
         "image": _flag(_text, None, "The container image for Kubernetes."),
         "namespace": _flag(_text, None, "Its namespace; kubectl's own by default."),
-        "volume_claim": _flag(_text, None, "The claim on the volume that holds the run; rebec-runs by default."),
+        "volume_claim": _flag(_text, None, "CLAIM or CLAIM:MOUNT of the volume for the run; rebec-runs by default."),
     },
     "sweep": {
         "vary": _flag(_texts, [], "A knob and its values, such as --vary=LEARNING_RATE=1e-3,3e-3. May be repeated."),

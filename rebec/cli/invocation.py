@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from absl import flags
@@ -26,6 +26,12 @@ class Invocation:
     def given(self) -> list[str]:
         """The names of the flags on the command line."""
         return [name for name in self.flags if self.flags[name].present]
+
+    def as_arguments(self, names: Iterable[str], more_settings: Mapping[str, str] | None = None) -> list[str]:
+        """These flags and all settings, for another process."""
+        values = {name: self.flags[name].value for name in names}
+        words = [f"--{name}={each}" for name, x in values.items() for each in (x if isinstance(x, list) else [x])]
+        return words + [f"--fdl.{name}={text}" for name, text in {**self.settings, **(more_settings or {})}.items()]
 
 
 def parse(arguments: Sequence[str]) -> Invocation:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rebec.cli.invocation import Invocation
-from rebec.experiments import api, origin, sources
+from rebec.experiments import api, origin, snapshot, sources
+from rebec.experiments.base import BaseExperiment
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import Resolved, resolve
 from rebec.layers import ConfigError
@@ -35,16 +36,28 @@ class Weights(NamedTuple):
     source: str
 
 
+def find_experiment(spec: str) -> BaseExperiment:
+    with sources.blaming_users_code():
+        return sources.find(spec, snapshot.folder())()
+
+
 @contextlib.contextmanager
 def open_target(invocation: Invocation, reads_weights: bool = False) -> Iterator[Target]:
-    """The experiment that --exp names, or else that of the run in --job_log_dir."""
+    with open_experiment(invocation, reads_weights) as (experiment, overrides, folder):
+        yield Target(resolve(experiment, overrides, invocation.flags.cache_dir, refit=reads_weights), overrides, folder)
+
+
+@contextlib.contextmanager
+def open_experiment(
+    invocation: Invocation, reads_weights: bool = False
+) -> Iterator[tuple[BaseExperiment, Overrides, str]]:
+    """The experiment that --exp names, or else that of the run in --job_log_dir; its overrides; and its folder."""
     flags = invocation.flags
     if not flags.exp and not flags.job_log_dir:
         raise ConfigError("Name an experiment, such as --exp=TinyLm, or an existing run with --job_log_dir.")
     with contextlib.ExitStack() as stack:
         if flags.exp:
-            with sources.blaming_users_code():
-                experiment = sources.find(flags.exp)()
+            experiment = find_experiment(flags.exp)
         else:
             experiment = stack.enter_context(origin.rebuilt(RunDirectory(flags.job_log_dir)))
         name = type(experiment).__name__
@@ -58,7 +71,7 @@ def open_target(invocation: Invocation, reads_weights: bool = False) -> Iterator
         ):
             stored = origin.stored_overrides(run, with_paths=not flags.exp)
             overrides = overrides.over(Overrides(stored.settings) if reads_weights else stored)
-        yield Target(resolve(experiment, overrides, flags.cache_dir, refit=reads_weights), overrides, folder)
+        yield experiment, overrides, folder
 
 
 def read_weights(invocation: Invocation, folder: str, program: Program) -> Weights:

@@ -1,5 +1,6 @@
 """Files written for Pax run unedited."""
 
+import functools
 import importlib
 import shutil
 import sys
@@ -11,8 +12,9 @@ import pytest
 
 import rebec
 from rebec.experiments import sources
-from rebec.trainer import evaluation
-from support import REFERENCE, Case, command, experiment, flat, nested, rows
+from rebec.trainer import mesh as meshes
+from rebec.trainer.data.reader import Reader
+from support import REFERENCE, Case, command, experiment, flat, mesh, nested, rows
 
 FILES = Path(__file__).parent / "pax_files"
 
@@ -89,7 +91,8 @@ def test_an_own_model_and_input_resume_to_the_same_bits(kind):
 
 def test_a_finite_evaluation_input_starts_again_at_its_end():
     source = sys.modules[find("subclasses.py:OwnModel").__module__].Counter(batch_size=1, length=2)
-    assert [[batch.x[0, 0] for batch in evaluation.one_pass(source)] for _ in range(4)] == [[1], [2], [1], [2]]
+    reader = Reader(source, functools.partial(meshes.batch_placement, mesh(1, 1, 1), None))
+    assert [[batch.x[0, 0] for batch in reader.one_pass()] for _ in range(4)] == [[1], [2], [1], [2]]
 
 
 def test_a_non_finite_step_is_skipped_and_named_and_many_end_the_run():

@@ -1,50 +1,46 @@
 """The training input as the loop sees it: one batch ahead, and resumable."""
 
 import ast
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from rebec.layers.errors import ConfigError
 from rebec.layers.nested_map import NestedMap
-from rebec.trainer.data.base import BaseInput
-
-
-def as_arrays(batch: Any) -> NestedMap:
-    """Copies, because an input may refill its arrays while the device still reads them."""
-    return jax.tree.map(np.array, NestedMap.FromNestedDict(batch))
+from rebec.trainer.data.reader import Reader
 
 
 class Feed:
-    """`batch` is the next to train on, or None at the end."""
+    """`batch` is the next to train on, already on its way to the devices; or None at the end."""
 
-    def __init__(self, source: BaseInput) -> None:
-        self._source: Any = source
-        self._has_state = hasattr(source, "get_state") and hasattr(source, "set_state")
+    def __init__(self, reader: Reader) -> None:
+        self._reader, name = reader, type(reader.source).__name__
+        self._source: Any = reader.source
+        self._has_state = hasattr(self._source, "get_state") and hasattr(self._source, "set_state")
         if (first := self.advance()) is None:
-            raise ConfigError(f"The training input, {type(source).__name__}, gave no batch.")
+            raise ConfigError(f"The training input, {name}, gave no batch.")
         self.first = first
         try:
             ast.literal_eval(self.position())
         except (ValueError, SyntaxError):
             raise ConfigError(
-                f"{type(source).__name__}.get_state must return bytes or Python literals, such as numbers, lists and "
+                f"{name}.get_state must return bytes or Python literals, such as numbers, lists and "
                 f"dicts, so that loading a checkpoint runs no code. It returned {self.position()[:80]}."
             ) from None
 
     def position(self) -> str:
-        """The input's state after `batch`, as text."""
+        """The state of this process's input after `batch`, as text."""
         return repr(self._source.get_state() if self._has_state else None)
 
     def advance(self) -> NestedMap | None:
-        self.batch: NestedMap | None = next(map(as_arrays, self._source), None)
+        self.batch: NestedMap | None = next(self._reader, None)
         return self.batch
 
-    def seek(self, step: int, position: str) -> None:
-        """Goes from the first batch to the one that follows `step` steps."""
-        if self._has_state and position != "None":
-            self._source.set_state(ast.literal_eval(position))
+    def seek(self, step: int, positions: Sequence[str]) -> None:
+        """Goes from the first batch to the one that follows `step` steps. `positions` has one for each process."""
+        if self._has_state and len(positions) == jax.process_count() and "None" not in positions:
+            self._source.set_state(ast.literal_eval(positions[jax.process_index()]))
         else:
             self._source.skip(step - 1)
         self.advance()

@@ -25,7 +25,8 @@ from rebec.trainer.job import Job
 from rebec.trainer.loop import DivergedError
 from rebec.trainer.mesh import Devices
 from rebec.trainer.program import Program
-from rebec.trainer.run_directory import RunDirectory, write_whole
+from rebec.trainer.run_directory import RunDirectory
+from rebec.trainer.storage import write_whole
 
 VERSION = 1
 
@@ -98,7 +99,7 @@ class Trial:
         """Whether its folder holds the run that is asked for now. Checkpoints of another run are refused."""
         if not self.run.has_run:
             return False
-        old = self.run._read(self.run.path / "config.json")["settings"]
+        old = self.run.settings
         mesh = old["model.ici_mesh_shape"]  # That of the run, because this may be a machine without its devices.
         new = _settings_of(self._job(",".join(map(str, mesh)), Devices(math.prod(mesh))))
         changes = settings.material_changes(old, new)
@@ -146,7 +147,7 @@ class Trial:
 def _settings_of(job: Job) -> dict[str, Any]:
     """With fingerprints of the data, for which it is read."""
     eval_inputs = {config.name: job.open_input(config) for config in job.eval_inputs}
-    table = job.settings() | training._fingerprints(job.open_input(job.train_input), eval_inputs)
+    table = job.settings() | training.fingerprints(job.open_input(job.train_input), eval_inputs)
     if issubclass(job.train_input.cls, TextInput):
         return table
     # Pax's files size the batches of their own inputs by the devices at hand, which are not the trial's.

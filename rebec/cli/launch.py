@@ -1,0 +1,124 @@
+"""`rebec launch`, and `rebec sweep --cluster`: checks a job, and hands it to a cluster."""
+
+import json
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+
+from rebec.cli import sweep
+from rebec.cli.flags import CLUSTER_FLAGS
+from rebec.cli.invocation import Invocation
+from rebec.cli.target import Output, find_experiment, open_experiment
+from rebec.experiments import snapshot, sources
+from rebec.experiments.overrides import absolute_paths
+from rebec.experiments.resolve import resolve
+from rebec.layers import ConfigError
+from rebec.trainer import TextInput, checkpoints, memory, runtime, storage
+from rebec.trainer.cluster import kubernetes, local, slurm
+from rebec.trainer.cluster.submission import Submission
+from rebec.trainer.job import Job
+from rebec.trainer.mesh import Devices
+from rebec.trainer.run_directory import RunDirectory
+
+_LARGE_CORPUS_BYTES = 100 * 2**20
+
+_log = logging.getLogger(__name__)
+
+
+def run(invocation: Invocation) -> Output:
+    devices = _devices(invocation)
+    return _sweep(invocation, devices) if invocation.command == "sweep" else _train(invocation, devices)
+
+
+def _train(invocation: Invocation, devices: Devices) -> Output:
+    with open_experiment(invocation) as (experiment, overrides, folder):
+        experiment, job = resolve(experiment, overrides, invocation.flags.cache_dir, devices=devices)
+        job.check(devices)
+        _check_data(invocation, job)
+        if (existing := RunDirectory(folder)).has_run and checkpoints.saved(existing.checkpoints):
+            existing.check_same_run(job.settings(), invocation.flags.allow_config_change)
+        if (step := invocation.flags.restore_checkpoint_step) is not None:
+            checkpoints.read_newest(existing.checkpoints, step, lambda _: None)
+        submission = _submission(invocation, "train", type(experiment), folder, absolute_paths(experiment))
+    return _submit(invocation, submission)
+
+
+def _sweep(invocation: Invocation, devices: Devices) -> Output:
+    if invocation.flags.cluster != "slurm" or invocation.flags.trial is not None:
+        raise ConfigError("A sweep runs here, or whole as an array with --cluster=slurm and no --trial.")
+    trials = sweep.trials(invocation, devices)
+    if not (due := [trial.index for trial in trials if not sweep.is_settled(trial)]):
+        raise ConfigError("Every trial has ended. Leave out --cluster and its flags to see the table.")
+    cls = type(find_experiment(invocation.flags.exp))
+    return _submit(invocation, _submission(invocation, "sweep", cls, trials[0].sweep_folder, {}), due)
+
+
+def _devices(invocation: Invocation) -> Devices:
+    flags = invocation.flags
+    if flags.cluster is None:
+        raise ConfigError("launch needs --cluster=local, slurm or kubernetes.")
+    for name in set(invocation.given) - set(CLUSTER_FLAGS[flags.cluster]):
+        if takers := [cluster for cluster, names in CLUSTER_FLAGS.items() if name in names]:
+            raise ConfigError(f"--{name} is for --cluster={takers[0]}, and {flags.cluster} would ignore it.")
+    if flags.cluster == "kubernetes" and not flags.image:
+        raise ConfigError("Kubernetes needs --image. Build one from Rebec's Dockerfile, and push it to a registry.")
+    if flags.cpu_devices and flags.gpus_per_node:
+        raise ConfigError("--cpu_devices would leave the GPUs of --gpus_per_node idle. Give one of them.")
+    if flags.gpus_per_node:  # Pax's files size their batches by jax.local_device_count().
+        runtime.use_cpu_devices(flags.gpus_per_node)
+    return Devices(flags.nodes * (flags.gpus_per_node or flags.cpu_devices or 1), flags.nodes, flags.nodes)
+
+
+def _check_data(invocation: Invocation, job: Job) -> None:
+    inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs)]
+    try:
+        size = max([source.untokenised_bytes() for source in inputs if isinstance(source, TextInput)], default=0)
+    except ConfigError as error:
+        if invocation.flags.cluster != "kubernetes":
+            raise
+        _log.warning("%s The pods must find it at that path, on their volume or in their image.", error)
+        return
+    if size > _LARGE_CORPUS_BYTES:
+        names = [name for name in invocation.given if name in ("exp", "job_log_dir", "cache_dir")]
+        command = shlex.join(["rebec", "prepare", *invocation.as_arguments(names)])
+        _log.warning(
+            "%s of data is not tokenised yet, and the job's devices would wait for that. To do it first:\n  %s",
+            memory.in_units(size),
+            command,
+        )
+
+
+def _submission(invocation: Invocation, command: str, cls: type, folder: str, paths: dict[str, str]) -> Submission:
+    """`paths` are the knobs that name files, made absolute."""
+    flags, folder = invocation.flags, str(storage.absolute(folder))
+    code = snapshot.pack(cls) if flags.exp else {}  # Without --exp, the run has its own copy.
+    own = {"exp", "fdl_config", "job_log_dir", "cache_dir", *(x for names in CLUSTER_FLAGS.values() for x in names)}
+    arguments = [command, f"--job_log_dir={folder}"]
+    arguments += [f"--exp={sources.importable_as(cls) if code else flags.exp}"] if flags.exp else []
+    arguments += invocation.as_arguments([name for name in invocation.given if name not in own], paths)
+    if flags.cache_dir:
+        arguments.append(f"--cache_dir={os.path.abspath(os.path.expanduser(flags.cache_dir))}")
+    return Submission(arguments, code, folder, flags.nodes, flags.gpus_per_node or 0)
+
+
+def _submit(invocation: Invocation, job: Submission, trials: Sequence[int] = ()) -> Output:
+    flags = invocation.flags
+    if flags.cluster == "local" and not flags.dry_run:
+        status, printed = local.run(job)
+        return Output({**json.loads(printed or "{}"), "job": job.name, "job_log_dir": job.folder}, "", status)
+    if flags.cluster == "local":
+        text = "\n".join(map(shlex.join, local.commands(job)))
+    elif flags.cluster == "slurm":
+        named = [(f"--{name}", flags[name].value) for name in ("partition", "account") if flags[name].value]
+        text = slurm.script(job, flags.time, [*named, *slurm.parse_options(flags.sbatch)], trials)
+    else:
+        text = kubernetes.manifest(job, flags.image, flags.namespace, flags.volume_claim)
+    if flags.dry_run:
+        return Output({"job": None, "job_log_dir": job.folder, "text": text}, text)
+    name, advice = (
+        slurm.submit(job, text) if flags.cluster == "slurm" else kubernetes.submit(job, text, flags.namespace)
+    )
+    return Output(
+        {"job": name, "job_log_dir": job.folder}, f"Submitted job {name}, which trains in {job.folder}\n{advice}"
+    )

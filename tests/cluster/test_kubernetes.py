@@ -1,0 +1,83 @@
+"""A real API server and Job controller, from conda-forge. No container runs: the pods' commands run as processes."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, SMALL, command, free_port, process, rows, servers, small_flags, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("kube-apiserver"), reason=__doc__)]
+
+
+def kubectl(arguments):
+    return subprocess.run(["kubectl", *arguments.split()], capture_output=True, text=True).stdout
+
+
+@pytest.fixture
+def kubernetes(monkeypatch, tmp_path):
+    etcd, peer, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
+    subprocess.run(["openssl", "genrsa", "-out", "sa.key", "2048"], check=True, capture_output=True)
+    Path("tokens.csv").write_text("secret,admin,1,system:masters\n")
+    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "certs/apiserver.crt"}
+    config = {
+        "current-context": "test",
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": {"token": "secret"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+    }
+    Path("kubeconfig").write_text(json.dumps(config))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    monkeypatch.setenv("KUBECACHEDIR", str(tmp_path / "kubecache"))
+    store = f"etcd --data-dir=etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} --listen-peer-urls={peer}"
+    api = f"""kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
+        --secure-port={port} --endpoint-reconciler-type=none --cert-dir=certs --token-auth-file=tokens.csv
+        --authorization-mode=RBAC --service-cluster-ip-range=10.0.0.0/24 --service-account-key-file=sa.key
+        --service-account-signing-key-file=sa.key --service-account-issuer=test"""
+    jobs = "kube-controller-manager --kubeconfig=kubeconfig --secure-port=0 --leader-elect=false"
+    with servers(store.split(), api.split()) as running:
+        wait_for(lambda: Path("certs/apiserver.key").exists() and kubectl("get --raw=/readyz") == "ok", *running)
+        with servers([*jobs.split(), "--controllers=job,serviceaccount"]):
+            yield
+
+
+def test_the_pods_train_together_with_the_code_that_was_submitted(kubernetes, text_file):
+    knobs = "".join(f"\n    {name} = {value!r}" for name, value in (SMALL | {"TRAIN_DATA": str(text_file)}).items())
+    Path("mine.py").write_text(f"from rebec.experiments import TinyLm\nclass Mine(TinyLm):{knobs}")
+    run = Path("runs", "My_Run $(HOME) 'x'")
+    flags = [
+        "launch",
+        "--exp=mine.py:Mine",
+        "--cluster=kubernetes",
+        "--image=rebec:1",
+        "--nodes=2",
+        "--gpus_per_node=1",
+    ]
+    name = process(*flags, f"--job_log_dir={run}", "--json").json["job"]
+    again = command(*flags, f"--job_log_dir={run}")
+    assert again.status == 2 and f"kubectl delete job,service {name}" in again.err
+    Path("mine.py").unlink()
+
+    pods = lambda: json.loads(kubectl(f"get pods --selector=job-name={name} --output=json"))["items"]  # noqa: E731
+    wait_for(lambda: len(pods()) == 2)
+    assert json.loads(kubectl(f"get service {name} --output=json"))["spec"]["clusterIP"] == "None"
+    assert "rebec-runs" in kubectl("get pvc")
+    address, running = f"127.0.0.1:{free_port()}", []
+    for pod in pods():
+        index, (container,) = (
+            pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"],
+            pod["spec"]["containers"],
+        )
+        assert (pod["spec"]["hostname"], pod["spec"]["subdomain"]) == (f"{name}-{index}", name)
+        env = {x["name"]: x.get("value", index) for x in container["env"]}
+        # What the kubelet and the cluster's DNS would do.
+        line = [re.sub(rf"{name}-0\.{name}:\d+", address, word.replace("$$", "$")) for word in container["command"]]
+        running.append(subprocess.Popen([sys.executable, *line[1:]], env=os.environ | env | {"PYTHONPATH": str(ROOT)}))
+    assert [each.wait(300) for each in running] == [0, 0]
+    assert command(*small_flags(text_file), "--job_log_dir=alone").status == 0
+    assert [row["loss"] for row in rows(run)] == pytest.approx([row["loss"] for row in rows("alone")], rel=1e-5)

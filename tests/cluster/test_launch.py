@@ -1,0 +1,123 @@
+"""What `rebec launch` checks and writes. No cluster is needed."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from rebec import ConfigError
+from rebec.cli import launch
+from rebec.trainer import mesh as meshes
+from rebec.trainer.cluster import membership, slurm
+from support import command, small_flags
+
+HOSTILE = """a b 'c' "d" $(touch pwned) `touch pwned` $HOME %j;#"""
+SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "gpu[03-04,09],other", "SLURM_NODEID": "1"}
+
+
+def launched(text_file, *flags, **knobs):
+    return command("launch", *small_flags(text_file, **knobs), "--dry_run", *flags)
+
+
+def run_script(script, srun_status):
+    """Runs a batch script with stand-ins for Slurm's programs, and returns how each was called."""
+    Path("bin").mkdir(exist_ok=True)
+    for name, status in {"srun": srun_status, "scontrol": 0}.items():
+        Path("bin", name).write_text(f'#!/bin/sh\nprintf "%s\\0" "$@" > {name}.called\nexit {status}\n')
+        Path("bin", name).chmod(0o755)
+    env = os.environ | {"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    assert subprocess.run(["bash"], input=script, text=True, env=env).returncode == srun_status
+    return {path.stem: path.read_text().split("\0")[:-1] for path in Path().glob("*.called")}
+
+
+@pytest.mark.parametrize(
+    ("tasks", "local", "more", "gpus"),
+    [
+        ("1(x4)", 0, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [0, 1, 2, 3]),
+        ("4(x4)", 2, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [2]),
+        ("4,2(x3)", 1, {"CUDA_VISIBLE_DEVICES": "2,3"}, [1]),
+        ("2(x4)", 1, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [2, 3]),
+        ("4(x4)", 3, {"CUDA_VISIBLE_DEVICES": "3", "SLURM_GPUS_PER_TASK": "1"}, [0]),
+        ("1(x4)", 0, {}, None),
+    ],
+)
+def test_each_task_of_srun_gets_its_share_of_the_gpus(tasks, local, more, gpus):
+    env = SRUN | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "1", "SLURM_STEP_TASKS_PER_NODE": tasks} | more
+    assert membership.from_slurm(env | {"SLURM_LOCALID": str(local)}) == ("gpu03:61447", 4, 1, gpus)
+
+
+def test_too_few_gpus_are_an_error_and_a_batch_script_without_srun_is_alone():
+    env = SRUN | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "1", "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}
+    with pytest.raises(ConfigError, match="4 tasks for its 2 GPUs"):
+        membership.from_slurm(env | {"CUDA_VISIBLE_DEVICES": "2,3", "SLURM_LOCALID": "0"})
+    assert membership.from_slurm({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_PROCID": "0"}) is None
+
+
+def test_leading_axes_span_nodes_unless_the_dcn_shape_says_otherwise():
+    assert meshes.between_nodes([2, 8, 4], 8) == [2, 4, 1]
+    assert meshes.between_nodes([2, 8, 4], 8, [1, 8, 1]) == [1, 8, 1]
+    assert meshes.between_nodes([1, 3, 4], 2) == [1, 1, 2]
+
+
+@pytest.mark.parametrize(("status", "requeues"), [(0, False), (2, False), (75, True)])
+def test_a_slurm_job_requeues_only_after_saving_and_text_stays_text(text_file, status, requeues):
+    options = ["--nodes=2", "--time=1-12", f"--account={HOSTILE}", "--sbatch=--qos high --exclusive", "--sbatch=-c 4"]
+    Path(data := f"{HOSTILE}\n.txt").write_text("text")
+    script = launched(data, "--cluster=slurm", f"--job_log_dir={HOSTILE}", *options).out
+    for line in ("--nodes=2", "--time=1-12", "--signal=TERM@180", "--qos=high", "--exclusive", "-c 4"):
+        assert f"\n#SBATCH {line}\n" in script
+    assert """$HOME %%j;#/logs/slurm-%j.out"\n""" in script
+    called = run_script(script, status)
+    assert f"--job_log_dir={Path(HOSTILE).absolute()}" in called["srun"]
+    assert f"--fdl.TRAIN_DATA={str(Path(data).absolute())!r}" in called["srun"]
+    assert called.get("scontrol") == (["requeue", "7"] if requeues else None)
+    assert not Path("pwned").exists() and not Path(HOSTILE).exists()
+
+
+def test_a_short_time_limit_has_a_short_warning():
+    assert [slurm._seconds(time) for time in ("3", "1:30", "2:00:00", "1-2:03")] == [180, 90, 7200, 93780]
+
+
+def test_a_manifest_keeps_text_as_text(text_file):
+    flags = ["--cluster=kubernetes", "--image=x:1\nkind: Pod", "--nodes=2", "--gpus_per_node=4", "--mesh=1,-1,2"]
+    claim, service, job = yaml.safe_load_all(launched(text_file, *flags, f"--job_log_dir=runs/{HOSTILE}\n").out)
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert container["image"] == "x:1\nkind: Pod" and container["resources"] == {"limits": {"nvidia.com/gpu": 4}}
+    assert f"--job_log_dir={os.getcwd()}/runs/{HOSTILE.replace('$', '$$')}\n" in container["command"]
+    assert container["volumeMounts"][0]["mountPath"] == f"{os.getcwd()}/runs"
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert pod["volumes"][0]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"] == "rebec-runs"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "needs --cluster"),
+        (["--cluster=slurm", "--nodes=2", "--gpus_per_node=8", "--mesh=1,4,2"], "2 processes have 16 in all"),
+        (["--cluster=slurm", "--nodes=3"], "8 rows cannot be split 3 ways"),
+        (["--cluster=slurm", "--fdl.TRAIN_DATA=missing.txt"], "missing.txt"),
+        (["--cluster=slurm", "--restore_checkpoint_step=5"], "no checkpoint of step 5"),
+        (["--cluster=slurm", "--job_log_dir=two\nlines"], "cannot hold a line break"),
+        (["--cluster=slurm", "--sbatch=--qos=a\ntouch pwned"], "cannot hold a line break"),
+        (["--cluster=slurm", "--sbatch=--nodes=4"], "Rebec's own --nodes"),
+        (["--cluster=slurm", "--time=2h"], "H:MM:SS"),
+        (["--cluster=local", "--partition=gpu"], "is for --cluster=slurm"),
+        (["--cluster=kubernetes"], "needs --image"),
+        (["--cluster=kubernetes", "--image=x", "--volume_claim=mine:/elsewhere"], "would be lost"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_queued(text_file, flags, message):
+    outcome = launched(text_file, *flags)
+    assert outcome.status == 2 and message in outcome.err and not outcome.out
+
+
+def test_a_large_corpus_comes_with_the_command_that_prepares_it(monkeypatch):
+    monkeypatch.setattr(launch, "_LARGE_CORPUS_BYTES", 100)
+    Path("my text.txt").write_text("word " * 100)
+    advice = launched("my text.txt", "--cluster=slurm").err.splitlines()[-1]
+    assert command(*shlex.split(advice)[1:]).status == 0
+    assert "not tokenised" not in launched("my text.txt", "--cluster=slurm").err

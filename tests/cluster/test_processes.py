@@ -1,0 +1,115 @@
+"""Real processes that train together over loopback."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, command, free_port, process, rows, small_flags, start_process, wait_for
+
+pytestmark = pytest.mark.slow
+
+SHARES = f"--exp={Path(__file__).with_name('shares.py')}:Shares"
+KNOBS = {"DROPOUT_PROB": 0.1, "MAX_SEQ_LEN": 160, "EVAL_INTERVAL_STEPS": 2}
+
+
+def start_pair(*flags):
+    """As Pax's users start them."""
+    meeting = ["--multiprocess_gpu", f"--server_addr=127.0.0.1:{free_port()}", "--num_hosts=2"]
+    return [start_process(*flags, *meeting, f"--host_idx={index}", "--job_log_dir=run") for index in range(2)]
+
+
+def endings(pair):
+    errors = [each.communicate(timeout=300)[1] for each in pair]
+    return [each.returncode for each in pair], "".join(errors)
+
+
+def test_a_run_carries_on_with_any_number_of_processes(text_file):
+    def flags(steps, mesh):
+        return [
+            *small_flags(text_file, **KNOBS, NUM_TRAIN_STEPS=steps),
+            f"--mesh={mesh}",
+            "--job_log_dir=run",
+            "--json",
+        ]
+
+    launch = ["launch", "--cluster=local", "--cache_dir=cold"]
+    first = process(*launch, *flags(2, "1,2,2"), "--nodes=2", "--cpu_devices=2")
+    assert first.json["step"] == 2 and first.err.count("Tokenising") == first.err.count("Saved step 2") == 1
+    assert command(*flags(4, "1,1,1")).json["step"] == 4
+    assert process(*launch, *flags(6, "1,2,2"), "--nodes=4").json["step"] == 6
+    assert command(*small_flags(text_file, **KNOBS), "--job_log_dir=alone").status == 0
+    for name in ("step", "loss", "grad_norm", "tokens", "eval_loss"):
+        assert [row.get(name) for row in rows("run")] == pytest.approx([row.get(name) for row in rows("alone")], 1e-4)
+    assert len(list(Path("run/logs").iterdir())) == 4
+
+
+def test_sigterm_to_one_stops_both_and_each_example_counts_once():
+    pair = start_pair(SHARES, "--fdl.NUM_TRAIN_STEPS=100000", "--fdl.CHECKPOINT_EVERY_N_STEPS=100000")
+    wait_for(lambda: rows("run"), *pair)
+    pair[1].send_signal(signal.SIGTERM)
+    assert endings(pair)[0] == [75, 75]
+    step = rows("run")[-1]["step"]
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [f"checkpoint_{step:08}"]
+
+    assert endings(start_pair(SHARES, f"--fdl.NUM_TRAIN_STEPS={step + 2}"))[0] == [0, 0]
+    assert [row["loss"] for row in rows("run")] == [8 * index + 3.5 for index in range(step + 2)]
+    last = rows("run")[-1]
+    assert (last["eval/of_101/total_loss"], last["eval/of_1/total_loss"]) == (pytest.approx(50), 0)
+    assert last["eval_loss"] == pytest.approx(5050 / 102)
+    alone = command(SHARES, "--job_log_dir=run", "--fdl.NUM_TRAIN_STEPS=100000")
+    assert alone.status == 2 and '"2 shares" -> "1 shares"' in alone.err
+
+
+def test_a_failure_in_one_ends_all_and_is_told_once():
+    statuses, errors = endings(start_pair(SHARES, "--fdl.NUM_TRAIN_STEPS=9", "--fdl.FAILS_AT=3"))
+    assert statuses == [1, 1] and errors.count("Error: Process") == 1
+    assert "Process 1: " in errors and "KeyError: 'the first cause'" in errors
+    assert "the first cause" in Path("run/logs/process_1.log").read_text()
+
+
+def test_a_killed_process_ends_the_launch():
+    line = ["launch", "--cluster=local", "--nodes=2", SHARES, "--job_log_dir=run", "--fdl.NUM_TRAIN_STEPS=100000"]
+    with start_process(*line) as launcher:
+        wait_for(lambda: rows("run"), launcher)
+        subprocess.run(["pkill", "-KILL", "-P", str(launcher.pid), "-f", "host_idx=1"], check=True)
+        errors = launcher.communicate(timeout=60)[1]
+    assert launcher.returncode == 1 and "Process 1 was killed by signal 9" in errors
+
+
+def test_no_kill_and_no_flipped_bit_changes_the_end():
+    line = [sys.executable, ROOT / "benchmarks" / "survival.py", "--kills=4", "--flips=4"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == 0 and "4 kills" in done.stdout and "4 flips" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(text_file):
+    flags = small_flags(text_file, CHECKPOINT_EVERY_N_STEPS=2, CHECKPOINT_MAX_TO_KEEP=1)
+    script = """
+        mkdir disk && mount -t tmpfs -o size=2m tmpfs disk || exit 99
+        "$@" --job_log_dir=disk/run --fdl.NUM_TRAIN_STEPS=2 || exit 98
+        fallocate -l $(( $(df --output=avail disk | tail -1) - 96 ))K disk/filler
+        "$@" --job_log_dir=disk/run; status=$?
+        cp -r disk/run run; exit $status
+    """
+    line = [
+        "unshare",
+        "--mount",
+        "--map-root-user",
+        "bash",
+        "-c",
+        script,
+        "-",
+        sys.executable,
+        ROOT / "main.py",
+        *flags,
+    ]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == 1 and "earlier checkpoints are kept" in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr
+    resumed = command("--job_log_dir=run", "--json")
+    assert "Resuming from step 2" in resumed.err and [row["step"] for row in rows("run")] == [1, 2, 3, 4, 5, 6]
+    assert json.loads(resumed.out)["step"] == 6

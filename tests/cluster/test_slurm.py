@@ -1,0 +1,121 @@
+"""A real Slurm, with two nodes on this machine. It needs root, and Debian's slurm-wlm and munge."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import SMALL, command, free_port, process, rows, servers, small_flags, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("slurmctld") or os.getuid(), reason=__doc__)]
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser=root
+AuthInfo=socket={folder}/munge,cred_expire=10
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=2,batch_sched_delay=0
+ReturnToService=2
+KillWait=20
+NodeName={host} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 RealMemory=4000
+NodeName={host}-b NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 RealMemory=4000
+PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+"""
+
+# Waits at each step until the job has been requeued, so that the time limit comes first on any machine.
+EXPERIMENT = """
+import os, time
+import rebec
+from rebec.experiments import TinyLm
+from . import sizes
+
+class Dawdling(rebec.trainer.TextInput):
+    def get_next(self):
+        time.sleep(2 if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ else 0)
+        return super().get_next()
+
+class Mine(TinyLm):
+    DROPOUT_PROB = sizes.DROPOUT
+
+    def datasets(self):
+        return [rebec.Config(Dawdling).copy_fields_from(config) for config in super().datasets()]
+"""
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        host = socket.gethostname().split(".")[0]
+        Path(folder, "slurm.conf").write_text(
+            CONFIG.format(host=host, folder=folder, ports=[free_port() for _ in "abc"])
+        )
+        Path(folder, "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        monkeypatch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", f"127.0.0.1:{free_port()}")
+        subprocess.run(["mungekey", "-c", "-k", f"{folder}/key"], check=True)
+        files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
+        with servers(["munged", "-F", "-f", f"--socket={folder}/munge", *files]) as munge:
+            wait_for(Path(folder, "munge").exists, *munge)
+            with servers(["slurmctld", "-D"], *(["slurmd", "-D", "-N", x] for x in (host, f"{host}-b"))) as daemons:
+                wait_for(lambda: subprocess.getoutput("sinfo -h -o '%D %t'") == "2 idle", *daemons)
+                yield
+                subprocess.run(["scancel", "--signal=KILL", "--user=root"], check=True)
+
+
+def ended(job):
+    """The job's state, how often it was requeued, and its exit status."""
+    shown = lambda: dict(re.findall(r"(\w+)=(\S*)", subprocess.getoutput(f"scontrol show job {job}")))  # noqa: E731
+    wait_for(lambda: shown()["JobState"] in ("COMPLETED", "FAILED", "TIMEOUT"), seconds=600)
+    return shown()["JobState"], int(shown()["Restarts"]), shown()["ExitCode"]
+
+
+def test_a_job_outlives_its_time_limit_with_the_code_that_was_submitted(slurm, text_file):
+    Path("lab").mkdir()
+    for name, code in {"__init__": "", "sizes": "DROPOUT = 0.1", "mine": EXPERIMENT}.items():
+        Path("lab", f"{name}.py").write_text(code)
+    knobs = SMALL | {"TRAIN_DATA": text_file, "NUM_TRAIN_STEPS": 100, "EVAL_INTERVAL_STEPS": 0}
+    flags = [
+        "launch",
+        "--exp=lab.mine.Mine",
+        "--nodes=2",
+        *(f"--fdl.{name}={x}" for name, x in knobs.items()),
+        "--json",
+    ]
+    assert process(*flags, "--cluster=local", "--job_log_dir=straight").status == 0
+
+    run = Path("""it's "100%j" $(touch pwned) #1""")
+    job = process(*flags, "--cluster=slurm", "--time=2", "--sbatch=--hold", f"--job_log_dir={run}").json["job"]
+    Path("lab/sizes.py").write_text("DROPOUT = 0.5")
+    subprocess.run(["scontrol", "release", job], check=True)
+    assert ended(job) == ("COMPLETED", 1, "0:0"), (run / "logs" / f"slurm-{job}.out").read_text()
+    assert "Resuming from step" in (run / "logs" / f"slurm-{job}.out").read_text()
+    assert [(x["step"], x["loss"]) for x in rows(run)] == [(x["step"], x["loss"]) for x in rows("straight")]
+    assert not Path("pwned").exists()
+
+
+def test_a_mistake_is_not_requeued_and_a_sweep_is_one_array(slurm, text_file):
+    flags = [*small_flags(text_file), "--json"]
+    mistake = command("launch", *flags, "--cluster=slurm", "--nodes=2", "--fdl.INIT_FROM=nowhere").json["job"]
+    assert ended(mistake) == ("FAILED", 0, "2:0")
+    assert Path(f"runs/TinyLm/logs/slurm-{mistake}.out").read_text().count("nowhere") == 1
+
+    sweep = ["sweep", *flags, "--vary=SEED=1,2"]
+    array = command(*sweep, "--cluster=slurm").json["job"]
+    assert [ended(f"{array}_{index}")[0] for index in (0, 1)] == ["COMPLETED"] * 2
+    assert [trial["status"] for trial in command(*sweep, "--dry_run").json] == ["finished"] * 2

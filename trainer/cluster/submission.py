@@ -1,0 +1,52 @@
+"""What is asked of a cluster, and how its client program is called."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import rebec
+from rebec.layers.errors import ConfigError
+
+
+class ClusterError(OSError):
+    """The cluster's own program failed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Submission:
+    arguments: Sequence[str]  # Of `rebec`, in each process.
+    environment: Mapping[str, str]
+    folder: str  # The run's, as an absolute path.
+    nodes: int
+    gpus_per_node: int
+
+    @property
+    def name(self) -> str:
+        """The folder's name, in the letters that every scheduler allows."""
+        words = re.findall(r"[a-z0-9]+", Path(self.folder).name.lower())
+        return "-".join(["rebec", *words])[:40].rstrip("-")
+
+
+def this_program() -> list[str]:
+    """Starts the same Rebec with the same Python, even from a checkout that is not installed."""
+    script = Path(rebec.__file__).parent.parent / "main.py"
+    return (
+        [sys.executable, str(script)]
+        if script.with_name("pyproject.toml").exists()
+        else [sys.executable, "-m", "rebec"]
+    )
+
+
+def call(command: Sequence[str], document: str = "") -> str:
+    try:
+        done = subprocess.run(command, input=document, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise ConfigError(
+            f"There is no {command[0]} on this machine. Launch from one that has it, or pass --dry_run."
+        ) from None
+    if done.returncode:
+        raise ClusterError(f"{command[0]} did not take the job: {done.stderr.strip()}")
+    return done.stdout.strip()
