@@ -99,7 +99,7 @@ def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dic
     """What the inputs serve. That of a user's own input is unknown, but depends on how many processes share it."""
     inputs = {"train_input": source} | {f"eval_inputs[{index}]": x for index, x in enumerate(eval_inputs.values())}
     return {
-        f"{path}.fingerprint": x.corpus.fingerprint if isinstance(x, TextInput) else f"{x.num_infeed_hosts} shares"
+        f"{path}.fingerprint": x.fingerprint if isinstance(x, TextInput) else f"{x.num_infeed_hosts} shares"
         for path, x in inputs.items()
     }
 
@@ -113,8 +113,7 @@ def _introduce(job: Job, program: Program, source: BaseInput) -> None:
     where = device.device_kind + f" in {jax.process_count()} processes" * (jax.process_count() > 1)
     _log.info("%s: %s parameters on %s (%s)", job.name, f"{parameters:,}", where, meshes.describe(program.mesh))
     if isinstance(source, TextInput):
-        origin = "No TRAIN_DATA was given, so the text is Python's standard library" if source.paths is None else "Text"
-        _log.info("%s: %s tokens, in batches of %d x %d", origin, f"{len(source.span):,}", *source.shape)
+        _log.info("%s", source.describe())
     for kernel in program.inventory.attention_kernels:
         _log.info("%s", kernel)
     if device.platform == "cpu" and parameters > _LAPTOP_PARAMETERS:

@@ -82,11 +82,11 @@ def test_a_short_time_limit_has_a_short_warning():
 
 
 def test_a_manifest_keeps_text_as_text(text_file):
-    flags = ["--cluster=kubernetes", "--image=x:1\nkind: Pod", "--nodes=2", "--gpus_per_node=4", "--mesh=1,-1,2"]
+    flags = ["--cluster=kubernetes", "--image=x:1\nkind: Pod", "--nodes=2", "--gpus_per_node=8", "--mesh=1,-1,2"]
     claim, service, job = yaml.safe_load_all(launched(text_file, *flags, f"--job_log_dir=runs/{HOSTILE}\n").out)
     pod = job["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    assert container["image"] == "x:1\nkind: Pod" and container["resources"] == {"limits": {"nvidia.com/gpu": 4}}
+    assert container["image"] == "x:1\nkind: Pod" and container["resources"] == {"limits": {"nvidia.com/gpu": 8}}
     assert f"--job_log_dir={os.getcwd()}/runs/{HOSTILE.replace('$', '$$')}\n" in container["command"]
     assert container["volumeMounts"][0]["mountPath"] == f"{os.getcwd()}/runs"
     assert pod["subdomain"] == service["metadata"]["name"]
