@@ -25,7 +25,7 @@ MISTAKES = {
     "trian": "Did you mean train?",
     "--to=x": "train does not take --to, which is for export",
     "export": "needs --to",
-    "--mode=decode": "train|eval",
+    "--mode=infer": "train|eval",
     "--multiprocess_gpu": "not supported",
     "--cpu_devices=many": "cpu_devices",
     "--fdl.NUM_LAYERS": "needs a value",
