@@ -25,7 +25,8 @@ def blaming_users_code() -> Iterator[None]:
     try:
         yield
     except SyntaxError as error:
-        raise ConfigError(f"{error.filename}, line {error.lineno}: {error.msg}.") from error
+        where = f"{error.filename}, line {error.lineno}" if error.filename else "Save the experiment's code as UTF-8"
+        raise ConfigError(f"{where}: {error.msg}.") from error
     except Exception as error:
         frames = [
             (frame.f_code.co_filename, line)

@@ -16,6 +16,7 @@ from rebec.trainer.data.records import Record
 from rebec.trainer.data.tokenizers import Tokenizer
 
 ID_SUFFIXES = (".npy", ".bin", ".u16", ".uint16")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES = 1000
 MAX_EXAMPLE_BYTES = 2**23
 
@@ -118,6 +119,10 @@ def _messages(record: Record) -> list[dict[str, Any]]:
     for number, message in enumerate(messages, 1):
         for name in ("role", "content"):
             records.checked_text(message.get(name), record, f"the {name} of message {number}")
+        if message["role"] not in ROLES:  # An answer under another name would silently go unlearned.
+            raise ConfigError(
+                f"{record.where}: message {number} has the role {message['role']!r:.40}. Use {', '.join(ROLES)}."
+            )
     if not any(message["role"] == "assistant" for message in messages):
         raise ConfigError(f"{record.where} has no message with the role 'assistant', so it has no answer to learn.")
     # Parquet gives every message the fields that any has.

@@ -117,6 +117,8 @@ def _parse(line: str, file: Path, number: int) -> dict[str, Any]:
         problem = str(error)
     if "\0" in line:
         raise ConfigError(f"{file}, line {number} holds NUL bytes, so it is UTF-16 or binary. Save it as UTF-8.")
+    if line.startswith("["):
+        raise ConfigError(f"{file}, line {number} starts a JSON array. Put one record on each line: jq -c '.[]' FILE")
     example = '{"text": "..."}'
     raise ConfigError(f"{file}, line {number} is no JSON record: {problem}. Each line must be one, such as {example}.")
 

@@ -34,7 +34,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: vocabularies.Vocabulary, beside: Mapping[str, bytes]) -> None:
         self._vocabulary = vocabulary
-        special_tokens, own, model, _ = (json.loads(beside.get(name, b"{}")) for name in _SETTINGS_FILES)
+        special_tokens, own, model, _ = (_settings(name, beside.get(name, b"{}")) for name in _SETTINGS_FILES)
         settings = special_tokens | own
         self._tokens = _named_tokens(vocabulary, settings, model)
         for role in filter(self._tokens.__contains__, _USUAL_NAMES):
@@ -129,6 +129,13 @@ def _parsed(suffix: str, content: bytes, beside: tuple[tuple[str, bytes], ...]) 
     if suffix == ".json":
         return Tokenizer(vocabularies.TokenizerJson(content.decode("utf-8-sig").encode()), dict(beside))
     return Tokenizer(vocabularies.SentencePiece(content), dict(beside))
+
+
+def _settings(name: str, content: bytes) -> dict[str, Any]:
+    try:
+        return json.loads(content)
+    except ValueError as error:
+        raise ValueError(f"{name} is not JSON: {error}") from None
 
 
 def _named_tokens(

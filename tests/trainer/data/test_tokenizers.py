@@ -1,0 +1,105 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sentencepiece
+from data_files import CHATML, json_lines, segments, sentencepiece_model, text_input, tokens_of, word_tokenizer, write
+
+from rebec import ConfigError
+from rebec.trainer.data import tokenizers
+
+TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(50))
+WORDS = ["user", "assistant", "system", "Hi", "Hello", "there", "Bye"]
+TURNS = [("system", "Hi"), ("user", "Hello"), ("assistant", " Hello there "), ("user", "Bye"), ("assistant", "Bye")]
+CHAT = [{"role": role, "content": content} for role, content in TURNS]
+
+
+def chat_tokenizer(template=CHATML):
+    settings = {"eos_token": {"content": "<|im_end|>"}, "chat_template": [{"name": "default", "template": template}]}
+    write("chat/tokenizer_config.json", json.dumps(settings))
+    word_tokenizer("chat/tokenizer.json", WORDS, special=["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    return "chat"
+
+
+def test_bytes_come_back_and_id_0_is_never_text():
+    tokenizer, text = tokenizers.load("bytes"), "\0é語 <|endoftext|>"
+    assert tokenizer.decode(ids := tokenizer.encode(text)) == text and ids.min() == 2 and tokenizer.vocab_size == 258
+
+
+def test_sentencepiece_gives_the_library_s_ids():
+    library = sentencepiece.SentencePieceProcessor(model_file=(file := sentencepiece_model("my.model", TEXT)))
+    assert tokens_of(write("a.txt", TEXT), tokenizer=file) == [*library.encode(TEXT), library.eos_id()]
+    assert tokenizers.load(file).prompt("1 times").tolist() == library.encode("1 times", add_bos=True)
+
+
+def test_padding_and_truncation_that_were_saved_with_a_tokenizer_are_not_applied():
+    truncation = {"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    padding = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[UNK]"}
+    file = word_tokenizer("t.json", ["a"], truncation=truncation, padding=padding)
+    assert tokenizers.load(file).encode("a a a").tolist() == [2, 2, 2]
+
+
+def test_the_end_token_comes_from_the_settings_then_the_model_then_its_name_or_is_added():
+    assert tokenizers.load(word_tokenizer("bare.json", ["a"], special=[])).end_id == 2
+    file = word_tokenizer("t/tokenizer.json", [], special=["<a>", "<b>", "</s>"])
+    assert tokenizers.load(file).end_id == 2
+    write("t/config.json", json.dumps({"eos_token_id": 1}))
+    assert tokenizers.load(file).end_id == 1
+    write("t/tokenizer_config.json", json.dumps({"eos_token": "<a>"}))
+    assert tokenizers.load(file).end_id == tokenizers.load("t").end_id == tokenizers.load("hf:t").end_id == 0
+
+
+@pytest.mark.parametrize("make", [lambda: "bytes", chat_tokenizer, lambda: sentencepiece_model("my.model", TEXT)])
+def test_a_tokenizer_s_files_load_as_the_same_tokenizer(make):
+    original = tokenizers.load(make())
+    for name, content in original.files.items():
+        write(f"copy/{name}", content)
+    copy = tokenizers.load("copy")
+    assert (copy.fingerprint, copy.files) == (original.fingerprint, original.files)
+    np.testing.assert_array_equal(copy.encode_chat(CHAT), original.encode_chat(CHAT))
+
+
+def test_files_saved_on_windows_give_the_same_tokenizer():
+    write("chat/chat_template.jinja", CHATML)
+    clean = tokenizers.load(chat_tokenizer()).encode_chat(CHAT, True).tolist()
+    for file in Path("chat").iterdir():
+        write(file, "\ufeff" + file.read_text().replace("\n", "\r\n"))
+    assert tokenizers.load("chat").encode_chat(CHAT, True).tolist() == clean
+
+
+def test_training_scores_what_follows_the_prompt_that_decoding_gives():
+    source = text_input(write("a.jsonl", json_lines([{"messages": CHAT}])), tokenizer=chat_tokenizer(), seq_len=32)
+    ((inputs, labels, weights),), tokenizer = segments(source), source.vocabulary
+    assert list(np.compress(weights, labels)) == list(tokenizer.encode("Hello there <|im_end|> Bye <|im_end|>"))
+    assert inputs[: weights.index(1) + 1] == tokenizer.encode_chat(CHAT[:2], add_generation_prompt=True).tolist()
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('No system role') }}", "does not accept the conversation: No system role"),
+        ("{{ messages[0].content }}", "leaves out message 3"),
+    ],
+)
+def test_a_template_that_cannot_serve_is_reported_with_the_line(template, message):
+    with pytest.raises(ConfigError, match=f"a.jsonl, line 2: The tokenizer's chat template {message}"):
+        tokens_of(write("a.jsonl", "\n" + json_lines([{"messages": CHAT}])), tokenizer=chat_tokenizer(template))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("byte", "leads to no tokenizer. Did you mean bytes"),
+        (".", "leads to no tokenizer"),
+        ("vocab.json", "is no tokenizer"),
+        ("vocab.txt", "is no tokenizer"),
+        ("chat", "tokenizer_config.json is not JSON: .* line 2"),
+    ],
+)
+def test_what_is_no_tokenizer_is_refused(name, message):
+    write("vocab.json", '{"a": 0}')
+    write("vocab.txt", "a\nb\n")
+    write(f"{chat_tokenizer()}/tokenizer_config.json", '{"eos_token": "a",\n}')
+    with pytest.raises(ConfigError, match=message):
+        tokenizers.load(name)
