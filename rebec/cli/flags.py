@@ -14,7 +14,8 @@ _EXPERIMENT = ("exp", "job_log_dir", "fdl.", "mesh", "cpu_devices", "cache_dir")
 _CHECKPOINT = (*_EXPERIMENT, "restore_checkpoint_step")
 _PROCESSES = ("multiprocess_gpu", "server_addr", "num_hosts", "host_idx")
 _PAX_TRAINING = ("eval_on_test", "enable_checkpoint_saving", "enable_summary_writer", "jax_profiler_port")
-_TRAINING = ("allow_config_change", "profile", "deterministic", *_PAX_TRAINING)
+_TRIAL = ("profile", "deterministic", *_PAX_TRAINING)
+_TRAINING = (*_TRIAL, "allow_config_change")
 _CLUSTER = ("cluster", "nodes", "gpus_per_node", "dry_run")
 _SLURM = (*_CLUSTER, "time", "partition", "account", "sbatch")
 _KUBERNETES = (*_CLUSTER, "image", "namespace", "volume_claim")
@@ -37,7 +38,7 @@ COMMANDS = {
     ),
     "sweep": Command(
         "Trains the trials of a search over knobs, and ranks them.",
-        (*_EXPERIMENT, *_TRAINING, "vary", "trials", "trial", *_SLURM),
+        (*_EXPERIMENT, *_TRIAL, "vary", "trials", "trial", *_SLURM),
     ),
     "report": Command("Draws runs on one HTML page: rebec report RUN... --to=FILE.html", ("to",)),
 }

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from rebec.cli import sweep
 from rebec.cli.flags import CLUSTER_FLAGS
 from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, find_experiment, open_experiment
+from rebec.cli.target import Output, open_experiment
 from rebec.experiments import snapshot, sources
 from rebec.experiments.overrides import absolute_paths
 from rebec.experiments.resolve import resolve
@@ -48,10 +48,10 @@ def _sweep(invocation: Invocation, devices: Devices) -> Output:
     if invocation.flags.cluster != "slurm" or invocation.flags.trial is not None:
         raise ConfigError("A sweep runs here, or whole as an array with --cluster=slurm and no --trial.")
     trials = sweep.trials(invocation, devices)
-    if not (due := [trial.index for trial in trials if not sweep.is_settled(trial)]):
+    if not (due := [trial.index for trial in trials if not trial.is_settled]):
         raise ConfigError("Every trial has ended. Leave out --cluster and its flags to see the table.")
-    cls = type(find_experiment(invocation.flags.exp))
-    return _submit(invocation, _submission(invocation, "sweep", cls, trials[0].sweep_folder, {}), due)
+    cls, folder = type(trials[0].experiment), trials[0].sweep_folder
+    return _submit(invocation, _submission(invocation, "sweep", cls, folder, {}), due)
 
 
 def _devices(invocation: Invocation) -> Devices:

@@ -78,6 +78,8 @@ def test_a_search_follows_its_seed_and_its_ranges_and_can_be_lengthened():
         (["--vary=SEED=1,2", "--trials=3"], "only 2 different trials"),
         (["--vary=SEED=1,2", "--trial=2"], "0 to 1"),
         (["--vary=SEED=1,2", "--nodes=2"], "--cluster"),
+        (["--vary=SEED=1,2", "--allow_config_change"], "sweep does not take"),
+        (["--vary=SEDE=1,2", "--dry_run"], "Did you mean SEED?"),
         (["--vary=LEARNING_RATE=uniform:0:1"], "--trials=N"),
         (["--vary=LEARNING_RATE=uniform:0:1", "--trials=1001"], "limit of 1,000"),
         (["--vary=LEARNING_RATE=log_uniform:0:1", "--trials=2"], "above 0"),
@@ -109,6 +111,10 @@ def test_trials_that_were_trained_apart_are_ranked_kept_and_never_mixed_up():
     assert sweep("--vary=SEED=2", "--fdl.NUM_TRAIN_STEPS=8", "--trial=0").json[0]["step"] == 8
 
 
+def test_the_table_can_be_seen_on_a_machine_without_the_devices():
+    assert [trial["status"] for trial in sweep("--vary=SEED=1,2", "--mesh=1,8,8", "--dry_run").json] == ["waiting"] * 2
+
+
 def test_a_trial_that_stopped_early_is_finished():
     first = sweep("--vary=FAULT=early", "--trial=0").json
     assert first[0]["step"] == 2 and sweep("--vary=FAULT=early").json == first
@@ -124,7 +130,7 @@ def test_a_trial_that_diverges_gives_the_status_of_train_and_is_not_tried_again(
 
 @pytest.mark.slow
 def test_failed_trials_come_last_with_their_cause():
-    table = command("sweep", "--exp=mine.py:Base", "--vary=FAULT=exit,error,None", "--json").json
+    table = sweep("--vary=FAULT=exit,error,None").json
     assert [(trial["knobs"]["FAULT"], trial["loss"] is None) for trial in table] == [
         (None, False),
         ("exit", True),
@@ -135,7 +141,9 @@ def test_failed_trials_come_last_with_their_cause():
 
 def stopped(number, *flags):
     """Starts a sweep, and signals it in the middle of the trial whose seed is 3."""
-    with start_process("sweep", "--exp=mine.py:Seeds", *flags, env=os.environ | {"HOLD": "1"}) as running:
+    with start_process(
+        "sweep", "--exp=mine.py:Seeds", "--cpu_devices=1", *flags, env=os.environ | {"HOLD": "1"}
+    ) as running:
         while not Path("held").exists():
             assert running.poll() is None, running.stderr.read()
             time.sleep(0.05)

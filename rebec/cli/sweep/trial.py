@@ -11,8 +11,6 @@ import os
 import re
 from typing import Any
 
-import jax
-
 from rebec.cli import train
 from rebec.cli.invocation import Invocation
 from rebec.cli.sweep.search import Knobs
@@ -21,14 +19,16 @@ from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import resolve
 from rebec.layers import ConfigError
 from rebec.trainer import TextInput, checkpoints, settings, training
+from rebec.trainer.cluster import processes
 from rebec.trainer.job import Job
 from rebec.trainer.loop import DivergedError
 from rebec.trainer.mesh import Devices
-from rebec.trainer.program import Program
 from rebec.trainer.run_directory import RunDirectory
 from rebec.trainer.storage import write_whole
 
 VERSION = 1
+
+_RECORD = "logs/outcome.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,49 +67,39 @@ class Trial:
     def run(self) -> RunDirectory:
         return RunDirectory(self.folder)
 
-    @property
-    def _record(self) -> Any:
-        return self.run.path / "logs" / "outcome.json"
+    @functools.cached_property
+    def standing(self) -> Outcome:
+        """Before any training. A result counts only if it is that of the run which is asked for now."""
+        outcome = self.recorded()
+        return outcome if self._is_up_to_date() or outcome.status == "failed" else Outcome("waiting")
 
-    def outcome(self) -> Outcome:
-        """As recorded, unless the run has been started again since."""
+    @property
+    def is_settled(self) -> bool:
+        """Whether to train it again would change nothing. Any failure but divergence may have been mended since."""
+        return self.standing.status in ("finished", "diverged")
+
+    def recorded(self) -> Outcome:
+        """How the run's latest start ended."""
         try:
-            record = json.loads(self._record.read_text())
+            record = json.loads((self.run.path / _RECORD).read_text(encoding="utf-8-sig"))
         except (FileNotFoundError, ValueError):  # Training will find out again.
             return Outcome("waiting")
         if record["version"] > VERSION:
             raise ConfigError(f"{self.folder} was written by a newer Rebec. Upgrade to read it.")
         return Outcome(**record["outcome"]) if record["starts"] == len(self.run.starts) else Outcome("waiting")
 
-    def record(self, outcome: Outcome) -> None:
-        record = {"version": VERSION, "starts": len(self.run.starts), "outcome": vars(outcome)}
-        write_whole(self._record, json.dumps(record).encode())
+    def record(self, outcome: Outcome) -> Outcome:
+        if processes.is_leader():
+            record = {"version": VERSION, "starts": len(self.run.starts), "outcome": vars(outcome)}
+            write_whole(self.run.path / _RECORD, json.dumps(record).encode())
+        return outcome
 
     def check(self, devices: Devices) -> None:
         """Refuses whatever the data and the shapes show to be wrong. It touches no device."""
-        job = self._job(next(iter(self.sweep.flags.mesh), None), devices)
-        devices.check(job.mesh_shape)
-        _settings_of(job)
-        Program(job.task, job.abstract_mesh, batch := job.sample_batch())
-        if issubclass(job.train_input.cls, TextInput) and (problem := job.uneven_batch(batch)):
-            raise ConfigError(problem)
-
-    @functools.cached_property
-    def is_up_to_date(self) -> bool:
-        """Whether its folder holds the run that is asked for now. Checkpoints of another run are refused."""
-        if not self.run.has_run:
-            return False
-        old = self.run.settings
-        mesh = old["model.ici_mesh_shape"]  # That of the run, because this may be a machine without its devices.
-        new = _settings_of(self._job(",".join(map(str, mesh)), Devices(math.prod(mesh))))
-        changes = settings.material_changes(old, new)
-        if changes and checkpoints.saved(self.run.checkpoints):
-            lines = "".join(f"\n  {path}: {json.dumps(was)} -> {json.dumps(now)}" for path, was, now in changes)
-            raise ConfigError(
-                f"{self.folder} was trained with other settings:{lines}\nGo back to those, or choose another "
-                "--job_log_dir for this sweep."
-            )
-        return not changes and old["train.num_train_steps"] >= new["train.num_train_steps"]
+        flags = self.sweep.flags
+        _settings_of(job := self._job(next(iter(flags.mesh), None), devices))
+        if flags.cluster or not flags.dry_run:  # The table alone may be asked for on a login node.
+            job.check(devices)
 
     def train(self) -> Outcome:
         """In this process. A failure is recorded, and then raised."""
@@ -118,21 +108,33 @@ class Trial:
         try:
             row = train.run(dataclasses.replace(self.sweep, flags=flags, settings=self._settings)).document
         except DivergedError as error:
-            self._conclude(Outcome("diverged", cause=str(error).partition(". ")[0] + "."))
+            self.record(Outcome("diverged", cause=str(error).partition(". ")[0] + "."))
             raise
         except Exception as error:
             kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
-            self._conclude(Outcome("failed", cause=f"{kind}{error}"))
+            self.record(Outcome("failed", cause=f"{kind}{error}"))
             raise
         loss, loss_of = (row["eval_loss"], "evaluation") if "eval_loss" in row else (row["loss"], "training")
         if loss is None or not math.isfinite(loss):
-            return self._conclude(Outcome("diverged", step=row["step"], cause="It ended without a finite loss."))
-        return self._conclude(Outcome("finished", loss, loss_of, row["step"]))
+            return self.record(Outcome("diverged", step=row["step"], cause="It ended without a finite loss."))
+        return self.record(Outcome("finished", loss, loss_of, row["step"]))
 
-    def _conclude(self, outcome: Outcome) -> Outcome:
-        if jax.process_index() == 0:
-            self.record(outcome)
-        return outcome
+    def _is_up_to_date(self) -> bool:
+        """Whether its folder holds the run that is asked for now. Checkpoints of another run are refused."""
+        if not self.run.has_run:
+            return False
+        # On the run's own devices, which this machine may lack.
+        old = self.run.settings
+        mesh, hosts = old["model.ici_mesh_shape"], old["train_input.num_infeed_hosts"]
+        new = _settings_of(self._job(",".join(map(str, mesh)), Devices(math.prod(mesh), hosts, hosts)))
+        changes = settings.material_changes(old, new)
+        if changes and checkpoints.saved(self.run.checkpoints):
+            lines = "".join(f"\n  {path}: {json.dumps(was)} -> {json.dumps(now)}" for path, was, now in changes)
+            raise ConfigError(
+                f"{self.folder} was trained with other settings:{lines}\nGo back to those, or choose another "
+                "--job_log_dir for this sweep."
+            )
+        return not changes and old["train.num_train_steps"] >= new["train.num_train_steps"]
 
     @property
     def _settings(self) -> dict[str, str]:
