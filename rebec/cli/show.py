@@ -2,22 +2,36 @@
 
 import json
 import math
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import fiddle as fdl
+
 from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_target
-from rebec.experiments.base import knob_names, raw_knob
+from rebec.cli.target import Output, Target, open_target
+from rebec.experiments.base import knob_names, knob_owner, raw_knob
 from rebec.experiments.resolve import Resolved
+from rebec.layers import Config, ConfigError
+from rebec.layers.config import walk
 from rebec.layers.sharding import axes_of
 from rebec.trainer import memory, settings
+from rebec.trainer.job import Job
 from rebec.trainer.program import Program
+from rebec.trainer.storage import write_whole
 from rebec.trainer.terminal import table
 
 
 def run(invocation: Invocation) -> Output:
     with open_target(invocation) as target:
+        if invocation.flags.graph:
+            _draw(target.resolved.job, Path(invocation.flags.graph).expanduser())
         document = _describe(target.resolved)
+        if invocation.flags.origins:
+            document["origins"] = _origins(target, invocation)
+    if invocation.flags.graph:
+        document["notes"].append(f"The graph of the config is in {invocation.flags.graph}.")
     return Output(document, _as_text(document))
 
 
@@ -52,6 +66,35 @@ def _describe(resolved: Resolved) -> dict[str, Any]:
     }
 
 
+def _origins(target: Target, invocation: Invocation) -> dict[str, str]:
+    """Who set each knob, and each path that was edited, and the mesh if a flag gave it."""
+    experiment, overrides = target.resolved.experiment, target.overrides
+    origins = {name: (knob_owner(experiment, name) or type(experiment)).__name__ for name in knob_names(experiment)}
+    origins |= {name: f"--fdl.{name}" if name in invocation.settings else "the run" for name in overrides.settings}
+    return origins | ({"mesh": "--mesh" if invocation.flags.mesh else "the run"} if overrides.mesh else {})
+
+
+def _draw(job: Job, file: Path) -> None:
+    from fiddle import graphviz
+
+    if (kind := file.suffix.lower()[1:]) not in ("dot", "gv", "svg", "png", "pdf"):
+        raise ConfigError(f"--graph={file} must end in .dot, .svg, .png or .pdf.")
+    is_source = kind in ("dot", "gv")
+    if not is_source and not shutil.which("dot"):
+        raise ConfigError(f"A .{kind} graph needs Graphviz's program dot. Install that, or ask for a .dot file.")
+    configs = {"task": job.task_config.clone(), "train_input": job.train_input, "eval_inputs": job.eval_inputs}
+    for _, config in list(walk(configs["task"])):  # Each layer has two mappings, and most say nothing.
+        for name, value in fdl.ordered_arguments(config).items():
+            if str(name).endswith("_split_dims_mapping") and isinstance(value, Config) and not value.__arguments__:
+                delattr(config, str(name))
+    graph = graphviz.render(configs)
+    graph.attr(rankdir="LR")
+    try:
+        write_whole(file, graph.source.encode(errors="backslashreplace") if is_source else graph.pipe(format=kind))
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be written ({error}). Choose another file for --graph.") from None
+
+
 def _as_text(document: dict[str, Any]) -> str:
     """What people look for most comes last, where it stays on the screen."""
 
@@ -61,13 +104,17 @@ def _as_text(document: dict[str, Any]) -> str:
     def sizes(shape: Sequence[int]) -> str:
         return " x ".join(map(str, shape)) or "scalar"
 
-    knobs = [[name, json.dumps(value, ensure_ascii=False)] for name, value in document["knobs"].items()]
+    shown = document["config"] | document["knobs"] | {"mesh": list(document["mesh"].values())}
+    origins = document.get("origins", {})
+    knobs = [["Knob", *["Set by"] * bool(origins), "Value"]]
+    for name in origins or document["knobs"]:
+        knobs.append([name, *([origins[name]] if origins else []), json.dumps(shown.get(name), ensure_ascii=False)])
     weights = [[w["path"], sizes(w["shape"]), split(w["spec"]), sizes(w["device_shape"])] for w in document["weights"]]
     mesh = " x ".join(f"{name} {size}" for name, size in document["mesh"].items())
     return "\n".join(
         [
             settings.as_text(document["config"]),
-            table([["Knob", "Value"], *knobs]) + "\n",
+            table(knobs) + "\n",
             table([["Weight", "Shape", "Split on", "Each device holds"], *weights]) + "\n",
             f"{document['name']}: {document['parameters']:,} parameters, on a mesh of {mesh}.",
             f"Each device holds {memory.in_units(document['weight_bytes'])} of weights and "
