@@ -1,7 +1,6 @@
 """The learner: from gradients to new weights, by way of clipping, the optimizer and a check for bad steps."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import jax
@@ -13,7 +12,9 @@ from rebec.layers.config import Configurable
 from rebec.layers.errors import ConfigError
 from rebec.layers.hints import Amount, Lacking
 from rebec.layers.weights import Weight
+from rebec.trainer import freezing
 from rebec.trainer.optimizers import BaseOptimizer
+from rebec.trainer.optimizers.per_layer import per_layer
 
 Arrays = dict[str, Array]  # By path.
 
@@ -45,21 +46,18 @@ class Learner(Configurable):
         if self.bprop_variable_exclusion and self.bprop_variable_inclusion:
             raise ConfigError("Set only one of bprop_variable_exclusion and bprop_variable_inclusion.")
 
-    def trained(self, weights: Mapping[str, Weight], freeze: str | Sequence[str] = ()) -> dict[str, Weight]:
+    def trained(self, weights: Mapping[str, Weight], freeze: freezing.Patterns = ()) -> dict[str, Weight]:
         """The weights that are not frozen, either by Pax's two fields or by FREEZE."""
-        patterns = self.bprop_variable_inclusion or self.bprop_variable_exclusion
-        named = _matching(patterns, [f"params/{path}" for path in weights], re.fullmatch, "matches no whole path")
-        trains_named, frozen = bool(self.bprop_variable_inclusion), _frozen(weights, freeze)
-        return {
-            path: weight
-            for path, weight in weights.items()
-            if weight.trainable and (f"params/{path}" in named) == trains_named and path not in frozen
-        }
+        included = freezing.by_whole_path(weights, self.bprop_variable_inclusion) or set(weights)
+        included -= freezing.by_whole_path(weights, self.bprop_variable_exclusion) | freezing.by_search(weights, freeze)
+        if not (trained := {path: weight for path, weight in weights.items() if weight.trainable and path in included}):
+            raise ConfigError("The model has no weight to train. If FREEZE is set, leave some out of it.")
+        return trained
 
     def transformation(self, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
         assert self.optimizer is not None
         optimizer = self.optimizer.transformation(weights)
-        return _per_layer(optimizer, weights) if self.vectorize_on_repeat_prefix else optimizer
+        return per_layer(optimizer, weights) if self.vectorize_on_repeat_prefix else optimizer
 
     def update(
         self, weights: Mapping[str, Weight], params: Arrays, grads: Arrays, state: optax.OptState
@@ -82,62 +80,3 @@ class Learner(Configurable):
         if self.grad_norm_individual_vars:
             figures |= {f"grad_norm/{path}": jnp.sqrt(square) for path, square in squares.items()}
         return params, state, figures
-
-
-def _matching(patterns: str | Sequence[str], names: Sequence[str], match: Callable[..., Any], fault: str) -> set[str]:
-    """The names that any of the patterns matches. Each must match some."""
-    named: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) and patterns else patterns:
-        try:
-            matches = {name for name in names if match(pattern, name)}
-        except re.error as error:
-            raise ConfigError(
-                f"The pattern {pattern!r} is not a regular expression: {error}. Any text is written .*"
-            ) from None
-        if not matches:
-            raise ConfigError(f"The pattern {pattern!r} {fault}, such as {max(names)}. `rebec show` lists the weights.")
-        named |= matches
-    return named
-
-
-def _frozen(weights: Mapping[str, Weight], patterns: str | Sequence[str]) -> set[str]:
-    """A stacked weight goes by its own path, or by those that its layers would have in an unrolled model."""
-    names = [name for path, weight in weights.items() for name in (path, *weight.unrolled_paths)]
-    named = _matching(patterns, names, re.search, "in FREEZE is found in no weight's path")
-    frozen = {path for path, weight in weights.items() if named.intersection(weight.unrolled_paths)}
-    if partly := sorted(path for path in frozen if not named.issuperset(weights[path].unrolled_paths)):
-        raise ConfigError(
-            f"FREEZE names only some of the layers that are stacked in {partly[0]}. Name all or none of them, or "
-            "unroll the model: USE_REPEATED_LAYER=False, and no pipeline."
-        )
-    return frozen | named.intersection(weights)
-
-
-def _per_layer(optimizer: optax.GradientTransformation, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
-    """Runs the optimizer on each slice of stacked weights, so that stacking layers does not change their updates."""
-    groups: dict[str, dict[str, Weight]] = {}
-    for path, weight in weights.items():
-        groups.setdefault("x".join(map(str, weight.stack_shape)) or "unstacked", {})[path] = weight
-
-    def over_slices(fn: Any, group: dict[str, Weight]) -> Any:
-        for _ in next(iter(group.values())).stack:
-            fn = jax.vmap(fn)
-        return fn
-
-    def part(arrays: Any, group: dict[str, Weight]) -> Arrays:
-        return {path: arrays[path] for path in group}
-
-    def init(params: Any) -> Any:
-        # In float32, whatever the weights are stored in.
-        params = jax.tree.map(jnp.float32, params)
-        return {name: over_slices(optimizer.init, group)(part(params, group)) for name, group in groups.items()}
-
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        updates, new_state = {}, {}
-        for name, group in groups.items():
-            run = over_slices(optimizer.update, group)
-            some, new_state[name] = run(part(grads, group), state[name], part(params, group))
-            updates.update(some)
-        return updates, new_state
-
-    return optax.GradientTransformation(init, update)

@@ -15,9 +15,8 @@ class Train(Configurable):
     learner: Learner = instance_field(Learner)
     num_train_steps: Natural = 10_000_000
     random_seed: Seed = 1234  # Of the initial weights, the order of the text, dropout and masks.
-    inputs_split_mapping: Mapping[str, SplitDims] | None = (
-        None  # Under "map_<rank>d". None: rows over replica and data.
-    )
+    # The mesh axes of a batch's entries, under "map_<rank>d". None: rows over replica and data.
+    inputs_split_mapping: Mapping[str, SplitDims] | None = None
     init_from: str | None = None  # Where initial weights come from.
     init_skip: str | Sequence[str] = ()  # Patterns of weights that keep their random values.
     freeze: str | Sequence[str] = ()  # Patterns of weights that are not trained.
