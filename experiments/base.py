@@ -72,6 +72,7 @@ class BaseExperiment:
     SWEEP_TRIALS: Count | None = None  # Draws this many trials at random. None: the whole grid.
 
     _num_devices: int | None = None  # Of the mesh, once that is known.
+    _num_processes = 1
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """A mix-in wins over the defaults here, even if it is listed second and does not derive from this class."""
@@ -86,11 +87,9 @@ class BaseExperiment:
 
     def datasets(self) -> list[Config[BaseInput]]:
         """One training input and any evaluation inputs. By default, the text that the data knobs name."""
-        if (per_device := self._added("PERCORE_BATCH_SIZE")) is None:
-            batch_size = self._added("BATCH_SIZE")
-        elif (batch_size := round(per_device * (self._num_devices or jax.device_count()))) < 1:
-            raise ConfigError(f"PERCORE_BATCH_SIZE={per_device} leaves no row on so few devices. Raise it.")
-        return inputs.from_knobs(self._added, batch_size)
+        if self._added("PERCORE_BATCH_SIZE") is None:
+            return inputs.from_knobs(self._added, self._added("BATCH_SIZE"))
+        return inputs.from_knobs(self._added, self._rows_on(self._num_devices or jax.device_count()))
 
     def train_datasets(self) -> list[Config[BaseInput]]:
         return [dataset for dataset in self.datasets() if dataset.is_training]
@@ -127,6 +126,15 @@ class BaseExperiment:
         vars(self).setdefault("_honoured", set()).add(name)
         return values.convert(raw_knob(self, name), declarations(BaseExperiment)[name][1], name)
 
+    def _rows_on(self, devices: int) -> int:
+        per_device = self._added("PERCORE_BATCH_SIZE")
+        if (rows := round(per_device * devices)) < 1:
+            raise ConfigError(f"PERCORE_BATCH_SIZE={per_device} leaves no row on so few devices. Raise it.")
+        return rows
+
+    def _is_users(self, name: str) -> bool:
+        return self._rank(name) < math.inf
+
     def _rank(self, name: str) -> float:
         """Where the user set a knob: the lower, the later, with flags last. Infinite if the user did not set it."""
         if name not in dir(self):
@@ -157,7 +165,7 @@ class BaseExperiment:
         if "OPTIMIZER" in knobs and (choice := self._added("OPTIMIZER")) is not None:
             learner.optimizer = optimization.optimizer(choice, learner.optimizer, self._rank)
         if "LR_SCHEDULE" in knobs and learner.optimizer and (choice := self._added("LR_SCHEDULE")) is not None:
-            given = [knob for knob in ("WARMUP_STEPS", "DECAY_END") if self._rank(knob) < math.inf]
+            given = [knob for knob in ("WARMUP_STEPS", "DECAY_END") if self._is_users(knob)]
             steps = {knob.lower(): values.convert(raw_knob(self, knob), Natural, knob) for knob in given}
             vars(self)["_honoured"].update(given)
             old = learner.optimizer.lr_schedule

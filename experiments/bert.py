@@ -1,6 +1,5 @@
 """Pax's two BERT experiments."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,13 +30,14 @@ class BertExperiment(TransformerExperiment):
         return Config(SingleTask, name="bert_task", model=model)
 
     def _model(self) -> Config[Any]:
-        mask_id: int | None = self.MASK_TOKEN_ID
-        if (
-            self._rank("MASK_TOKEN_ID") == math.inf
-            and (mask_id := tokenizers.load(name := self._added("TOKENIZER")).mask_id) is None
-        ):
+        return Config(layers.BertModel, name="bert_lm", mask_token_id=self._mask_id())
+
+    def _mask_id(self) -> int:
+        if self._is_users("MASK_TOKEN_ID"):
+            return self.MASK_TOKEN_ID
+        if (mask_id := tokenizers.load(name := self._added("TOKENIZER")).mask_id) is None:
             raise ConfigError(f"TOKENIZER={name!r} has no mask token. Set MASK_TOKEN_ID to an id that text never has.")
-        return Config(layers.BertModel, name="bert_lm", mask_token_id=mask_id)
+        return mask_id
 
 
 @register
@@ -90,12 +90,11 @@ class TransformerBertSpmdAdafactor(BertExperiment):
     CHECKPOINT_EVERY_N_STEPS = 500
     CHECKPOINT_SAVE_MAX_TO_KEEP: Count | None = 10  # The newest checkpoints to keep, beside one for every 12 hours.
     MESH_SHAPE: Sequence[int] | None = None  # Devices on the replica, data and mdl axes. None: chosen to fit.
-    TRAINING_OPTIMIZED_SHARDING: bool = True  # In 2d sharding, also splits the residual stream on `mdl`.
+    TRAINING_OPTIMIZED_SHARDING = True
 
     def task(self) -> Config[SingleTask]:
         task = self._bert_task(self._model(), combine_qkv=True)
         task.train.save_max_to_keep = self.CHECKPOINT_SAVE_MAX_TO_KEEP
         defaults.set_default_adafactor(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
-        optimized = self._added("SHARDING") != "2d" or self.TRAINING_OPTIMIZED_SHARDING
-        defaults.set_sharding_annotations_v1(task, optimized, self.MESH_SHAPE or [1, 1, 1])
+        defaults.set_sharding_annotations_v1(task, self._splits_residuals(), self.MESH_SHAPE or [1, 1, 1])
         return self._apply(task)

@@ -1,12 +1,19 @@
 """Pax's functions for filling in a task's config. Each edits its first argument in place."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 from rebec import layers
+from rebec.experiments import optimization
 from rebec.layers import Config, ConfigError, NestedMap
-from rebec.trainer import SingleTask, optimizers, schedules
+from rebec.trainer import SingleTask
 from rebec.trainer.mesh import AXIS_NAMES
+
+_SHARED_WITH_EXPERTS = (
+    *("name", "input_dims", "relu_dropout_prob", "residual_dropout_prob", "add_skip_connection", "norm_policy"),
+    *("ln_tpl", "activation_tpl", "relu_dropout_tpl", "residual_dropout_tpl"),
+)
 
 
 def set_sharding_annotations_v1(
@@ -16,9 +23,6 @@ def set_sharding_annotations_v1(
     dcn_mesh_shape: Sequence[int] | None = None,
 ) -> None:
     """Puts the task on a replica/data/mdl mesh, and gives a transformer Pax's two-dimensional layout."""
-    for name, shape in {"ICI_MESH_SHAPE": ici_mesh_shape, "DCN_MESH_SHAPE": dcn_mesh_shape}.items():
-        if shape is not None and len(shape) != len(AXIS_NAMES):
-            raise ConfigError(f"{name}={list(shape)} needs 3 sizes, for {', '.join(AXIS_NAMES)}.")
     if dcn_mesh_shape is not None:
         task_p.model.dcn_mesh_shape = dcn_mesh_shape
     task_p.model.ici_mesh_shape = ici_mesh_shape
@@ -28,6 +32,9 @@ def set_sharding_annotations_v1(
 def annotate(task: Config[SingleTask], training_optimized: bool, axis_names: list[str]) -> None:
     """The batch is split on all axes but `mdl`."""
     model, batch_axes = task.model, tuple(axis_names[:-1])
+    for name, shape in {"ICI_MESH_SHAPE": model.ici_mesh_shape, "DCN_MESH_SHAPE": model.dcn_mesh_shape}.items():
+        if shape is not None and len(shape) != len(axis_names):
+            raise ConfigError(f"{name}={list(shape)} needs {len(axis_names)} sizes, for {', '.join(axis_names)}.")
     model.mesh_axis_names = axis_names
     task.train.inputs_split_mapping = NestedMap(map_1d=(batch_axes,), map_2d=(batch_axes, None))
     if hasattr(model, "lm_tpl"):
@@ -52,8 +59,8 @@ def set_default_adam(
     decay_start: int = 4001,
     decay_end: int = 300_000,
 ) -> None:
-    adam = optimizers.Adam.config(beta1=0.9, beta2=0.99, clip_gradient_norm_to_value=5.0)
-    adam.set(learning_rate=learning_rate, weight_decay=weight_decay)
+    adam = optimization.chosen("OPTIMIZER", "adam")
+    adam.set(learning_rate=learning_rate, weight_decay=weight_decay, clip_gradient_norm_to_value=5.0)
     _set_optimizer(task_p, adam, warmup_steps, decay_start, decay_end)
 
 
@@ -67,16 +74,15 @@ def set_default_adafactor(
     decay_end: int = 100_000,
     clip_gradient_norm_to_value: float | None = 5.0,
 ) -> None:
-    adafactor = optimizers.ShardedAdafactor.config(decay_method="adam", beta1=0.9, decay_adam=0.99)
+    adafactor = optimization.chosen("OPTIMIZER", "adafactor")
     adafactor.set(learning_rate=learning_rate, weight_decay=weight_decay)
     adafactor.clip_gradient_norm_to_value = clip_gradient_norm_to_value
     _set_optimizer(task_p, adafactor, warmup_steps, decay_start, decay_end)
 
 
 def _set_optimizer(task: Config[SingleTask], optimizer: Config[Any], warmup_steps: int, start: int, end: int) -> None:
-    optimizer.lr_schedule = schedules.LinearRampupExponentialDecay.config(
-        warmup_steps=warmup_steps, decay_start=start, decay_end=end, min_ratio=0.1, max=1.0
-    )
+    optimizer.lr_schedule = optimization.chosen("LR_SCHEDULE", "exponential")
+    optimizer.lr_schedule.set(warmup_steps=warmup_steps, decay_start=start, decay_end=end)
     task.train.learner.set(loss_name="total_loss", optimizer=optimizer)
 
 
@@ -89,15 +95,6 @@ def maybe_setup_moe_params(model_p: Config[Any]) -> None:
     if not issubclass(dense.cls, layers.TransformerFeedForward):
         raise ConfigError(f"Experts take their settings from a TransformerFeedForward, not a {dense.cls.__name__}.")
     layers.BaseLayer.copy_base_hparams(dense, moe)
-    for name in (
-        "name",
-        "input_dims",
-        "relu_dropout_prob",
-        "residual_dropout_prob",
-        "add_skip_connection",
-        "norm_policy",
-    ):
-        setattr(moe, name, getattr(dense, name))
-    for name in ("ln_tpl", "activation_tpl", "relu_dropout_tpl", "residual_dropout_tpl"):
-        setattr(moe, name, getattr(dense, name).clone())
+    for name in _SHARED_WITH_EXPERTS:
+        setattr(moe, name, copy.deepcopy(getattr(dense, name)))
     moe.hidden_dims = moe.hidden_dims or dense.hidden_dims

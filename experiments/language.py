@@ -95,15 +95,14 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
 
     ICI_MESH_SHAPE: Sequence[int] | None = None  # Devices on each mesh axis within a node. None: chosen to fit.
     DCN_MESH_SHAPE: Sequence[int] | None = [1, 1, 1]  # Nodes on each mesh axis.
-    TRAINING_OPTIMIZED_SHARDING: bool = True  # In 2d sharding, also splits the residual stream on `mdl`.
+    TRAINING_OPTIMIZED_SHARDING = True
 
     def task(self) -> Config[SingleTask]:
         task, stack = self._unrolled_task()
         if self.USE_REPEATED_LAYER:
             task.model.lm_tpl.stacked_transformer_tpl = repeated(stack, self.CHECKPOINT_POLICY)
-        if self.ICI_MESH_SHAPE is not None:
-            optimized = self._added("SHARDING") != "2d" or self.TRAINING_OPTIMIZED_SHARDING
-            defaults.set_sharding_annotations_v1(task, optimized, self.ICI_MESH_SHAPE, self.DCN_MESH_SHAPE)
+        if (shape := self.ICI_MESH_SHAPE) is not None:
+            defaults.set_sharding_annotations_v1(task, self._splits_residuals(), shape, self.DCN_MESH_SHAPE)
         return self._apply(task)
 
     def _packs_input(self) -> bool:

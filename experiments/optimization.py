@@ -39,7 +39,7 @@ def is_unknown_name(knob: str, value: Any) -> bool:
 
 def optimizer(choice: Choice, old: Config[Any] | None, rank: Rank) -> Config[Any]:
     """The chosen optimizer, with the old one's rate, schedule, clipping and decay wherever it leaves them open."""
-    new = _chosen("OPTIMIZER", choice)
+    new = chosen("OPTIMIZER", choice)
     if not _is_a(new, optimizers.BaseOptimizer):
         new = _around_rule(new)
     if old is None:
@@ -58,7 +58,7 @@ def optimizer(choice: Choice, old: Config[Any] | None, rank: Rank) -> Config[Any
 
 def schedule(choice: Choice, old: Config[Any] | None, steps: Mapping[str, int], rank: Rank) -> Config[Any]:
     """The chosen schedule. `steps` holds the user's WARMUP_STEPS and DECAY_END, by field. A name keeps the warm-up."""
-    new = _chosen("LR_SCHEDULE", choice)
+    new = chosen("LR_SCHEDULE", choice)
     if not _is_a(new, schedules.BaseSchedule):
         return schedules.FromOptax.config(function=new)
     if isinstance(choice, str):
@@ -78,7 +78,7 @@ def set_warm_up(schedule: Any, steps: int) -> None:
             schedule.decay_start = steps + 1
 
 
-def _chosen(knob: str, choice: Choice) -> Config[Any]:
+def chosen(knob: str, choice: Choice) -> Config[Any]:
     """A fresh config, also from one of Fiddle's own."""
     config = NAMES[knob].get(choice.lower()) if isinstance(choice, str) else choice
     if not isinstance(config, fdl.Buildable):

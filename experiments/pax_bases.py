@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
-from rebec.layers import Config, ConfigError
+from rebec.layers import Config
 from rebec.layers.embeddings import LookupStyle
 from rebec.layers.stacks import innermost_stack
 from rebec.trainer import BaseInput, SingleTask, optimizers, schedules
@@ -16,18 +16,14 @@ from rebec.trainer.data.synthetic import LingvoInputAdaptor, SyntheticLmData
 
 
 class SyntheticDataset(BaseExperiment):
-    """A mix-in that trains and evaluates on constant batches."""
+    """A mix-in that trains and evaluates on constant batches. Each process gives its own devices' share."""
 
     PERCORE_BATCH_SIZE = 16
     MAX_SEQ_LEN = 1024
 
     def _dataset_common(self, is_training: bool) -> Config[Any]:
-        rows = round(self._added("PERCORE_BATCH_SIZE") * (self._num_devices or jax.device_count()))
-        if rows < 1:
-            raise ConfigError(
-                f"PERCORE_BATCH_SIZE={self.PERCORE_BATCH_SIZE} leaves no row on so few devices. Raise it."
-            )
-        generator = SyntheticLmData.config(batch_size=rows, seq_len=self._added("MAX_SEQ_LEN"))
+        devices = self._num_devices // self._num_processes if self._num_devices else jax.local_device_count()
+        generator = SyntheticLmData.config(batch_size=self._rows_on(devices), seq_len=self._added("MAX_SEQ_LEN"))
         return Config(LingvoInputAdaptor, input=generator, is_training=is_training)
 
     def datasets(self) -> list[Config[BaseInput]]:

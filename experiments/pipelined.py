@@ -12,8 +12,7 @@ from rebec.experiments.transformer import repeated
 from rebec.layers import Config, ConfigError
 from rebec.layers.hints import Count
 from rebec.trainer import SingleTask
-
-_AXIS_NAMES = ["stage", "replica", "data", "mdl"]
+from rebec.trainer.mesh import AXIS_NAMES
 
 
 @register
@@ -32,9 +31,6 @@ class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
     def task(self) -> Config[SingleTask]:
         task, stack = self._unrolled_task()
         ici, dcn = self.ICI_MESH_SHAPE or [1, 1, 1, 1], self.DCN_MESH_SHAPE or [1, 1, 1, 1]
-        for name, shape in {"ICI_MESH_SHAPE": ici, "DCN_MESH_SHAPE": dcn}.items():
-            if len(shape) != len(_AXIS_NAMES):
-                raise ConfigError(f"{name}={list(shape)} needs 4 sizes, for {', '.join(_AXIS_NAMES)}.")
         stages = self.NUM_STAGES or max(2, ici[0] * dcn[0])
         if self.NUM_LAYERS % (stages * self.CIRCULAR_REPEAT):
             raise ConfigError(
@@ -54,10 +50,9 @@ class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
             checkpoint_policy=self.CHECKPOINT_POLICY,
         )
         task.model.set(ici_mesh_shape=ici, dcn_mesh_shape=dcn)
-        is_2d = self._added("SHARDING") == "2d"
-        defaults.annotate(task, not is_2d or self.TRAINING_OPTIMIZED_SHARDING, list(_AXIS_NAMES))
+        defaults.annotate(task, self._splits_residuals(), ["stage", *AXIS_NAMES])
         task.model.lm_tpl.stacked_transformer_tpl.weight_split_dims_mapping.stages = ["stage"]
-        if is_2d:
+        if self._added("SHARDING") == "2d":
             self._spread_ends_over_stages(task.model.lm_tpl)
         return self._apply(task)
 

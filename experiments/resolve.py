@@ -59,6 +59,7 @@ def resolve(
     if refit and overrides.mesh is None and shape and math.prod(shape) not in fitting_sizes:
         shape = None
     count = experiment._num_devices = math.prod(shape) if shape else devices.count
+    experiment._num_processes = devices.processes
     with blaming_users_code():
         experiment.validate()
         train_input, eval_inputs = _inputs(experiment, task, cache_dir, devices.processes)

@@ -25,6 +25,11 @@ class TransformerExperiment(BaseExperiment):
     LEARNING_RATE: Amount  # At its peak.
     WEIGHT_DECAY: Amount | None  # Times the learning rate, on every weight.
     DECAY_END: Count  # The step at which the learning rate has fallen to a tenth.
+    TRAINING_OPTIMIZED_SHARDING: bool  # In 2d sharding, also splits the residual stream on `mdl`.
+
+    def _splits_residuals(self) -> bool:
+        """Only 2d sharding reads the knob, so that setting it under another is reported."""
+        return self._added("SHARDING") != "2d" or self.TRAINING_OPTIMIZED_SHARDING
 
     def _lm(self, model: Config[Any], **attention: Any) -> tuple[Config[Any], Config[Any]]:
         """Fills in the model's `lm_tpl`. Returns it, and its unrolled stack."""

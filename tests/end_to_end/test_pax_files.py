@@ -12,6 +12,8 @@ import pytest
 
 import rebec
 from rebec.experiments import sources
+from rebec.experiments.overrides import Overrides
+from rebec.experiments.resolve import resolve
 from rebec.trainer import mesh as meshes
 from rebec.trainer.data.reader import Reader
 from support import REFERENCE, Case, command, experiment, flat, mesh, nested, rows
@@ -22,6 +24,12 @@ FILES = Path(__file__).parent / "pax_files"
 def find(spec):
     rebec.pax.install()
     return sources.find(spec, FILES)
+
+
+def test_each_process_gives_its_share_of_a_synthetic_batch():
+    synthetic, devices = find("subclasses.py:Synthetic")(), meshes.Devices(8, nodes=2, processes=2)
+    job = resolve(synthetic, Overrides(mesh="2,4,1"), devices=devices).job
+    assert len(job.sample_batch().ids) == 8 * synthetic.PERCORE_BATCH_SIZE
 
 
 def test_a_subclass_with_a_data_mix_in_and_its_own_attention():
