@@ -70,6 +70,6 @@ class Corpus:
         for files, own in self._groups:
             if example < (count := sum(chunk.documents for chunk in own)):
                 pieces = itertools.chain.from_iterable(map(self.reader.pieces, files))
-                return next(itertools.islice(pieces, example, None)).where
+                return next(itertools.islice((x for x in pieces if x.ends_document), example, None)).where
             example -= count
         raise IndexError(example)

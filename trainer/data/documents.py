@@ -53,12 +53,17 @@ class Reader:
     tokenizer: Tokenizer
     text_field: str = "text"
 
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """Those of a record that are read."""
+        return self.text_field, "prompt", "completion", "messages"
+
     def pieces(self, file: Path) -> Iterator[Piece]:
         if file.suffix.lower() in ID_SUFFIXES:
             yield from _ids(file)
         elif records.holds_records(file):
-            for record in records.read(file, (self.text_field, "prompt", "completion", "messages")):
-                yield from self._record_pieces(record)
+            for record in records.read(file, self.fields):
+                yield from self.record_pieces(record)
         elif records.format_of(file) in _TABLES:
             raise ConfigError(
                 f"{file} is a table. Save it as JSONL or Parquet, or rename it to .txt to learn it whole."
@@ -66,7 +71,7 @@ class Reader:
         else:
             yield from _cut(_blocks(file), file)
 
-    def _record_pieces(self, record: Record) -> Iterable[Piece]:
+    def record_pieces(self, record: Record) -> Iterable[Piece]:
         given = {name for name, value in record.fields.items() if value is not None}
         place = record._replace(fields={})
         is_text = self.text_field in given and (self.text_field != "text" or not given & {"messages", "completion"})

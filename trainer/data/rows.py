@@ -53,15 +53,8 @@ class Examples:
         self._corpus, offsets = corpus, corpus.offsets()
         self._starts, sizes = offsets[:-1] + 1, np.diff(offsets) - 1  # An example's first token is only read.
         self._sizes = np.minimum(sizes, length)
-        if len(overlong := np.flatnonzero(sizes > length)) and not truncate:
-            raise ConfigError(
-                f"{corpus.where(overlong[0])} has {sizes[overlong[0]]:,} tokens, and MAX_SEQ_LEN is {length:,}. "
-                f"{len(overlong):,} of the {len(sizes):,} examples would not fit. Set MAX_SEQ_LEN={sizes.max()}, or "
-                "TRUNCATE=True to cut their ends off."
-            )
-        order = np.random.RandomState(0).permutation(len(sizes))  # Its draws are the same in every NumPy.
-        chosen = order[_split(len(order), MAX_HELD_OUT_EXAMPLES, part)]
-        chosen = self._with_answers(chosen, np.intersect1d(chosen, overlong), length)
+        chosen = choose(corpus, sizes, part, length, truncate)
+        chosen = self._with_answers(chosen, np.sort(chosen[sizes[chosen] > length]), length)
         rows = _best_fit(self._sizes[chosen].tolist(), length)
         self._members, self._bounds = chosen[rows.argsort(kind="stable")], np.append(0, np.bincount(rows).cumsum())
         self.summary = f"{len(chosen):,} examples of {self._sizes[chosen].sum():,} tokens in {len(self):,} rows"
@@ -81,8 +74,22 @@ class Examples:
         return Row(self._corpus, list(map(range, self._starts[members], self._starts[members] + self._sizes[members])))
 
 
-def _split(count: int, most_held_out: int, part: Part) -> slice:
-    kept = max(1, count - min(max(1, int(count * HELD_OUT_SHARE)), most_held_out))
+def choose(
+    corpus: Corpus, sizes: np.ndarray, part: Part, length: int, truncate: bool, share: float = HELD_OUT_SHARE
+) -> np.ndarray:
+    """The examples of one part, in a fixed shuffle. One that is longer than a row is refused, unless `truncate`."""
+    if len(overlong := np.flatnonzero(sizes > length)) and not truncate:
+        raise ConfigError(
+            f"{corpus.where(overlong[0])} has {sizes[overlong[0]]:,} tokens, and MAX_SEQ_LEN is {length:,}. "
+            f"{len(overlong):,} of the {len(sizes):,} examples would not fit. Set MAX_SEQ_LEN={sizes.max()}, or "
+            "TRUNCATE=True to cut their ends off."
+        )
+    order = np.random.RandomState(0).permutation(len(sizes))  # Its draws are the same in every NumPy.
+    return order[_split(len(order), MAX_HELD_OUT_EXAMPLES, part, share)]
+
+
+def _split(count: int, most_held_out: int, part: Part, share: float = HELD_OUT_SHARE) -> slice:
+    kept = max(1, count - min(max(1, int(count * share)), most_held_out))
     return {"all": slice(None), "kept": slice(kept), "held_out": slice(kept, None)}[part]
 
 

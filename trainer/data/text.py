@@ -144,11 +144,14 @@ class TextInput(BaseInput):
         if start >= end:
             raise StopIteration
         self._served += 1
-        return rows.pack([self._rows[start + i] if start + i < end else None for i in self._own_rows], self.seq_len)
+        return self._batch([self._rows[start + i] if start + i < end else None for i in self._own_rows])
 
     def blank_batch(self) -> NestedMap:
         """A whole batch of padding, which has the right shapes and needs no file."""
-        return rows.pack([None] * self.shape[0], self.seq_len)
+        return self._batch([None] * self.shape[0])
+
+    def _batch(self, chosen: Sequence[Any]) -> NestedMap:
+        return rows.pack(chosen, self.seq_len)
 
     def reset(self) -> None:
         self._served = 0
