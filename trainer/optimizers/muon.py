@@ -23,7 +23,7 @@ class Muon(BaseOptimizer):
     update_rms: Amount = 0.2  # Of a matrix's update. Adam's is about this, so one learning rate serves both.
     adam_beta1: Fraction = 0.9
     adam_beta2: Fraction = 0.99
-    left_to_adam: str = "softmax|embed|/bias$"  # A regular expression for the paths of matrices that Adam updates.
+    left_to_adam: str = "softmax|logits|embed|/bias$"  # A regular expression for the paths of more weights for Adam.
     weight_decay: Amount | None = 0.0
 
     def __post_init__(self) -> None:
