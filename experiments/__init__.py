@@ -2,6 +2,7 @@
 
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.bert import TransformerBertPmapAdam, TransformerBertSpmdAdafactor
+from rebec.experiments.classifier import BertClassifier
 from rebec.experiments.decoders import Gpt2, Llama
 from rebec.experiments.defaults import (
     maybe_setup_moe_params,
@@ -20,6 +21,7 @@ from rebec.experiments.shakespeare import ShakespeareLm
 __all__ = [
     "BaseExperiment",
     "BertBase",
+    "BertClassifier",
     "BertLarge",
     "ClassificationModelAdam",
     "Gpt2",
