@@ -1,8 +1,8 @@
 """Scores weights on batches."""
 
 import collections
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,20 +20,25 @@ class Score(NamedTuple):
 
 def score(program: Program, weights: Arrays, batches: Iterable[NestedMap]) -> Score:
     """Sums mean times weight and divides once, so that a short batch counts for what it holds."""
-    sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
+    pairs = collections.defaultdict(list)
     for index, batch in enumerate(batches):
         for name, (mean, weight) in jax.device_get(program.eval_step(weights, batch, np.int32(index))).items():
-            sums[name] += (float(mean) * float(weight) if weight else 0, weight)
-    means = {name: float(total / weight) if weight else float("nan") for name, (total, weight) in sums.items()}
+            pairs[name].append((float(mean), float(weight)))
+    means = {name: weighted_mean(pairs[name]) for name in pairs}
     if not means:
         return Score(float("nan"), 0, {})
     loss_name = "avg_xent" if "avg_xent" in means else program.loss_name(means)
-    return Score(means[loss_name], float(sums[loss_name][1]), means)
+    return Score(means[loss_name], sum(weight for _, weight in pairs[loss_name]), means)
 
 
 def pooled_loss(scores: Iterable[Score]) -> float:
-    counted = [each for each in scores if each.tokens]
-    return sum(s.loss * s.tokens for s in counted) / sum(s.tokens for s in counted) if counted else float("nan")
+    return weighted_mean([(each.loss, each.tokens) for each in scores])
+
+
+def weighted_mean(pairs: Sequence[tuple[float, float]]) -> float:
+    """Of (mean, weight) pairs. One of weight 0 adds nothing, even if its mean is NaN."""
+    total = sum(weight for _, weight in pairs)
+    return sum(mean * weight for mean, weight in pairs if weight) / total if total else float("nan")
 
 
 def as_row(scores: Mapping[str, Score]) -> dict[str, float]:

@@ -46,5 +46,5 @@ def run(invocation: Invocation) -> Output:
         "sets": {name: {**score.metrics, "loss": score.loss, "tokens": score.tokens} for name, score in scores.items()},
     }
     if all("accuracy" in score.metrics for score in scores.values()):
-        document["accuracy"] = evaluation.pooled_loss(x._replace(loss=x.metrics["accuracy"]) for x in scores.values())
+        document["accuracy"] = evaluation.weighted_mean([(x.metrics["accuracy"], x.tokens) for x in scores.values()])
     return Output(document, "\n".join(lines))
