@@ -40,7 +40,7 @@ PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 # Waits at each step until the job has been requeued, so that the time limit comes first on any machine.
 EXPERIMENT = """
 import os, time
-import rebec
+import fiddle, rebec
 from rebec.experiments import TinyLm
 from . import sizes
 
@@ -53,7 +53,9 @@ class Mine(TinyLm):
     DROPOUT_PROB = sizes.DROPOUT
 
     def datasets(self):
-        return [rebec.Config(Dawdling).copy_fields_from(config) for config in super().datasets()]
+        train, held_out = super().datasets()
+        fiddle.update_callable(train, Dawdling)
+        return [train, held_out]
 """
 
 
