@@ -21,6 +21,7 @@ from rebec.trainer.program import Program
 MAX_POSITIONS = 2**17  # Of a model without a table of positions.
 _CHUNK = 32  # A prompt is read in chunks and then in single tokens, so two compiled programs serve every length.
 _SHORTEST_ROW = 256
+_MOST_ROOM = 1024  # Positions ahead that a cache is made for. Every token attends over all of them, written or not.
 
 _log = logging.getLogger(__name__)
 
@@ -57,12 +58,14 @@ class Decoder:
         if obstacle := _cache_obstacle(self.model):
             _log.warning("Decoding reads the whole text again for each token, because %s", obstacle)
             return lambda ids: self.logits(ids, [len(ids) - 1], prompt_length)[0]
-        length, done = self._row_length(positions), 0
-        _, shapes = self.cached_pass.eval_shape(length, self._variables, [], np.zeros(1, np.int32), 0)
-        stored = [jnp.zeros(x.shape, x.dtype, device=self._replicated) for x in shapes]
+        length, done = 0, 0
+        stored: list[Array] = []
 
         def read(ids: Sequence[int]) -> np.ndarray:
-            nonlocal stored, done
+            nonlocal length, stored, done
+            if len(ids) > length:
+                length = self._row_length(min(positions, len(ids) + _MOST_ROOM))
+                stored = self._grown(stored, length)
             while done < len(ids):
                 new = np.array(ids[done : done + (_CHUNK if len(ids) - done >= _CHUNK else 1)], np.int32)
                 logits, stored = self.cached_pass(length, self._variables, stored, new, done)
@@ -70,6 +73,12 @@ class Decoder:
             return np.asarray(logits)
 
         return read
+
+    def _grown(self, stored: list[Array], length: int) -> list[Array]:
+        """The arrays of a cache of `length` positions, which start with those of a shorter one."""
+        _, shapes = self.cached_pass.eval_shape(length, self._variables, [], np.zeros(1, np.int32), 0)
+        arrays = [jnp.zeros(x.shape, x.dtype, device=self._replicated) for x in shapes]
+        return [new.at[:, : old.shape[1]].set(old) for new, old in zip(arrays, stored, strict=False)] or arrays
 
     def _row_length(self, positions: int) -> int:
         """One of a few sizes, since each is compiled."""

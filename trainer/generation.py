@@ -1,7 +1,7 @@
 """From logits to text: choosing tokens, and continuing a prompt. V: the model's vocabulary."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -37,9 +37,11 @@ class Sampler:
         return int(self._ids[kept[np.searchsorted(mass, self._random.random() * mass[-1])]])
 
 
-def continuation(decoder: Decoder, sampler: Sampler, prompt: Sequence[int], count: int, end_id: int) -> Iterator[int]:
-    """Up to `count` ids that follow the prompt. The end token stops them, and is left out."""
+def continuation(
+    decoder: Decoder, sampler: Sampler, prompt: Sequence[int], count: int, stop_ids: Container[int]
+) -> Iterator[int]:
+    """Up to `count` ids that follow the prompt. One of `stop_ids` ends them, and is left out."""
     read, ids = decoder.reader(len(prompt), len(prompt) + count - 1), list(prompt)
-    while len(ids) < len(prompt) + count and (chosen := sampler.choose(read(ids))) != end_id:
+    while len(ids) < len(prompt) + count and (chosen := sampler.choose(read(ids))) not in stop_ids:
         ids.append(chosen)
         yield chosen

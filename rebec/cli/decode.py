@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any, TextIO
@@ -26,6 +27,8 @@ def run(invocation: Invocation) -> Output:
     flags = invocation.flags
     if not math.isfinite(flags.temperature) or math.isnan(flags.top_p or 0):
         raise ConfigError("--temperature and --top_p must be finite numbers.")
+    if re.search("[\ud800-\udfff]", flags.prompt or ""):  # Python's stand-ins for bytes that it could not decode.
+        raise ConfigError("--prompt is not valid UTF-8. Convert it, for example with iconv.")
     if flags.temperature == 0 and (flags.top_k, flags.top_p) != (None, None):
         _log.warning("At temperature 0 the likeliest token is always taken. To draw from the top, add --temperature=1.")
     with open_target(invocation, reads_weights=True) as ((experiment, job), _, folder):
@@ -81,9 +84,11 @@ def _continue(flags: Any, tokenizer: Tokenizer, decoder: Decoder, prompt: list[i
     wanted = _DEFAULT_MAX_TOKENS if flags.max_tokens is None else flags.max_tokens
     limit = position_limit(decoder.model)
     count = min(wanted, limit + 1 - len(prompt))  # The last token needs no position.
-    tokens = continuation(decoder, _sampler(flags, tokenizer, decoder.model), prompt, count, tokenizer.end_id)
+    sampler = _sampler(flags, tokenizer, decoder.model)
+    tokens = continuation(decoder, sampler, prompt, count, tokenizer.stop_ids(flags.chat))
     screen = sys.__stdout__  # While a command runs, sys.stdout leads to standard error.
-    ids = stream(tokens, tokenizer, screen) if (streams := screen and screen.isatty() and not flags.json) else [*tokens]
+    streams = screen is not None and screen.isatty() and not flags.json
+    ids = stream(tokens, tokenizer, screen) if screen and streams else list(tokens)
     stop = "end" if len(ids) < count else "max_tokens" if count == wanted else "positions"
     if stop == "positions":
         _log.warning("Stopped after %s tokens, at the end of the model's %s positions.", f"{count:,}", f"{limit:,}")

@@ -80,6 +80,9 @@ def assert_decodes_alike(task, first=66, reference=None):
 
 
 GROUPED = {"num_kv_heads": 2, "ln_tpl": Config(layers.RmsNorm), "attention_extra_logit": 0.0}
+RARE = {"internal_enable_per_dim_scale": False, "scale_query_by_dim_per_head": True, "scale_logits_by_head_dims": True}
+RARE |= {"zero_fully_masked": True, "output_proj_use_nhd_shape": True, "use_bias": True}
+RARE |= {"proj_tpl": Config(layers.AttentionProjection, attention_combine_dims=True)}
 OPTIONS = {
     "rotary, convolved, grouped, repeated": lambda: spmd(
         GROUPED, USE_ROTARY_POSITION_EMB=True, ENABLE_DCONV=True, COMBINE_QKV=False, USE_REPEATED_LAYER=True
@@ -92,6 +95,7 @@ OPTIONS = {
     ),
 }
 MORE_OPTIONS = {
+    "other scales and stored shapes": lambda: spmd(RARE, RELATIVE_BIAS=True, NUM_LAYERS=1),
     "pmap, repeated": lambda: pmap(USE_REPEATED_LAYER=True),
     "post norm, separate embedding": lambda: spmd(NORM_POLICY="post", SEPARATE_EMBEDDING=True, ATTEN_LOGIT_CAP=None),
     "norm after the skip, one key head": lambda: spmd({"num_kv_heads": 1}, NORM_POLICY="post_skip", COMBINE_QKV=False),
@@ -119,6 +123,12 @@ def test_no_expert_drops_a_token():
         return task
 
     assert_decodes_alike(with_capacity(0.5), reference=with_capacity(4.0))
+
+
+def test_a_cache_that_fills_up_grows(monkeypatch):
+    monkeypatch.setattr("rebec.trainer.decoder._SHORTEST_ROW", 64)
+    monkeypatch.setattr("rebec.trainer.decoder._MOST_ROOM", 8)
+    assert_decodes_alike(spmd(NUM_LAYERS=1, ENABLE_DCONV=True), first=3)
 
 
 def test_two_programs_serve_all_prompts_and_write_the_cache_in_place(compilations):

@@ -96,6 +96,15 @@ class Tokenizer:
             return ids[:stop], is_answer[:stop]
         return np.append(ids[:stop], self.end_id), np.append(is_answer[:stop], True)  # Or it would never learn to stop.
 
+    def stop_ids(self, in_chat: bool) -> set[int]:
+        """What ends a text: the end token, any other that the model lists and, in a chat, what closes an answer."""
+        listed = json.loads(self.files.get("generation_config.json", b"{}")).get("eos_token_id")
+        ids = {self.end_id, *np.ravel([] if listed is None else listed).tolist()}
+        if in_chat:
+            turns = [{"role": role, "content": "."} for role in ("user", "assistant")]
+            ids.add(int(self.encode_answers(turns)[0][-1]))
+        return ids
+
     @functools.cached_property
     def _leading_special_token(self) -> re.Pattern[str]:
         return re.compile(rf"\s*(?:{'|'.join(map(re.escape, self._vocabulary.special))})")
