@@ -24,9 +24,11 @@ def train(
 ) -> training.Result:
     """Trains, or resumes, as the command does. `stop_after` is a step at which to save and return early."""
     terminal.show_log()
-    resolved = resolve(experiment() if isinstance(experiment, type) else experiment)
-    run = RunDirectory(default_folder(resolved.job.name) if job_log_dir is None else job_log_dir)
-    return start(resolved, Overrides(), run, training.Options(stop_after, restore_checkpoint_step, allow_config_change))
+    experiment = experiment() if isinstance(experiment, type) else experiment
+    run = RunDirectory(default_folder(type(experiment).__name__) if job_log_dir is None else job_log_dir)
+    overrides = origin.with_kept_tokenizer(experiment, Overrides(), run)
+    options = training.Options(stop_after, restore_checkpoint_step, allow_config_change)
+    return start(resolve(experiment, overrides), overrides, run, options)
 
 
 def load(job_log_dir: str | os.PathLike[str], step: int | None = None) -> tuple[SingleTask, dict[str, Any]]:

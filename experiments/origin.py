@@ -40,19 +40,18 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
     if not (spec := sources.importable_as(cls)):
         unsaved.append(f"the methods of {cls.__name__}")
     files = {f"source/{name}": code for name, code in sources.collect(cls).items() if spec}
-    tokenizer = tokenizers.load(raw_knob(experiment, "TOKENIZER") if "TOKENIZER" in paths else tokenizers.BYTES)
-    if not tokenizer.is_bytes:
+    name = raw_knob(experiment, "TOKENIZER") if "TOKENIZER" in paths else tokenizers.BYTES
+    tokenizer, is_kept = tokenizers.load(name), name != tokenizers.BYTES
+    if is_kept:  # The copy stands in for the override, wherever the run is moved.
         files |= {f"tokenizer/{name}": content for name, content in tokenizer.files.items()}
+        given.pop("TOKENIZER", None)
     record = {
         "name": type(experiment).__name__,
         "experiment": spec,
         "unsaved": unsaved,
         "overrides": {name: text for name, text in given.items() if text is not None},
         "paths": paths,
-        "tokenizer": {
-            "fingerprint": tokenizer.fingerprint,
-            "file": None if tokenizer.is_bytes else tokenizer.main_file,
-        },
+        "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
         "mesh": overrides.mesh,
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
         "git_commit": _git_commit(cls),

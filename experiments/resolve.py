@@ -63,6 +63,9 @@ def resolve(
     with blaming_users_code():
         experiment.validate()
         train_input, eval_inputs = _inputs(experiment, task, cache_dir, devices.processes)
+    if _epochs_replace_steps(experiment) and "train.num_train_steps" not in overrides.settings:
+        task.train.num_train_steps = BaseExperiment.NUM_TRAIN_STEPS
+        vars(experiment)["_honoured"].discard("NUM_TRAIN_STEPS")
     overriding.warn_of_unread_knobs(experiment)
     dcn_shape = None if overrides.mesh else getattr(task.model, "dcn_mesh_shape", None)
     job = Job(type(experiment).__name__, task, train_input, eval_inputs, (), axis_names, dcn_shape)
@@ -100,6 +103,14 @@ def _is_still_due(experiment: BaseExperiment, name: str, task: Config[SingleTask
         schedule = getattr(task.train.learner.optimizer, "lr_schedule", None)
         return getattr(schedule, "warmup_steps", None) == BaseExperiment.WARMUP_STEPS
     return name in ("SHARDING", "ATTENTION_KERNEL") or name not in vars(experiment)["_honoured"]
+
+
+def _epochs_replace_steps(experiment: BaseExperiment) -> bool:
+    """Otherwise the user set NUM_TRAIN_STEPS beside NUM_EPOCHS or after it, and the run ends at the earlier."""
+    if "NUM_EPOCHS" not in vars(experiment)["_honoured"] or raw_knob(experiment, "NUM_EPOCHS") is None:
+        return False
+    steps = experiment._rank("NUM_TRAIN_STEPS")
+    return steps == math.inf or steps > experiment._rank("NUM_EPOCHS")
 
 
 def _given_mesh(

@@ -51,6 +51,14 @@ class Job:
                 config.mesh_axis_names = list(self.axis_names)
         return dataclasses.replace(self, task_config=task, mesh_shape=shape)
 
+    def ending_with(self, source: BaseInput) -> "Job":
+        """The same job, ending after its epochs at the latest. Only the tokenised data says how many steps that is."""
+        if not isinstance(source, TextInput) or not source.num_epochs:
+            return self
+        task = self.task_config.clone()
+        task.train.num_train_steps = min(task.train.num_train_steps, source.steps_in(source.num_epochs))
+        return dataclasses.replace(self, task_config=task)
+
     def fitting_mesh(self, devices: int, rows: int) -> list[int]:
         stages, microbatch = stages_and_microbatch(
             self.task_config.model, max(1, rows // self.task_config.train.grad_accum_steps)
@@ -83,8 +91,10 @@ class Job:
 
     def open_input(self, config: Config[BaseInput]) -> BaseInput:
         source = instantiate(config.clone().set(infeed_host_index=processes.number()))
-        limit = getattr(self.task.model, "vocab_limit", None)
-        if isinstance(source, TextInput) and limit is not None and limit < source.vocabulary.vocab_size:
+        if not isinstance(source, TextInput):
+            return source
+        limit = source.id_limit = getattr(self.task.model, "vocab_limit", None)
+        if limit is not None and limit < source.vocabulary.vocab_size:
             knob = "VOCAB_SIZE" if hasattr(self.task_config.model, "lm_tpl") else "INPUT_DIM and OUTPUT_DIM"
             raise ConfigError(
                 f"The model's vocabulary of {limit} is too small for the tokenizer {source.tokenizer!r}. "

@@ -84,7 +84,9 @@ class Loop:
     def run(self, last_step: int, stop: StopRequest) -> None:
         """Trains until `last_step`, a signal or the end of the input, and saves."""
         if self.progress.step >= last_step or self.feed.batch is None:
-            advice = "Its input has ended." if self.feed.batch is None else "Raise NUM_TRAIN_STEPS to train on."
+            advice = "Raise NUM_TRAIN_STEPS to train on."
+            if self.feed.batch is None:
+                advice = "Its input has ended. If NUM_EPOCHS is set, raise it to train on."
             _log.info("The run is already finished, at step %s. %s", f"{self.progress.step:,}", advice)
             return
         with contextlib.closing(self._saver), contextlib.closing(self._profiler), self._display:

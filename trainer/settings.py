@@ -90,4 +90,7 @@ def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Cha
 def _with_decay_end(table: Mapping[str, Any]) -> Mapping[str, Any]:
     """Where the learning rate decays to the end of the run, another length is another schedule."""
     follows_length = f"{_SCHEDULE}.decay_start" in table and table.get(f"{_SCHEDULE}.decay_end", 0) is None
-    return {**table, f"{_SCHEDULE}.decay_end": table["train.num_train_steps"]} if follows_length else table
+    if not follows_length:
+        return table
+    steps, epochs = table["train.num_train_steps"], table.get("train_input.num_epochs")
+    return {**table, f"{_SCHEDULE}.decay_end": f"{epochs:g} epochs, or step {steps}" if epochs else steps}

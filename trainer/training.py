@@ -51,9 +51,10 @@ def train(job: Job, run: RunDirectory, start: Mapping[str, Any], kept: Mapping[s
     """Trains, or resumes. `start` and `kept` are what rebuilds the job; they are kept in the run directory."""
     runtime.use_compilation_cache()
     source, eval_inputs = job.open_input(job.train_input), {x.name: job.open_input(x) for x in job.eval_inputs}
+    settings, job = job.settings(), job.ending_with(source)  # As given, so that they compare without the data.
     feed, eval_readers = Feed(job.reader(source)), {name: job.reader(x) for name, x in eval_inputs.items()}
     program = job.program(feed.first)
-    settings = job.settings() | fingerprints(source, eval_inputs)
+    settings |= fingerprints(source, eval_inputs)
     processes.wait_for_all()  # One may still be tokenising, and a collective would give up on it.
     restore_step, start = options.restore_step, {**start, "restore_step": options.restore_step}
     if run.has_run and all(run.starts[-1][key] == start[key] for key in ("restore_step", "overrides")):

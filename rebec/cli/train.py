@@ -5,8 +5,9 @@ import dataclasses
 import jax
 
 from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_target
-from rebec.experiments import api
+from rebec.cli.target import Output, open_experiment
+from rebec.experiments import api, origin
+from rebec.experiments.resolve import resolve
 from rebec.trainer import training
 from rebec.trainer.run_directory import RunDirectory
 
@@ -19,12 +20,14 @@ def run(invocation: Invocation) -> Output:
         save_checkpoints=flags.enable_checkpoint_saving,
         write_summaries=flags.enable_summary_writer,
     )
-    with open_target(invocation) as (resolved, overrides, folder):
+    with open_experiment(invocation) as (experiment, overrides, folder):
+        overrides = origin.with_kept_tokenizer(experiment, overrides, directory := RunDirectory(folder))
+        resolved = resolve(experiment, overrides, flags.cache_dir)
         if flags.profile:  # After the first steps, which are slower.
             resolved.job.task_config.train.profiler_capture_step = 3
         if not flags.eval_on_test:
             resolved = resolved._replace(job=dataclasses.replace(resolved.job, eval_inputs=[]))
         if flags.jax_profiler_port:
             jax.profiler.start_server(flags.jax_profiler_port)
-        result = api.start(resolved, overrides, RunDirectory(folder), options)
+        result = api.start(resolved, overrides, directory, options)
     return Output({"loss": None, **result.metrics, "step": result.step, "job_log_dir": folder}, "")

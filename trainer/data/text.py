@@ -97,16 +97,6 @@ class TextInput(BaseInput):
         identity = self.vocabulary.fingerprint, digests, [f"{share:.6g}" for _, share in self._shares]
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
-    @property
-    def corpus(self) -> "TextInput":
-        """The former way to `fingerprint`."""
-        return self
-
-    @property
-    def span(self) -> range:
-        """The former way to what `describe` says."""
-        return range(sum(corpus.size for corpus in self.corpora))
-
     def describe(self) -> str:
         if isinstance(self.paths, Mapping):
             pairs = zip(self._shares, self.sources, strict=True)
@@ -115,7 +105,10 @@ class TextInput(BaseInput):
             text = f"No TRAIN_DATA was given, so the text is Python's standard library: {self.sources[0].summary}"
         else:
             text = f"Text: {self.sources[0].summary}"
-        return f"{text}, in batches of {self.batch_size} x {self.seq_len}"
+        length = (
+            f". NUM_EPOCHS={self.num_epochs:g} is {self.steps_in(self.num_epochs):,} steps" if self.num_epochs else ""
+        )
+        return f"{text}, in batches of {self.batch_size} x {self.seq_len}{length}"
 
     def steps_in(self, epochs: float) -> int:
         """An epoch of a mixture has as many rows as its sources have together."""

@@ -134,6 +134,8 @@ class Trial:
                 f"{self.folder} was trained with other settings:{lines}\nGo back to those, or choose another "
                 "--job_log_dir for this sweep."
             )
+        if old.get("train_input.num_epochs") != new.get("train_input.num_epochs"):
+            return False
         return not changes and old["train.num_train_steps"] >= new["train.num_train_steps"]
 
     @property
