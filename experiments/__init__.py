@@ -12,6 +12,7 @@ from rebec.experiments.defaults import (
 )
 from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdAdafactor
 from rebec.experiments.mlp import ClassificationModelAdam
+from rebec.experiments.open_models import open_model
 from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
 from rebec.experiments.presets import TinyBert, TinyLm, TinyMlp, TinyPipelineLm
 from rebec.experiments.published import BertBase, BertLarge, Gpt2Small, Gpt3_1p3B, Gpt3_6p7B, Gpt3_175B
@@ -41,6 +42,7 @@ __all__ = [
     "TransformerLmSpmdAdafactor",
     "TransformerLmSpmdPipelineAdafactor",
     "maybe_setup_moe_params",
+    "open_model",
     "register",
     "set_default_adafactor",
     "set_default_adam",

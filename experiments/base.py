@@ -54,7 +54,7 @@ class BaseExperiment:
     CHECKPOINT_EVERY_N_STEPS: Count = 5000  # Steps between checkpoints. The last step is always saved.
     SHARDING: Literal["1d", "2d", "3d"] = "2d"  # How a transformer is split over the mesh.
     ATTENTION_KERNEL: Kernel = "auto"  # Or "plain", or a fused kernel by name: "tokamax" or "pallas".
-    INIT_FROM: str | os.PathLike[str] | None = None  # Initial weights: a run, a Pax checkpoint or a .safetensors file.
+    INIT_FROM: str | os.PathLike[str] | None = None  # Initial weights: a run, Pax checkpoint, safetensors or hf:NAME.
     INIT_SKIP: str | Sequence[str] = ()  # Regular expressions for weights to leave out of INIT_FROM.
 
     BATCH_SIZE: Count = 8  # Rows in a step, over all devices.

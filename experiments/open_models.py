@@ -1,6 +1,6 @@
 """From `hf:NAME` to an experiment, and from a model's config to the config.json that gives the same logits."""
 
-import os
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -20,14 +20,19 @@ from rebec.trainer.open_models.architectures import ARCHITECTURES, Architecture
 class FineTuning(DecoderExperiment):
     FPROP_DTYPE = jnp.float32  # Gives the logits of Transformers. On a GPU, bfloat16 is the faster choice.
     USE_REPEATED_LAYER = True
-    LEARNING_RATE = 5e-5
+    LEARNING_RATE = 1e-4
+    LR_SCHEDULE = "constant"  # So that the run can have any length, and be made longer.
     WEIGHT_DECAY = 0.0
-    WARMUP_STEPS = 10
-    DECAY_END = 1000
-    NUM_TRAIN_STEPS = 1000
+    WARMUP_STEPS = 5
     SUMMARY_INTERVAL_STEPS = 10
+    EVAL_INTERVAL_STEPS = 50
     CHECKPOINT_EVERY_N_STEPS = 250
     CHECKPOINT_MAX_TO_KEEP = 3
+
+    @property
+    def NUM_EPOCHS(self) -> float | None:  # type: ignore[override]
+        """Examples number from dozens to millions, so no count of steps suits them, unless it is the user's."""
+        return 3 if self._rank("NUM_TRAIN_STEPS") == math.inf else None
 
 
 # Runs name these two classes in their records.
@@ -52,13 +57,15 @@ _WITHOUT_EFFECT = re.compile(
 _WAY_OUT = "--format=safetensors exports any model."
 
 
-def experiment(spec: str) -> type[BaseExperiment]:
-    """A class that only sets knobs, so a run keeps it as its parent and those, and never needs the source again."""
-    name = spec.removeprefix(hub.PREFIX)
+def open_model(name: str) -> type[BaseExperiment]:
+    """The experiment that `--exp=hf:NAME` runs, for a name on the Hugging Face Hub or a folder.
+
+    The class only sets knobs, so a run keeps it as its parent and those, and never needs the original again.
+    """
+    name = name.removeprefix(hub.PREFIX)
     if not name:
         raise ConfigError("hf: needs the name of a model on the Hub, such as hf:openai-community/gpt2, or a folder.")
-    architecture, knobs = configs.read(spec)
-    source = hub.PREFIX + os.path.abspath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else spec
+    architecture, knobs = configs.read(source := hub.PREFIX + name)
     context = knobs.get("CONTEXT_LEN") or knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
     knobs |= {"INIT_FROM": source, "TOKENIZER": source, "MAX_SEQ_LEN": min(context, _ROW_LENGTH)}
     class_name = "_".join(re.findall(r"\w[\w.-]*", name)[-2:]) or architecture.model_type  # It names the run's folder.

@@ -42,7 +42,7 @@ def blaming_users_code() -> Iterator[None]:
 def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
     """`spec` is a registered name, `module.Class`, `file.py:Class` or `hf:NAME`. Code is looked for in `folder`."""
     if spec.startswith(hub.PREFIX):
-        return open_models.experiment(spec)
+        return open_models.open_model(spec)
     folder = (folder or Path.cwd()).absolute()
     file, has_file, name = spec.rpartition(":")
     if has_file or spec.lower().endswith(".py"):
@@ -55,7 +55,7 @@ def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
         missing = f", and no module {module_name} is in {folder} or installed" if module_name else ""
         raise ConfigError(
             f"No experiment is named {spec}{missing}.{advice} "
-            "`rebec list` shows the names; give your own as file.py:Class."
+            "`rebec list` shows the names; give your own as file.py:Class, or an open model as hf:NAME."
         )
     return _member(module, name)
 

@@ -37,4 +37,7 @@ def read(file: Path) -> dict[str, np.ndarray]:
 
 
 def write(file: Path, tensors: Iterable[tuple[str, np.ndarray]], metadata: dict[str, str]) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # The library would let only its owner read the file.
     safetensors.numpy.save_file({name: np.require(x, requirements="C") for name, x in tensors}, file, metadata)
+    file.chmod(mode)

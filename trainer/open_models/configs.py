@@ -66,14 +66,14 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def read(name: str) -> tuple[Architecture, dict[str, Any]]:
     """The architecture of `hf:NAME`, and the knobs that give its model. This fetches no weights."""
-    config = read_json(hub.folder(name, ["config.json"]) / "config.json")
+    config = read_json(hub.folder(name, ("config.json",)) / "config.json")
     model_type, classes = config.get("model_type"), config.get("architectures")
     architecture = next((known for known in ARCHITECTURES if known.model_type == model_type), None)
     if architecture is None:
-        known = " and ".join(other.model_type for other in ARCHITECTURES)
+        known = " or ".join(f"{other.model_type!r} ({other.class_name})" for other in ARCHITECTURES)
         raise ConfigError(
-            f"{name} has model_type={model_type!r}{f' ({classes})' if classes else ''}, which Rebec lacks. "
-            f"It reads {known} models."
+            f"{name} has model_type={model_type!r}{f' and architectures={classes}' if classes else ''}. Rebec imports "
+            f"only models of type {known}. Choose one of those, or take just the tokenizer, with TOKENIZER={name}."
         )
     for key in ("rope_scaling", "rope_parameters"):  # Transformers 4's name, and 5's, which also holds the base.
         rope = config.get(key) or {}

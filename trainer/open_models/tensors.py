@@ -37,14 +37,18 @@ def read(name: str, architecture: Architecture, knobs: Mapping[str, Any]) -> dic
                 weights[path.format(*depth)] = x.reshape(*x.shape[:-1], -1, head_dims) if _HAS_HEADS.search(path) else x
         except (ValueError, IndexError):
             raise ConfigError(f"{name} has a {key} of shape {list(array.shape)}, against its config.json.") from None
-    for path, twin in ((OUTPUT, EMBEDDING), (EMBEDDING, OUTPUT)):
-        if twin in weights and not knobs["SEPARATE_EMBEDDING"]:
-            weights[path] = weights[twin].T
-    return weights
+    return weights if knobs["SEPARATE_EMBEDDING"] else weights | _tied(name, weights)
+
+
+def _tied(name: str, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A file may hold the one table under either name, or under both."""
+    if EMBEDDING in weights and OUTPUT in weights and not np.array_equal(weights[EMBEDDING], weights[OUTPUT].T):
+        raise ConfigError(f"{name} has an lm_head of its own. Set tie_word_embeddings to false in its config.json.")
+    return {path: weights[twin].T for path, twin in ((OUTPUT, EMBEDDING), (EMBEDDING, OUTPUT)) if twin in weights}
 
 
 def _stored(name: str) -> dict[str, np.ndarray]:
-    folder = hub.folder(name, [WHOLE, INDEX, SHARDS])
+    folder = hub.folder(name, (WHOLE, INDEX, SHARDS))
     if (folder / WHOLE).exists():
         return tensor_files.read(folder / WHOLE)
     if not (folder / INDEX).exists():

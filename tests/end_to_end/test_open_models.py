@@ -1,0 +1,245 @@
+"""Hugging Face's layout in both directions, on tiny random models that are written here without Transformers."""
+
+import io
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import sentencepiece
+
+from rebec import experiments, layers
+from rebec.experiments import open_models, sources
+from rebec.experiments.overrides import Overrides
+from rebec.experiments.resolve import resolve
+from rebec.trainer import warm_start
+from rebec.trainer.data import tokenizers
+from rebec.trainer.open_models import sentencepieces, tensors
+from support import command, experiment, rows
+
+LLAMA = {"model_type": "llama", "vocab_size": 264, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16, "rope_theta": 500}
+GPT2 = {"model_type": "gpt2", "vocab_size": 264, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 16}
+TINY = {"NUM_LAYERS": 2, "MODEL_DIMS": 16, "HIDDEN_DIMS": 24, "NUM_HEADS": 4, "VOCAB_SIZE": 264, "MAX_SEQ_LEN": 16}
+
+
+def llama_shapes(config):
+    width, hidden, table = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    layer = {"input_layernorm": [width], "post_attention_layernorm": [width], "mlp.down_proj": [width, hidden]}
+    layer |= {f"mlp.{name}_proj": [hidden, width] for name in ("gate", "up")}
+    layer |= {f"self_attn.{name}_proj": [width // (2 if name in "kv" else 1), width] for name in "qkvo"}
+    shapes = {f"model.layers.{n}.{name}": x for n in range(config["num_hidden_layers"]) for name, x in layer.items()}
+    shapes |= {"model.embed_tokens": [table, width], "model.norm": [width], "lm_head": [table, width]}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def gpt2_shapes(config):
+    """Without the prefix, as the original's file has them."""
+    layer = {"ln_1": [16], "ln_2": [16], "attn.c_attn": [16, 48], "attn.c_proj": [16, 16]}
+    layer |= {"mlp.c_fc": [16, 64], "mlp.c_proj": [64, 16]}
+    parts = {f"h.{n}.{name}": shape for n in range(2) for name, shape in layer.items()} | {"ln_f": [16]}
+    shapes = {
+        f"{name}.{kind}": x for name, shape in parts.items() for kind, x in (("weight", shape), ("bias", shape[-1:]))
+    }
+    return shapes | {"wte.weight": [264, 16], "wpe.weight": [16, 16]}
+
+
+def save(folder, config, dtype=np.float32, shards=1):
+    Path(folder).mkdir()
+    for name, content in {**tokenizers.load("bytes").files, "config.json": json.dumps(config).encode()}.items():
+        Path(folder, name).write_bytes(content)
+    shapes, random = (gpt2_shapes if "n_embd" in config else llama_shapes)(config), np.random.default_rng(0)
+    arrays = {name: (0.3 * random.standard_normal(shape, np.float32)).astype(dtype) for name, shape in shapes.items()}
+    files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else [tensors.WHOLE]
+    homes = {name: files[index % shards] for index, name in enumerate(arrays)}
+    for file in files:
+        safetensors.numpy.save_file({k: x for k, x in arrays.items() if homes[k] == file}, Path(folder, file))
+    if shards > 1:
+        Path(folder, tensors.INDEX).write_text(json.dumps({"weight_map": homes}))
+    return {name: x.astype(np.float32) for name, x in arrays.items()}
+
+
+def exported(folder, *flags):
+    assert command("export", *flags, "--format=hf", f"--to={folder}", "--json").json["to"] == folder
+    arrays = {k: x for file in Path(folder).glob("*.safetensors") for k, x in safetensors.numpy.load_file(file).items()}
+    return json.loads(Path(folder, "config.json").read_text()), arrays
+
+
+def knob_flags(**knobs):
+    return [f"--fdl.{name}={value}" for name, value in knobs.items()]
+
+
+def test_a_sharded_bfloat16_llama_comes_back_from_a_mesh_as_it_was(monkeypatch):
+    arrays = save("my model", LLAMA | {"hidden_act": "gelu"}, jnp.bfloat16, shards=3)
+    exported("out", "--exp=hf:my model")
+    monkeypatch.setattr(tensors, "SHARD_BYTES", 20_000)  # So the earlier export's one file has to go.
+    config, written = exported("out", "--exp=hf:my model", "--mesh=1,4,2")
+    chex.assert_trees_all_equal(written, arrays)
+    assert config.items() >= (LLAMA | {"hidden_act": "gelu", "eos_token_id": 1}).items()
+    homes = json.loads(Path("out", tensors.INDEX).read_text())["weight_map"]
+    assert homes.keys() == arrays.keys() and not Path("out", tensors.WHOLE).exists()
+    assert len(set(homes.values())) == len(list(Path("out").glob("*.safetensors"))) > 1
+
+
+def test_gpt2_comes_back_as_it_was_and_can_be_untied():
+    arrays = {f"transformer.{name}": x for name, x in save("gpt2", GPT2).items()}
+    chex.assert_trees_all_equal(exported("out", "--exp=hf:gpt2", "--fdl.USE_REPEATED_LAYER=False")[1], arrays)
+    config, untied = exported("untied", "--exp=hf:out", "--fdl.SEPARATE_EMBEDDING=True")
+    chex.assert_trees_all_equal(untied, arrays | {"lm_head.weight": arrays["transformer.wte.weight"]})
+    assert config["tie_word_embeddings"] is False
+
+
+def test_a_pipeline_takes_the_weights_and_gives_them_back():
+    arrays = save("llama", LLAMA)
+    Path("piped.py").write_text(
+        "from rebec.experiments import Llama, TransformerLmSpmdPipelineAdafactor\n"
+        "class Piped(Llama, TransformerLmSpmdPipelineAdafactor): pass"
+    )
+    flags = ["--exp=piped.py:Piped", *knob_flags(**TINY, INIT_FROM="hf:llama", NORM_EPSILON=1e-6), "--mesh=2,1,2,2"]
+    outcome = command("export", *flags, "--format=hf", "--to=out")
+    assert "hf:llama was trained with ROTARY_BASE=500, and this model has 10000.0" in outcome.err
+    chex.assert_trees_all_equal(safetensors.numpy.load_file("out/model.safetensors"), arrays)
+
+
+def test_a_run_needs_nothing_of_the_model_that_it_started_from(text_file, monkeypatch):
+    arrays = save("llama", LLAMA)
+    flags = ["--exp=hf:llama", "--mesh=1,1,1", *knob_flags(TRAIN_DATA=text_file, LEARNING_RATE=0.01, WARMUP_STEPS=1)]
+    before = command("eval", *flags, "--json").json
+    assert command(*flags, "--fdl.NUM_TRAIN_STEPS=2", "--fdl.LR_SCHEDULE=constant", "--json").json["step"] == 2
+    shutil.rmtree("llama")
+    Path("runs/llama").rename("moved")
+    monkeypatch.chdir("runs")
+
+    run = "--job_log_dir=../moved"
+    assert command(run, "--fdl.NUM_TRAIN_STEPS=8", "--json").json["step"] == rows("../moved")[-1]["step"] == 8
+    assert command("eval", run, "--mesh=1,1,1", "--json").json["loss"] < before["loss"] - 0.05
+    assert len(command("decode", run, "--mesh=1,1,1", "--prompt=3", "--max_tokens=2", "--json").json["ids"]) == 2
+    config, written = exported("out", run)
+    assert config.items() >= LLAMA.items() and written.keys() == arrays.keys()
+    assert not any(np.array_equal(written[name], arrays[name]) for name in arrays)
+    assert tokenizers.load("hf:out").encode("é").tolist() == [0xC3 + 2, 0xA9 + 2]
+
+
+def test_loading_copies_no_more_than_one_weight_on_the_host(monkeypatch):
+    arrays = save("wide", LLAMA | {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4})
+    job = resolve(sources.find("hf:wide")(), Overrides(mesh="1,4,2")).job
+    program = job.program(job.sample_batch())
+    shards = []
+
+    def one_shard(shape, sharding, read):  # A CPU device would keep the host's copy, which no other device does.
+        shards.append(read(sharding.devices_indices_map(shape)[sharding.mesh.devices.flat[-1]]).nbytes)
+
+    monkeypatch.setattr("jax.make_array_from_callback", one_shard)
+    tracemalloc.start()
+    warm_start.first_weights(program)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert max(shards) == 4 * arrays["model.layers.0.mlp.up_proj.weight"].nbytes / 8 and peak < 1.5 * max(shards)
+
+
+def test_the_settings_of_transformers_5_are_read():
+    save("new", LLAMA | {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 77.0}})
+    assert sources.find("hf:new").ROTARY_BASE == 77
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "model_type='t5' and architectures=['T5Model']"),
+        (LLAMA | {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling={'type': 'linear'"),
+        (LLAMA | {"rope_parameters": {"rope_type": "llama3"}}, "rope_parameters={'rope_type': 'llama3'"),
+        (LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        (LLAMA | {"sliding_window": 8}, "sliding_window=8"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config="),
+        (LLAMA | {"hidden_act": "mish"}, "hidden_act='mish'"),
+        (LLAMA | {"num_attention_heads": 0}, "num_attention_heads=0"),
+        (GPT2 | {"n_layer": "2"}, "n_layer='2'"),
+        (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
+        (GPT2 | {"scale_attn_weights": False}, "scale_attn_weights=False"),
+        ([], "must hold a JSON object"),
+    ],
+)
+def test_a_config_that_rebec_cannot_honour_is_refused_by_name(config, words):
+    Path("config.json").write_text(json.dumps(config))
+    outcome = command("--exp=hf:.")
+    assert outcome.status == 2 and words in outcome.err and not Path("runs").exists()
+
+
+def test_wrong_files_are_named_and_none_is_overwritten():
+    def refusal(*flags):
+        outcome = command("export", "--exp=hf:llama", "--to=out", *flags)
+        assert outcome.status == 2 and not Path("out").exists()
+        return outcome.err
+
+    arrays, file = save("llama", LLAMA), Path("llama", tensors.WHOLE)
+    assert "Choose another --to" in refusal("--to=llama", "--format=hf")
+    assert "Add --format=hf" in refusal("--to=llama")
+    assert "Set INIT_FROM=hf:llama" in refusal("--fdl.INIT_FROM=llama")
+    safetensors.numpy.save_file(arrays | {"score.weight": np.ones(2)}, file)
+    assert "not in the model: score.weight" in refusal()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert "not a whole safetensors file" in refusal()
+    file.rename("llama/pytorch_model.bin")
+    assert "has no model.safetensors" in refusal()
+
+
+LAYER = "model.lm_tpl.stacked_transformer_tpl.transformer_layer_params_tpl"
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "words"),
+    [
+        ("TinyLm", "SEED=1", "ATTEN_LOGIT_CAP, at"),
+        ("TinyBert", "SEED=1", "not BertModel"),
+        ("TinyMlp", "SEED=1", "not ClassificationMLPModel"),
+        ("Llama", "SOFTMAX_CAP_LOGITS=30", "SOFTMAX_CAP_LOGITS, at"),
+        ("Llama", "NORM_POLICY=post", "NORM_POLICY, at"),
+        ("Llama", "NORM_CLS=LayerNorm", "NORM_CLS, at"),
+        ("Llama", "ACTIVATION_CLS=CubedReLU", "ACTIVATION_CLS=CubedReLU"),
+        ("Llama", "model.lm_tpl.final_ln_tpl.epsilon=0.1", "final_ln_tpl.epsilon: 0.1"),
+        ("Llama", f"{LAYER}.tr_fflayer_tpl.residual_weight=0.5", "residual_weight: 0.5"),
+        ("Llama", "model.lm_tpl.stacked_transformer_tpl.moe_layers=[0]", "moe_layers"),
+        ("Llama", "model.model_type=BIDIRECTIONAL", "model_type=bidirectional"),
+        ("Gpt2", "NUM_KV_HEADS=4", "NUM_KV_HEADS, at"),
+        ("Gpt2", "USE_ROTARY_POSITION_EMB=True", "USE_ROTARY_POSITION_EMB, at"),
+    ],
+)
+def test_a_model_that_transformers_cannot_express_is_refused_by_name(name, setting, words):
+    outcome = command("export", f"--exp={name}", f"--fdl.{setting}", "--format=hf", "--to=out")
+    assert outcome.status == 2 and words in outcome.err and not Path("out").exists()
+
+
+def test_a_layer_of_the_users_is_refused_whatever_its_name():
+    own = type("SiLU", (layers.BaseLayer,), {})
+    with pytest.raises(layers.ConfigError, match="your own SiLU"):
+        open_models.describe(experiment(experiments.Llama, ACTIVATION_CLS=own).task().model, 16)
+
+
+def test_what_leaves_the_logits_alone_is_no_obstacle():
+    plain = open_models.describe(experiments.Gpt2().task().model, 16)
+    knobs = {"DROPOUT_PROB": 0.1, "COMBINE_QKV": True, "PACKED_INPUT": False, "DIMS_PER_HEAD": 64, "SHARDING": "3d"}
+    knobs |= {"INIT_STDDEV": 1, "FPROP_DTYPE": "float32", "USE_REPEATED_LAYER": True, "ATTEN_LOGIT_CAP": 0}
+    assert open_models.describe(resolve(experiment(experiments.Gpt2, **knobs)).job.task_config.model, 16) == plain
+
+
+@pytest.mark.parametrize("options", [{}, {"model_type": "bpe", "byte_fallback": True, "user_defined_symbols": ["<x>"]}])
+def test_a_sentencepiece_model_keeps_its_ids_as_a_tokenizer_json(text_file, options):
+    def trained(**options):
+        sizes = {"vocab_size": 330, "hard_vocab_limit": False, "num_threads": 1, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            input=text_file, model_writer=(file := io.BytesIO()), **sizes, **options
+        )
+        return file.getvalue()
+
+    model = trained(**options)
+    Path("tokenizer.json").write_text(json.dumps(sentencepieces.as_tokenizer_json(model)))
+    text = text_file.read_text()[:900] + "  日本<x>語 "
+    original = sentencepiece.SentencePieceProcessor(model_proto=model)
+    assert tokenizers.load("tokenizer.json").prompt(text).tolist() == original.encode(text, add_bos=True)
+    with pytest.raises(layers.ConfigError, match="would give other ids"):
+        sentencepieces.as_tokenizer_json(trained(**options, treat_whitespace_as_suffix=True))
