@@ -11,6 +11,7 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import Resolved, resolve
 from rebec.trainer import SingleTask, checkpoints, terminal, training
+from rebec.trainer.mesh import Devices
 from rebec.trainer.run_directory import RunDirectory
 
 
@@ -35,7 +36,8 @@ def load(job_log_dir: str | os.PathLike[str], step: int | None = None) -> tuple[
     """A run's task and weights, for `task.model.apply({"params": params}, batch)`. By default, of its newest step."""
     run = RunDirectory(job_log_dir)
     with origin.rebuilt(run) as experiment:
-        task = resolve(experiment, Overrides(origin.stored_overrides(run).settings), refit=True).job.task
+        overrides = Overrides(origin.stored_overrides(run).settings)
+        task = resolve(experiment, overrides, refit=True, devices=Devices(1)).job.task
     _, weights = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
     return task, jax.device_put(traverse_util.unflatten_dict(weights, sep="/"))
 

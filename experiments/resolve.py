@@ -15,6 +15,7 @@ from rebec.trainer import SingleTask, TextInput
 from rebec.trainer import mesh as meshes
 from rebec.trainer.job import Job
 from rebec.trainer.mesh import Devices
+from rebec.trainer.planning import hardware, search
 
 # Pax's hooks for replacing parts of its trainer.
 _HOOKS = ("partitioner", "executor", "train_programs", "eval_programs", "search", "sub_experiments")
@@ -33,16 +34,20 @@ def resolve(
     devices: Devices | None = None,
 ) -> Resolved:
     """For `devices`, which are those at hand by default. With `refit`, a mesh that they lack gives way to another."""
-    devices = devices or Devices.at_hand()
-    experiment, overrides = copy.copy(experiment), overrides or Overrides()
-    vars(experiment).update(_read=set(), _honoured=set())
-    if hooks := [name for name in _HOOKS if hasattr(experiment, name)]:
-        raise ConfigError(
-            f"{type(experiment).__name__} defines {hooks[0]}(), a hook of Pax's that Rebec lacks. Remove it."
-        )
-    overriding.set_knobs(experiment, overrides)
-    with blaming_users_code():
-        task, placeholder = _build_task(experiment)
+    given, devices = devices, devices or Devices.at_hand()
+    experiment, job = draft(experiment, overrides or Overrides(), cache_dir, refit, devices)
+    shape = job.mesh_shape or [1] * len(job.axis_names)
+    if not job.mesh_shape and devices.count > 1:
+        kind = hardware.DEFAULT if given else hardware.at_hand()
+        shape = search.first_choice(job.workload(job.sample_batch()), kind, devices)
+    return Resolved(experiment, job.on_mesh(shape))
+
+
+def draft(
+    experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
+) -> Resolved:
+    """All but the choice of a mesh: the job's shape is empty where that is open, and its layers are not told it."""
+    experiment, task, placeholder = build_task(experiment, overrides)
     overriding.warn_of_lost_knobs(experiment, task)
     overriding.edit_paths(task, overrides)
     overriding.check_fields(task)
@@ -58,7 +63,7 @@ def resolve(
     fitting_sizes = range(devices.count if devices.processes > 1 else 1, devices.count + 1)
     if refit and overrides.mesh is None and shape and math.prod(shape) not in fitting_sizes:
         shape = None
-    count = experiment._num_devices = math.prod(shape) if shape else devices.count
+    experiment._num_devices = math.prod(shape) if shape else devices.count
     experiment._num_processes = devices.processes
     with blaming_users_code():
         experiment.validate()
@@ -68,13 +73,24 @@ def resolve(
         vars(experiment)["_honoured"].discard("NUM_TRAIN_STEPS")
     overriding.warn_of_unread_knobs(experiment)
     dcn_shape = None if overrides.mesh else getattr(task.model, "dcn_mesh_shape", None)
-    job = Job(type(experiment).__name__, task, train_input, eval_inputs, (), axis_names, dcn_shape)
-    rows = train_input.batch_size or getattr(getattr(train_input, "input", None), "batch_size", None) or count
-    rows *= 1 if issubclass(train_input.cls, TextInput) else devices.processes  # As in Pax, each process gives a share.
-    return Resolved(experiment, job.on_mesh(shape or job.fitting_mesh(count, rows)))
+    job = Job(type(experiment).__name__, task, train_input, eval_inputs, shape or (), axis_names, dcn_shape)
+    return Resolved(experiment, job)
 
 
-def _build_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
+def build_task(experiment: BaseExperiment, overrides: Overrides) -> tuple[BaseExperiment, Config[SingleTask], Any]:
+    """A copy of the experiment with the overrides' knobs, its task, and any placeholder for its mesh shape."""
+    experiment = copy.copy(experiment)
+    vars(experiment).update(_read=set(), _honoured=set())
+    if hooks := [name for name in _HOOKS if hasattr(experiment, name)]:
+        raise ConfigError(
+            f"{type(experiment).__name__} defines {hooks[0]}(), a hook of Pax's that Rebec lacks. Remove it."
+        )
+    overriding.set_knobs(experiment, overrides)
+    with blaming_users_code():
+        return experiment, *_call_task(experiment)
+
+
+def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
     """`task()` never looks at devices: a mesh shape of None is given a placeholder, which is returned too."""
     placeholder = None
     knob = next((name for name in ("ICI_MESH_SHAPE", "MESH_SHAPE") if name in dir(experiment)), None)

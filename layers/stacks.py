@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from rebec.layers import context
 from rebec.layers.base import BaseLayer, filled
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
-from rebec.layers.config import Config, template_field, walk
+from rebec.layers.config import Config, template_field
 from rebec.layers.errors import ConfigError
 from rebec.layers.experts import TransformerFeedForwardMoe
 from rebec.layers.hints import Amount, Count, Fraction, Natural, SplitDims
@@ -199,12 +199,3 @@ def layer_templates(stack: Any) -> Sequence[Config[Any]]:
     """The layer templates of an unrolled stack, or of its config."""
     templates = stack.transformer_layer_params_tpl
     return templates if isinstance(templates, list | tuple) else [templates]
-
-
-def stages_and_microbatch(model: Config[Any], rows: int) -> tuple[int, int]:
-    """The stages of the pipeline within a model's config, and the rows that a stage sees at once."""
-    for _, config in walk(model):
-        if getattr(config, "num_pipeline_stages", None):
-            size = config.pipeline_microbatch_size or rows // (config.num_pipeline_microbatches or 1)
-            return config.num_pipeline_stages, max(size, 1)
-    return 1, rows

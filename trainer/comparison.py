@@ -19,9 +19,9 @@ from rebec.layers.config import walk
 from rebec.layers.errors import ConfigError
 from rebec.trainer import collectives, memory, warm_start
 from rebec.trainer import mesh as meshes
-from rebec.trainer.data.base import num_rows
 from rebec.trainer.data.reader import as_arrays
 from rebec.trainer.job import Job
+from rebec.trainer.planning import search
 from rebec.trainer.program import Program, TrainState
 
 NUM_STEPS = 3
@@ -95,7 +95,7 @@ def compare_meshes(job: Job, shapes: Sequence[Sequence[int]], add_more: bool) ->
         raise ConfigError("The training input gave no batch.")
     asked = [(1,) * len(job.axis_names), *map(tuple, shapes)]
     runners = {}
-    for shape in dict.fromkeys([*asked, *(_more_shapes(job, num_rows(batches[0])) if add_more else ())]):
+    for shape in dict.fromkeys([*asked, *(_more_shapes(job, batches[0]) if add_more else ())]):
         try:
             runners[shape] = _Runner(job.on_mesh(shape), batches[0])
         except ConfigError as error:
@@ -178,11 +178,14 @@ def _in_float32(job: Job) -> Job:
     return dataclasses.replace(job, task_config=task)
 
 
-def _more_shapes(job: Job, rows: int) -> Iterator[tuple[int, ...]]:
+def _more_shapes(job: Job, batch: Any) -> Iterator[tuple[int, ...]]:
     """Mostly data parallel; mostly model parallel; and with as many axes in use as there are devices for."""
     devices = jax.device_count()
-    for ways in (1, math.gcd(devices, 4)):
-        *leading, last = job.fitting_mesh(devices // ways, rows)
-        yield (*leading, last * ways)
+    runnable = list(search.meshes(job.workload(batch), meshes.Devices(devices)))
+    replica = {"replica"} & set(job.axis_names)  # It splits no weight, so it would prove least.
+    for ways in (1, math.gcd(devices, 4)) if runnable else ():
+        yield tuple(
+            max(runnable, key=lambda mesh: (-abs(mesh.shape[-1] - ways), -mesh.ways(replica), mesh.shape)).shape
+        )
     halvings = min(len(job.axis_names), (devices & -devices).bit_length() - 1)
     yield (1,) * (len(job.axis_names) - halvings) + (2,) * halvings

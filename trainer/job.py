@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +14,14 @@ from rebec.layers import sharding
 from rebec.layers.config import Config, instantiate, walk
 from rebec.layers.errors import ConfigError
 from rebec.layers.nested_map import NestedMap
-from rebec.layers.stacks import stages_and_microbatch
 from rebec.trainer import mesh as meshes
 from rebec.trainer import settings
 from rebec.trainer.cluster import processes
 from rebec.trainer.data.base import BaseInput, num_rows
 from rebec.trainer.data.reader import Reader, as_arrays
 from rebec.trainer.data.text import TextInput
+from rebec.trainer.planning import hardware, search, tracing
+from rebec.trainer.planning.workload import Workload
 from rebec.trainer.program import Program
 from rebec.trainer.task import SingleTask
 
@@ -59,11 +59,10 @@ class Job:
         task.train.num_train_steps = min(task.train.num_train_steps, source.steps_in(source.num_epochs))
         return dataclasses.replace(self, task_config=task)
 
-    def fitting_mesh(self, devices: int, rows: int) -> list[int]:
-        stages, microbatch = stages_and_microbatch(
-            self.task_config.model, max(1, rows // self.task_config.train.grad_accum_steps)
-        )
-        return meshes.choose_shape(self.axis_names, self._batch_axes, devices, rows, stages, microbatch)
+    def workload(self, batch: NestedMap) -> Workload:
+        """What the planner works from. It costs one trace of the model."""
+        alone = self.on_mesh([1] * len(self.axis_names))
+        return tracing.measure(alone.task, alone.abstract_mesh, batch)
 
     @property
     def _batch_axes(self) -> tuple[str, ...]:
@@ -120,7 +119,8 @@ class Job:
         rows, ways = num_rows(batch), sharding.num_shards(self._batch_axes, self.abstract_mesh)
         if rows % ways == 0:
             return None
-        fitting, axes = self.fitting_mesh(math.prod(self.mesh_shape), rows), self._batch_axes
+        fitting = search.first_choice(self.workload(batch), hardware.DEFAULT, meshes.Devices(self.abstract_mesh.size))
+        axes = self._batch_axes
         return (
             f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
             f"Set BATCH_SIZE={rows + -rows % ways}, or pass --mesh={','.join(map(str, fitting))}."

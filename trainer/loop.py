@@ -18,7 +18,8 @@ from rebec.trainer.cluster import processes
 from rebec.trainer.data.feed import Feed
 from rebec.trainer.data.reader import Reader
 from rebec.trainer.learner import Arrays
-from rebec.trainer.metrics import MetricsLog, peak_flops
+from rebec.trainer.metrics import MetricsLog
+from rebec.trainer.planning import hardware
 from rebec.trainer.profiling import Profiler
 from rebec.trainer.program import Program, TrainState
 from rebec.trainer.run_directory import RunDirectory
@@ -167,7 +168,8 @@ class Loop:
 
     def _row(self, figures: dict[str, float]) -> dict[str, Any]:
         tokens_per_s = self._window.tokens / (time.perf_counter() - self._window.started)
-        peak = peak_flops(jax.devices()[0].device_kind)
+        known = hardware.of_kind(jax.devices()[0].device_kind)
+        peak = known and known.flops
         return {
             "step": self.progress.step,
             **{name: figures.pop(name) for name in ("loss", "learning_rate", "grad_norm")},

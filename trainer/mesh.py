@@ -1,4 +1,4 @@
-"""The mesh of devices: choosing its shape, checking it against the machine, and splitting a batch over it."""
+"""The mesh of devices: reading its shape, checking it against the machine, and splitting a batch over it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -69,21 +69,6 @@ def batch_placement(
 ) -> NamedSharding:
     spec = batch_spec(shape, inputs_split_mapping, mesh.axis_names)
     return NamedSharding(mesh, sharding.fit_spec(spec, shape, mesh))
-
-
-def choose_shape(
-    axis_names: Sequence[str], rows_on: Sequence[str], devices: int, rows: int, stages: int, microbatch: int
-) -> list[int]:
-    """A mesh for these devices: stages first, then as many ways as the batch divides, and the rest on the last axis."""
-    shape = dict.fromkeys(axis_names, 1)
-    if "stage" in shape:
-        shape["stage"] = math.gcd(devices, stages, rows)
-    spare = devices // math.prod(shape.values())
-    if rows_on:
-        shape[rows_on[-1]] *= math.gcd(spare, rows // shape.get("stage", 1), microbatch)
-    if axis_names[-1] not in rows_on:
-        shape[axis_names[-1]] = devices // math.prod(shape.values())
-    return list(shape.values())
 
 
 def parse_shape(text: str, axis_names: Sequence[str], devices: int) -> list[int]:

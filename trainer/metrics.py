@@ -10,24 +10,6 @@ from typing import Any
 from rebec.trainer.cluster import processes
 from rebec.trainer.storage import write_whole
 
-# Dense bfloat16 FLOP/s, from the makers' data sheets. The first name that a device's kind contains counts.
-PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "TPU v4": 275e12,
-    "TPU v5 lite": 197e12,
-    "TPU v5": 459e12,
-    "TPU v6 lite": 918e12,
-}
-
-
-def peak_flops(device_kind: str) -> float | None:
-    return next((flops for name, flops in PEAK_FLOPS.items() if name in device_kind), None)
-
 
 def as_json(row: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so those become null."""

@@ -83,7 +83,7 @@ def test_a_plain_mix_in_that_is_listed_second_wins():
 
 
 def test_the_chosen_mesh_suits_the_microbatches():
-    assert list(resolve(experiment(experiments.TinyPipelineLm, NUM_MICROBATCHES=8)).job.mesh_shape) == [2, 1, 2, 2]
+    assert list(resolve(experiment(experiments.TinyPipelineLm, NUM_MICROBATCHES=8)).job.mesh_shape) == [2, 2, 1, 2]
 
 
 def test_the_batch_follows_the_devices_only_if_asked_to():

@@ -13,6 +13,7 @@ import pytest
 from rebec import experiments
 from rebec.experiments.resolve import resolve
 from rebec.trainer import collectives, memory, warm_start
+from rebec.trainer.mesh import Devices
 from rebec.trainer.program import Program
 from support import ROOT, SMALL, assert_close, experiment
 
@@ -26,7 +27,7 @@ def job_of(kind, shape, **knobs):
     knobs["ICI_MESH_SHAPE"] = None
     if kind == "bert":
         del knobs["DIMS_PER_HEAD"], knobs["ICI_MESH_SHAPE"]
-    job = resolve(experiment(BASES[kind], **knobs)).job.on_mesh(shape)
+    job = resolve(experiment(BASES[kind], **knobs), devices=Devices(1)).job.on_mesh(shape)
     job.task_config.train.learner.optimizer.quantized_dtype = "float32"
     return job
 

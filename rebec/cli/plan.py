@@ -1,0 +1,195 @@
+"""`rebec plan`: the meshes for a number and kind of devices, best first, from shapes alone."""
+
+import dataclasses
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+
+from rebec.cli.invocation import Invocation
+from rebec.cli.target import Output, open_experiment
+from rebec.experiments.levers import Levers
+from rebec.experiments.resolve import draft
+from rebec.layers import ConfigError
+from rebec.trainer import TextInput
+from rebec.trainer.memory import in_units
+from rebec.trainer.mesh import Devices
+from rebec.trainer.planning import costs, hardware, recipes, search
+from rebec.trainer.planning.costs import Estimate
+from rebec.trainer.planning.hardware import Hardware
+from rebec.trainer.planning.placement import Placement
+from rebec.trainer.planning.workload import Workload
+from rebec.trainer.terminal import table
+
+_SHOWN = 8  # Meshes in the table. --json has all.
+_MEMORY = {
+    "Weights": "weight_bytes",
+    "Optimizer": "optimizer_bytes",
+    "Gradients": "gradient_bytes",
+    "Activations": "activation_bytes",
+    "Total": "total_bytes",
+}
+_TRAFFIC = {"Within": "bytes_within_nodes", "Between": "bytes_between_nodes"}
+
+
+def run(invocation: Invocation) -> Output:
+    flags, mesh = invocation.flags, next(iter(invocation.flags.mesh), None)
+    kind = hardware.named(flags.device) if flags.device else hardware.DEFAULT
+    devices = _devices(flags.devices or flags.cpu_devices, flags.gpus_per_node, kind)
+    with _as_if_on(devices), open_experiment(invocation) as (given, overrides, _):
+        overrides = dataclasses.replace(overrides, mesh=mesh or "auto")
+        experiment, job = draft(given, overrides, flags.cache_dir, False, devices)
+        if job.mesh_shape and (size := math.prod(job.mesh_shape)) != devices.count:
+            raise ConfigError(f"--mesh={mesh} has {size:,} devices, not {devices.count:,}. Change either.")
+        work = job.workload(job.sample_batch())
+
+        def work_on(others: Devices) -> Workload:
+            if getattr(experiment, "PERCORE_BATCH_SIZE", None):
+                return work._replace(rows=work.rows * others.count // devices.count)
+            is_per_process = not issubclass(job.train_input.cls, TextInput)
+            return work._replace(rows=work.rows * others.nodes // devices.nodes) if is_per_process else work
+
+        levers = Levers(given, overrides, job, work)
+        free = () if mesh == "auto" else levers.free  # As in training, that flag chooses nothing else.
+        ranking = search.rank(work, kind, devices, free, job.mesh_shape)
+        fewest = None
+        if not mesh and not any(each.fits for each in ranking):
+            fewest = search.fewest_devices(work_on, kind, flags.gpus_per_node or kind.node_size, free)
+
+        def described(each: Estimate) -> dict[str, Any]:
+            return _described(each, levers.settings(each.recipe, each.rows))
+
+        document = {
+            "name": job.name,
+            "parameters": work.parameters,
+            "batch": [work.rows, work.positions],
+            "device": kind.name,
+            "devices": devices.count,
+            "nodes": devices.nodes,
+            "usable_bytes": kind.usable_memory,
+            "axes": work.axis_names,
+            "exact": ["weight_bytes", "optimizer_bytes", "state_bytes"],
+            "candidates": list(map(described, ranking)),
+            "fewest_devices": fewest and math.prod(fewest.mesh),
+            "on_fewest_devices": fewest and described(fewest),
+            "notes": [*_caveats(work, kind), *_advice(work, kind, devices, job.mesh_shape, ranking)],
+        }
+    return Output(document, "\n".join([*_summary(document), "", _conclusion(document, searched=not mesh)]))
+
+
+def _devices(count: int | None, per_node: int | None, kind: Hardware) -> Devices:
+    """One process on each node, as `launch` starts them. Unless the flag says, nodes are as full as all can be."""
+    if not count:
+        raise ConfigError("plan needs the number of devices, such as --devices=8 --device=h100.")
+    if per_node is None:
+        per_node = max(size for size in recipes.divisors(count) if size <= kind.node_size)
+    elif per_node == 0 or count % min(per_node, count):
+        raise ConfigError(f"--gpus_per_node={per_node} must divide the {count:,} devices.")
+    nodes = math.ceil(count / per_node)
+    return Devices(count, nodes, nodes)
+
+
+def _as_if_on(devices: Devices) -> Any:
+    """Pax's files ask JAX these to size their batches."""
+    counts = {"device_count": devices.count, "local_device_count": devices.per_node, "process_count": devices.processes}
+    return mock.patch.multiple(jax, **{name: mock.Mock(return_value=count) for name, count in counts.items()})
+
+
+def _caveats(work: Workload, kind: Hardware) -> Iterator[str]:
+    if kind.name not in hardware.KNOWN:
+        yield f"Only the memory is known, so the speeds are an {hardware.DEFAULT.kind}'s."
+    if not all(costs.is_fused(attention, kind) for attention in work.attentions):
+        yield (
+            "Attention would use the plain kernel, which is slow and holds every score. The fused one is for "
+            "Hopper GPUs, bfloat16 and heads of 64 or 128, without attention dropout or a bias."
+        )
+    if work.has_experts:
+        yield "Routing tokens to experts is left out. Its time and memory grow with the tokens in a group."
+
+
+def _advice(
+    work: Workload, kind: Hardware, devices: Devices, asked: Sequence[int], ranking: list[Estimate]
+) -> Iterator[str]:
+    if asked and not ranking:
+        problem = search.obstacle(work, Placement(asked, work.axis_names, devices.nodes))
+        yield f"The mesh {_commas(asked)} is left out: {problem or 'its devices cannot share each microbatch evenly'}."
+    elif not ranking:
+        yield f"No mesh of {devices.count:,} devices splits this model and its {work.rows:,} rows evenly."
+    elif not asked and ranking[0].fits and ranking[0].recipe != recipes.own(work):
+        for auto in search.rank(work, kind, devices)[:1]:
+            outcome = f"{_seconds(auto.step_s)} a step" if auto.fits else f"{in_units(auto.total_bytes)}, too much"
+            yield f"--mesh=auto changes nothing but the mesh, and would take {_commas(auto.mesh)}: {outcome}."
+    if work.rows < devices.count:
+        yield f"With {work.rows:,} rows in a batch, devices must share rows. A larger BATCH_SIZE may suit them better."
+
+
+def _described(estimate: Estimate, settings: dict[str, str]) -> dict[str, Any]:
+    policy, accumulation, microbatches = estimate.recipe
+    figures = ("state_bytes", *_MEMORY.values(), "fits", *_TRAFFIC.values(), "compute_s", "waiting_s", "step_s")
+    return {
+        "mesh": estimate.mesh,
+        "checkpoint_policy": policy and policy.name,
+        "grad_accum_steps": accumulation,
+        "pipeline_microbatches": microbatches,
+        **{name: getattr(estimate, name) for name in figures},
+        "flags": [f"--mesh={_commas(estimate.mesh)}", *(f"--fdl.{name}={value}" for name, value in settings.items())],
+    }
+
+
+def _summary(document: dict[str, Any]) -> Iterator[str]:
+    candidates, (rows, positions), nodes = document["candidates"], document["batch"], document["nodes"]
+    yield f"{document['name']}: {document['parameters']:,} parameters, in batches of {rows:,} x {positions:,}."
+    yield (
+        f"{document['devices']:,} x {document['device']} in {nodes:,} node{'s' * (nodes > 1)}, "
+        f"each device with {in_units(document['usable_bytes'])} to use. Axes: {', '.join(document['axes'])}."
+    )
+    if candidates:
+        name, unit = ("GiB", 2**30) if candidates[0]["total_bytes"] >= 2**30 else ("MiB", 2**20)
+        header = ["Mesh", "Keeps", "Microbatches", *_MEMORY, "Fits", *_TRAFFIC, "Step"]
+        yield "\n" + table([header, *(_row(each, unit) for each in candidates[:_SHOWN])])
+        if len(candidates) > _SHOWN:
+            yield f"... and {len(candidates) - _SHOWN} more, which --json lists."
+        yield f"\nSizes are {name} for each device. The last two are what it sends in a step, within and between nodes."
+        yield "Weights and optimizer state are exact. All other figures are estimates."
+    yield from (f"Note: {note}" for note in document["notes"])
+
+
+def _conclusion(document: dict[str, Any], searched: bool) -> str:
+    if fitting := [each for each in document["candidates"] if each["fits"]]:
+        return f"Add to your command:\n{shlex.join(fitting[0]['flags'])}"
+    if fewest := document["on_fewest_devices"]:
+        count, flags = document["fewest_devices"], shlex.join(fewest["flags"])
+        return f"Nothing here fits. The fewest devices that would are {count:,}, with:\n{flags}"
+    if not searched:
+        return "Nothing here fits. Leave out --mesh to see what would."
+    return (
+        f"Nothing fits, even on {search.MOST_DEVICES:,} devices. Shrink the model or MAX_SEQ_LEN, or use a class "
+        "that splits its weights."
+    )
+
+
+def _row(candidate: dict[str, Any], unit: int) -> list[str]:
+    def sizes(fields: dict[str, str]) -> list[str]:
+        return [f"{candidate[field] / unit:,.1f}" for field in fields.values()]
+
+    parts = [candidate["grad_accum_steps"], candidate["pipeline_microbatches"]]
+    return [
+        _commas(candidate["mesh"]),
+        (candidate["checkpoint_policy"] or "all").removeprefix("SAVE_").lower(),
+        " x ".join(str(part) for part in parts if part > 1) or "1",
+        *sizes(_MEMORY),
+        "yes" if candidate["fits"] else "no",
+        *sizes(_TRAFFIC),
+        _seconds(candidate["step_s"]),
+    ]
+
+
+def _commas(mesh: Sequence[int]) -> str:
+    return ",".join(map(str, mesh))
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
