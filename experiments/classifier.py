@@ -61,8 +61,7 @@ class BertClassifier(TinyBert):
     def validate(self) -> None:
         """The pretrained run may have settings that no knob stands for, and that change no weight's shape."""
         if run := self._pretrained_run():
-            changes = settings.material_changes(run.settings, settings.flatten(self.task()))
-            for path, there, here in changes:
+            for path, there, here in run.changes(settings.flatten(self.task())):
                 if path.startswith("model.lm_tpl") and "dropout" not in path:
                     _log.warning("%s is %s in %s, and %s in %s.", path, there, run.path, here, type(self).__name__)
 

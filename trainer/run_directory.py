@@ -15,6 +15,7 @@ import jax
 
 from rebec.layers.errors import ConfigError
 from rebec.trainer import checkpoints, settings, storage
+from rebec.trainer.settings import Change
 from rebec.trainer.storage import write_whole
 
 VERSION = 1
@@ -64,8 +65,11 @@ class RunDirectory:
         """A local folder with the files that rebuild the run."""
         return self._fetched("experiment")
 
+    def changes(self, new_settings: Mapping[str, Any]) -> list[Change]:
+        return settings.material_changes(self.settings, new_settings)
+
     def check_same_run(self, new_settings: Mapping[str, Any], allow_change: bool) -> None:
-        changes = settings.material_changes(self.settings, new_settings)
+        changes = self.changes(new_settings)
         lines = "".join(f"\n  {path}: {json.dumps(old)} -> {json.dumps(new)}" for path, old, new in changes)
         if changes and not allow_change:
             raise ConfigError(

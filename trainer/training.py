@@ -56,9 +56,8 @@ def train(job: Job, run: RunDirectory, start: Mapping[str, Any], kept: Mapping[s
     program = job.program(feed.first)
     settings |= fingerprints(source, eval_inputs)
     processes.wait_for_all()  # One may still be tokenising, and a collective would give up on it.
-    restore_step, start = options.restore_step, {**start, "restore_step": options.restore_step}
-    if run.has_run and all(run.starts[-1][key] == start[key] for key in ("restore_step", "overrides")):
-        restore_step = None  # The same command again, as after a preemption, must not roll back again.
+    start = {**start, "restore_step": options.restore_step}
+    restore_step = _step_to_roll_back_to(run, start, settings)
     resumes = bool(checkpoints.saved(run.checkpoints)) or restore_step is not None
     if resumes and run.has_run:
         run.check_same_run(settings, options.allow_config_change)
@@ -103,6 +102,17 @@ def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dic
         f"{path}.fingerprint": x.fingerprint if isinstance(x, TextInput) else f"{x.num_infeed_hosts} shares"
         for path, x in inputs.items()
     }
+
+
+def _step_to_roll_back_to(run: RunDirectory, start: Mapping[str, Any], settings: Mapping[str, Any]) -> int | None:
+    """The same command again, as after a preemption, must not roll back again."""
+    step = start["restore_step"]
+    if step is None or not run.has_run or run.changes(settings):
+        return step
+    if any(run.starts[-1][key] != start[key] for key in ("restore_step", "overrides")):
+        return step
+    _log.info("The last start already went back to step %s with these settings, so this one carries on.", f"{step:,}")
+    return None
 
 
 def _restore(program: Program, run: RunDirectory, step: int | None) -> tuple[TrainState, Progress]:

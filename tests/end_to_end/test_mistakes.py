@@ -26,7 +26,8 @@ MISTAKES = {
     "--to=x": "train does not take --to, which is for export",
     "export": "needs --to",
     "--mode=infer": "train|eval",
-    "--multiprocess_gpu": "not supported",
+    "--multiprocess_gpu --num_hosts=2": "Give each process all of --server_addr",
+    "--decode_during_train": "run `rebec decode`",
     "--cpu_devices=many": "cpu_devices",
     "--fdl.NUM_LAYERS": "needs a value",
     "--fdl.NUM_LAYER=3": "Did you mean NUM_LAYERS?",
@@ -94,9 +95,8 @@ def test_mistake(text_file, compilations, flags, message):
 def test_too_many_activations_give_the_sizes_and_the_knobs(text_file, monkeypatch):
     monkeypatch.setattr(memory, "capacity", lambda devices: 2**20)
     outcome = command(*small_flags(text_file, MAX_SEQ_LEN=160))
-    assert (
-        outcome.status == 2 and "MiB for gradients and activations" in outcome.err and "lower BATCH_SIZE" in outcome.err
-    )
+    assert outcome.status == 2 and "MiB for gradients and activations" in outcome.err
+    assert "raise GRAD_ACCUM_STEPS" in outcome.err
 
 
 def test_a_real_process_prints_one_line_and_control_characters_stay_text():

@@ -1,5 +1,6 @@
 """Training, stopping, resuming and reading a run."""
 
+import gc
 import json
 import shutil
 import signal
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import chex
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -16,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rebec
 from rebec import ConfigError
 from rebec.trainer.checkpoints import CheckpointError
+from rebec.trainer.loop import Loop
 from support import assert_close, captured_log, command, flat, rows, small, small_flags, start_process
 
 # Rows long enough that six steps cross the end of an epoch.
@@ -160,6 +163,28 @@ def test_rolling_back_sets_later_steps_aside(run):
     (aside,) = (run / "set_aside").iterdir()
     assert len(rows(aside)) == 6 and len(list(aside.glob("checkpoint_*"))) == 2
     assert "already finished, at step 3" in command(f"--job_log_dir={run}", *flags).err  # It rolls back only once.
+
+
+def test_the_same_flags_roll_back_again_once_the_class_has_changed(run, text_file):
+    for rate in (1e-3, 1e-4):
+        edited = small(text_file, **KNOBS, LEARNING_RATE=rate, NUM_TRAIN_STEPS=3)
+        result = rebec.train(edited, run, restore_checkpoint_step=2, allow_config_change=True)
+        assert result.metrics["learning_rate"] == pytest.approx(rate)
+
+
+def test_a_resumed_run_holds_its_state_once(run, text_file, monkeypatch):
+    held, start_step = [], Loop._start_step
+
+    def counting(loop):
+        start_step(loop)
+        gc.collect()
+        held.append(sum(array.nbytes for array in jax.live_arrays()))
+
+    monkeypatch.setattr(Loop, "_start_step", counting)
+    rebec.train(small(text_file, **KNOBS), "fresh", stop_after=1)
+    rebec.train(small(text_file, **KNOBS, NUM_TRAIN_STEPS=7), run)
+    fresh, resumed = held
+    assert resumed == fresh
 
 
 def test_a_fresh_start_keeps_the_metrics_of_one_that_saved_nothing(run):
