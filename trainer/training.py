@@ -65,6 +65,8 @@ def train(job: Job, run: RunDirectory, start: Mapping[str, Any], kept: Mapping[s
     memory.check(program)
     with memory.explained(program):
         given = {} if resumes else warm_start.first_weights(program)
+    if given:
+        _log.info("Weights only: the step count and the optimizer start afresh.")
     lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
     last_step = min(limit for limit in (job.task.train.num_train_steps, options.stop_after) if limit is not None)
 

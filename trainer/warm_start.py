@@ -5,14 +5,13 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import jax
 import numpy as np
 
 from rebec.layers.errors import ConfigError
 from rebec.layers.weights import Weight, place, unrolled_paths
-from rebec.trainer import checkpoints, hub, pax_checkpoints, tensor_files
+from rebec.trainer import checkpoints, hub, pax_checkpoints, storage, tensor_files
 from rebec.trainer.learner import Arrays
 from rebec.trainer.open_models import configs, tensors
 from rebec.trainer.open_models.architectures import EMBEDDING
@@ -26,20 +25,22 @@ _log = logging.getLogger(__name__)
 
 def read(source: str) -> dict[str, np.ndarray]:
     """The weights at a path, by parameter path. No format that is read here can hold code."""
-    path = Path(source).expanduser()
+    path = storage.as_path(source)
+    if (path / "experiment" / "run.json").exists():
+        return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
+    if storage.is_remote(source):
+        raise ConfigError(f"INIT_FROM={source!r} holds no run. Name a run's folder, or copy other weights to a disk.")
     if not path.exists():
         raise ConfigError(
             f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint, a .safetensors file or hf:NAME."
         )
-    if (path / "config.json").exists() and not (path / "experiment").is_dir():
+    if (path / "config.json").exists():
         raise ConfigError(f"{source} is laid out for Transformers. Set INIT_FROM={hub.PREFIX}{source}.")
     path = path / "model.safetensors" if (path / "model.safetensors").exists() else path
     if path.is_file():
         return tensor_files.read(path)
     if (path / "manifest").is_dir():
         return checkpoints.Checkpoint(path.resolve()).weights_on_host()
-    if (path / "experiment").is_dir():
-        return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
     return pax_checkpoints.read(path)
 
 
@@ -134,8 +135,8 @@ def first_weights(program: Program) -> Arrays:
         matched = _matched(stored, weights, [*skip, *absent])
     except re.error as error:
         raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
-    taken = f"{len(matched)} of the {len(weights)} weights from {train.init_from}"
-    _log.info("Taking %s. Weights only: the step count and the optimizer start afresh.", taken)
+    count = "the" if len(matched) == len(weights) else f"{len(matched)} of the {len(weights)}"
+    _log.info("Taking %s weights from %s", count, train.init_from)
     del stored  # So that each weight's memory is freed as soon as it is on the devices.
     return {
         path: jax.make_array_from_callback(

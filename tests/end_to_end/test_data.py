@@ -54,9 +54,7 @@ def test_ids_that_the_model_lacks_are_refused_before_compiling(compilations):
 
 def test_resuming_continues_a_packed_mixture_across_the_ends_of_its_epochs():
     data = {write("a.txt", TEXT): 2, write("b.jsonl", PAIRS): 1}
-    assert all(
-        len(source) < 13 * 8 / 3 for source in text_input(data, seq_len=16).sources
-    )  # So epochs end on resuming.
+    assert max(map(len, text_input(data, seq_len=16).sources)) < 13 * 8 / 3  # So epochs end after resuming.
     model = small(None, TRAIN_DATA=data, NUM_TRAIN_STEPS=20)
     straight = rebec.train(model, "straight")
     rebec.train(model, "stopped", stop_after=7)

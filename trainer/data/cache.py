@@ -27,9 +27,9 @@ from rebec.layers.errors import ConfigError
 from rebec.trainer.data import chunks, documents
 from rebec.trainer.data.chunks import Chunk
 from rebec.trainer.data.corpus import Corpus
-from rebec.trainer.data.documents import Piece, Reader
+from rebec.trainer.data.documents import DocumentReader, Piece
 
-VERSION = 1
+VERSION = 1  # A new one is due when the layout changes, or when a file that was read before would give other tokens.
 
 _SMALL_FILE_BYTES = 2**18
 _SMALL_FILES_IN_A_GROUP = 256  # On average.
@@ -45,7 +45,7 @@ def default_folder() -> Path:
 class Entry:
     """The part of the cache that holds some files. Making one reads no data, and writes nothing."""
 
-    def __init__(self, files: Sequence[Path], reader: Reader, cache_dir: str | None) -> None:
+    def __init__(self, files: Sequence[Path], reader: DocumentReader, cache_dir: str | None) -> None:
         self._reader = reader
         self._root = Path(cache_dir or default_folder()).expanduser() / "tokens" / f"v{VERSION}"
         self._drafts = self._root / "unfinished" / self._key([str(file) for file in files])
@@ -59,9 +59,8 @@ class Entry:
         """Tokenises whatever the cache lacks."""
         if self._due():
             with self._locked():
-                self._made |= {
-                    group: self._listed(group) for group in self._due()
-                }  # Another process may have been first.
+                # Another process may have been first.
+                self._made |= {group: self._listed(group) for group in self._due()}
                 if self._due():
                     self._build(workers or min(_cores(), _MOST_DEFAULT_WORKERS))
         return Corpus(self._root / "chunks", [(group, made or []) for group, made in self._made.items()], self._reader)

@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 
 from rebec.layers.errors import ConfigError
-from rebec.trainer.data.documents import Piece, Reader
+from rebec.trainer.data.documents import DocumentReader, Piece
 
 LEAST_BYTES = 2**21  # Of data in a chunk, unless it is the last. They hold about twice that, and at most four times.
 
@@ -68,7 +68,7 @@ def mixed(one: str, other: str) -> ConfigError:
     )
 
 
-def make(pieces: Sequence[Piece], reader: Reader, folder: Path) -> tuple[Chunk, bytes | None]:
+def make(pieces: Sequence[Piece], reader: DocumentReader, folder: Path) -> tuple[Chunk, bytes | None]:
     """The summary, and the file's content unless the folder already holds it, undamaged."""
     identity = hashlib.sha256(reader.tokenizer.fingerprint.encode())
     for piece in pieces:
@@ -84,14 +84,11 @@ def make(pieces: Sequence[Piece], reader: Reader, folder: Path) -> tuple[Chunk, 
     return Chunk(name, where, **summary), safetensors.numpy.save(arrays, metadata)
 
 
-def _encode(pieces: Sequence[Piece], reader: Reader) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def _encode(pieces: Sequence[Piece], reader: DocumentReader) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     tokens, is_scored, checksums = bytearray(), bytearray(), bytearray()
     ends: list[int] = []
     for encoded in map(reader.encode, pieces):
-        ids, mask = (
-            encoded.ids.astype("<u4").tobytes(),
-            b"" if encoded.is_scored is None else encoded.is_scored.tobytes(),
-        )
+        ids, mask = encoded.ids.astype("<u4").tobytes(), encoded.is_scored.tobytes()
         ends += (len(tokens) // 4 + end for end in encoded.ends)
         checksums += zlib.crc32(mask, zlib.crc32(ids, len(encoded.ends))).to_bytes(4)
         tokens += ids

@@ -13,7 +13,7 @@ import safetensors
 from rebec.layers.errors import ConfigError
 from rebec.trainer.data import chunks
 from rebec.trainer.data.chunks import Chunk
-from rebec.trainer.data.documents import Reader
+from rebec.trainer.data.documents import DocumentReader
 
 _MAPPED_CHUNKS = 1024
 
@@ -27,7 +27,9 @@ class Stretch(NamedTuple):
 class Corpus:
     """`groups` gives the chunks that were made of each run of files."""
 
-    def __init__(self, folder: Path, groups: Sequence[tuple[Sequence[Path], Sequence[Chunk]]], reader: Reader) -> None:
+    def __init__(
+        self, folder: Path, groups: Sequence[tuple[Sequence[Path], Sequence[Chunk]]], reader: DocumentReader
+    ) -> None:
         self._folder, self._groups, self.reader = folder, groups, reader
         self.chunks = [chunk for _, own in groups for chunk in own]
         if not self.chunks:

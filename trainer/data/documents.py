@@ -22,7 +22,11 @@ MAX_EXAMPLE_BYTES = 2**23
 
 _PIECE = 2**16  # Characters, or ids.
 _WORD = re.compile(r"(?<=\S)\s\S+")
-_TABLES = (".csv", ".tsv")  # Read as prose, these would train on their own syntax without anyone noticing.
+# Read as prose, tables and records would train on their own syntax without anyone noticing.
+_TABLES = (".csv", ".tsv")
+_RECORD = re.compile(r'\{ ?"\w+" ?:')
+_OR_WHOLE = "or name it .txt to learn it whole."
+_NOT_TEXT = "Save it as UTF-8 text, or leave it out with a glob."
 
 
 class Piece(NamedTuple):
@@ -45,11 +49,11 @@ class Piece(NamedTuple):
 class Encoded(NamedTuple):
     ids: np.ndarray
     ends: list[int]  # The position after each document that ends here.
-    is_scored: np.ndarray | None = None  # For an example.
+    is_scored: np.ndarray = np.zeros(0, bool)  # Only an example has these marks.
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class DocumentReader:
     tokenizer: Tokenizer
     text_field: str = "text"
 
@@ -59,15 +63,13 @@ class Reader:
         return self.text_field, "prompt", "completion", "messages"
 
     def pieces(self, file: Path) -> Iterator[Piece]:
-        if file.suffix.lower() in ID_SUFFIXES:
+        if records.format_of(file) in ID_SUFFIXES:
             yield from _ids(file)
         elif records.holds_records(file):
             for record in records.read(file, self.fields):
                 yield from self.record_pieces(record)
         elif records.format_of(file) in _TABLES:
-            raise ConfigError(
-                f"{file} is a table. Save it as JSONL or Parquet, or rename it to .txt to learn it whole."
-            )
+            raise ConfigError(f"{file} is a table. Save it as JSONL or Parquet, {_OR_WHOLE}")
         else:
             yield from _cut(_blocks(file), file)
 
@@ -86,9 +88,9 @@ class Reader:
         tokenizer = self.tokenizer
         if piece.kind == "text":
             ids = tokenizer.encode(piece.data.decode())
-            return (
-                Encoded(np.append(ids, tokenizer.end_id), [len(ids) + 1]) if piece.ends_document else Encoded(ids, [])
-            )
+            if not piece.ends_document:
+                return Encoded(ids, [])
+            return Encoded(np.append(ids, tokenizer.end_id), [len(ids) + 1])
         if piece.kind == "ids":
             ids = np.frombuffer(piece.data, "<i4")
             is_last = (ids == tokenizer.end_id) & (not tokenizer.is_bytes)  # The default says nothing of these ids.
@@ -139,10 +141,12 @@ def _blocks(file: Path) -> Iterator[str]:
     with records.open_text(file) as stream:
         while block := stream.read(4 * _PIECE):
             if "\0" in block:
-                raise ConfigError(f"{file} holds NUL bytes, so it is UTF-16 or binary. Save it as UTF-8 text.")
+                raise ConfigError(f"{file} holds NUL bytes, so it is UTF-16 or binary. {_NOT_TEXT}")
             if not records.is_unicode(block):
                 line += [*map(records.is_unicode, block.split("\n"))].index(False)
-                raise ConfigError(f"{file}, line {line} is not UTF-8. Save it as UTF-8, or leave it out with a glob.")
+                raise ConfigError(f"{file}, line {line} is not UTF-8. {_NOT_TEXT}")
+            if line == 1 and _RECORD.match(block) and records.format_of(file) != ".txt":
+                raise ConfigError(f"{file} starts with a JSON record. Rename it to .jsonl, {_OR_WHOLE}")
             line += block.count("\n")
             yield block
 
@@ -168,16 +172,23 @@ def _cut(blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
 
 def _ids(file: Path) -> Iterator[Piece]:
     """Each row of the array is a document."""
+    if (suffix := file.suffix.lower()) not in ID_SUFFIXES:
+        raise ConfigError(f"{file} is compressed, and ids are mapped into memory. Unpack it.")
 
     def mapped() -> np.ndarray:  # Anew for each block, so that pages which were read do not stay in this process.
         with records.blaming(file, ValueError):
-            is_npy = file.suffix.lower() == ".npy"
-            return np.atleast_2d(np.lib.format.open_memmap(file, "r") if is_npy else np.memmap(file, "<u2", "r"))
+            array = np.lib.format.open_memmap(file, "r") if suffix == ".npy" else np.memmap(file, "<u2", "r")
+        return np.atleast_2d(array)
 
     if not file.stat().st_size:
         return
     if (array := mapped()).ndim > 2 or array.dtype.kind not in "iu":
         raise ConfigError(f"{file} holds {array.dtype} in {array.ndim} dimensions. Save ids as integers, in 1 or 2.")
+    if suffix == ".bin" and np.count_nonzero(array[0, 1:512:2] == 0) > 192:  # The upper halves of wider numbers.
+        raise ConfigError(
+            f"{file} seems to start with 32-bit ids or a header, and a .bin file must be uint16 throughout. "
+            "Save the ids as .npy, or name it .u16 if it is right."
+        )
     rows, width = array.shape
     height = max(1, _PIECE // max(1, width))
     for top in range(0, rows, height):

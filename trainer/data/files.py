@@ -26,6 +26,8 @@ def find(paths: Paths | None) -> list[Path]:
 
 
 def _matches(pattern: str) -> list[Path]:
+    if "://" in pattern:
+        raise ConfigError(f"{pattern} is not on a disk. Copy the data or mount its store, and name that folder.")
     files = []
     for match in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
         everything = os.path.join(glob.escape(match), "**")  # Leaves out hidden files.

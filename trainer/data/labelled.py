@@ -75,7 +75,7 @@ class LabelledTextInput(TextInput):
         return [np.fromiter(self._classes_in(paths), "<i4") for paths, _ in self._shares]
 
     def _classes_in(self, paths: Any) -> Iterator[int]:
-        reader = documents.Reader(self.vocabulary, self.text_field)
+        reader = documents.DocumentReader(self.vocabulary, self.text_field)
         ids, blanks = {name: index for index, name in enumerate(self.class_names)}, []
         for record, name in _labelled(paths, self.label_field, *reader.fields):
             if name not in ids:

@@ -1,9 +1,10 @@
 """Reads text and records from users' files, in bounded memory. A mistake is reported with its file and line."""
 
+import bz2
 import contextlib
 import gzip
-import itertools
 import json
+import lzma
 import sys
 import zlib
 from collections.abc import Collection, Iterator
@@ -19,7 +20,7 @@ else:
 
 MAX_RECORD_CHARS = 2**26
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open, ".zstd": zstd.open}
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open, ".zstd": zstd.open, ".bz2": bz2.open, ".xz": lzma.open}
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _PARQUET_ROWS = 64
 
@@ -68,8 +69,8 @@ def holds_records(file: Path) -> bool:
     return format_of(file) in (*_JSON_LINES, ".parquet")
 
 
-def read(file: Path, wanted: Collection[str] = ()) -> Iterator[Record]:
-    """The records of a JSONL or Parquet file. Fields that are not `wanted` may be left out, if some are."""
+def read(file: Path, wanted: Collection[str]) -> Iterator[Record]:
+    """The records of a JSONL or Parquet file. Fields that are not `wanted` may be None."""
     if not holds_records(file):
         raise ConfigError(f"{file} holds no records. Save them as .jsonl, .jsonl.gz, .jsonl.zst or .parquet.")
     return _parquet(file, wanted) if format_of(file) == ".parquet" else _json_lines(file)
@@ -80,7 +81,7 @@ def open_text(file: Path) -> Iterator[IO[str]]:
     """Without a byte order mark, and with plain line ends. Bytes that are not UTF-8 are left for `is_unicode`."""
     opener = _OPENERS.get(file.suffix.lower(), open)
     with (
-        blaming(file, EOFError, zlib.error, zstd.ZstdError),
+        blaming(file, EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError),
         opener(file, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream,
     ):
         yield stream
@@ -129,10 +130,11 @@ def _parquet(file: Path, wanted: Collection[str]) -> Iterator[Record]:
         blaming(file, arrow.ArrowException, UnicodeError),
         parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table,
     ):
-        columns = [name for name in table.schema_arrow.names if name in wanted] or None
+        columns = [name for name in table.schema_arrow.names if name in wanted]
         batches = table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False)
         absent = dict.fromkeys(table.schema_arrow.names)  # So that a message can list them.
-        for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+        rows = (row for batch in batches for row in batch.to_pylist() or [{}] * len(batch))
+        for number, row in enumerate(rows, 1):
             record = Record(file, number, absent | row)
             if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARS for value in row.values()):
                 raise _too_long(record)

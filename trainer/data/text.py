@@ -62,7 +62,7 @@ class TextInput(BaseInput):
 
     @functools.cached_property
     def _entries(self) -> list[cache.Entry]:
-        reader = documents.Reader(self.vocabulary, self.text_field)
+        reader = documents.DocumentReader(self.vocabulary, self.text_field)
         return [cache.Entry(files.find(paths), reader, self.cache_dir) for paths, _ in self._shares]
 
     def untokenised_bytes(self) -> int:
@@ -105,10 +105,10 @@ class TextInput(BaseInput):
             text = f"No TRAIN_DATA was given, so the text is Python's standard library: {self.sources[0].summary}"
         else:
             text = f"Text: {self.sources[0].summary}"
-        length = (
-            f". NUM_EPOCHS={self.num_epochs:g} is {self.steps_in(self.num_epochs):,} steps" if self.num_epochs else ""
-        )
-        return f"{text}, in batches of {self.batch_size} x {self.seq_len}{length}"
+        text += f", in batches of {self.batch_size} x {self.seq_len}"
+        if self.num_epochs:
+            text += f". NUM_EPOCHS={self.num_epochs:g} is {self.steps_in(self.num_epochs):,} steps"
+        return text
 
     def steps_in(self, epochs: float) -> int:
         """An epoch of a mixture has as many rows as its sources have together."""

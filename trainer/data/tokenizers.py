@@ -34,7 +34,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: vocabularies.Vocabulary, beside: Mapping[str, bytes]) -> None:
         self._vocabulary = vocabulary
-        special_tokens, own, model, _ = (_settings(name, beside.get(name, b"{}")) for name in _SETTINGS_FILES)
+        special_tokens, own, model, generation = (_settings(name, beside.get(name, b"{}")) for name in _SETTINGS_FILES)
         settings = special_tokens | own
         self._tokens = _named_tokens(vocabulary, settings, model)
         for role in filter(self._tokens.__contains__, _USUAL_NAMES):
@@ -42,6 +42,8 @@ class Tokenizer:
 
         self.vocab_size, self.is_bytes = vocabulary.size, isinstance(vocabulary, vocabularies.Bytes)
         self.end_id: int = vocabulary.special[self._tokens["eos_token"]]
+        listed = generation.get("eos_token_id")  # A model may have several end tokens. Training teaches it ours.
+        self.end_ids = list(dict.fromkeys([self.end_id, *map(int, np.ravel([] if listed is None else listed))]))
         self.start_id: int = vocabulary.special[self._tokens.get("bos_token", self._tokens["eos_token"])]
         self.mask_id: int | None = vocabulary.special.get(self._tokens.get("mask_token", ""))
 
@@ -98,8 +100,7 @@ class Tokenizer:
 
     def stop_ids(self, in_chat: bool) -> set[int]:
         """What ends a text: the end token, any other that the model lists and, in a chat, what closes an answer."""
-        listed = json.loads(self.files.get("generation_config.json", b"{}")).get("eos_token_id")
-        ids = {self.end_id, *np.ravel([] if listed is None else listed).tolist()}
+        ids = set(self.end_ids)
         if in_chat:
             turns = [{"role": role, "content": "."} for role in ("user", "assistant")]
             ids.add(int(self.encode_answers(turns)[0][-1]))

@@ -29,9 +29,7 @@ def write(
     generation = json.loads(files.get("generation_config.json", "{}"))
     generation.pop("_from_model_config", None)
     ids = {"bos_token_id": tokenizer and tokenizer.start_id, "eos_token_id": tokenizer and tokenizer.end_id}
-    if tokenizer:  # A model may have several end tokens. Training has taught it ours.
-        ends = dict.fromkeys([tokenizer.end_id, *np.ravel(generation.get("eos_token_id") or []).tolist()])
-        generation |= ids | ({"eos_token_id": list(ends)} if len(ends) > 1 else {})
+    generation |= ids | {"eos_token_id": tokenizer and tokenizer.end_ids}
     contents = {"config.json": {**config, **ids, "dtype": "float32"}, "generation_config.json": generation}
     if model := files.pop("tokenizer.model", None):
         settings = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "PreTrainedTokenizerFast"}

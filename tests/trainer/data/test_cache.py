@@ -26,8 +26,10 @@ def _small_chunks(monkeypatch):
 @pytest.fixture
 def tokenised(monkeypatch):
     """The pieces that are tokenised."""
-    seen, encode = [], documents.Reader.encode
-    monkeypatch.setattr(documents.Reader, "encode", lambda self, piece: seen.append(piece) or encode(self, piece))
+    seen, encode = [], documents.DocumentReader.encode
+    monkeypatch.setattr(
+        documents.DocumentReader, "encode", lambda self, piece: seen.append(piece) or encode(self, piece)
+    )
     return seen
 
 
@@ -49,7 +51,7 @@ def test_prepared_files_are_not_read_again(monkeypatch):
     file = write("a.jsonl", RECORDS)
     assert text_input(file).untokenised_bytes() == len(RECORDS) and not os.path.exists("cache")
     tokens_of(file)
-    monkeypatch.delattr(documents.Reader, "pieces")
+    monkeypatch.delattr(documents.DocumentReader, "pieces")
     assert text_input(file).untokenised_bytes() == 0 and tokens_of(file) == ids(*TEXTS)
 
 
@@ -85,14 +87,14 @@ def test_many_small_files_share_chunks_and_a_new_one_changes_few(monkeypatch):
 
 
 def test_stopped_work_resumes_within_a_file(monkeypatch, tokenised):
-    pieces = documents.Reader.pieces
+    pieces = documents.DocumentReader.pieces
 
     def stopping(self, file):
         yield from list(pieces(self, file))[:80]
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(documents.Reader, "pieces", stopping)
+        patch.setattr(documents.DocumentReader, "pieces", stopping)
         (source := text_input(write("a.jsonl", RECORDS))).workers = 1
         source.get_next()
     tokenised.clear()
@@ -136,7 +138,7 @@ def test_a_read_only_cache_serves_what_it_has_and_refuses_the_rest(monkeypatch):
 
 
 def test_one_builds_while_another_says_so_and_waits(monkeypatch, tokenised):
-    has_started, pieces = threading.Event(), documents.Reader.pieces
+    has_started, pieces = threading.Event(), documents.DocumentReader.pieces
 
     def held_back(self, file):
         has_started.set()
@@ -144,9 +146,9 @@ def test_one_builds_while_another_says_so_and_waits(monkeypatch, tokenised):
             time.sleep(0 if "Waiting" in log.getvalue() else 0.01)
         return pieces(self, file)
 
-    monkeypatch.setattr(documents.Reader, "pieces", held_back)
+    monkeypatch.setattr(documents.DocumentReader, "pieces", held_back)
     with captured_log() as log, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        file, reader = Path(write("a.jsonl", RECORDS)).absolute(), documents.Reader(tokenizers.load("bytes"))
+        file, reader = Path(write("a.jsonl", RECORDS)).absolute(), documents.DocumentReader(tokenizers.load("bytes"))
         first = pool.submit(cache.Entry([file], reader, "cache").corpus)
         has_started.wait(60)
         assert tokens_of("a.jsonl") == ids(*TEXTS) and first.result().documents == len(TEXTS)

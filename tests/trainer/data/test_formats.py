@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import lzma
 import os
 
 import numpy as np
@@ -49,6 +50,7 @@ def test_text_as_people_save_it_gives_the_same_tokens(case):
         ("a.jsonl", LINES),
         ("windows.JSONL", b"\xef\xbb\xbf" + LINES.replace(b"}\n", b"} \r\n\r\n").rstrip()),
         ("joined.ndjson", b"".join(b"\xef\xbb\xbf" + line for line in LINES.splitlines(keepends=True))),
+        ("a.jsonl.xz", lzma.compress(LINES)),
         ("c4.json.gz", gzip.compress(LINES)),
         ("frames.jsonl.ZST", zstd.compress(LINES[:20]) + zstd.compress(LINES[20:])),
         ("a.parquet", parquet([{"id": 7, "text": text} for text in TEXTS])),
@@ -123,6 +125,7 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("latin.txt", "one\ncafé".encode("latin-1"), "line 2 is not UTF-8"),
         ("wide.txt", "text".encode("utf-16"), "holds NUL bytes"),
         ("table.csv", "text\none", "is a table"),
+        ("shard_00.gz", gzip.compress(LINES), "starts with a JSON record"),
         ("wide.jsonl", LINES.decode().encode("utf-16"), "line 1 holds NUL bytes"),
         ("latin.jsonl", '\n{"text": "café"}'.encode("latin-1"), "line 2: 'text' is not UTF-8"),
         ("half.jsonl", r'{"text": "\ud83d"}', "line 1: 'text' is not UTF-8"),
@@ -133,6 +136,7 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("deep.jsonl", '{"a":' * 100_000, "line 1 is no JSON record"),
         ("field.jsonl", '{"Text": "a"}', "line 1 has no field 'text'. Did you mean Text"),
         ("field.parquet", parquet([{"body": "a"}]), "row 1 has no field 'text'. Its fields are: body. TEXT_FIELD"),
+        ("time.parquet", parquet([{"at": pa.scalar(1, pa.timestamp("ns"))}]), "row 1 has no field 'text'"),
         ("null.parquet", parquet([{"text": "a"}, {"text": None}]), "row 2: 'text' must be text, not null"),
         ("pair.jsonl", '{"prompt": "a", "response": "b"}', "line 1 has no field 'completion'"),
         ("number.jsonl", '{"prompt": "a", "completion": 4}', "line 1: 'completion' must be text, not 4"),
@@ -147,6 +151,8 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("plain.jsonl.gz", LINES, "cannot be read"),
         ("cut.parquet", parquet([{"text": "a"}])[:-9], "cannot be read"),
         ("odd.bin", b"abc", "cannot be read"),
+        ("wide.bin", np.arange(1, 300, dtype="<u4").tobytes(), "seems to start with 32-bit ids"),
+        ("ids.bin.gz", gzip.compress(b"ab"), "is compressed"),
         ("cut.npy", npy([1, 2, 3])[:-1], "cannot be read"),
         ("objects.npy", npy(np.array([[1], [2, 3]], object)), "cannot be read"),
         ("floats.npy", npy([1.0]), "holds float64"),

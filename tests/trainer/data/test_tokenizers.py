@@ -48,6 +48,8 @@ def test_the_end_token_comes_from_the_settings_then_the_model_then_its_name_or_i
     assert tokenizers.load(file).end_id == 1
     write("t/tokenizer_config.json", json.dumps({"eos_token": "<a>"}))
     assert tokenizers.load(file).end_id == tokenizers.load("t").end_id == tokenizers.load("hf:t").end_id == 0
+    write("t/generation_config.json", json.dumps({"eos_token_id": ["2", "0"]}))
+    assert repr(tokenizers.load(file).end_ids) == "[0, 2]"
 
 
 @pytest.mark.parametrize("make", [lambda: "bytes", chat_tokenizer, lambda: sentencepiece_model("my.model", TEXT)])
