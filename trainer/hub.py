@@ -20,9 +20,9 @@ def folder(name: str, patterns: tuple[str, ...]) -> Path:
 
 @functools.cache  # Each part of a job asks again, and the Hub would be asked each time.
 def _fetched(name: str, patterns: tuple[str, ...]) -> Path:
-    hub = require("huggingface_hub", "hf")
-    late = functools.partialmethod(hub.utils.tqdm.__init__, delay=1)  # No bars for files that are already here.
-    bar = type("LateBar", (hub.utils.tqdm,), {"__init__": late})
+    hub, tqdm = require("huggingface_hub", "hf"), require("huggingface_hub.utils", "hf").tqdm
+    late = functools.partialmethod(tqdm.__init__, delay=1)  # No bars for files that are already here.
+    bar = type("LateBar", (tqdm,), {"__init__": late})
     try:
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=bar))
     except (OSError, ValueError) as error:
