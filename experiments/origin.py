@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
+from rebec import __version__
 from rebec.experiments import inputs, sources, values
 from rebec.experiments.base import BaseExperiment, is_knob, raw_knob
 from rebec.experiments.overrides import Overrides, absolute_paths, set_knobs
@@ -17,7 +18,7 @@ from rebec.trainer import hub
 from rebec.trainer.data import tokenizers
 from rebec.trainer.run_directory import RunDirectory
 
-_LIBRARIES = ("rebec", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "fiddle", "grain", "numpy")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "fiddle", "grain", "numpy")
 
 
 def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -53,7 +54,8 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
         "paths": paths,
         "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
         "mesh": overrides.mesh,
-        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
+        "versions": {"rebec": __version__, "python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "git_commit": _git_commit(cls),
     }
     return record, files
@@ -103,13 +105,6 @@ def rebuilt(run: RunDirectory) -> Iterator[BaseExperiment]:
 
 def _is_knob_or_dunder(name: str) -> bool:
     return is_knob(name) or (name.startswith("__") and name != "__init__")
-
-
-def _version(library: str) -> str | None:
-    try:
-        return importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:  # Rebec itself, when it is run from a checkout.
-        return None
 
 
 def _git_commit(cls: type) -> str | None:

@@ -75,20 +75,20 @@ class CombinedQKVProjectionLayer(BaseProjection):
 
     def __call__(self, inputs: Float[Array, "... D"]) -> tuple[Array, ...]:
         w = self.theta.w.reshape(3, self.input_dim, self.num_heads, self.dim_per_head)
-        wt, mesh = self.weight_split_dims_mapping.wt, sharding.current_mesh()
-        if (
-            not mesh.empty
-            and sharding.num_shards(sharding.to_spec(wt, w.shape[1:], mesh.axis_names, self.label)[1], mesh) > 1
-        ):
-            outputs = jnp.split(
-                self.to_heads(inputs, jnp.concatenate(w, axis=-1)), 3, axis=-1
-            )  # One exchange, not three.
+        if self._splits_heads(w.shape[1:]):  # One exchange, not three.
+            outputs = jnp.split(self.to_heads(inputs, jnp.concatenate(w, axis=-1)), 3, axis=-1)
         else:
             outputs = [self.to_heads(inputs, part) for part in jnp.unstack(w)]  # No strided slices to copy out.
         outputs = [checkpoint_name(x, "combined_qkv_proj") for x in outputs]
         if self.use_bias:
             outputs = [x + b.reshape(x.shape[-2:]) for x, b in zip(outputs, self.theta.b, strict=True)]
         return tuple(map(checkpoint_name, outputs, ("query_proj", "key_proj", "value_proj")))
+
+    @nn.nowrap
+    def _splits_heads(self, shape: tuple[int, ...]) -> bool:
+        mesh = sharding.current_mesh()
+        wt = None if mesh.empty else self.weight_split_dims_mapping.wt
+        return sharding.num_shards(sharding.to_spec(wt, shape, mesh.axis_names, self.label)[1], mesh) > 1
 
 
 class PerDimScale(BaseLayer):

@@ -169,9 +169,8 @@ class DotProductAttention(BaseLayer):
             return query
         if self.internal_enable_per_dim_scale:
             return self.per_dim_scale(query)
-        return (
-            query * (self.head_dims if self.scale_query_by_dim_per_head else self.hidden_dim / self.num_heads) ** -0.5
-        )
+        width = self.head_dims if self.scale_query_by_dim_per_head else self.hidden_dim / self.num_heads
+        return query * width**-0.5
 
     def _attend(self, operands: attention.Operands) -> Float[Array, "B T N H"]:
         current, mesh = context.current(), sharding.current_mesh()

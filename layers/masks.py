@@ -56,20 +56,5 @@ def _as_array(operator: str) -> Any:
     return lambda mask, other: getattr(mask.__jax_array__(), operator)(other)
 
 
-for _operator in (
-    "getitem",
-    "add",
-    "radd",
-    "sub",
-    "rsub",
-    "mul",
-    "rmul",
-    "truediv",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-):
+for _operator in "getitem add radd sub rsub mul rmul truediv lt le gt ge eq ne".split():  # noqa: SIM905
     setattr(AttentionMask, f"__{_operator}__", _as_array(f"__{_operator}__"))

@@ -17,7 +17,7 @@ from rebec.layers.models import Metrics
 from rebec.trainer import loop, optimizers, schedules
 from rebec.trainer.data import synthetic
 
-__all__ = ["install"]
+__all__ = ["ALIASES", "install"]
 
 
 def _take(home: Any, names: str) -> dict[str, Any]:
@@ -25,7 +25,8 @@ def _take(home: Any, names: str) -> dict[str, Any]:
 
 
 def _classes(home: types.ModuleType, base: type) -> dict[str, Any]:
-    return {name: x for name, x in vars(home).items() if isinstance(x, type) and issubclass(x, base)}
+    exported = {name: getattr(home, name) for name in home.__all__}
+    return {name: x for name, x in exported.items() if isinstance(x, type) and issubclass(x, base)}
 
 
 _BUILDING = _take(layers, "instantiate template_field instance_field")

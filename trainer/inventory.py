@@ -38,10 +38,8 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
     for ((collection, path), leaf), name in zip(leaves.items(), paths, strict=True):
         stack = survey.stack_axes(path)
         hparams = survey.weights.get(path) or _of_plain_linen(leaf, len(stack))
-        shape, mapping = (
-            _unboxed(leaf).shape,
-            [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)],
-        )
+        shape = _unboxed(leaf).shape
+        mapping = [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)]
         spec = sharding.to_spec(mapping, shape, mesh.axis_names, f"The stacked weight {name}")
         slices = unrolled_paths(name, math.prod(axis.size for axis in stack), paths)
         weight = Weight(name, hparams, stack, sharding.fit_spec(spec, shape, mesh), collection, slices)

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ from rebec.trainer.cluster import processes
 from rebec.trainer.storage import write_whole
 
 
-def as_json(row: Mapping[str, Any]) -> str:
+def as_json(document: Any) -> str:
     """JSON has no NaN or infinity, so those become null."""
-    return json.dumps({name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()})
+    return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None))
 
 
 class MetricsLog:

@@ -11,6 +11,27 @@ from rebec.layers.config import Configurable
 from rebec.layers.errors import ConfigError
 from rebec.layers.hints import Amount, Count, Natural
 
+__all__ = [
+    "BaseSchedule",
+    "Constant",
+    "Cosine",
+    "DelayedCosine",
+    "Exponential",
+    "FromOptax",
+    "Linear",
+    "LinearRampupConstant",
+    "LinearRampupCosineDecay",
+    "LinearRampupExponentialDecay",
+    "LinearRampupPiecewiseConstant",
+    "LinearRampupPolynomialDecay",
+    "LinearRampupSqrtDecay",
+    "PiecewiseConstant",
+    "PiecewiseSchedule",
+    "Polynomial",
+    "SqrtDecay",
+    "Transformer",
+]
+
 
 class BaseSchedule(Configurable):
     def value_at(self, step: ArrayLike) -> Array:

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from rebec import __version__
 from rebec.cli import flags
 from rebec.cli.invocation import UsageError, parse
 
@@ -17,6 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not arguments or {"-h", "--help", "--helpfull"} & set(arguments) or arguments[0] == "help":
         print(flags.usage())
         return 0 if arguments else USER_ERROR
+    if "--version" in arguments:
+        print(f"rebec {__version__}")
+        return 0
     try:
         invocation = parse(arguments)
     except UsageError as error:

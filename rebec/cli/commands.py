@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import json
 import logging
 import os
 import signal
@@ -16,7 +15,7 @@ from rebec.cli import FAILURE, INTERRUPTED, PREEMPTED, USER_ERROR
 from rebec.cli.flags import NOTES
 from rebec.cli.invocation import Invocation
 from rebec.layers import ConfigError
-from rebec.trainer import runtime, terminal
+from rebec.trainer import metrics, runtime, terminal
 from rebec.trainer.checkpoints import CheckpointError
 from rebec.trainer.cluster import membership
 from rebec.trainer.loop import DivergedError
@@ -63,7 +62,7 @@ def _run(invocation: Invocation) -> int:
             module = "launch" if flags.cluster else _MODULES.get(command, command)
             output = importlib.import_module(f"rebec.cli.{module}").run(invocation)
         if flags.json:
-            print(json.dumps(json.loads(json.dumps(output.document), parse_constant=lambda _: None)))  # NaN: null.
+            print(metrics.as_json(output.document))
         elif output.text:
             print(terminal.printable(output.text))
     return output.status

@@ -156,7 +156,8 @@ def define() -> flags.FlagValues:
 
 
 def usage() -> str:
-    lines = ["Usage: rebec [COMMAND] --exp=EXPERIMENT [flags]", "Try:   rebec --exp=TinyLm", "", "Commands:"]
+    lines = ["Usage: rebec [COMMAND] --exp=EXPERIMENT [flags]", "       rebec --help | --version"]
+    lines += ["Try:   rebec --exp=TinyLm", "", "Commands:"]
     lines += [f"  {name:<9}{command.about}" for name, command in COMMANDS.items()]
     lines += ["", "Settings:", f"  {'--fdl.KNOB=V':<27}Sets a knob, such as --fdl.NUM_LAYERS=4."]
     lines += [f"  {'--fdl.a.b=V':<27}Edits the built task, such as --fdl.train.random_seed=7."]
