@@ -30,7 +30,7 @@ def milliseconds(read, ids, ends):
 def measure(name, positions, repeated):
     knobs = {"USE_REPEATED_LAYER": str(repeated), "FPROP_DTYPE": "float32"}
     job = resolve(sources.find(name)(), Overrides(knobs), refit=True).job
-    program = Program(job.task, job.create_mesh(), job.sample_batch())
+    program = Program(job.task, job.mesh, job.sample_batch())
     decoder, ids = Decoder(program, program.initial_weights()), [2 + index % 256 for index in range(positions)]
     early, late = range(2, 2 + TIMED), range(positions - TIMED, positions)
     short, long = decoder.reader(1, early.stop), decoder.reader(1, positions)

@@ -10,7 +10,9 @@ from rebec.experiments import origin
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import Resolved, resolve
+from rebec.layers import ConfigError
 from rebec.trainer import SingleTask, checkpoints, terminal, training
+from rebec.trainer.data import tokenizers
 from rebec.trainer.mesh import Devices
 from rebec.trainer.run_directory import RunDirectory
 
@@ -40,6 +42,13 @@ def load(job_log_dir: str | os.PathLike[str], step: int | None = None) -> tuple[
         task = resolve(experiment, overrides, refit=True, devices=Devices(1)).job.task
     _, weights = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
     return task, jax.device_put(traverse_util.unflatten_dict(weights, sep="/"))
+
+
+def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:
+    """The run's own copy, with `encode`, `decode`, `end_id` and `vocab_size`."""
+    if not (run := RunDirectory(job_log_dir)).has_run:
+        raise ConfigError(f"{run.path} holds no run. Name the folder of one.")
+    return tokenizers.load(origin.tokenizer_of(run))
 
 
 def default_folder(name: str) -> str:

@@ -1,6 +1,5 @@
 """BaseExperiment: a class of knobs that builds the configs of a task and of its inputs."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -8,35 +7,12 @@ from typing import Any, Literal
 import jax
 
 from rebec.experiments import inputs, optimization, values
-from rebec.layers import layouts
-from rebec.layers.config import Config, declarations, walk
+from rebec.experiments.knobs import is_knob, is_shipped, raw_knob, reads
+from rebec.layers.config import Config, declarations
 from rebec.layers.errors import ConfigError
 from rebec.layers.hints import Amount, Count, Natural, Seed
 from rebec.layers.kernels.attention import Kernel
 from rebec.trainer import BaseInput, SingleTask
-from rebec.trainer.mesh import AXIS_NAMES
-
-# The added knobs that are simply a field of `task.train`.
-_TRAIN_FIELDS = {
-    "NUM_TRAIN_STEPS": "num_train_steps",
-    "SEED": "random_seed",
-    "SUMMARY_INTERVAL_STEPS": "summary_interval_steps",
-    "EVAL_INTERVAL_STEPS": "eval_interval_steps",
-    "CHECKPOINT_EVERY_N_STEPS": "save_interval_steps",
-    "INIT_FROM": "init_from",
-    "INIT_SKIP": "init_skip",
-    "FREEZE": "freeze",
-    "GRAD_ACCUM_STEPS": "grad_accum_steps",
-}
-TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", "SHARDING", "ATTENTION_KERNEL")
-
-
-def is_knob(name: str) -> bool:
-    return name.isupper() and not name.startswith("_")
-
-
-def is_shipped(cls: type) -> bool:
-    return cls.__module__.startswith("rebec.")
 
 
 class BaseExperiment:
@@ -115,15 +91,15 @@ class BaseExperiment:
         """Notes which knobs are read, so that the others can be reported, and checks those of the shipped classes."""
         if not is_knob(name):
             return super().__getattribute__(name)
-        vars(self).setdefault("_read", set()).add(name)
-        owner, hint = knob_declarations(self).get(name, (BaseExperiment, Any))
+        reads(self).by_class.add(name)
+        owner, hint = declarations(type(self)).get(name, (BaseExperiment, Any))
         # A Pax file may have a knob of its own that is named like an added one.
         is_checked = owner is not BaseExperiment and is_shipped(owner)
         return values.convert(raw_knob(self, name), hint, name) if is_checked else raw_knob(self, name)
 
     def _added(self, name: str) -> Any:
         """Rebec's own reading of an added knob."""
-        vars(self).setdefault("_honoured", set()).add(name)
+        reads(self).by_rebec.add(name)
         return values.convert(raw_knob(self, name), declarations(BaseExperiment)[name][1], name)
 
     def _rows_on(self, devices: int) -> int:
@@ -131,61 +107,3 @@ class BaseExperiment:
         if (rows := round(per_device * devices)) < 1:
             raise ConfigError(f"PERCORE_BATCH_SIZE={per_device} leaves no row on so few devices. Raise it.")
         return rows
-
-    def _is_users(self, name: str) -> bool:
-        return self._rank(name) < math.inf
-
-    def _rank(self, name: str) -> float:
-        """Where the user set a knob: the lower, the later, with flags last. Infinite if the user did not set it."""
-        if name not in dir(self):
-            return math.inf
-        if (owner := knob_owner(self, name)) is None:
-            return -1
-        return math.inf if is_shipped(owner) else type(self).__mro__.index(owner)
-
-    def _apply(self, task: Config[SingleTask], knobs: Sequence[str] | None = None) -> Config[SingleTask]:
-        """Writes added knobs into a task. Doing so again changes nothing."""
-        if knobs is None:  # Pax's files have an LR_SCHEDULE of their own. If none reads it, resolving refuses it.
-            knobs = [knob for knob in TASK_KNOBS if not optimization.is_unknown_name(knob, raw_knob(self, knob))]
-        for knob in filter(_TRAIN_FIELDS.__contains__, knobs):
-            value = self._added(knob)
-            setattr(task.train, _TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
-        self._apply_to_learner(task.train.learner, knobs)
-        if "SHARDING" in knobs and hasattr(task.model, "lm_tpl") and knob_owner(self, "SHARDING") is not BaseExperiment:
-            layouts.use(task.model.lm_tpl, self._added("SHARDING"), *AXIS_NAMES)
-        if "ATTENTION_KERNEL" in knobs and knob_owner(self, "ATTENTION_KERNEL") is not BaseExperiment:
-            for _, config in walk(task.model):
-                if hasattr(config, "atten_logit_cap") and hasattr(config, "kernel"):
-                    config.kernel = self._added("ATTENTION_KERNEL")
-        return task
-
-    def _apply_to_learner(self, learner: Any, knobs: Sequence[str]) -> None:
-        if "WARMUP_STEPS" in knobs:
-            optimization.set_warm_up(getattr(learner.optimizer, "lr_schedule", None), self._added("WARMUP_STEPS"))
-        if "OPTIMIZER" in knobs and (choice := self._added("OPTIMIZER")) is not None:
-            learner.optimizer = optimization.optimizer(choice, learner.optimizer, self._rank)
-        if "LR_SCHEDULE" in knobs and learner.optimizer and (choice := self._added("LR_SCHEDULE")) is not None:
-            given = [knob for knob in ("WARMUP_STEPS", "DECAY_END") if self._is_users(knob)]
-            steps = {knob.lower(): values.convert(raw_knob(self, knob), Natural, knob) for knob in given}
-            vars(self)["_honoured"].update(given)
-            old = learner.optimizer.lr_schedule
-            learner.optimizer.lr_schedule = optimization.schedule(choice, old, steps, self._rank)
-
-
-def knob_declarations(experiment: Any) -> dict[str, tuple[type, Any]]:
-    return declarations(experiment.__class__)
-
-
-def raw_knob(experiment: BaseExperiment, name: str) -> Any:
-    """A knob's value, unchecked, and without counting as read. The instance's own wins even over a property."""
-    own = vars(experiment)
-    return own[name] if name in own else object.__getattribute__(experiment, name)
-
-
-def knob_owner(experiment: BaseExperiment, name: str) -> type | None:
-    """The class whose value of a knob counts; None if the instance or a flag sets it."""
-    return None if name in vars(experiment) else next(cls for cls in type(experiment).__mro__ if name in vars(cls))
-
-
-def knob_names(experiment: BaseExperiment) -> list[str]:
-    return list(filter(is_knob, dir(experiment)))

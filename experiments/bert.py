@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from rebec import layers
-from rebec.experiments import defaults
+from rebec.experiments import added_knobs, defaults
+from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
 from rebec.layers import AutodiffCheckpointType, Config, ConfigError
@@ -33,7 +34,7 @@ class BertExperiment(TransformerExperiment):
         return Config(layers.BertModel, name="bert_lm", mask_token_id=self._mask_id())
 
     def _mask_id(self) -> int:
-        if self._is_users("MASK_TOKEN_ID"):
+        if is_set_by_user(self, "MASK_TOKEN_ID"):
             return self.MASK_TOKEN_ID
         if (mask_id := tokenizers.load(name := self._added("TOKENIZER")).mask_id) is None:
             raise ConfigError(f"TOKENIZER={name!r} has no mask token. Set MASK_TOKEN_ID to an id that text never has.")
@@ -65,7 +66,7 @@ class TransformerBertPmapAdam(BertExperiment):
     def task(self) -> Config[SingleTask]:
         task = self._bert_task(self._model().set(force_mask_generation=self.FORCE_MASK_GENERATION), combine_qkv=False)
         defaults.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
-        return self._apply(task)
+        return added_knobs.apply(self, task)
 
 
 @register
@@ -97,4 +98,4 @@ class TransformerBertSpmdAdafactor(BertExperiment):
         task.train.save_max_to_keep = self.CHECKPOINT_SAVE_MAX_TO_KEEP
         defaults.set_default_adafactor(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
         defaults.set_sharding_annotations_v1(task, self._splits_residuals(), self.MESH_SHAPE or [1, 1, 1])
-        return self._apply(task)
+        return added_knobs.apply(self, task)

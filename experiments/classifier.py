@@ -1,12 +1,12 @@
 """Fine-tuning a pretrained BERT to classify texts."""
 
-import ast
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rebec.experiments import origin
+from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.presets import TinyBert
 from rebec.experiments.registry import register
 from rebec.layers import Config, ConfigError
@@ -44,9 +44,9 @@ class BertClassifier(TinyBert):
         # Knobs that are set on the instance are kept with the run, which so outlives the files that they came from.
         if run := self._pretrained_run():
             knobs = _knobs_of(run)
-            if self._is_users("OPTIMIZER"):  # The user's may have a rate of its own.
+            if is_set_by_user(self, "OPTIMIZER"):  # The user's may have a rate of its own.
                 del knobs["LEARNING_RATE"]
-            vars(self).update({knob: value for knob, value in knobs.items() if not self._is_users(knob)})
+            vars(self).update({knob: value for knob, value in knobs.items() if not is_set_by_user(self, knob)})
         if self.LABELS is None and (data := self._added("TRAIN_DATA")) is not None:
             self.LABELS = labelled.class_names(data, self.LABEL_FIELD)
         task = super().task()
@@ -95,7 +95,7 @@ def _knobs_of(run: RunDirectory) -> dict[str, Any]:
         "USE_REPEATED_LAYER": f"{_STACK}.x_times" in lm,
         "COMBINE_QKV": lm[f"{_STACK}.transformer_layer_params_tpl.tr_atten_tpl.combine_qkv"],
         "ENABLE_BFLOAT16": table["model.fprop_dtype"] == "bfloat16",
-        "TOKENIZER": ast.literal_eval(origin.stored_overrides(run).settings.get("TOKENIZER", "'bytes'")),
+        "TOKENIZER": origin.tokenizer_of(run),
         "MAX_SEQ_LEN": max(table.get("train_input.seq_len", 0), BertClassifier.MAX_SEQ_LEN),
     }
     rate = table["train.learner.optimizer.learning_rate"]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 
 from rebec import layers
-from rebec.experiments import defaults
+from rebec.experiments import added_knobs, defaults
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
 from rebec.layers import AutodiffCheckpointType, Config, ConfigError
@@ -48,7 +48,7 @@ class TransformerLmPmapAdam(TransformerExperiment):
         if self.USE_REPEATED_LAYER:
             lm.stacked_transformer_tpl = repeated(stack, AutodiffCheckpointType.SAVE_NOTHING)
         defaults.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
-        return self._apply(task)
+        return added_knobs.apply(self, task)
 
 
 @register
@@ -103,7 +103,7 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
             task.model.lm_tpl.stacked_transformer_tpl = repeated(stack, self.CHECKPOINT_POLICY)
         if (shape := self.ICI_MESH_SHAPE) is not None:
             defaults.set_sharding_annotations_v1(task, self._splits_residuals(), shape, self.DCN_MESH_SHAPE)
-        return self._apply(task)
+        return added_knobs.apply(self, task)
 
     def _packs_input(self) -> bool:
         return self.PACKED_INPUT

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rebec.experiments import overrides as overriding
-from rebec.experiments.base import BaseExperiment, knob_names
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import knob_names
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import build_task
 from rebec.layers.config import walk

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rebec import layers
-from rebec.experiments import defaults
+from rebec.experiments import added_knobs, defaults
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import Depth
@@ -40,4 +40,4 @@ class ClassificationModelAdam(BaseExperiment):
         task = Config(SingleTask, name="classification_task", model=model)
         defaults.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY)
         defaults.set_sharding_annotations_v1(task, True, self.MESH_SHAPE or [1, 1, 1])
-        return self._apply(task)
+        return added_knobs.apply(self, task)

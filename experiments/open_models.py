@@ -1,6 +1,5 @@
 """From `hf:NAME` to an experiment, and from a model's config to the config.json that gives the same logits."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from rebec import layers
-from rebec.experiments.base import BaseExperiment, is_shipped
+from rebec.experiments.base import BaseExperiment
 from rebec.experiments.decoders import DecoderExperiment, Gpt2, Llama
+from rebec.experiments.knobs import is_set_by_user, is_shipped
 from rebec.layers.config import Config, walk
 from rebec.layers.errors import ConfigError
 from rebec.trainer import hub
@@ -32,7 +32,7 @@ class FineTuning(DecoderExperiment):
     @property
     def NUM_EPOCHS(self) -> float | None:  # type: ignore[override]
         """Examples number from dozens to millions, so no count of steps suits them, unless it is the user's."""
-        return 3 if self._rank("NUM_TRAIN_STEPS") == math.inf else None
+        return None if is_set_by_user(self, "NUM_TRAIN_STEPS") else 3
 
 
 # Runs name these two classes in their records.

@@ -11,7 +11,8 @@ from typing import Any
 
 from rebec import __version__
 from rebec.experiments import inputs, sources, values
-from rebec.experiments.base import BaseExperiment, is_knob, raw_knob
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import is_knob, raw_knob, reads
 from rebec.experiments.overrides import Overrides, absolute_paths, set_knobs
 from rebec.layers.errors import ConfigError
 from rebec.trainer import hub
@@ -33,7 +34,7 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
     while not sources.importable_as(cls) and len(cls.__bases__) == 1 and all(map(_is_knob_or_dunder, vars(cls))):
         knobs = {name: value for name, value in vars(cls).items() if is_knob(name)} | knobs
         cls = cls.__bases__[0]
-    used = vars(experiment)["_read"] | vars(experiment)["_honoured"]
+    used = reads(experiment).by_anyone
     texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
     paths = absolute_paths(experiment)
     given = {name: paths.get(name, text) for name, text in {**overrides.settings, **texts}.items()}
@@ -79,9 +80,14 @@ def with_kept_tokenizer(experiment: BaseExperiment, overrides: Overrides, run: R
     return overrides
 
 
-def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
+def tokenizer_of(run: RunDirectory) -> str:
+    """A value of TOKENIZER that names the run's own copy."""
     file = run.starts[-1]["tokenizer"]["file"]
-    return {"TOKENIZER": repr(os.path.abspath(run.kept / "tokenizer" / file))} if file else {}
+    return os.path.abspath(run.kept / "tokenizer" / file) if file else tokenizers.BYTES
+
+
+def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
+    return {} if (name := tokenizer_of(run)) == tokenizers.BYTES else {"TOKENIZER": repr(name)}
 
 
 @contextlib.contextmanager

@@ -8,16 +8,9 @@ from typing import Any
 import fiddle as fdl
 
 from rebec.experiments import registry, values
-from rebec.experiments.base import (
-    BaseExperiment,
-    is_knob,
-    is_shipped,
-    knob_declarations,
-    knob_names,
-    knob_owner,
-    raw_knob,
-)
+from rebec.experiments.base import BaseExperiment
 from rebec.experiments.inputs import PATH_KNOBS, absolute
+from rebec.experiments.knobs import is_knob, is_shipped, knob_names, knob_owner, raw_knob, reads
 from rebec.layers.config import config_fields, declarations, walk
 from rebec.layers.errors import ConfigError, did_you_mean
 
@@ -40,7 +33,7 @@ def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
     known = knob_names(experiment)
     for name, text in overrides.settings.items():
         if name in known:
-            declared = knob_declarations(experiment).get(name)
+            declared = declarations(type(experiment)).get(name)
             hint = declared[1] if declared else values.hint_like(raw_knob(experiment, name))
             vars(experiment)[name] = values.parse(text, hint, name)
         elif is_knob(name) or name.upper() in known:
@@ -76,7 +69,7 @@ def check_fields(config: fdl.Config[Any], prefix: str = "") -> None:
 
 def warn_of_unread_knobs(experiment: BaseExperiment) -> None:
     """A warning and no error, because real Pax files hold such knobs."""
-    read = _read(experiment) | {"SWEEP", "SWEEP_TRIALS"}  # Which only `rebec sweep` reads.
+    read = reads(experiment).by_anyone | {"SWEEP", "SWEEP_TRIALS"}  # Which only `rebec sweep` reads.
     for name in knob_names(experiment):
         if name in read or _is_base(owner := knob_owner(experiment, name)):
             continue
@@ -91,16 +84,13 @@ def warn_of_lost_knobs(experiment: BaseExperiment, task: fdl.Config[Any]) -> Non
     """A subclass that replaces the optimizer, as Pax's files often do, drops knobs that its parent has read."""
     optimizer = task.train.learner.optimizer
     schedule = getattr(optimizer, "lr_schedule", None)
+    read = reads(experiment).by_anyone & set(knob_names(experiment))
     homes = dict.fromkeys(("LEARNING_RATE", "WEIGHT_DECAY", "CLIP_GRADIENT_NORM_TO_VALUE"), optimizer)
     for name, home in (homes | {"DECAY_END": schedule, "WARMUP_STEPS": schedule}).items():
-        if name in _read(experiment) & set(knob_names(experiment)) and not _is_base(knob_owner(experiment, name)):
+        if name in read and not _is_base(knob_owner(experiment, name)):
             value, outcome = raw_knob(experiment, name), getattr(home, name.lower(), None)
             if (value or 0) != (outcome or 0):
                 _log.warning("%s=%s does not reach the optimizer, whose %s is %s.", name, value, name.lower(), outcome)
-
-
-def _read(experiment: BaseExperiment) -> set[str]:
-    return vars(experiment)["_read"] | vars(experiment)["_honoured"]
 
 
 def _is_base(cls: type | None) -> bool:
@@ -111,5 +101,5 @@ def _is_base(cls: type | None) -> bool:
 
 def absolute_paths(experiment: BaseExperiment) -> dict[str, str]:
     """The knobs that name files, as overrides that mean the same from any working directory."""
-    used = [name for name in PATH_KNOBS if name in vars(experiment).get("_honoured", ()) and raw_knob(experiment, name)]
+    used = [name for name in PATH_KNOBS if name in reads(experiment).by_rebec and raw_knob(experiment, name)]
     return {name: repr(absolute(name, raw_knob(experiment, name))) for name in used}

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rebec import layers
-from rebec.experiments import defaults
-from rebec.experiments.base import is_knob
+from rebec.experiments import added_knobs, defaults
+from rebec.experiments.knobs import is_knob
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import repeated
@@ -54,7 +54,7 @@ class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
         task.model.lm_tpl.stacked_transformer_tpl.weight_split_dims_mapping.stages = ["stage"]
         if self._added("SHARDING") == "2d":
             self._spread_ends_over_stages(task.model.lm_tpl)
-        return self._apply(task)
+        return added_knobs.apply(self, task)
 
     def _packs_input(self) -> bool:
         return True

@@ -5,8 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rebec.experiments import added_knobs
 from rebec.experiments import overrides as overriding
-from rebec.experiments.base import TASK_KNOBS, BaseExperiment, knob_owner, raw_knob
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import forget_reads, knob_rank, raw_knob, reads
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.sources import blaming_users_code
 from rebec.layers.config import Config, whole_mesh_shape
@@ -70,7 +72,7 @@ def draft(
         train_input, eval_inputs = _inputs(experiment, task, cache_dir, devices.processes)
     if _epochs_replace_steps(experiment) and "train.num_train_steps" not in overrides.settings:
         task.train.num_train_steps = BaseExperiment.NUM_TRAIN_STEPS
-        vars(experiment)["_honoured"].discard("NUM_TRAIN_STEPS")
+        reads(experiment).by_rebec.discard("NUM_TRAIN_STEPS")
     overriding.warn_of_unread_knobs(experiment)
     dcn_shape = None if overrides.mesh else getattr(task.model, "dcn_mesh_shape", None)
     job = Job(type(experiment).__name__, task, train_input, eval_inputs, shape or (), axis_names, dcn_shape)
@@ -80,7 +82,7 @@ def draft(
 def build_task(experiment: BaseExperiment, overrides: Overrides) -> tuple[BaseExperiment, Config[SingleTask], Any]:
     """A copy of the experiment with the overrides' knobs, its task, and any placeholder for its mesh shape."""
     experiment = copy.copy(experiment)
-    vars(experiment).update(_read=set(), _honoured=set())
+    forget_reads(experiment)
     if hooks := [name for name in _HOOKS if hasattr(experiment, name)]:
         raise ConfigError(
             f"{type(experiment).__name__} defines {hooks[0]}(), a hook of Pax's that Rebec lacks. Remove it."
@@ -103,30 +105,15 @@ def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int
         del vars(experiment)[str(knob)]
     if not isinstance(task, Config) or not issubclass(task.cls, SingleTask):
         raise ConfigError(f"{type(experiment).__name__}.task() must return a config of SingleTask, not {task!r:.60}.")
-
-    return experiment._apply(task, [name for name in TASK_KNOBS if _is_still_due(experiment, name, task)]), placeholder
-
-
-def _is_still_due(experiment: BaseExperiment, name: str, task: Config[SingleTask]) -> bool:
-    """Whether an added knob is written into the task now, over whatever the user's `task()` did."""
-    owner, lineage = knob_owner(experiment, name), type(experiment).__mro__
-    if owner is BaseExperiment or name in vars(experiment)["_read"]:  # Unset, or the user's code sees to it.
-        return False
-    builder = next(cls for cls in lineage if "task" in vars(cls))
-    if owner is None or lineage.index(owner) < lineage.index(builder):  # A flag or a later class has the last word.
-        return True
-    if name == "WARMUP_STEPS":  # A new optimizer comes with the default.
-        schedule = getattr(task.train.learner.optimizer, "lr_schedule", None)
-        return getattr(schedule, "warmup_steps", None) == BaseExperiment.WARMUP_STEPS
-    return name in ("SHARDING", "ATTENTION_KERNEL") or name not in vars(experiment)["_honoured"]
+    return added_knobs.apply_remaining(experiment, task), placeholder
 
 
 def _epochs_replace_steps(experiment: BaseExperiment) -> bool:
     """Otherwise the user set NUM_TRAIN_STEPS beside NUM_EPOCHS or after it, and the run ends at the earlier."""
-    if "NUM_EPOCHS" not in vars(experiment)["_honoured"] or raw_knob(experiment, "NUM_EPOCHS") is None:
+    if "NUM_EPOCHS" not in reads(experiment).by_rebec or raw_knob(experiment, "NUM_EPOCHS") is None:
         return False
-    steps = experiment._rank("NUM_TRAIN_STEPS")
-    return steps == math.inf or steps > experiment._rank("NUM_EPOCHS")
+    steps = knob_rank(experiment, "NUM_TRAIN_STEPS")
+    return steps == math.inf or steps > knob_rank(experiment, "NUM_EPOCHS")
 
 
 def _given_mesh(

@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from rebec.experiments import open_models, registry
-from rebec.experiments.base import BaseExperiment, is_shipped
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import is_shipped
 from rebec.layers.errors import ConfigError, did_you_mean
 from rebec.trainer import hub
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rebec import experiments
 from rebec.experiments import published, registry
-from rebec.experiments.base import is_knob, is_shipped
+from rebec.experiments.knobs import is_knob, is_shipped
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import resolve
 from rebec.layers import layouts, sharding

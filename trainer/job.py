@@ -72,11 +72,9 @@ class Job:
     def abstract_mesh(self) -> AbstractMesh:
         return meshes.abstract(self.mesh_shape, self.axis_names)
 
-    def create_mesh(self) -> Mesh:
-        return self._mesh
-
     @functools.cached_property
-    def _mesh(self) -> Mesh:
+    def mesh(self) -> Mesh:
+        """Of the devices at hand."""
         mesh = meshes.create(self.mesh_shape, self.axis_names, self.between_nodes)
         if mesh.size < jax.device_count():
             _log.warning("The mesh uses %d of the %d devices; --mesh=auto uses all.", mesh.size, jax.device_count())
@@ -102,8 +100,8 @@ class Job:
         return source
 
     def reader(self, source: BaseInput) -> Reader:
-        mesh, mapping = self.create_mesh(), self.task.train.inputs_split_mapping
-        return Reader(source, functools.partial(meshes.batch_placement, mesh, mapping))
+        mapping = self.task.train.inputs_split_mapping
+        return Reader(source, functools.partial(meshes.batch_placement, self.mesh, mapping))
 
     def sample_batch(self) -> NestedMap:
         """A batch with the shapes of the training batches. It reads no text files."""
@@ -135,7 +133,7 @@ class Job:
 
     def program(self, batch: NestedMap) -> Program:
         """The task on this machine's devices. Whatever can be checked on shapes is checked here."""
-        mesh = self.create_mesh()
+        mesh = self.mesh  # First, since a mesh that the machine lacks is the plainer mistake.
         if problem := self.uneven_batch(batch):
             raise ConfigError(problem)
         program = Program(self.task, mesh, batch)

@@ -43,7 +43,7 @@ def run(invocation: Invocation) -> Output:
         is_bert = isinstance(model, BertModel)
         prompt = _masked_prompt(flags, tokenizer, model) if is_bert else _prompt(flags, tokenizer)
         _check_fits(prompt, model)
-        program = Program(job.task, job.create_mesh(), job.sample_batch())
+        program = Program(job.task, job.mesh, job.sample_batch())
         with memory.explained(program):
             decoder = Decoder(program, read_weights(invocation, folder, program).arrays)
             return (_fill if is_bert else _continue)(flags, tokenizer, decoder, prompt)

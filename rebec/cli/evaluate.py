@@ -26,7 +26,7 @@ def run(invocation: Invocation) -> Output:
                 raise ConfigError(f"The evaluation input {config.name} gave no batch.")
             passes[config.name] = terminal.counted(itertools.chain([first], batches), config.name)
         processes.wait_for_all()  # One may still be tokenising.
-        program = Program(job.task, job.create_mesh(), first)
+        program = Program(job.task, job.mesh, first)
         with memory.explained(program):
             weights = read_weights(invocation, folder, program)
             scores = {name: evaluation.score(program, weights.arrays, batches) for name, batches in passes.items()}

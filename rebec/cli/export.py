@@ -40,7 +40,7 @@ def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
         step = checkpoint.step
     else:
         with open_target(invocation, reads_weights=True) as ((_, job), _, folder):
-            placed, step, _ = read_weights(invocation, folder, Program(job.task, job.create_mesh(), job.sample_batch()))
+            placed, step, _ = read_weights(invocation, folder, Program(job.task, job.mesh, job.sample_batch()))
         arrays = {path: np.asarray(array) for path, array in placed.items()}
     with _drafted(to) as draft:
         tensor_files.write(draft / tensors.WHOLE, arrays.items(), {"step": str(step)})
@@ -61,7 +61,7 @@ def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
             tokenizer = tokenizers.load(experiment.TOKENIZER)
         else:
             _log.warning("The ids come from your own input, so no tokenizer is written. TOKENIZER can name one.")
-        program = Program(job.task, job.create_mesh(), batch)
+        program = Program(job.task, job.mesh, batch)
         arrays, step, _ = read_weights(invocation, folder, program)
     unrolled: dict[str, np.ndarray] = {}
     for path, weight in program.weights.items():

@@ -11,7 +11,7 @@ import fiddle as fdl
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, Target, open_target
-from rebec.experiments.base import knob_names, knob_owner, raw_knob
+from rebec.experiments.knobs import knob_names, knob_owner, raw_knob
 from rebec.experiments.resolve import Resolved
 from rebec.layers import Config, ConfigError
 from rebec.layers.config import walk

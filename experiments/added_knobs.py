@@ -1,0 +1,87 @@
+"""Writes the knobs that Rebec adds into a task, so that they also reach a Pax file that never reads them."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from rebec.experiments import optimization, values
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import is_set_by_user, knob_owner, knob_rank, raw_knob, reads
+from rebec.layers import layouts
+from rebec.layers.config import Config, walk
+from rebec.layers.hints import Natural
+from rebec.trainer import SingleTask
+from rebec.trainer.mesh import AXIS_NAMES
+
+# Those that are simply a field of `task.train`.
+_TRAIN_FIELDS = {
+    "NUM_TRAIN_STEPS": "num_train_steps",
+    "SEED": "random_seed",
+    "SUMMARY_INTERVAL_STEPS": "summary_interval_steps",
+    "EVAL_INTERVAL_STEPS": "eval_interval_steps",
+    "CHECKPOINT_EVERY_N_STEPS": "save_interval_steps",
+    "INIT_FROM": "init_from",
+    "INIT_SKIP": "init_skip",
+    "FREEZE": "freeze",
+    "GRAD_ACCUM_STEPS": "grad_accum_steps",
+}
+_LAYOUT_KNOBS = ("SHARDING", "ATTENTION_KERNEL")
+_TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", *_LAYOUT_KNOBS)
+
+
+def apply(experiment: BaseExperiment, task: Config[SingleTask]) -> Config[SingleTask]:
+    """The last step of a shipped `task()`, so that a subclass's edits come after it."""
+    # Pax's files have an LR_SCHEDULE of their own. If none reads it, `apply_remaining` refuses it.
+    knobs = [knob for knob in _TASK_KNOBS if not optimization.is_unknown_name(knob, raw_knob(experiment, knob))]
+    return _write(experiment, task, knobs)
+
+
+def apply_remaining(experiment: BaseExperiment, task: Config[SingleTask]) -> Config[SingleTask]:
+    """After any `task()`: the knobs that were set, and that it did not see to."""
+    return _write(experiment, task, [knob for knob in _TASK_KNOBS if _is_still_due(experiment, knob, task)])
+
+
+def _is_still_due(experiment: BaseExperiment, knob: str, task: Config[SingleTask]) -> bool:
+    owner, lineage = knob_owner(experiment, knob), type(experiment).__mro__
+    if owner is BaseExperiment or knob in reads(experiment).by_class:  # Unset, or the user's code sees to it.
+        return False
+    builder = next(cls for cls in lineage if "task" in vars(cls))
+    if owner is None or lineage.index(owner) < lineage.index(builder):  # A flag or a later class has the last word.
+        return True
+    if knob == "WARMUP_STEPS":  # A new optimizer comes with the default.
+        schedule = getattr(task.train.learner.optimizer, "lr_schedule", None)
+        return getattr(schedule, "warmup_steps", None) == BaseExperiment.WARMUP_STEPS
+    return knob in _LAYOUT_KNOBS or knob not in reads(experiment).by_rebec
+
+
+def _write(experiment: BaseExperiment, task: Config[SingleTask], knobs: Sequence[str]) -> Config[SingleTask]:
+    """Doing so again changes nothing."""
+    for knob in filter(_TRAIN_FIELDS.__contains__, knobs):
+        value = experiment._added(knob)
+        setattr(task.train, _TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
+    _write_to_learner(experiment, task.train.learner, knobs)
+    _write_to_model(experiment, task.model, [x for x in knobs if knob_owner(experiment, x) is not BaseExperiment])
+    return task
+
+
+def _write_to_learner(experiment: BaseExperiment, learner: Any, knobs: Sequence[str]) -> None:
+    rank = functools.partial(knob_rank, experiment)
+    if "WARMUP_STEPS" in knobs:
+        optimization.set_warm_up(getattr(learner.optimizer, "lr_schedule", None), experiment._added("WARMUP_STEPS"))
+    if "OPTIMIZER" in knobs and (choice := experiment._added("OPTIMIZER")) is not None:
+        learner.optimizer = optimization.optimizer(choice, learner.optimizer, rank)
+    if "LR_SCHEDULE" in knobs and learner.optimizer and (choice := experiment._added("LR_SCHEDULE")) is not None:
+        given = [knob for knob in ("WARMUP_STEPS", "DECAY_END") if is_set_by_user(experiment, knob)]
+        steps = {knob.lower(): values.convert(raw_knob(experiment, knob), Natural, knob) for knob in given}
+        reads(experiment).by_rebec.update(given)
+        learner.optimizer.lr_schedule = optimization.schedule(choice, learner.optimizer.lr_schedule, steps, rank)
+
+
+def _write_to_model(experiment: BaseExperiment, model: Any, knobs: Sequence[str]) -> None:
+    if "SHARDING" in knobs and hasattr(model, "lm_tpl"):
+        layouts.use(model.lm_tpl, experiment._added("SHARDING"), *AXIS_NAMES)
+    if "ATTENTION_KERNEL" in knobs:
+        for _, config in walk(model):
+            if hasattr(config, "atten_logit_cap") and hasattr(config, "kernel"):
+                config.kernel = experiment._added("ATTENTION_KERNEL")
