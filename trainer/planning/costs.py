@@ -14,7 +14,7 @@ from rebec.trainer.planning.workload import Attention, Axes, Matrix, Workload
 # docs/planning.md says where each of these comes from.
 _PRODUCT_SHARE, _FUSED_SHARE = 0.69, 0.25  # Of the peak FLOP/s, what products and fused attention reach.
 _ACTIVATION_TRIPS = 1.5  # Through memory, in each pass: for norms, biases, activations and residuals.
-_SCORE_BYTES_KEPT, _SCORE_BYTES_MOVED = 6, 20  # For each score of plain attention; moved in each pass.
+_SCORE_BYTES_MOVED = 20  # In each pass, for each score of plain attention.
 _LAUNCH_S = 5e-6
 _LOGITS_IN_A_CHUNK = 2**28  # As on any accelerator in `chunks.chunk_length`.
 
@@ -160,7 +160,7 @@ class _Step:
             scores = 0.0
         else:
             self._compute(runs, 0, attention.itemsize, _SCORE_BYTES_MOVED * queries * attention.keys)
-            scores = _SCORE_BYTES_KEPT * queries * attention.keys
+            scores = (4 + attention.itemsize) * queries * attention.keys  # A float32 logit, and its probability.
         context = queries * attention.head_dims * attention.itemsize
         kept = scores * keeps(policy, (), True) + context * keeps(policy, ("context",), True)
         self._hold(attention.in_stack, copies * scores, copies * kept)
