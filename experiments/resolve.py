@@ -1,5 +1,6 @@
 """From an experiment to a job. Every command and every Python call goes through this one function."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Sequence
@@ -37,11 +38,12 @@ def resolve(
 ) -> Resolved:
     """For `devices`, which are those at hand by default. With `refit`, a mesh that they lack gives way to another."""
     given, devices = devices, devices or Devices.at_hand()
-    experiment, job = draft(experiment, overrides or Overrides(), cache_dir, refit, devices)
-    shape = job.mesh_shape or [1] * len(job.axis_names)
-    if not job.mesh_shape and devices.count > 1:
-        kind = hardware.DEFAULT if given else hardware.at_hand()
-        shape = search.first_choice(job.workload(job.sample_batch()), kind, devices)
+    with given.assumed() if given else contextlib.nullcontext():
+        experiment, job = draft(experiment, overrides or Overrides(), cache_dir, refit, devices)
+        shape = job.mesh_shape or [1] * len(job.axis_names)
+        if not job.mesh_shape and devices.count > 1:
+            kind = hardware.DEFAULT if given else hardware.at_hand()
+            shape = search.first_choice(job.workload(job.sample_batch()), kind, devices)
     return Resolved(experiment, job.on_mesh(shape))
 
 

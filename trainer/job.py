@@ -127,7 +127,9 @@ class Job:
     def check(self, devices: meshes.Devices) -> None:
         """Refuses what shapes show to be wrong for these devices, which need not be at hand."""
         devices.check(self.mesh_shape)
-        if problem := self.uneven_batch(batch := self.sample_batch()):
+        with devices.assumed():
+            batch = self.sample_batch()
+        if problem := self.uneven_batch(batch):
             raise ConfigError(problem)
         Program(self.task, self.abstract_mesh, batch)
 

@@ -1,8 +1,10 @@
 """The mesh of devices: reading its shape, checking it against the machine, and splitting a batch over it."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -32,6 +34,15 @@ class Devices(NamedTuple):
     @property
     def per_node(self) -> int:
         return self.count // self.nodes
+
+    def assumed(self) -> contextlib.AbstractContextManager[Any]:
+        """Has JAX report these devices, though they are not at hand: Pax's files ask it, to size their batches."""
+        return mock.patch.multiple(
+            jax,
+            device_count=lambda *_: self.count,
+            local_device_count=lambda *_: self.count // self.processes,
+            process_count=lambda *_: self.processes,
+        )
 
     def check(self, shape: Sequence[int]) -> None:
         needed, otherwise = math.prod(shape), "--mesh=auto for a mesh that fits"

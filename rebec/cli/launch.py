@@ -15,7 +15,7 @@ from rebec.experiments import snapshot, sources
 from rebec.experiments.overrides import absolute_paths
 from rebec.experiments.resolve import resolve
 from rebec.layers import ConfigError
-from rebec.trainer import TextInput, checkpoints, memory, runtime, storage
+from rebec.trainer import TextInput, checkpoints, memory, storage
 from rebec.trainer.cluster import kubernetes, local, slurm
 from rebec.trainer.cluster.submission import Submission
 from rebec.trainer.job import Job
@@ -72,8 +72,6 @@ def _devices(invocation: Invocation) -> Devices:
         raise ConfigError("Kubernetes needs --image. Build one from Rebec's Dockerfile, and push it to a registry.")
     if flags.cpu_devices and flags.gpus_per_node:
         raise ConfigError("--cpu_devices would leave the GPUs of --gpus_per_node idle. Give one of them.")
-    if flags.gpus_per_node:  # Pax's files size their batches by jax.local_device_count().
-        runtime.use_cpu_devices(flags.gpus_per_node)
     return Devices(flags.nodes * (flags.gpus_per_node or flags.cpu_devices or 1), flags.nodes, flags.nodes)
 
 

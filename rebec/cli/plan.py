@@ -5,9 +5,6 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
-
-import jax
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_experiment
@@ -39,7 +36,7 @@ def run(invocation: Invocation) -> Output:
     flags, mesh = invocation.flags, next(iter(invocation.flags.mesh), None)
     kind = hardware.named(flags.device) if flags.device else hardware.DEFAULT
     devices = _devices(flags.devices or flags.cpu_devices, flags.gpus_per_node, kind)
-    with _as_if_on(devices), open_experiment(invocation) as (given, overrides, _):
+    with devices.assumed(), open_experiment(invocation) as (given, overrides, _):
         overrides = dataclasses.replace(overrides, mesh=mesh or "auto")
         experiment, job = draft(given, overrides, flags.cache_dir, False, devices)
         if job.mesh_shape and (size := math.prod(job.mesh_shape)) != devices.count:
@@ -90,12 +87,6 @@ def _devices(count: int | None, per_node: int | None, kind: Hardware) -> Devices
         raise ConfigError(f"--gpus_per_node={per_node} must divide the {count:,} devices.")
     nodes = math.ceil(count / per_node)
     return Devices(count, nodes, nodes)
-
-
-def _as_if_on(devices: Devices) -> Any:
-    """Pax's files ask JAX these to size their batches."""
-    counts = {"device_count": devices.count, "local_device_count": devices.per_node, "process_count": devices.processes}
-    return mock.patch.multiple(jax, **{name: mock.Mock(return_value=count) for name, count in counts.items()})
 
 
 def _caveats(work: Workload, kind: Hardware) -> Iterator[str]:

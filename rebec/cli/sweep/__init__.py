@@ -15,7 +15,7 @@ from rebec.cli.target import Output, find_experiment
 from rebec.experiments import api
 from rebec.experiments.overrides import Overrides, set_knobs
 from rebec.layers import ConfigError
-from rebec.trainer import runtime, storage, terminal
+from rebec.trainer import storage, terminal
 from rebec.trainer.mesh import Devices
 
 _ORDER = ("finished", "waiting", "diverged", "failed")
@@ -30,9 +30,7 @@ def run(invocation: Invocation) -> Output:
         raise ConfigError(f"--{idle[0]} has nothing to do in a sweep without --cluster. Add that, or leave it out.")
     if flags.trial is not None:
         return _train_one(invocation)
-    if not flags.cpu_devices:  # The accelerators are for the trials, but Pax's files size their batches by the count.
-        runtime.use_cpu_devices(child.count_devices())
-    every = trials(invocation, Devices.at_hand())
+    every = trials(invocation, Devices(flags.cpu_devices or child.count_devices()))
     outcomes = [trial.standing if trial.is_settled or flags.dry_run else _train_in_child(trial) for trial in every]
     has_result = flags.dry_run or any(outcome.status == "finished" for outcome in outcomes)
     return _ranking(every, outcomes)._replace(status=0 if has_result else FAILURE)
