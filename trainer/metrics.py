@@ -1,7 +1,6 @@
 """The record of a run's figures: `metrics.jsonl`, and the same for TensorBoard."""
 
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -34,10 +33,9 @@ class MetricsLog:
         self.last_row: dict[str, Any] = json.loads(lines[-1]) if lines else {}
         self._board = None
         if tensorboard and processes.is_leader():
-            from tensorboardX import SummaryWriter
+            from rebec.trainer.board import Board  # Other commands are spared its import.
 
-            name = f".{step}"  # Two starts within one second must not share a file.
-            self._board = SummaryWriter(str(folder / "summaries" / "train"), purge_step=step + 1, filename_suffix=name)
+            self._board = Board(folder / "summaries" / "train", step)
 
     def write(self, row: dict[str, Any]) -> None:
         self.last_row = row
@@ -45,9 +43,8 @@ class MetricsLog:
             return
         with open(self._path, "a", encoding="utf-8") as file:
             print(as_json(row), file=file)
-        for name, value in row.items():
-            if self._board and name not in ("step", "time") and value is not None and math.isfinite(value):
-                self._board.add_scalar(name, value, row["step"])
+        if self._board:
+            self._board.write(row)
 
     def close(self) -> None:
         if self._board:

@@ -1,6 +1,7 @@
 """The run directory: what it holds, and the rules for writing to it."""
 
 import contextlib
+import errno
 import fcntl
 import functools
 import json
@@ -105,6 +106,11 @@ class RunDirectory:
                 yield
             except Exception as error:
                 handler.handle(_log.makeRecord(_log.name, logging.ERROR, "", 0, "%r", (error,), None))
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise OSError(
+                        f"The disk that holds {self.path} is full; earlier checkpoints are kept. Free some space, "
+                        "and give the same command again."
+                    ) from error
                 raise
 
     def record_start(self, start: Mapping[str, Any], kept: Mapping[str, bytes], table: Mapping[str, Any]) -> None:

@@ -162,6 +162,8 @@ def test_rolling_back_sets_later_steps_aside(run):
     assert steps_saved(run) == [2, 3] and [row["step"] for row in rows(run)] == [1, 2, 3]
     (aside,) = (run / "set_aside").iterdir()
     assert len(rows(aside)) == 6 and len(list(aside.glob("checkpoint_*"))) == 2
+    events = EventAccumulator(str(run / "summaries" / "train")).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == [(row["step"], row["loss"]) for row in rows(run)]
     assert "already finished, at step 3" in command(f"--job_log_dir={run}", *flags).err  # It rolls back only once.
 
 
