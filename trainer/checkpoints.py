@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 import logging
+import os
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -198,5 +199,6 @@ class Saver:
         try:
             action()
         except (OSError, ValueError) as error:
-            cause = str(error).splitlines()[0].split(" [")[0]
+            code = re.search(r"os_error_code='(\d+)'", str(error))  # TensorStore's, within a page of detail.
+            cause = f"{os.strerror(int(code[1]))}." if code else str(error).splitlines()[0].split(" [")[0]
             raise CheckpointError(f"Saving to {self._folder} failed; earlier checkpoints are kept. {cause}") from error

@@ -50,6 +50,12 @@ def show_log() -> None:
         logger.propagate = False
 
 
+def hide_orbax_log() -> None:
+    """Each of its threads and tasks logs a page about a failed read or write, which Rebec reports in one line."""
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+    logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in record.getMessage())
+
+
 def counted(batches: Iterable[T], name: str) -> Iterator[T]:
     """Says now and then how far a long evaluation is."""
     last_line = time.monotonic()

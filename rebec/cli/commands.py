@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 def run(invocation: Invocation) -> int:
     runtime.keep_freed_memory()
     terminal.show_log()
+    terminal.hide_orbax_log()
     signal.signal(signal.SIGTERM, lambda *_: os._exit(membership.end_all(PREEMPTED, "")))
     try:
         return _run(invocation)

@@ -5,7 +5,6 @@ import logging
 import os
 import shlex
 from collections.abc import Sequence
-from typing import Any
 
 from rebec.cli import sweep
 from rebec.cli.flags import CLUSTER_FLAGS
@@ -38,17 +37,11 @@ def _train(invocation: Invocation, devices: Devices) -> Output:
         job.check(devices)
         _check_data(invocation, job)
         if (existing := RunDirectory(folder)).has_run and checkpoints.saved(existing.checkpoints):
-            existing.check_same_run(_foreseeable_settings(job), invocation.flags.allow_config_change)
+            existing.check_same_run(job.settings(), invocation.flags.allow_config_change)
         if (step := invocation.flags.restore_checkpoint_step) is not None:
             checkpoints.read_newest(existing.checkpoints, step, lambda _: None)
         submission = _submission(invocation, "train", type(experiment), folder, absolute_paths(experiment))
     return _submit(invocation, submission)
-
-
-def _foreseeable_settings(job: Job) -> dict[str, Any]:
-    """A user's own input may be sized by the processes that it finds, so only the job itself can compare that."""
-    is_text = issubclass(job.train_input.cls, TextInput)
-    return {path: x for path, x in job.settings().items() if is_text or not path.startswith("train_input")}
 
 
 def _sweep(invocation: Invocation, devices: Devices) -> Output:

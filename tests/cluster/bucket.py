@@ -4,6 +4,7 @@ import email
 import itertools
 import json
 import re
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -28,6 +29,10 @@ class Bucket(ThreadingHTTPServer):
             "NO_GCE_CHECK": "true",
             **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"], self.url.split("//")[1]),
         }
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # Clients hang up on answers that they no longer need.
+            super().handle_error(request, address)
 
     def put(self, name, content):
         self.objects[name] = next(self.generations), content

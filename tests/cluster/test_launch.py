@@ -115,6 +115,17 @@ def test_a_mistake_is_refused_before_anything_is_queued(text_file, flags, messag
     assert outcome.status == 2 and message in outcome.err and not outcome.out
 
 
+def test_a_pax_file_that_counts_devices_is_checked_for_those_of_the_job():
+    Path("counts.py").write_text(
+        "import jax, rebec\n"
+        "class Lm(rebec.experiments.TinyLm):\n"
+        "    BATCH_SIZE = property(lambda self: jax.local_device_count() * jax.process_count() + 1)\n"
+    )
+    job = ["--cluster=slurm", "--nodes=3", "--gpus_per_node=2", "--mesh=1,6,1", "--dry_run"]
+    outcome = command("launch", "--exp=counts.py:Lm", *job)
+    assert outcome.status == 2 and "A batch of 7 rows cannot be split 6 ways" in outcome.err
+
+
 def test_a_large_corpus_comes_with_the_command_that_prepares_it(monkeypatch):
     monkeypatch.setattr(launch, "_LARGE_CORPUS_BYTES", 100)
     Path("my text.txt").write_text("word " * 100)

@@ -43,7 +43,8 @@ def test_a_run_carries_on_with_any_number_of_processes(text_file):
     assert process(*launch, *flags(6, "1,2,2"), "--nodes=4").json["step"] == 6
     assert command(*small_flags(text_file, **KNOBS), "--job_log_dir=alone").status == 0
     for name in ("step", "loss", "grad_norm", "tokens", "eval_loss"):
-        assert [row.get(name) for row in rows("run")] == pytest.approx([row.get(name) for row in rows("alone")], 1e-4)
+        together, alone = ([row.get(name, 0) for row in rows(run)] for run in ("run", "alone"))
+        assert together == pytest.approx(alone, rel=1e-5)
     assert len(list(Path("run/logs").iterdir())) == 4
 
 
@@ -95,21 +96,11 @@ def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(text_file):
         "$@" --job_log_dir=disk/run; status=$?
         cp -r disk/run run; exit $status
     """
-    line = [
-        "unshare",
-        "--mount",
-        "--map-root-user",
-        "bash",
-        "-c",
-        script,
-        "-",
-        sys.executable,
-        ROOT / "main.py",
-        *flags,
-    ]
+    in_own_mounts = ["unshare", "--mount", "--map-root-user", "bash", "-c", script, "-"]
+    line = [*in_own_mounts, sys.executable, ROOT / "main.py", *flags]
     done = subprocess.run(line, capture_output=True, text=True)
-    assert done.returncode == 1 and "earlier checkpoints are kept" in done.stderr, done.stderr
-    assert "Traceback" not in done.stderr
+    assert done.returncode == 1 and "earlier checkpoints are kept. No space left" in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     resumed = command("--job_log_dir=run", "--json")
     assert "Resuming from step 2" in resumed.err and [row["step"] for row in rows("run")] == [1, 2, 3, 4, 5, 6]
     assert json.loads(resumed.out)["step"] == 6
