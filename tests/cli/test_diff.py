@@ -62,6 +62,16 @@ def test_a_change_beside_a_replaced_class_is_not_lost():
     assert found == {NORM: ("LayerNorm", "RmsNorm"), f"{NORM}.epsilon": (1e-6, 0.5)}
 
 
+def test_a_change_within_a_config_that_has_moved_is_not_lost():
+    stack = "model.lm_tpl.stacked_transformer_tpl"
+    assert changes("--exp=TinyLm", "--against=TinyLm", "--fdl.USE_REPEATED_LAYER=True", "--fdl.HIDDEN_DIMS=64") == {
+        stack: ("StackedTransformer", "StackedTransformerRepeated"),
+        f"{stack}.x_times": (None, 2),
+        f"{stack}.block.num_layers": (2, 1),
+        f"{stack}.block.hidden_dims": (512, 64),
+    }
+
+
 def test_two_copies_of_a_project_do_not_share_modules():
     for folder, rate in (("a", 0.1), ("b", 0.2)):
         Path(folder).mkdir()

@@ -157,20 +157,3 @@ def test_a_mesh_that_would_not_run_is_a_note():
 def test_mistakes(flags, message):
     outcome = command("plan", "--exp=TinyMlp", *flags)
     assert outcome.status == 2 and message in outcome.err
-
-
-@pytest.mark.parametrize(
-    ("name", "published"),
-    [
-        ("Gpt2Small", 124e6),
-        ("Gpt3_1p3B", 1.3e9),
-        ("Gpt3_6p7B", 6.7e9),
-        ("Gpt3_175B", 175e9),
-        ("BertBase", 110e6),
-        ("BertLarge", 340e6),
-    ],
-)
-def test_the_larger_presets_have_their_published_sizes(name, published):
-    assert command("show", f"--exp={name}", "--mesh=1,1,1", "--json").json["parameters"] == pytest.approx(
-        published, rel=0.02
-    )

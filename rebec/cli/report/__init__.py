@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import itertools
-import json
 import string
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Any
 
 import jinja2
 
-from rebec.cli.diff import without_copies
 from rebec.cli.invocation import Invocation
 from rebec.cli.report import charts, history
 from rebec.cli.target import Output
+from rebec.experiments import differences
 from rebec.layers import ConfigError
 from rebec.trainer import storage, terminal
 from rebec.trainer.run_directory import RunDirectory
@@ -40,7 +39,7 @@ def run(invocation: Invocation) -> Output:
         raise ConfigError(f"A report holds at most {MAX_RUNS:,} runs, and these are {len(found):,}. Name fewer.")
     buckets = min(_BUCKETS, _BUCKETS_IN_ALL // len(found))
     runs = [
-        _Run(name, each.starts, without_copies(each.settings), history.read(each, buckets))
+        _Run(name, each.starts, each.settings, history.read(each, buckets))
         for name, each in zip(_names(list(found)), found.values(), strict=True)
     ]
     try:
@@ -104,18 +103,8 @@ def _restarts(run: _Run) -> list[tuple[dict[str, Any], dict[str, Any]]]:
 
 
 def _differing(runs: Sequence[_Run]) -> list[str]:
-    """A setting that only some runs have comes with another class, and it is the class that is listed."""
-
-    def differs(path: str) -> bool:
-        return len({repr(each.settings[path]) for each in runs if path in each.settings}) > 1
-
-    def has_only_moved(path: str) -> bool:
-        owner, _, field = path.rpartition(".")
-        is_text = all(each.settings.get(owner) == "TextInput" for each in runs)
-        return is_text and field in ("paths", "tokenizer") and not differs(f"{owner}.fingerprint")
-
-    paths = dict.fromkeys(path for each in runs for path in each.settings)
-    return [path for path in paths if differs(path) and not has_only_moved(path)]
+    changes = (change for each in runs[1:] for change in differences.between(runs[0].settings, each.settings))
+    return list(dict.fromkeys(change.path for change in changes))
 
 
 def _letter(index: int) -> str:
@@ -128,4 +117,4 @@ def _utc(time: float) -> str:
 
 
 def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else differences.as_text(value)
