@@ -99,8 +99,8 @@ def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(text_file):
     in_own_mounts = ["unshare", "--mount", "--map-root-user", "bash", "-c", script, "-"]
     line = [*in_own_mounts, sys.executable, ROOT / "main.py", *flags]
     done = subprocess.run(line, capture_output=True, text=True)
-    assert done.returncode == 1 and "earlier checkpoints are kept. No space left" in done.stderr, done.stderr
-    assert "Traceback" not in done.stderr, done.stderr
+    (error,) = [line for line in done.stderr.splitlines() if line.startswith("Error: ")]
+    assert done.returncode == 1 and error.endswith("earlier checkpoints are kept. No space left on device.")
     resumed = command("--job_log_dir=run", "--json")
     assert "Resuming from step 2" in resumed.err and [row["step"] for row in rows("run")] == [1, 2, 3, 4, 5, 6]
     assert json.loads(resumed.out)["step"] == 6

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import shutil
 import signal
 import sys
@@ -105,6 +106,16 @@ def test_a_signal_saves_first(text_file, number, status):
     chex.assert_trees_all_equal(rebec.train(longer, "runs/TinyLm").state, rebec.train(longer, "straight").state)
 
 
+@pytest.mark.slow
+def test_sigterm_during_compilation_asks_for_a_requeue_and_loses_nothing(finished, text_file):
+    uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    with start_process(*small_flags(text_file, **KNOBS), env=uncached) as running:
+        next(line for line in running.stderr if "Compiling" in line)
+        running.terminate()
+    assert running.returncode == 75 and not Path("runs/TinyLm/metrics.jsonl").exists()
+    chex.assert_trees_all_equal(rebec.train(small(text_file, **KNOBS)).state, finished[1].state)
+
+
 def test_eval_export_and_load_need_only_the_run(run, finished, text_file):
     scored = command("eval", f"--job_log_dir={run}", "--json").json
     assert (scored["step"], scored["tokens"]) == (6, (text_file.stat().st_size + 1) // 100)
@@ -140,6 +151,7 @@ def test_a_changed_setting_or_text_needs_consent_and_moved_text_does_not(run, te
     Path("other.txt").write_text(text_file.read_text() + "!")
     for flag, difference in [
         ("--fdl.LEARNING_RATE=1e-4", "train.learner.optimizer.learning_rate: 0.003 -> 0.0001"),
+        ("--fdl.BATCH_SIZE=4", "train_input.batch_size: 8 -> 4"),
         ("--fdl.TRAIN_DATA=other.txt", "train_input.fingerprint"),
     ]:
         refused = command(f"--job_log_dir={run}", "--fdl.NUM_TRAIN_STEPS=7", flag)
@@ -152,6 +164,8 @@ def test_a_changed_setting_or_text_needs_consent_and_moved_text_does_not(run, te
     )
     wider = command(f"--job_log_dir={run}", "--fdl.HIDDEN_DIMS=64", "--allow_config_change")
     assert wider.status == 2 and "ffn_layer1/bias/b is float32[32] there and float32[64] here" in wider.err
+    deeper = command(f"--job_log_dir={run}", "--fdl.NUM_LAYERS=2", "--allow_config_change")
+    assert deeper.status == 2 and "is absent there" in deeper.err
     assert steps_saved(run) == [2, 4, 6, 7]
 
 

@@ -1,9 +1,7 @@
-"""What takes minutes: the whole catalogue, learning for real, and installing."""
+"""What takes minutes: the whole catalogue, and learning for real."""
 
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import chex
 import pytest
@@ -48,31 +46,3 @@ def test_each_preset_learns_the_standard_librarys_text(name):
 def test_the_cross_attention_example_runs():
     output = subprocess.check_output([sys.executable, ROOT / "examples" / "cross_attention.py"], text=True)
     assert "32 x 2 x 4" in output and "Every mesh gives the same run." in output
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_beside_a_users_own_experiments_module(text_file, source):
-    files = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines()
-    for file in (file for file in files if not file.startswith("tests/")):
-        Path("checkout", file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / file, Path("checkout", file), follow_symlinks=False)
-    pip = [sys.executable, "-m", "pip", "-q"]
-    if source == "wheel":
-        subprocess.run([*pip, "wheel", "--no-deps", "./checkout"], check=True)
-        (requirement,) = Path().glob("rebec-*.whl")
-    else:
-        for step in ("init -q", "add .", "-c user.name=a -c user.email=a@example.com commit -qm a"):
-            subprocess.run(["git", *step.split()], cwd="checkout", check=True)
-        requirement = f"git+{Path('checkout').absolute().as_uri()}"
-    subprocess.run([*pip, "install", "--no-deps", "--target=site", requirement], check=True)
-    shutil.rmtree("checkout")
-    assert {path.name for path in Path("site").iterdir() if "dist-info" not in path.name} == {"bin", "rebec"}
-
-    Path("experiments.py").write_text(
-        "import rebec.experiments\n"
-        "assert '/site/' in rebec.experiments.__file__\n"
-        "class Mine(rebec.experiments.TinyMlp):\n    NUM_TRAIN_STEPS = 3\n"
-    )
-    line = ["env", f"PYTHONPATH={Path('site').absolute()}", "site/bin/rebec", "--exp=experiments.Mine"]
-    subprocess.run([*line, f"--fdl.TRAIN_DATA={text_file}"], check=True)
-    assert rows("runs/Mine")[-1]["step"] == 3

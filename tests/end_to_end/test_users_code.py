@@ -38,9 +38,14 @@ def test_a_package_and_its_relative_data_are_rebuilt_from_the_run_alone(text_fil
     Path("lab/sizes.py").write_text("SLOPE = 0.25\n")
     Path("lab/lm.py").write_bytes(
         (
-            "\ufefffrom rebec import experiments, layers\nfrom . import sizes\nprint('importing')\n"
+            "\ufeffimport numpy\nfrom rebec import experiments, layers\nfrom . import sizes\nprint('importing')\n"
             "class Leaky(layers.LeakyReLU):\n    negative_slope: float = sizes.SLOPE\n"
             f"class MyLm(experiments.TinyLm):\n{KNOBS}    TRAIN_DATA = '*.txt'\n    ACTIVATION_CLS = Leaky\n"
+            "    def task(self):\n"
+            "        task = super().task().set(early_stopping_fn=lambda *_: False)\n"
+            "        lm, shared = task.model.lm_tpl, layers.RmsNorm.config(intermediate_dtype=numpy.float32)\n"
+            "        lm.final_ln_tpl = lm.stacked_transformer_tpl.transformer_layer_params_tpl.ln_tpl = shared\n"
+            "        return task\n"
         )
         .replace("\n", "\r\n")
         .encode()
@@ -53,6 +58,8 @@ def test_a_package_and_its_relative_data_are_rebuilt_from_the_run_alone(text_fil
     os.chdir("..")
     scored = process("eval", "--job_log_dir=run", "--json")  # On one device.
     assert scored.json["loss"] == pytest.approx(trained.json["eval_loss"], rel=1e-5)
+
+    assert "already finished" in command("--job_log_dir=run").err  # So the rebuilt config is the stored one.
 
     shutil.copytree("run", "other")
     Path("other/experiment/source/lab/sizes.py").write_text("SLOPE = 0.5\n")
