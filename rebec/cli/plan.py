@@ -143,7 +143,8 @@ def _summary(document: dict[str, Any]) -> Iterator[str]:
         yield "\n" + table([header, *(_row(each, unit) for each in candidates[:_SHOWN])])
         if len(candidates) > _SHOWN:
             yield f"... and {len(candidates) - _SHOWN} more, which --json lists."
-        yield f"\nSizes are {name} for each device. The last two are what it sends in a step, within and between nodes."
+        yield "\nKeeps is the checkpoint policy: what the backward pass does not compute again."
+        yield f"Sizes are {name} on each device. Within and Between are what it sends in a step, in and out of its node."
         yield "Weights and optimizer state are exact. All other figures are estimates."
     yield from (f"Note: {note}" for note in document["notes"])
 

@@ -58,7 +58,7 @@ def read(run: RunDirectory, buckets: int) -> History:
 
 
 def _decode(lines: Iterable[bytes], file: str) -> Iterator[_Row]:
-    decode, damaged = msgspec.json.Decoder(_Row).decode, 0
+    decode, damaged = msgspec.json.Decoder(_Row, strict=False).decode, 0
     for line in lines:
         try:
             yield decode(line.removeprefix(b"\xef\xbb\xbf"))

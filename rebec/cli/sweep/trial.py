@@ -121,7 +121,7 @@ class Trial:
 
     def _is_up_to_date(self) -> bool:
         """Whether its folder holds the run that is asked for now. Checkpoints of another run are refused."""
-        if not self.run.has_run:
+        if not (self.run.path / "config.json").exists():  # A start writes this last.
             return False
         # On the run's own devices, which this machine may lack.
         old = self.run.settings
