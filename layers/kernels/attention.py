@@ -77,10 +77,8 @@ def probabilities(operands: Operands, cap: float | None, extra_logit: float | No
     return probs if dropout is None else probs * dropout
 
 
-def _choose(kernel: Kernel, operands: Operands, extra_logit: float | None) -> ModuleType | None:
-    """The fused kernel's module, or None for the plain kernel. It reports the choice, and the reason."""
-    survey, capability = context.current().survey, hardware.current().compute_capability
-    name = _DEFAULT_FUSED if kernel == "auto" else kernel
+def unfusable(operands: Operands, extra_logit: float | None) -> list[str]:
+    """The options in use that no fused kernel honours."""
     options = {
         "a bias": operands.bias,
         "attention dropout": operands.dropout,
@@ -88,13 +86,20 @@ def _choose(kernel: Kernel, operands: Operands, extra_logit: float | None) -> Mo
         "a mask beyond segments and causality": operands.mask.extra,
         "cross attention": operands.mask.key_segments,
     }
+    return [option for option, value in options.items() if value is not None]
+
+
+def _choose(kernel: Kernel, operands: Operands, extra_logit: float | None) -> ModuleType | None:
+    """The fused kernel's module, or None for the plain kernel. It reports the choice, and the reason."""
+    survey, capability = context.current().survey, hardware.current().compute_capability
+    name = _DEFAULT_FUSED if kernel == "auto" else kernel
     if name == "plain" or context.current().is_decoding:
         obstacle = "none was asked for"
     elif not capability[:1].isdigit():
         obstacle = "it needs an NVIDIA GPU"
     elif kernel == "auto" and capability != _PROVEN_CAPABILITY:
         obstacle = f"none is proven on compute capability {capability}. To try one, set ATTENTION_KERNEL='{name}'"
-    elif used := [option for option, value in options.items() if value is not None]:
+    elif used := unfusable(operands, extra_logit):
         obstacle = f"it cannot honour {' or '.join(used)}"
     else:
         module = importlib.import_module(_FUSED[name])  # They take a while to import.

@@ -12,13 +12,15 @@ from jaxtyping import Array
 from rebec.layers import sharding
 from rebec.layers.kernels import hardware
 
+_CPU_BUDGET, ACCELERATOR_BUDGET = 2**22, 2**28  # Numbers in a device's chunk: for a CPU's cache, a GPU's memory.
+
 # (weights, inputs [B, T, ...], constants [B, T, ...]) -> (a sum over positions, results [B, T, ...] with no gradient)
 Summand = Callable[[Any, Any, Any], tuple[Array, Any]]
 
 
 def chunk_length(rows: int, width: int) -> int:
     """How many positions a chunk may have, if each position of each row holds `width` numbers."""
-    budget = 2**22 if hardware.current().platform == "cpu" else 2**28  # Per device: a CPU's cache, a GPU's memory.
+    budget = _CPU_BUDGET if hardware.current().platform == "cpu" else ACCELERATOR_BUDGET
     return max(1, budget * max(1, sharding.current_mesh().size) // (rows * width))
 
 

@@ -6,6 +6,7 @@ Every product runs once forward, twice backward, and again whenever it is recomp
 import math
 from typing import NamedTuple
 
+from rebec.layers.kernels import chunks
 from rebec.trainer.planning.hardware import Hardware
 from rebec.trainer.planning.placement import Placement, Traffic
 from rebec.trainer.planning.recipes import Recipe, keeps
@@ -16,7 +17,6 @@ _PRODUCT_SHARE, _FUSED_SHARE = 0.69, 0.25  # Of the peak FLOP/s, what products a
 _ACTIVATION_TRIPS = 1.5  # Through memory, in each pass: for norms, biases, activations and residuals.
 _SCORE_BYTES_MOVED = 20  # In each pass, for each score of plain attention.
 _LAUNCH_S = 5e-6
-_LOGITS_IN_A_CHUNK = 2**28  # As on any accelerator in `chunks.chunk_length`.
 
 
 class Estimate(NamedTuple):
@@ -147,7 +147,7 @@ class _Step:
         self.traffic.gather(runs * (2 + again), tokens * in_width * itemsize, out_axes)
         self.traffic.send(runs * (2 + again), min(inputs, outputs), self._axes(matrix, "expert"))
         if matrix.gives_logits:  # They exist in chunks, and also in float32.
-            outputs = (itemsize + 4) * min(outputs / itemsize, _LOGITS_IN_A_CHUNK)
+            outputs = (itemsize + 4) * min(outputs / itemsize, chunks.ACCELERATOR_BUDGET)
         self._hold(matrix.in_stack, copies * (inputs + outputs), copies * outputs * is_kept)
 
     def add_attention(self, attention: Attention, copies: int) -> None:

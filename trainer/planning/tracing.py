@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from rebec.layers import sharding
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType
 from rebec.layers.hints import SplitDims
-from rebec.layers.kernels.attention import Operands
+from rebec.layers.kernels.attention import Operands, unfusable
 from rebec.layers.pipeline import Pipeline
 from rebec.layers.repeats import Repeat
 from rebec.layers.softmax import BaseSoftmax
@@ -114,19 +114,20 @@ class _Trace:
         )
 
     def attention(self, path: str) -> Attention:
-        layer, (query, key, _, mask, bias, dropout) = self.layers[path], self.operands[path]
+        layer, operands = self.layers[path], self.operands[path]
+        query = operands.query
         *_, heads, head_dims = query.shape
         # The trace chose a kernel for this machine, and not for the devices of the plan.
-        extras = bias, dropout, layer.attention_extra_logit, mask.extra, mask.key_segments
-        can_fuse = all(x is None for x in extras) and query.dtype == jnp.bfloat16 and head_dims in (64, 128)
+        has_fused_type = query.dtype == jnp.bfloat16 and head_dims in (64, 128)
+        can_fuse = has_fused_type and not unfusable(operands, layer.attention_extra_logit)
         blnh = _mapping(layer, "blnh")
         return Attention(
             heads=heads,
             head_dims=head_dims,
             row_axes=self._row_axes(path, blnh),
             head_axes=self._axes(blnh and blnh[2:3]),
-            keys=key.shape[1],
-            is_causal=mask.causal,
+            keys=operands.key.shape[1],
+            is_causal=operands.mask.causal,
             kernel=layer.kernel if can_fuse else "plain",
             itemsize=query.dtype.itemsize,
             in_stack=self._is_in_stack(path),

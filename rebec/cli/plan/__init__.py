@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rebec.cli.invocation import Invocation
+from rebec.cli.plan.text import MEMORY, TRAFFIC, as_text, commas, seconds
 from rebec.cli.target import Output, open_experiment
 from rebec.experiments.levers import Levers
 from rebec.experiments.resolve import draft
@@ -19,17 +19,6 @@ from rebec.trainer.planning.costs import Estimate
 from rebec.trainer.planning.hardware import Hardware
 from rebec.trainer.planning.placement import Placement
 from rebec.trainer.planning.workload import Workload
-from rebec.trainer.terminal import table
-
-_SHOWN = 8  # Meshes in the table. --json has all.
-_MEMORY = {
-    "Weights": "weight_bytes",
-    "Optimizer": "optimizer_bytes",
-    "Gradients": "gradient_bytes",
-    "Activations": "activation_bytes",
-    "Total": "total_bytes",
-}
-_TRAFFIC = {"Within": "bytes_within_nodes", "Between": "bytes_between_nodes"}
 
 
 def run(invocation: Invocation) -> Output:
@@ -74,7 +63,7 @@ def run(invocation: Invocation) -> Output:
             "on_fewest_devices": fewest and described(fewest),
             "notes": [*_caveats(work, kind), *_advice(work, kind, devices, job.mesh_shape, ranking)],
         }
-    return Output(document, "\n".join([*_summary(document), "", _conclusion(document, searched=not mesh)]))
+    return Output(document, as_text(document, searched=not mesh))
 
 
 def _devices(count: int | None, per_node: int | None, kind: Hardware) -> Devices:
@@ -106,82 +95,25 @@ def _advice(
 ) -> Iterator[str]:
     if asked and not ranking:
         problem = search.obstacle(work, Placement(asked, work.axis_names, devices.nodes))
-        yield f"The mesh {_commas(asked)} is left out: {problem or 'its devices cannot share each microbatch evenly'}."
+        yield f"The mesh {commas(asked)} is left out: {problem or 'its devices cannot share each microbatch evenly'}."
     elif not ranking:
         yield f"No mesh of {devices.count:,} devices splits this model and its {work.rows:,} rows evenly."
     elif not asked and ranking[0].fits and ranking[0].recipe != recipes.own(work):
         for auto in search.rank(work, kind, devices)[:1]:
-            outcome = f"{_seconds(auto.step_s)} a step" if auto.fits else f"{in_units(auto.total_bytes)}, too much"
-            yield f"--mesh=auto changes nothing but the mesh, and would take {_commas(auto.mesh)}: {outcome}."
+            outcome = f"{seconds(auto.step_s)} a step" if auto.fits else f"{in_units(auto.total_bytes)}, too much"
+            yield f"--mesh=auto changes nothing but the mesh, and would take {commas(auto.mesh)}: {outcome}."
     if work.rows < devices.count:
         yield f"With {work.rows:,} rows in a batch, devices must share rows. A larger BATCH_SIZE may suit them better."
 
 
 def _described(estimate: Estimate, settings: dict[str, str]) -> dict[str, Any]:
     policy, accumulation, microbatches = estimate.recipe
-    figures = ("state_bytes", *_MEMORY.values(), "fits", *_TRAFFIC.values(), "compute_s", "waiting_s", "step_s")
+    figures = ("state_bytes", *MEMORY.values(), "fits", *TRAFFIC.values(), "compute_s", "waiting_s", "step_s")
     return {
         "mesh": estimate.mesh,
         "checkpoint_policy": policy and policy.name,
         "grad_accum_steps": accumulation,
         "pipeline_microbatches": microbatches,
         **{name: getattr(estimate, name) for name in figures},
-        "flags": [f"--mesh={_commas(estimate.mesh)}", *(f"--fdl.{name}={value}" for name, value in settings.items())],
+        "flags": [f"--mesh={commas(estimate.mesh)}", *(f"--fdl.{name}={value}" for name, value in settings.items())],
     }
-
-
-def _summary(document: dict[str, Any]) -> Iterator[str]:
-    candidates, (rows, positions), nodes = document["candidates"], document["batch"], document["nodes"]
-    yield f"{document['name']}: {document['parameters']:,} parameters, in batches of {rows:,} x {positions:,}."
-    yield (
-        f"{document['devices']:,} x {document['device']} in {nodes:,} node{'s' * (nodes > 1)}, "
-        f"each device with {in_units(document['usable_bytes'])} to use. Axes: {', '.join(document['axes'])}."
-    )
-    if candidates:
-        name, unit = ("GiB", 2**30) if candidates[0]["total_bytes"] >= 2**30 else ("MiB", 2**20)
-        header = ["Mesh", "Keeps", "Microbatches", *_MEMORY, "Fits", *_TRAFFIC, "Step"]
-        yield "\n" + table([header, *(_row(each, unit) for each in candidates[:_SHOWN])])
-        if len(candidates) > _SHOWN:
-            yield f"... and {len(candidates) - _SHOWN} more, which --json lists."
-        yield "\nKeeps is the checkpoint policy: what the backward pass does not compute again."
-        yield f"Sizes are {name} on each device. Within and Between are what it sends in a step, in and out of its node."
-        yield "Weights and optimizer state are exact. All other figures are estimates."
-    yield from (f"Note: {note}" for note in document["notes"])
-
-
-def _conclusion(document: dict[str, Any], searched: bool) -> str:
-    if fitting := [each for each in document["candidates"] if each["fits"]]:
-        return f"Add to your command:\n{shlex.join(fitting[0]['flags'])}"
-    if fewest := document["on_fewest_devices"]:
-        count, flags = document["fewest_devices"], shlex.join(fewest["flags"])
-        return f"Nothing here fits. The fewest devices that would are {count:,}, with:\n{flags}"
-    if not searched:
-        return "Nothing here fits. Leave out --mesh to see what would."
-    return (
-        f"Nothing fits, even on {search.MOST_DEVICES:,} devices. Shrink the model or MAX_SEQ_LEN, or use a class "
-        "that splits its weights."
-    )
-
-
-def _row(candidate: dict[str, Any], unit: int) -> list[str]:
-    def sizes(fields: dict[str, str]) -> list[str]:
-        return [f"{candidate[field] / unit:,.1f}" for field in fields.values()]
-
-    parts = [candidate["grad_accum_steps"], candidate["pipeline_microbatches"]]
-    return [
-        _commas(candidate["mesh"]),
-        (candidate["checkpoint_policy"] or "all").removeprefix("SAVE_").lower(),
-        " x ".join(str(part) for part in parts if part > 1) or "1",
-        *sizes(_MEMORY),
-        "yes" if candidate["fits"] else "no",
-        *sizes(_TRAFFIC),
-        _seconds(candidate["step_s"]),
-    ]
-
-
-def _commas(mesh: Sequence[int]) -> str:
-    return ",".join(map(str, mesh))
-
-
-def _seconds(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"

@@ -1,0 +1,80 @@
+"""A plan, for a person."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rebec.trainer.memory import in_units
+from rebec.trainer.planning import search
+from rebec.trainer.terminal import table
+
+_SHOWN = 8  # Meshes in the table. --json has all.
+MEMORY = {
+    "Weights": "weight_bytes",
+    "Optimizer": "optimizer_bytes",
+    "Gradients": "gradient_bytes",
+    "Activations": "activation_bytes",
+    "Total": "total_bytes",
+}
+TRAFFIC = {"Within": "bytes_within_nodes", "Between": "bytes_between_nodes"}
+
+
+def as_text(document: dict[str, Any], searched: bool) -> str:
+    return "\n".join([*_summary(document), "", _conclusion(document, searched)])
+
+
+def _summary(document: dict[str, Any]) -> Iterator[str]:
+    candidates, (rows, positions), nodes = document["candidates"], document["batch"], document["nodes"]
+    yield f"{document['name']}: {document['parameters']:,} parameters, in batches of {rows:,} x {positions:,}."
+    yield (
+        f"{document['devices']:,} x {document['device']} in {nodes:,} node{'s' * (nodes > 1)}, "
+        f"each device with {in_units(document['usable_bytes'])} to use. Axes: {', '.join(document['axes'])}."
+    )
+    if candidates:
+        name, unit = ("GiB", 2**30) if candidates[0]["total_bytes"] >= 2**30 else ("MiB", 2**20)
+        header = ["Mesh", "Keeps", "Microbatches", *MEMORY, "Fits", *TRAFFIC, "Step"]
+        yield "\n" + table([header, *(_row(each, unit) for each in candidates[:_SHOWN])])
+        if len(candidates) > _SHOWN:
+            yield f"... and {len(candidates) - _SHOWN} more, which --json lists."
+        yield "\nKeeps is the checkpoint policy: what the backward pass does not compute again."
+        yield f"Sizes are {name} on each device; the last two are its traffic in a step, within and between nodes."
+        yield "Weights and optimizer state are exact. All other figures are estimates."
+    yield from (f"Note: {note}" for note in document["notes"])
+
+
+def _conclusion(document: dict[str, Any], searched: bool) -> str:
+    if fitting := [each for each in document["candidates"] if each["fits"]]:
+        return f"Add to your command:\n{shlex.join(fitting[0]['flags'])}"
+    if fewest := document["on_fewest_devices"]:
+        count, flags = document["fewest_devices"], shlex.join(fewest["flags"])
+        return f"Nothing here fits. The fewest devices that would are {count:,}, with:\n{flags}"
+    if not searched:
+        return "Nothing here fits. Leave out --mesh to see what would."
+    return (
+        f"Nothing fits, even on {search.MOST_DEVICES:,} devices. Shrink the model or MAX_SEQ_LEN, or use a class "
+        "that splits its weights."
+    )
+
+
+def _row(candidate: dict[str, Any], unit: int) -> list[str]:
+    def sizes(fields: dict[str, str]) -> list[str]:
+        return [f"{candidate[field] / unit:,.1f}" for field in fields.values()]
+
+    parts = [candidate["grad_accum_steps"], candidate["pipeline_microbatches"]]
+    return [
+        commas(candidate["mesh"]),
+        (candidate["checkpoint_policy"] or "all").removeprefix("SAVE_").lower(),
+        " x ".join(str(part) for part in parts if part > 1) or "1",
+        *sizes(MEMORY),
+        "yes" if candidate["fits"] else "no",
+        *sizes(TRAFFIC),
+        seconds(candidate["step_s"]),
+    ]
+
+
+def commas(mesh: Sequence[int]) -> str:
+    return ",".join(map(str, mesh))
+
+
+def seconds(time: float) -> str:
+    return f"{time:,.2f} s" if time >= 1 else f"{1000 * time:.3g} ms"
