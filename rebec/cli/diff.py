@@ -1,7 +1,5 @@
 """`rebec diff`: what differs between two experiments or runs."""
 
-import copy
-import dataclasses
 import os
 import re
 import sys
@@ -33,9 +31,7 @@ def run(invocation: Invocation) -> Output:
     if _names_a_run(flags.against):
         old = _stored(flags.against)
     else:
-        other = copy.deepcopy(flags)
-        other.exp, other.job_log_dir, other.mesh = flags.against, None, []
-        old = _built(dataclasses.replace(invocation, flags=other, settings={}))
+        old = _built(invocation.changed({}, exp=flags.against, job_log_dir=None, mesh=[]))
 
     changes = _without_repeats(differences.between(old.table, new.table), old.shared | new.shared)
     lines = [f"{path}: {as_text(was)} -> {as_text(now)}" for path, was, now in changes]

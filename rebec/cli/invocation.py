@@ -1,5 +1,6 @@
 """Parses a command line, and refuses what its command would ignore. Nothing here imports JAX."""
 
+import copy
 import dataclasses
 import difflib
 import re
@@ -26,6 +27,13 @@ class Invocation:
     def given(self) -> list[str]:
         """The names of the flags on the command line."""
         return [name for name in self.flags if self.flags[name].present]
+
+    def changed(self, settings: dict[str, str], **values: Any) -> "Invocation":
+        """With these settings in place of its own, and other values for some flags."""
+        other = dataclasses.replace(self, flags=copy.deepcopy(self.flags), settings=settings)
+        for name, value in values.items():
+            setattr(other.flags, name, value)
+        return other
 
     def as_arguments(self, names: Iterable[str], more_settings: Mapping[str, str] | None = None) -> list[str]:
         """These flags and all settings, for another process."""

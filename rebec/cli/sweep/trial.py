@@ -1,7 +1,6 @@
 """One trial: its folder, its checks, and the record of how it ended."""
 
 import ast
-import copy
 import dataclasses
 import functools
 import hashlib
@@ -103,10 +102,8 @@ class Trial:
 
     def train(self) -> Outcome:
         """In this process. A failure is recorded, and then raised."""
-        flags = copy.deepcopy(self.sweep.flags)
-        flags.job_log_dir = self.folder
         try:
-            row = train.run(dataclasses.replace(self.sweep, flags=flags, settings=self._settings)).document
+            row = train.run(self.sweep.changed(self._settings, job_log_dir=self.folder)).document
         except DivergedError as error:
             self.record(Outcome("diverged", cause=str(error).partition(". ")[0] + "."))
             raise
