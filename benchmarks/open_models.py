@@ -66,7 +66,11 @@ def compare_greedy_text(model, tokenizer, source, chat):
 def compare_logits(label, logits, reference):
     gaps = np.abs(logits - reference).max(axis=-1)
     over = f"{(gaps > TOLERANCE).sum()} of {gaps.size} positions over {TOLERANCE}"
-    print(f"  {label}: largest {gaps.max():.1e}, at the median position {np.median(gaps):.1e}, {over}")
+    scores, expected = (torch.tensor(x).double().log_softmax(-1) for x in (logits, reference))
+    print(
+        f"  {label}: largest {gaps.max():.1e}, at the median position {np.median(gaps):.1e}, {over}; "
+        f"in log-probabilities {(scores - expected).abs().max():.1e}"
+    )
 
 
 def compare(name, text_file, scratch):
@@ -76,28 +80,22 @@ def compare(name, text_file, scratch):
     print(f"{name}, whose logits reach {np.abs(before).max():.0f}")
     command("export", source, f"--to={scratch}")
     params = traverse_util.unflatten_dict(safetensors.numpy.load_file(f"{scratch}/model.safetensors"), sep="/")
-    compare_logits(
-        "imported", our_logits(rebec.instantiate(experiments.open_model(name)().task()), params, ids), before
-    )
+    task = rebec.instantiate(experiments.open_model(name)().task())
+    compare_logits("imported", our_logits(task, params, ids), before)
     chats = [False, True] if tokenizer.chat_template else [False]
     for chat in chats:
         compare_greedy_text(model, tokenizer, source, chat)
     compare_logits("Transformers itself, in float64", their_logits(model.double(), ids), before)
 
-    knobs = {
-        "TRAIN_DATA": text_file,
-        "BATCH_SIZE": 2,
-        "MAX_SEQ_LEN": 64,
-        "EVAL_INTERVAL_STEPS": 0,
-        "NUM_TRAIN_STEPS": 5,
-    }
-    command(source, run, *(f"--fdl.{knob}={value}" for knob, value in knobs.items()))
+    knobs = [f"TRAIN_DATA={text_file}", "BATCH_SIZE=2", "MAX_SEQ_LEN=64", "EVAL_INTERVAL_STEPS=0", "NUM_TRAIN_STEPS=5"]
+    command(source, run, *(f"--fdl.{knob}" for knob in knobs))
     command("export", run, f"--to={scratch}/export", "--format=hf")
     model, tokenizer = load(f"{scratch}/export")
     after = their_logits(model, ids)
     compare_logits("moved by 5 steps", after, before)
     compare_logits("exported", our_logits(*rebec.load(f"{scratch}/run"), ids), after)
     compare_greedy_text(model, tokenizer, run, chats[-1])
+    compare_logits("Transformers itself, in float64", their_logits(model.double(), ids), after)
 
 
 if __name__ == "__main__":
