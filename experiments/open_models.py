@@ -20,10 +20,10 @@ from rebec.trainer.open_models.architectures import ARCHITECTURES, Architecture
 class FineTuning(DecoderExperiment):
     FPROP_DTYPE = jnp.float32  # Gives the logits of Transformers. On a GPU, bfloat16 is the faster choice.
     USE_REPEATED_LAYER = True
-    LEARNING_RATE = 1e-4
+    LEARNING_RATE = 5e-5
     LR_SCHEDULE = "constant"  # So that the run can have any length, and be made longer.
     WEIGHT_DECAY = 0.0
-    WARMUP_STEPS = 5
+    WARMUP_STEPS = 0  # A few examples may make only one step, whose rate would be 0.
     SUMMARY_INTERVAL_STEPS = 10
     EVAL_INTERVAL_STEPS = 50
     CHECKPOINT_EVERY_N_STEPS = 250

@@ -28,16 +28,14 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
     A class of a notebook or a script cannot be imported. If it only sets knobs, it is kept as its parent and those.
     """
     cls = type(experiment)
-    knobs = {
-        name: value for name, value in vars(experiment).items() if is_knob(name) and name not in overrides.settings
-    }
+    knobs = {name: value for name, value in vars(experiment).items() if is_knob(name)}
     while not sources.importable_as(cls) and len(cls.__bases__) == 1 and all(map(_is_knob_or_dunder, vars(cls))):
         knobs = {name: value for name, value in vars(cls).items() if is_knob(name)} | knobs
         cls = cls.__bases__[0]
     used = reads(experiment).by_anyone
     texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
     paths = absolute_paths(experiment)
-    given = {name: paths.get(name, text) for name, text in {**overrides.settings, **texts}.items()}
+    given = {name: paths.get(name, text) for name, text in {**texts, **overrides.settings}.items()}
     unsaved = [f"the knob {name}" for name, text in given.items() if text is None]
     if not (spec := sources.importable_as(cls)):
         unsaved.append(f"the methods of {cls.__name__}")

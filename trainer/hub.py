@@ -13,8 +13,8 @@ def folder(name: str, patterns: tuple[str, ...]) -> Path:
     name = name.removeprefix(PREFIX)
     if (local := Path(name).expanduser()).is_dir():
         return local
-    if name.startswith(("/", ".", "~")):
-        raise ConfigError(f"There is no folder {name}. After {PREFIX}, name a model's folder or its name on the Hub.")
+    if local.exists() or name.startswith(("/", ".", "~")) or "://" in name:
+        raise ConfigError(f"{name} is no folder. After {PREFIX}, give a model's folder, or its OWNER/NAME on the Hub.")
     return _fetched(name, patterns)
 
 

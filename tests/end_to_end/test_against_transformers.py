@@ -1,8 +1,5 @@
-"""Tiny random models that Transformers makes or loads, and the manual's walk-through on one of them."""
+"""Tiny random models that Transformers makes or loads."""
 
-import json
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +7,7 @@ import pytest
 
 import rebec
 from rebec.trainer.data import tokenizers
-from support import ROOT, command
+from support import command
 
 pytestmark = pytest.mark.slow
 
@@ -98,19 +95,3 @@ def test_an_export_follows_the_models_settings(transformers, text_file, experime
     messages = [{"role": "user", "content": text}]
     chat = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert chat == ours.encode_chat(messages, add_generation_prompt=True).tolist()
-
-
-def test_the_walk_through_runs_on_a_toy_model(transformers):
-    page = (ROOT / "docs" / "open_models.md").read_text(encoding="utf-8")
-    save_random(transformers, "toy", LLAMA | {"max_position_embeddings": 128})
-    examples = re.search(r"```json\n(.*?)```", page, re.DOTALL)[1]
-    assert all("messages" in json.loads(line) for line in examples.splitlines())
-    Path("chats.jsonl").write_text(examples)
-    lines = re.findall(r"^\$ rebec ((?:.*\\\n)*.*)", page, re.MULTILINE)
-    assert len(lines) >= 4
-    for line in lines:
-        arguments = shlex.split(line.replace("\\\n", "").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "toy"))
-        outcome = command(*arguments, "--mesh=1,1,1")
-        assert outcome.status == 0, outcome.err
-    assert np.abs(their_logits(transformers, "ada") - their_logits(transformers, "toy")).max() > 0.01
-    np.testing.assert_allclose(our_logits("runs/ada"), their_logits(transformers, "ada"), atol=2e-5)

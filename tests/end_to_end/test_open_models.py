@@ -106,11 +106,12 @@ def test_a_pipeline_takes_the_weights_and_gives_them_back():
     chex.assert_trees_all_equal(safetensors.numpy.load_file("out/model.safetensors"), arrays)
 
 
+@pytest.mark.slow
 def test_a_run_needs_nothing_of_the_model_that_it_started_from(text_file, monkeypatch):
     arrays = save("llama", LLAMA)
-    flags = ["--exp=hf:llama", "--mesh=1,1,1", *knob_flags(TRAIN_DATA=text_file, LEARNING_RATE=0.01, WARMUP_STEPS=1)]
+    flags = ["--exp=hf:llama", "--mesh=1,1,1", *knob_flags(TRAIN_DATA=text_file, LEARNING_RATE=0.01, MAX_SEQ_LEN=12)]
     before = command("eval", *flags, "--json").json
-    assert command(*flags, "--fdl.NUM_TRAIN_STEPS=2", "--fdl.LR_SCHEDULE=constant", "--json").json["step"] == 2
+    assert command(*flags, "--fdl.NUM_TRAIN_STEPS=2", "--json").json["step"] == 2
     shutil.rmtree("llama")
     Path("runs/llama").rename("moved")
     monkeypatch.chdir("runs")
@@ -161,6 +162,7 @@ def test_the_settings_of_transformers_5_are_read():
         (GPT2 | {"n_layer": "2"}, "n_layer='2'"),
         (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
         (GPT2 | {"scale_attn_weights": False}, "scale_attn_weights=False"),
+        ({"version": 1}, "If it is a run"),
         ([], "must hold a JSON object"),
     ],
 )

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from rich import filesize
 
 from rebec.layers.errors import ConfigError
 from rebec.trainer.data import chunks, documents
@@ -172,7 +173,7 @@ class _Progress:
         self._total, self._done, self._text = max(total_bytes, 1), 0, 0
         self._last_time, self._last_share = time.monotonic(), 0.0
         subject = files[0].name if len(files) == 1 else f"{len(files):,} files"
-        _log.info("Tokenising %s (%s MB) into %s", subject, f"{total_bytes / 1e6:,.1f}", folder)
+        _log.info("Tokenising %s (%s) into %s", subject, filesize.decimal(total_bytes), folder)
 
     def following(self, pieces: Iterable[Piece], file_bytes: int) -> Iterator[Piece]:
         before = self._text
@@ -182,7 +183,7 @@ class _Progress:
             if (silence := time.monotonic() - self._last_time) > 2:
                 share = (self._done + min(self._text - before, file_bytes)) / self._total  # Early, if it is compressed.
                 if silence > 30 or share - self._last_share >= 0.1:
-                    _log.info("  about %d%%, %s MB read", min(99, 100 * share), f"{self._text / 1e6:,.0f}")
+                    _log.info("  about %d%%, %s read", min(99, 100 * share), filesize.decimal(self._text))
                     self._last_time, self._last_share = time.monotonic(), share
         self._done += file_bytes
 

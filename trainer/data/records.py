@@ -41,7 +41,8 @@ class Record(NamedTuple):
         return self.fields[name]
 
     def text(self, name: str) -> str:
-        return checked_text(self.field(name, " TEXT_FIELD names the field with the text."), self, repr(name))
+        way_out = " TEXT_FIELD names the field with the text; an example has prompt and completion, or messages."
+        return checked_text(self.field(name, way_out), self, repr(name))
 
 
 def checked_text(value: Any, record: Record, what: str) -> str:

@@ -107,7 +107,7 @@ class TextInput(BaseInput):
             text = f"Text: {self.sources[0].summary}"
         text += f", in batches of {self.batch_size} x {self.seq_len}"
         if self.num_epochs:
-            text += f". NUM_EPOCHS={self.num_epochs:g} is {self.steps_in(self.num_epochs):,} steps"
+            text += f". NUM_EPOCHS={self.num_epochs:g} ends at step {self.steps_in(self.num_epochs):,}"
         return text
 
     def steps_in(self, epochs: float) -> int:

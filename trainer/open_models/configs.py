@@ -68,6 +68,8 @@ def read(name: str) -> tuple[Architecture, dict[str, Any]]:
     """The architecture of `hf:NAME`, and the knobs that give its model. This fetches no weights."""
     config = read_json(hub.folder(name, ("config.json",)) / "config.json")
     model_type, classes = config.get("model_type"), config.get("architectures")
+    if model_type is None:
+        raise ConfigError(f"{name} has no model_type in its config.json. If it is a run, name it in --job_log_dir.")
     architecture = next((known for known in ARCHITECTURES if known.model_type == model_type), None)
     if architecture is None:
         known = " or ".join(f"{other.model_type!r} ({other.class_name})" for other in ARCHITECTURES)
