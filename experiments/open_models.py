@@ -15,6 +15,7 @@ from rebec.layers.errors import ConfigError
 from rebec.trainer import hub
 from rebec.trainer.open_models import configs
 from rebec.trainer.open_models.architectures import ARCHITECTURES, Architecture
+from rebec.trainer.open_models.configs import WAY_OUT
 
 
 class FineTuning(DecoderExperiment):
@@ -54,7 +55,6 @@ _WITHOUT_EFFECT = re.compile(
     |label_smoothing_\w+|z_loss_weight|moe_layer_tpl)(\.|$)""",
     re.VERBOSE,
 )
-_WAY_OUT = "--format=safetensors exports any model."
 
 
 def open_model(name: str) -> type[BaseExperiment]:
@@ -68,6 +68,7 @@ def open_model(name: str) -> type[BaseExperiment]:
     architecture, knobs = configs.read(source := hub.PREFIX + name)
     context = knobs.get("CONTEXT_LEN") or knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
     knobs |= {"INIT_FROM": source, "TOKENIZER": source, "MAX_SEQ_LEN": min(context, _ROW_LENGTH)}
+    knobs["ACTIVATION_CLS"] = getattr(layers.activations, knobs["ACTIVATION_CLS"])  # Not a user's class of that name.
     class_name = "_".join(re.findall(r"\w[\w.-]*", name)[-2:]) or architecture.model_type  # It names the run's folder.
     members = {"__module__": __name__, "__doc__": f"Fine-tunes {name}.", **knobs}
     return type(class_name, (_EXPERIMENTS[architecture.model_type],), members)
@@ -81,10 +82,10 @@ def describe(model: Config[Any], row_length: int) -> tuple[Architecture, dict[st
     predicts = getattr(model.cls, "compute_predictions", None)
     if predicts is not layers.LanguageModel.compute_predictions or model.model_type != layers.LanguageModelType.CAUSAL:
         kind = f"model_type={model.model_type}" if model.cls is layers.LanguageModel else model.cls.__name__
-        raise ConfigError(f"--format=hf writes causal language models such as Gpt2 and Llama, not {kind}. {_WAY_OUT}")
+        raise ConfigError(f"--format=hf writes causal language models such as Gpt2 and Llama, not {kind}. {WAY_OUT}")
     for path, config in walk(model.lm_tpl, "model.lm_tpl"):
         if not is_shipped(config.cls) and not _WITHOUT_EFFECT.search(path):
-            raise ConfigError(f"Transformers lacks your own {config.cls.__name__}, at {path}. {_WAY_OUT}")
+            raise ConfigError(f"Transformers lacks your own {config.cls.__name__}, at {path}. {WAY_OUT}")
     table = configs.unrolled_settings(model.lm_tpl)
     knobs = configs.knobs_in(table) | {"CONTEXT_LEN": max(model.decoder_tpl.seqlen, row_length)}
     misfits = [(architecture, _misfits(table, knobs, architecture)) for architecture in ARCHITECTURES]
@@ -93,7 +94,7 @@ def describe(model: Config[Any], row_length: int) -> tuple[Architecture, dict[st
         raise ConfigError(
             f"Transformers cannot express this model. Its nearest, {nearest.class_name}, differs in:"
             + "".join(f"\n  {line}" for line in lines)
-            + f"\nTrain with the values that it needs, as Gpt2 and Llama do. {_WAY_OUT}"
+            + f"\nTrain with the values that it needs, as Gpt2 and Llama do. {WAY_OUT}"
         )
     return nearest, configs.as_config(nearest, knobs)
 

@@ -24,7 +24,5 @@ def run(invocation: Invocation) -> Output:
             sets[source.name] = {"documents": documents, "tokens": tokens}
             lines.append(f"{source.name}: {documents:,} document{'s' * (documents != 1)}, {tokens:,} tokens")
             if source.is_training:
-                lines[-1] += (
-                    f". An epoch in batches of {source.batch_size} ends at step {source.steps_in(1):,}."
-                )
+                lines[-1] += f". An epoch in batches of {source.batch_size} ends at step {source.steps_in(1):,}."
     return Output({**sets[inputs[0].name], "sets": sets}, "\n".join(lines))

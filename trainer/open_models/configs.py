@@ -11,6 +11,8 @@ from rebec.layers.stacks import PipelinedTransformer, StackedTransformerRepeated
 from rebec.trainer import hub, settings
 from rebec.trainer.open_models.architectures import ACTIVATIONS, ARCHITECTURES, Architecture
 
+WAY_OUT = "--format=safetensors exports any model."
+
 # As `Architecture.fixed`, for all of them.
 _FIXED: Mapping[str, Any] = {
     "quantization_config": None,
@@ -107,12 +109,11 @@ def as_config(architecture: Architecture, knobs: Mapping[str, Any]) -> dict[str,
     if activation is None:
         raise ConfigError(
             f"Transformers lacks ACTIVATION_CLS={knobs['ACTIVATION_CLS']}. It has "
-            f"{', '.join(dict.fromkeys(ACTIVATIONS.values()))}. --format=safetensors exports any model."
+            f"{', '.join(dict.fromkeys(ACTIVATIONS.values()))}. {WAY_OUT}"
         )
     if knobs["MODEL_DIMS"] % knobs["NUM_HEADS"]:
         raise ConfigError(
-            f"Transformers needs NUM_HEADS={knobs['NUM_HEADS']} to divide MODEL_DIMS={knobs['MODEL_DIMS']}. "
-            "--format=safetensors exports any model."
+            f"Transformers needs NUM_HEADS={knobs['NUM_HEADS']} to divide MODEL_DIMS={knobs['MODEL_DIMS']}. " + WAY_OUT
         )
     values = {**knobs, "ACTIVATION_CLS": activation, "SEPARATE_EMBEDDING": not knobs["SEPARATE_EMBEDDING"]}
     config = {key: values[setting.knob] for key, setting in architecture.settings.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 from rebec.layers.errors import ConfigError
 from rebec.trainer.data import vocabularies
+from rebec.trainer.open_models.configs import WAY_OUT
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SAMPLE = " To be,  or not to be:\n\tthat's the \N{LATIN SMALL LIGATURE FI}rst café of 1603. "
@@ -25,10 +26,7 @@ def as_tokenizer_json(content: bytes) -> dict[str, Any]:
     ours, theirs = vocabularies.SentencePiece(content), vocabularies.TokenizerJson(json.dumps(description).encode())
     for text in (_SAMPLE, *(f"a{symbol} b" for symbol in symbols)):
         if ours.encode(text).tolist() != theirs.encode(text).tolist():
-            raise ConfigError(
-                f"In Transformers, this SentencePiece TOKENIZER would give other ids for {text!r}. "
-                "--format=safetensors exports any model."
-            )
+            raise ConfigError(f"In Transformers, this TOKENIZER would give other ids for {text!r}. {WAY_OUT}")
     return description
 
 

@@ -98,4 +98,4 @@ def _renamed(architecture: Architecture, weights: Mapping[str, np.ndarray]) -> I
                 parts = [x.reshape(*x.shape[:-2], -1) for x in parts] if _HAS_HEADS.search(paths[0]) else parts
                 yield key.format(depth), [x.T if tensor.is_transposed else x for x in parts]
     if left:
-        raise ConfigError(f"{architecture.class_name} has no place for {min(left)}. Export with --format=safetensors.")
+        raise ConfigError(f"{architecture.class_name} has no place for {min(left)}. {configs.WAY_OUT}")
