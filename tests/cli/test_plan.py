@@ -95,7 +95,7 @@ def test_a_layers_traffic_follows_the_formulas(mesh, sharding, elements):
 
 @pytest.mark.slow
 def test_the_flags_to_paste_save_memory_and_leave_the_run_as_it_was(text_file):
-    flags = small_flags(text_file, NUM_LAYERS=3, MAX_SEQ_LEN=128, NUM_TRAIN_STEPS=1, EVAL_INTERVAL_STEPS=0)
+    flags = small_flags(text_file, NUM_LAYERS=4, MAX_SEQ_LEN=128, NUM_TRAIN_STEPS=1, EVAL_INTERVAL_STEPS=0)
     pasted = shlex.split(command("plan", *flags, "--devices=2", "--device=1.5MiB").out.splitlines()[-1])
     assert {"GRAD_ACCUM_STEPS", "remat"} <= {flag.partition("=")[0].rpartition(".")[2] for flag in pasted}
     planned, plain = (command(*flags, *more, f"--job_log_dir={len(more)}", "--json").json for more in (pasted, []))
