@@ -78,7 +78,7 @@ def test_added_knobs_and_named_values_reach_a_file_that_never_reads_them():
     assert (config["train.random_seed"], config["train.learner.optimizer.lr_schedule.decay_start"]) == (5, 11)
     assert (config["model.fprop_dtype"], config[f"{stack}.checkpoint_policy"]) == ("float32", "SAVE_CONTEXT")
     assert config[f"{stack}.pipeline_stage.transformer_layer_params_tpl.tr_fflayer_tpl.activation_tpl"] == "GELU"
-    assert shown["mesh"] == {"stage": 2, "replica": 1, "data": 2, "mdl": 2}
+    assert shown["mesh"] == {"stage": 2, "replica": 1, "data": 1, "mdl": 4}
     assert shown["weights"][-1]["spec"] == ["stage", None, "mdl", None]
 
 
