@@ -72,13 +72,13 @@ def test_a_task_built_from_pieces_gives_paxs_loss():
 
 def test_added_knobs_and_named_values_reach_a_file_that_never_reads_them():
     knobs = ["SEED=5", "WARMUP_STEPS=10", "SHARDING=1d", "VOCAB_SIZE=300", "BATCH_SIZE=4", "FPROP_DTYPE=float32"]
-    knobs += ["ACTIVATION_CLS=GELU", "CHECKPOINT_POLICY=SAVE_CONTEXT"]
+    knobs += ["ACTIVATION_CLS=GELU", "CHECKPOINT_POLICY=SAVE_CONTEXT", "ICI_MESH_SHAPE=[2,1,2,2]"]
     shown = command("show", f"--exp={FILES}/from_pieces.py:OwnPipeline", *(f"--fdl.{k}" for k in knobs), "--json").json
     config, stack = shown["config"], "model.lm_tpl.stacked_transformer_tpl"
     assert (config["train.random_seed"], config["train.learner.optimizer.lr_schedule.decay_start"]) == (5, 11)
     assert (config["model.fprop_dtype"], config[f"{stack}.checkpoint_policy"]) == ("float32", "SAVE_CONTEXT")
     assert config[f"{stack}.pipeline_stage.transformer_layer_params_tpl.tr_fflayer_tpl.activation_tpl"] == "GELU"
-    assert shown["mesh"] == {"stage": 2, "replica": 1, "data": 1, "mdl": 4}
+    assert shown["mesh"] == {"stage": 2, "replica": 1, "data": 2, "mdl": 2}
     assert shown["weights"][-1]["spec"] == ["stage", None, "mdl", None]
 
 
