@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 
 from rebec.experiments import inputs, optimization, values
-from rebec.experiments.knobs import is_knob, is_shipped, raw_knob, reads
+from rebec.experiments.knobs import is_knob, is_shipped, knob_declarations, raw_knob, reads
 from rebec.layers.config import Config, declarations
 from rebec.layers.errors import ConfigError
 from rebec.layers.hints import Amount, Count, Natural, Seed
@@ -92,7 +92,7 @@ class BaseExperiment:
         if not is_knob(name):
             return super().__getattribute__(name)
         reads(self).by_class.add(name)
-        owner, hint = declarations(type(self)).get(name, (BaseExperiment, Any))
+        owner, hint = knob_declarations(self).get(name, (BaseExperiment, Any))
         # A Pax file may have a knob of its own that is named like an added one.
         is_checked = owner is not BaseExperiment and is_shipped(owner)
         return values.convert(raw_knob(self, name), hint, name) if is_checked else raw_knob(self, name)

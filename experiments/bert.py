@@ -51,7 +51,7 @@ class TransformerBertPmapAdam(BertExperiment):
     HIDDEN_DIMS = 512
     NUM_HEADS = 8
     DROPOUT_PROB = 0.0
-    ACTIVATION_CLS = layers.ReLU
+    ACTIVATION_CLS: type[layers.BaseLayer] = layers.ReLU
     USE_GATED_ACTIVATION = False
     USE_REPEATED_LAYER = False
     CHECKPOINT_POLICY = AutodiffCheckpointType.SAVE_DOT_WITH_NO_BATCH_DIM
@@ -79,7 +79,7 @@ class TransformerBertSpmdAdafactor(BertExperiment):
     HIDDEN_DIMS = 4096
     NUM_HEADS = 16
     DROPOUT_PROB = 0.0
-    ACTIVATION_CLS = layers.ReLU
+    ACTIVATION_CLS: type[layers.BaseLayer] = layers.ReLU
     USE_GATED_ACTIVATION = False
     USE_REPEATED_LAYER = False
     CHECKPOINT_POLICY = AutodiffCheckpointType.SAVE_DOT_WITH_NO_BATCH_DIM

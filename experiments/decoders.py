@@ -97,7 +97,7 @@ class Gpt2(DecoderExperiment):
     MODEL_DIMS = 768
     HIDDEN_DIMS = 3072
     NORM_CLS = layers.LayerNorm
-    ACTIVATION_CLS = layers.GELU
+    ACTIVATION_CLS: type[layers.BaseLayer] = layers.GELU
     USE_BIAS = True
     USE_FFN_BIAS = True
     TRAINABLE_POSITION_EMB = True
@@ -112,9 +112,9 @@ class Llama(DecoderExperiment):
     VOCAB_SIZE = 32000
     MODEL_DIMS = 768
     HIDDEN_DIMS = 2048
-    NUM_KV_HEADS = 2
+    NUM_KV_HEADS: Count | None = 2
     NORM_CLS = layers.RmsNorm
-    ACTIVATION_CLS = layers.SiLU
+    ACTIVATION_CLS: type[layers.BaseLayer] = layers.SiLU
     USE_GATED_ACTIVATION = True
     USE_BIAS = False
     USE_FFN_BIAS = False

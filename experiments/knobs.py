@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from rebec.layers.config import declarations
+
 
 class Reads(NamedTuple):
     by_class: set[str]  # As attributes, by the experiment's own methods.
@@ -23,6 +25,10 @@ def is_shipped(cls: type) -> bool:
 
 def knob_names(experiment: object) -> list[str]:
     return list(filter(is_knob, dir(experiment)))
+
+
+def knob_declarations(experiment: Any) -> dict[str, tuple[type, Any]]:
+    return declarations(experiment.__class__)
 
 
 def raw_knob(experiment: object, name: str) -> Any:

@@ -26,7 +26,7 @@ class TransformerLmPmapAdam(TransformerExperiment):
     NUM_HEADS = 16
     DROPOUT_PROB = 0.0
     INPUT_DROPOUT_PROB: Fraction = 0.0  # On the stack's input; with repeated layers, on each layer's.
-    ACTIVATION_CLS = layers.ReLU
+    ACTIVATION_CLS: type[layers.BaseLayer] = layers.ReLU
     USE_GATED_ACTIVATION = False
     USE_REPEATED_LAYER = False
     PACKED_INPUT: bool = True  # Keeps the documents in a row from seeing each other.
@@ -60,10 +60,10 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
     VOCAB_SIZE = 32000
     MODEL_DIMS = 2048
     HIDDEN_DIMS = 8192
-    NUM_HEADS = None
+    NUM_HEADS: Count | None = None
     DIMS_PER_HEAD: Count | None = 128  # The width of a head. Set this or NUM_HEADS; their product is MODEL_DIMS.
     DROPOUT_PROB = 0.0
-    ACTIVATION_CLS = layers.ReLU
+    ACTIVATION_CLS: type[layers.BaseLayer] = layers.ReLU
     USE_GATED_ACTIVATION = False
     USE_REPEATED_LAYER = False
     CHECKPOINT_POLICY: AutodiffCheckpointType = AutodiffCheckpointType.SAVE_NOTHING  # What is not recomputed.

@@ -10,7 +10,7 @@ import fiddle as fdl
 from rebec.experiments import registry, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.inputs import PATH_KNOBS, absolute
-from rebec.experiments.knobs import is_knob, is_shipped, knob_names, knob_owner, raw_knob, reads
+from rebec.experiments.knobs import is_knob, is_shipped, knob_declarations, knob_names, knob_owner, raw_knob, reads
 from rebec.layers.config import config_fields, declarations, walk
 from rebec.layers.errors import ConfigError, did_you_mean
 
@@ -33,7 +33,7 @@ def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
     known = knob_names(experiment)
     for name, text in overrides.settings.items():
         if name in known:
-            declared = declarations(type(experiment)).get(name)
+            declared = knob_declarations(experiment).get(name)
             hint = declared[1] if declared else values.hint_like(raw_knob(experiment, name))
             vars(experiment)[name] = values.parse(text, hint, name)
         elif is_knob(name) or name.upper() in known:

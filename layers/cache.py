@@ -29,7 +29,8 @@ class Cache:
         among_new = mask.allowed()
         earlier = jnp.broadcast_to(jnp.arange(self.length) < self.start, (*among_new.shape[:-1], self.length))
         allowed = jax.lax.dynamic_update_slice_in_dim(earlier, among_new, self.start, axis=3)
-        return AttentionMask.of(None, *mask.segments.shape, self.length).restricted(allowed)
+        batch, queries = mask.segments.shape
+        return AttentionMask.of(None, batch, queries, self.length).restricted(allowed)
 
     def recent(self, new: Float[Array, "B T ..."], count: int) -> Float[Array, "B count ..."]:
         """The `count` entries that came before `new`."""

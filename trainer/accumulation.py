@@ -33,7 +33,7 @@ def in_microbatches(run: Callable[[Any, Int[Array, " B"] | None], Pass], batch: 
             f"multiply it. Set GRAD_ACCUM_STEPS={fitting}, or BATCH_SIZE={rows + -rows % count}."
         )
 
-    def add(sums: Arrays, index: Array) -> tuple[Arrays, tuple[Metrics, Arrays]]:
+    def add(sums: Arrays, index: Array) -> tuple[Arrays, Any]:
         def part(x: Array) -> Array:
             """Strided, so that each device keeps the rows that it has."""
             return x.reshape(-1, count, *x.shape[1:])[:, index] if x.shape[:1] == (rows,) else x

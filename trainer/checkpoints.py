@@ -110,15 +110,15 @@ class Checkpoint:
                     f"{self.folder} does not fit this experiment: {name} is {has} there and {needs} here. "
                     "Undo the change, or start a new run from its weights with INIT_FROM."
                 )
-        arrays, failure = {}, None
+        arrays, damage = {}, None
         try:
             arguments = ocp.args.StandardRestore(dict(wanted))
             arrays = ocp.StandardCheckpointHandler().restore(storage.absolute(self.folder / item), args=arguments)
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
-        except Exception as error:  # Orbax raises even bare Exceptions for damaged files.
-            failure = error
-        self._agree_on_damage(failure and f"its {item} cannot be read")
+        except Exception:  # Orbax raises even bare Exceptions for damaged files.
+            damage = f"its {item} cannot be read"
+        self._agree_on_damage(damage)
         sums = jax.device_get(jax.tree.map(checksum, arrays))
         wrong = (f"{name} does not match its checksum" for name in sums if sums[name] != stored[name]["checksum"])
         self._agree_on_damage(next(wrong, None))

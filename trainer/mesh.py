@@ -1,9 +1,10 @@
 """The mesh of devices: reading its shape, checking it against the machine, and splitting a batch over it."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import jax
@@ -18,7 +19,8 @@ AXIS_NAMES = ("replica", "data", "mdl")
 MAX_DEVICES = 2**20
 
 
-class Devices(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Devices:
     """The devices of a job. Those of one node share fast links."""
 
     count: int

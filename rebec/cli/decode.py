@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from typing import Any, TextIO
 
 from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_target, read_weights
+from rebec.cli.target import Output, find_tokenizer, open_target, read_weights
 from rebec.layers import BertModel, ConfigError, LanguageModel
-from rebec.trainer import TextInput, memory, terminal
-from rebec.trainer.data import tokenizers
+from rebec.trainer import memory, terminal
 from rebec.trainer.data.tokenizers import Tokenizer
 from rebec.trainer.decoder import Decoder, position_limit
 from rebec.trainer.generation import Sampler, continuation
@@ -31,22 +30,20 @@ def run(invocation: Invocation) -> Output:
         raise ConfigError("--prompt is not valid UTF-8. Convert it, for example with iconv.")
     if flags.temperature == 0 and (flags.top_k, flags.top_p) != (None, None):
         _log.warning("At temperature 0 the likeliest token is always taken. To draw from the top, add --temperature=1.")
-    with open_target(invocation, reads_weights=True) as ((experiment, job), _, folder):
-        model = job.task.model
+    with open_target(invocation, reads_weights=True) as (resolved, _, folder):
+        job, model = resolved.job, resolved.job.task.model
         if not isinstance(model, LanguageModel | BertModel):
             raise ConfigError(
                 f"{job.name} cannot decode: its {type(model).__name__} is no LanguageModel, which continues a text, "
                 "and no BertModel, which fills in masks. To score it, use rebec eval."
             )
-        is_text = issubclass(job.train_input.cls, TextInput)
-        tokenizer = job.open_input(job.train_input).vocabulary if is_text else tokenizers.load(experiment.TOKENIZER)
-        is_bert = isinstance(model, BertModel)
-        prompt = _masked_prompt(flags, tokenizer, model) if is_bert else _prompt(flags, tokenizer)
+        tokenizer = find_tokenizer(resolved)
+        prompt = _masked_prompt(flags, tokenizer, model) if isinstance(model, BertModel) else _prompt(flags, tokenizer)
         _check_fits(prompt, model)
         program = Program(job.task, job.mesh, job.sample_batch())
         with memory.explained(program):
             decoder = Decoder(program, read_weights(invocation, folder, program).arrays)
-            return (_fill if is_bert else _continue)(flags, tokenizer, decoder, prompt)
+            return (_fill if isinstance(model, BertModel) else _continue)(flags, tokenizer, decoder, prompt)
 
 
 def _prompt(flags: Any, tokenizer: Tokenizer) -> list[int]:

@@ -10,11 +10,12 @@ import numpy as np
 import safetensors
 
 from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_target, read_weights
+from rebec.cli.target import Output, find_tokenizer, open_target, read_weights
 from rebec.experiments import open_models
 from rebec.layers import ConfigError
 from rebec.trainer import TextInput, checkpoints, hub, tensor_files
 from rebec.trainer.data import tokenizers
+from rebec.trainer.data.tokenizers import Tokenizer
 from rebec.trainer.open_models import folders, tensors
 from rebec.trainer.program import Program
 from rebec.trainer.run_directory import RunDirectory
@@ -48,18 +49,16 @@ def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
 
 
 def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
-    with open_target(invocation, reads_weights=True) as ((experiment, job), _, folder):
+    with open_target(invocation, reads_weights=True) as (resolved, _, folder):
+        experiment, job = resolved
         source = Path((job.task.train.init_from or "").removeprefix(hub.PREFIX)).expanduser()
         if (to / "experiment").is_dir() or (source.name and source.resolve() == to.resolve()):
             raise ConfigError(f"{to} holds a run or its first weights, which this would spoil. Choose another --to.")
         batch = job.sample_batch()
         architecture, config = open_models.describe(job.task_config.model, batch.get("ids", np.empty(0)).shape[-1])
-        tokenizer = None
-        if issubclass(job.train_input.cls, TextInput):
-            tokenizer = job.open_input(job.train_input).vocabulary
-        elif experiment.TOKENIZER != tokenizers.BYTES:
-            tokenizer = tokenizers.load(experiment.TOKENIZER)
-        else:
+        tokenizer: Tokenizer | None = find_tokenizer(resolved)
+        if not issubclass(job.train_input.cls, TextInput) and experiment.TOKENIZER == tokenizers.BYTES:
+            tokenizer = None
             _log.warning("The ids come from your own input, so no tokenizer is written. TOKENIZER can name one.")
         program = Program(job.task, job.mesh, batch)
         arrays, step, _ = read_weights(invocation, folder, program)

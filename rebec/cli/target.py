@@ -10,7 +10,9 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import Resolved, resolve
 from rebec.layers import ConfigError
-from rebec.trainer import checkpoints, warm_start
+from rebec.trainer import TextInput, checkpoints, warm_start
+from rebec.trainer.data import tokenizers
+from rebec.trainer.data.tokenizers import Tokenizer
 from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
 from rebec.trainer.run_directory import RunDirectory
@@ -72,6 +74,13 @@ def open_experiment(
             stored = origin.stored_overrides(run, with_paths=not flags.exp)
             overrides = overrides.over(Overrides(stored.settings) if reads_weights else stored)
         yield experiment, overrides, folder
+
+
+def find_tokenizer(resolved: Resolved) -> Tokenizer:
+    """That of the training text; for a user's own input, what TOKENIZER names."""
+    experiment, job = resolved
+    source = job.open_input(job.train_input) if issubclass(job.train_input.cls, TextInput) else None
+    return source.vocabulary if isinstance(source, TextInput) else tokenizers.load(experiment.TOKENIZER)
 
 
 def read_weights(invocation: Invocation, folder: str, program: Program) -> Weights:

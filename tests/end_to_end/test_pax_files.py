@@ -163,7 +163,7 @@ def test_early_stopping_sees_paxs_metric_names():
     [
         ("from paxml import seqio_input", "Rebec has no paxml.seqio_input: name text files in TRAIN_DATA"),
         ("import praxis.layers.gpu_fast_attention", "keep DotProductAttention"),
-        ("from praxis import optimizers; optimizers.Lion", "Rebec has no praxis.optimizers.Lion: use Adam"),
+        ("from praxis import optimizers; optimizers.Lion", "Rebec has no praxis.optimizers.Lion: set OPTIMIZER"),
         ("from praxis.layers import LayerNorn", "Did you mean LayerNorm?"),
     ],
 )

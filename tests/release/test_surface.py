@@ -23,7 +23,7 @@ SURFACE = {
 
 def members(thing):
     fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
-    return {*dir(thing), *fields}
+    return {*dir(thing), *fields, *inspect.get_annotations(thing)}
 
 
 def listed(cls):

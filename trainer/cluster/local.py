@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+from typing import Any
 
 from rebec.layers.errors import ConfigError
 from rebec.trainer.cluster.submission import Submission, this_program
@@ -30,9 +31,13 @@ def run(job: Submission) -> tuple[int, str]:
         )
         for line, gpus in zip(commands(job), _gpu_shares(job), strict=True)
     ]
+
+    def pass_on(number: int, _: Any) -> None:
+        for child in children:
+            child.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        passed_on = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-        signal.signal(number, lambda *_, sent=passed_on: [child.send_signal(sent) for child in children])
+        signal.signal(number, pass_on)
     with concurrent.futures.ThreadPoolExecutor(len(children)) as pool:
         outputs = {pool.submit(child.communicate): child for child in children}
         ended = (outputs[output] for output in concurrent.futures.as_completed(outputs))

@@ -29,7 +29,7 @@ class Member(NamedTuple):
     """One process's place in its job. What is None is left to JAX's own detection."""
 
     address: str | None = None  # Of process 0.
-    count: int | None = None
+    total: int | None = None
     number: int | None = None
     gpus: list[int] | None = None  # Counted among those that the process can see. None: all of them.
 

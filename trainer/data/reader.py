@@ -73,7 +73,8 @@ class Reader:
 
 @functools.lru_cache(maxsize=16)
 def _rows_by_process(placement: NamedSharding, shape: tuple[int, ...]) -> dict[int, list[int]]:
-    rows = collections.defaultdict(set)
-    for device, index in placement.devices_indices_map(shape).items():
+    rows = collections.defaultdict[int, set[int]](set)
+    indices: Any = placement.devices_indices_map(shape)
+    for device, index in indices.items():
         rows[device.process_index].update(range(shape[0])[index[0]])
     return {process: sorted(held) for process, held in rows.items()}

@@ -90,11 +90,12 @@ def open_text(file: Path) -> Iterator[IO[str]]:
 
 @contextlib.contextmanager
 def blaming(file: Path, *errors: type[Exception]) -> Iterator[None]:
+    errors += (OSError,)
     try:
         yield
     except ConfigError:
         raise
-    except (OSError, *errors) as error:
+    except errors as error:
         cause = str(getattr(error, "strerror", None) or error).strip().rstrip(".")
         raise ConfigError(f"{file} cannot be read: {cause}. Replace it, or leave it out with a glob.") from None
 

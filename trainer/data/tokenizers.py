@@ -32,6 +32,9 @@ _USUAL_NAMES = {
 class Tokenizer:
     """`files` is the tokenizer as Transformers lays it out. A folder of them loads as the same tokenizer."""
 
+    vocab_size: int
+    end_id: int
+
     def __init__(self, vocabulary: vocabularies.Vocabulary, beside: Mapping[str, bytes]) -> None:
         self._vocabulary = vocabulary
         special_tokens, own, model, generation = (_settings(name, beside.get(name, b"{}")) for name in _SETTINGS_FILES)
@@ -41,7 +44,7 @@ class Tokenizer:
             vocabulary.add_special(self._tokens[role])
 
         self.vocab_size, self.is_bytes = vocabulary.size, isinstance(vocabulary, vocabularies.Bytes)
-        self.end_id: int = vocabulary.special[self._tokens["eos_token"]]
+        self.end_id = vocabulary.special[self._tokens["eos_token"]]
         listed = generation.get("eos_token_id")  # A model may have several end tokens. Training teaches it ours.
         self.end_ids = list(dict.fromkeys([self.end_id, *map(int, np.ravel([] if listed is None else listed))]))
         self.start_id: int = vocabulary.special[self._tokens.get("bos_token", self._tokens["eos_token"])]

@@ -105,7 +105,7 @@ class TokenizerJson(Vocabulary):
         return self._library.decode(ids, skip_special_tokens=True)
 
     def token(self, index: int) -> str:
-        return self._library.id_to_token(index)
+        return str(self._library.id_to_token(index))
 
     def add_special(self, token: str) -> None:
         """A token that the vocabulary lacks gets the next id, as in Transformers."""
