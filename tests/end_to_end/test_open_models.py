@@ -217,9 +217,11 @@ def test_a_model_that_transformers_cannot_express_is_refused_by_name(name, setti
 
 
 def test_a_layer_of_the_users_is_refused_whatever_its_name():
-    own = type("SiLU", (layers.BaseLayer,), {})
-    with pytest.raises(layers.ConfigError, match="your own SiLU"):
+    own = type("ReLU6", (layers.BaseLayer,), {})  # It outlives the test, so no other test may ask for this name.
+    with pytest.raises(layers.ConfigError, match="your own ReLU6"):
         open_models.describe(experiment(experiments.Llama, ACTIVATION_CLS=own).task().model, 16)
+    Path("config.json").write_text(json.dumps(LLAMA | {"hidden_act": "relu6"}))
+    assert experiments.open_model(".")().ACTIVATION_CLS is layers.activations.ReLU6
 
 
 def test_what_leaves_the_logits_alone_is_no_obstacle():
