@@ -68,7 +68,6 @@ def open_model(name: str) -> type[BaseExperiment]:
     architecture, knobs = configs.read(source := hub.PREFIX + name)
     context = knobs.get("CONTEXT_LEN") or knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
     knobs |= {"INIT_FROM": source, "TOKENIZER": source, "MAX_SEQ_LEN": min(context, _ROW_LENGTH)}
-    knobs["ACTIVATION_CLS"] = getattr(layers.activations, knobs["ACTIVATION_CLS"])  # Not a user's class of that name.
     class_name = "_".join(re.findall(r"\w[\w.-]*", name)[-2:]) or architecture.model_type  # It names the run's folder.
     members = {"__module__": __name__, "__doc__": f"Fine-tunes {name}.", **knobs}
     return type(class_name, (_EXPERIMENTS[architecture.model_type],), members)

@@ -14,6 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from rebec.experiments.knobs import is_shipped
 from rebec.layers import BaseLayer
 from rebec.layers.errors import ConfigError, did_you_mean
 from rebec.layers.hints import DType, IsDType, Lacking, Range
@@ -49,6 +50,8 @@ def to_text(value: Any) -> str | None:
     """What `parse` would read as this value; None if nothing would."""
     if isinstance(value, enum.Enum):
         return repr(value.name)
+    if inspect.isclass(value) and _by_name(BaseLayer).get(value.__name__, value) is not value:
+        return None
     if inspect.isclass(value) or isinstance(value, np.dtype):
         return repr(getattr(value, "__name__", str(value)))
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
@@ -97,7 +100,7 @@ def _convert(value: Any, hint: Any) -> Any:
     if origin is typing.Literal:
         return _choose(value, {choice: choice for choice in args})
     if origin is type:
-        return value if inspect.isclass(value) else _choose(value, {c.__name__: c for c in descendants(args[0])})
+        return value if inspect.isclass(value) else _choose(value, _by_name(args[0]))
     if origin in (Sequence, list, tuple):
         _require(isinstance(value, list | tuple | range | np.ndarray))
         hints = args if origin is tuple and args[-1] is not ... else args[:1] * len(value)
@@ -151,6 +154,11 @@ def descendants(cls: Any) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield child
         yield from descendants(child)
+
+
+def _by_name(base: type) -> dict[str, type]:
+    """A name that one of Rebec's classes has always means that class."""
+    return {cls.__name__: cls for cls in sorted(descendants(base), key=is_shipped)}
 
 
 def _describe(hint: Any) -> str:

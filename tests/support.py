@@ -19,7 +19,7 @@ import rebec
 from rebec import cli, experiments
 from rebec.layers.stacks import innermost_stack
 from rebec.trainer import mesh as meshes
-from rebec.trainer import terminal
+from rebec.trainer import terminal, warm_start
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "pax_reference"
@@ -134,6 +134,12 @@ def assert_close(actual, expected, atol):
     assert sorted(actual) == sorted(expected)
     for name in expected:
         np.testing.assert_allclose(actual[name], expected[name], atol=atol, rtol=0, err_msg=name)
+
+
+def restack(stored, weights):
+    """The stored arrays as these weights are stacked."""
+    matched = warm_start.matched_slices(stored, weights, skip=())
+    return {path: np.reshape(slices, weights[path].shape) for path, slices in matched.items()}
 
 
 def apply_edits(task, edits):

@@ -129,5 +129,5 @@ def _introduce(job: Job, program: Program, source: BaseInput) -> None:
         _log.info("%s", source.describe())
     for kernel in program.inventory.attention_kernels:
         _log.info("%s", kernel)
-    if device.platform == "cpu" and parameters > _LAPTOP_PARAMETERS:
+    if device.platform == "cpu" and parameters > _LAPTOP_PARAMETERS and not job.task.train.init_from:
         _log.info("This is a large model for a CPU. On a laptop, try --exp=TinyLm, which learns in about a minute.")

@@ -56,14 +56,6 @@ def _read_open_model(name: str, program: Program) -> dict[str, np.ndarray]:
     return stored
 
 
-def restack(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
-    """The stored arrays as this model stacks its layers."""
-    return {
-        path: _shard(weights[path], slices, (slice(None),) * len(weights[path].shape))
-        for path, slices in _matched(stored, weights, ()).items()
-    }
-
-
 def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...]) -> np.ndarray:
     """A copy of one block of a weight, from its layers' slices. Nothing else of them is read."""
     layers = np.arange(len(slices)).reshape(weight.stack_shape)[index[: len(weight.stack)]]
@@ -71,7 +63,7 @@ def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...
     return np.array(parts, weight.hparams.dtype).reshape(layers.shape + parts[0].shape)
 
 
-def _matched(
+def matched_slices(
     stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight], skip: Sequence[str]
 ) -> dict[str, list[np.ndarray]]:
     """For each weight, its layers' slices of the stored arrays. Raises, with names, unless all match or are skipped."""
@@ -132,7 +124,7 @@ def first_weights(program: Program) -> Arrays:
     added = getattr(program.task.model, "new_weights", ())
     absent = [pattern for pattern in added if not any(re.search(pattern, name) for name in stored)]
     try:
-        matched = _matched(stored, weights, [*skip, *absent])
+        matched = matched_slices(stored, weights, [*skip, *absent])
     except re.error as error:
         raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
     count = "the" if len(matched) == len(weights) else f"{len(matched)} of the {len(weights)}"

@@ -6,8 +6,7 @@ import pytest
 
 from rebec import experiments
 from rebec.experiments.resolve import resolve
-from rebec.trainer import warm_start
-from support import SMALL, assert_close, experiment
+from support import SMALL, assert_close, experiment, restack
 
 CHOICES = {
     "NORM_POLICY": ["pre", "primer_hybrid", "post", "post_skip"],
@@ -40,4 +39,4 @@ def test_a_random_mix(text_file, seed):
     knobs |= {name: random.random() < 0.5 for name in PIPELINE_SWITCHES}
     _, split_loss, split_grads = loss_and_gradients(experiments.TinyPipelineLm, (2, 1, 2, 2), **knobs)
     assert split_loss == pytest.approx(loss, rel=1e-5)
-    assert_close(warm_start.restack(split_grads, weights), grads, atol=1e-5)
+    assert_close(restack(split_grads, weights), grads, atol=1e-5)

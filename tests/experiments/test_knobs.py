@@ -5,7 +5,7 @@ import pytest
 
 import rebec
 from rebec import experiments, layers
-from rebec.experiments import registry
+from rebec.experiments import registry, values
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import resolve
 from rebec.trainer import mesh as meshes
@@ -37,6 +37,12 @@ def settings_of(experiment, mesh=None, **overrides):
 def test_a_flag_is_read_as_its_knob_needs(knob, text, expected):
     value = getattr(resolve(experiments.TinyLm(), Overrides({knob: text})).experiment, knob)
     assert value == expected and type(value) is type(expected)
+
+
+def test_a_users_layer_never_takes_the_name_of_a_shipped_one():
+    own = type("GELU", (layers.BaseActivation,), {})
+    assert values.parse("GELU", type[layers.BaseLayer], "ACTIVATION_CLS") is layers.GELU
+    assert (values.to_text(layers.GELU), values.to_text(own)) == ("'GELU'", None)
 
 
 def test_a_path_wins_over_every_knob():

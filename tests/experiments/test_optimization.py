@@ -13,9 +13,9 @@ from rebec.experiments import pax_bases
 from rebec.experiments.optimization import NAMES
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import resolve
-from rebec.trainer import memory, optimizers, schedules, settings, warm_start
+from rebec.trainer import memory, optimizers, schedules, settings
 from rebec.trainer.program import Program
-from support import SMALL, assert_close, captured_log, command, experiment, flat, rows, small, small_flags
+from support import SMALL, assert_close, captured_log, command, experiment, flat, restack, rows, small, small_flags
 
 LAYER = "lm/transformer/x_layers_0"
 FLAT_RATE = {"LEARNING_RATE": 0.1, "LR_SCHEDULE": "constant", "WARMUP_STEPS": 0}
@@ -184,9 +184,9 @@ def test_stacked_layers_change_as_unrolled_ones_do(name):
     knobs = FLAT_RATE | {"OPTIMIZER": name, "NUM_LAYERS": 2}
     unrolled, stacked = program_of(**knobs), program_of(**knobs, USE_REPEATED_LAYER=True)
     arrays = noise(unrolled.weights, 0), noise(unrolled.weights, 1)
-    changes = change(stacked.learner, stacked.weights, *(warm_start.restack(x, stacked.weights) for x in arrays))
+    changes = change(stacked.learner, stacked.weights, *(restack(x, stacked.weights) for x in arrays))
     expected = change(unrolled.learner, unrolled.weights, *arrays)
-    assert_close(warm_start.restack(changes, unrolled.weights), expected, atol=1e-5)
+    assert_close(restack(changes, unrolled.weights), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["muon", "lion"])

@@ -9,9 +9,9 @@ import pytest
 import rebec
 from rebec import experiments, layers
 from rebec.experiments.resolve import resolve
-from rebec.trainer import SingleTask, warm_start
+from rebec.trainer import SingleTask
 from rebec.trainer.program import Program
-from support import SMALL, assert_close, command, experiment, mesh, rows, small_flags
+from support import SMALL, assert_close, command, experiment, mesh, restack, rows, small_flags
 
 LENGTH = 100
 
@@ -46,7 +46,7 @@ def assert_same_step(job, reference):
     (_, grads, metrics), (program, expected_grads, expected_metrics) = gradients_and_metrics(job), reference
     assert np.isfinite(metrics["loss"]) and metrics["num_predictions"] > 10
     chex.assert_trees_all_close(metrics, expected_metrics, rtol=1e-5)
-    assert_close(warm_start.restack(grads, program.weights), expected_grads, atol=2e-6)
+    assert_close(restack(grads, program.weights), expected_grads, atol=2e-6)
 
 
 def test_no_mean_of_means():

@@ -12,10 +12,10 @@ import pytest
 
 from rebec import experiments
 from rebec.experiments.resolve import resolve
-from rebec.trainer import collectives, memory, warm_start
+from rebec.trainer import collectives, memory
 from rebec.trainer.mesh import Devices
 from rebec.trainer.program import Program
-from support import ROOT, SMALL, assert_close, experiment
+from support import ROOT, SMALL, assert_close, experiment, restack
 
 STEPS = 20
 BASES = {"lm": experiments.TinyLm, "bert": experiments.TinyBert, "pipeline": experiments.TinyPipelineLm}
@@ -49,9 +49,9 @@ def trained(data, kind, shape, **knobs):
 def assert_same_run(run, reference):
     _, _, first, history, last = run
     program, _, expected_first, expected_history, expected_last = reference
-    chex.assert_trees_all_equal(warm_start.restack(first, program.weights), expected_first)
+    chex.assert_trees_all_equal(restack(first, program.weights), expected_first)
     np.testing.assert_allclose(history, expected_history, rtol=1e-5)
-    assert_close(warm_start.restack(jax.device_get(last), program.weights), expected_last, atol=2e-6)
+    assert_close(restack(jax.device_get(last), program.weights), expected_last, atol=2e-6)
 
 
 @pytest.mark.parametrize("kind", ["lm", pytest.param("bert", marks=pytest.mark.slow)])
