@@ -1,5 +1,6 @@
 """Tests run on eight virtual CPU devices, and share one compilation cache."""
 
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -13,7 +14,10 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("PJRT_NPROC", "32")  # As `runtime.use_cpu_devices` does.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Toy models spend their time compiling, so the compiler's slow passes are left out.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Its older emitters compile in half the time.
+    _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
 
 import jax
 import pytest

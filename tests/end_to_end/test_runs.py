@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rebec
 from rebec import ConfigError
+from rebec.experiments.resolve import resolve
 from rebec.trainer.checkpoints import CheckpointError
 from rebec.trainer.loop import Loop
 from support import assert_close, captured_log, command, flat, rows, small, small_flags, start_process
@@ -70,6 +71,16 @@ def test_resuming_changes_nothing_and_a_finished_run_says_so(finished, text_file
     again = command("--job_log_dir=run", "--json")
     assert (again.json["step"], again.json["loss"]) == (6, finished[1].metrics["loss"])
     assert "already finished" in again.err
+
+
+def test_the_seed_decides_the_weights_and_the_rows(text_file):
+    def drawn(seed):
+        job = resolve(small(text_file, SEED=seed)).job
+        batch = job.open_input(job.train_input).get_next()
+        return job.program(batch).initial_weights()["lm/softmax/logits_ffn/linear/w"], batch.ids
+
+    for first, again, other in zip(drawn(1), drawn(1), drawn(2), strict=True):
+        assert np.array_equal(first, again) and not np.array_equal(first, other)
 
 
 def test_each_program_is_compiled_once_in_each_start(text_file, compilations):
@@ -231,12 +242,18 @@ def flip_a_bit(step):
     file.write_bytes(content)
 
 
+def miscount_tokens(step):
+    file = step / "manifest" / "metadata"
+    file.write_text(file.read_text().replace('"tokens": ', '"tokens": 1'))
+
+
 @pytest.mark.parametrize(
     "damage",
     [
         flip_a_bit,
         lambda step: largest_file(step / "optimizer").write_bytes(b"cut short"),
         lambda step: shutil.rmtree(step / "manifest"),
+        miscount_tokens,
         lambda step: step.rename(f"{step}.orbax-checkpoint-tmp"),
     ],
 )
