@@ -5,5 +5,5 @@ ARG EXTRAS=cuda,hf,parquet
 COPY . /opt/rebec
 RUN pip install --no-cache-dir "/opt/rebec[$EXTRAS]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-WORKDIR /work
+WORKDIR /job
 CMD ["rebec", "--help"]

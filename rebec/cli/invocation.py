@@ -11,6 +11,8 @@ from absl import flags
 
 from rebec.cli.flags import COMMANDS, NOTES, REFUSALS, define
 
+_OTHER_WORDS = {"resume": "train", "run": "train", "generate": "decode", "sample": "decode", "submit": "launch"}
+
 
 class UsageError(Exception):
     """The command line itself is wrong."""
@@ -66,7 +68,8 @@ def parse(arguments: Sequence[str]) -> Invocation:
     mode = values.mode and values.mode.removesuffix("_once")
     command, *paths = words or [mode or "train"]
     if command not in COMMANDS:
-        advice = _nearest(command, COMMANDS) if command.islower() else f" Did you mean --exp={command}?"
+        advice = _nearest(_OTHER_WORDS.get(command, command), list(COMMANDS))
+        advice = advice if command.islower() else f" Did you mean --exp={command}?"
         raise UsageError(f"There is no command {command}.{advice}")
     if (paths and command != "report") or mode not in (None, command):
         extra = paths[0] if paths else f"--mode={values.mode}"
@@ -91,6 +94,6 @@ def _check_flag(command: str, name: str, value: Any) -> None:
         raise UsageError(f"--{name} needs a value.")
 
 
-def _nearest(word: str, choices: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(word, list(choices), n=1)
+def _nearest(word: str, choices: Sequence[str]) -> str:
+    matches = [choice for choice in choices if choice.startswith(word)] or difflib.get_close_matches(word, choices, n=1)
     return f" Did you mean {matches[0]}?" if matches else " See rebec --help."

@@ -11,6 +11,7 @@ from rebec.cli.flags import CLUSTER_FLAGS
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_experiment
 from rebec.experiments import snapshot, sources
+from rebec.experiments.knobs import raw_knob
 from rebec.experiments.overrides import absolute_paths
 from rebec.experiments.resolve import resolve
 from rebec.layers import ConfigError
@@ -40,7 +41,8 @@ def _train(invocation: Invocation, devices: Devices) -> Output:
             existing.check_same_run(job.settings(), invocation.flags.allow_config_change)
         if (step := invocation.flags.restore_checkpoint_step) is not None:
             checkpoints.read_newest(existing.checkpoints, step, lambda _: None)
-        submission = _submission(invocation, "train", type(experiment), folder, absolute_paths(experiment))
+        paths = {knob: x for knob, x in absolute_paths(experiment).items() if x != repr(raw_knob(experiment, knob))}
+        submission = _submission(invocation, "train", type(experiment), folder, paths)
     return _submit(invocation, submission)
 
 
@@ -88,7 +90,7 @@ def _check_data(invocation: Invocation, job: Job) -> None:
 
 
 def _submission(invocation: Invocation, command: str, cls: type, folder: str, paths: dict[str, str]) -> Submission:
-    """`paths` are the knobs that name files, made absolute."""
+    """`paths` are the knobs that name files by relative paths, made absolute."""
     flags, folder = invocation.flags, str(storage.absolute(folder))
     code = snapshot.pack(cls) if flags.exp else {}  # Without --exp, the run has its own copy.
     own = {"exp", "fdl_config", "job_log_dir", "cache_dir", *(x for names in CLUSTER_FLAGS.values() for x in names)}

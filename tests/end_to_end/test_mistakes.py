@@ -22,6 +22,8 @@ MISTAKES = {
     "--NUM_LAYERS=3": "Did you mean --fdl.NUM_LAYERS?",
     "--fld.SEED=3": "Did you mean --fdl.SEED?",
     "--mesh=": "--mesh needs a value",
+    "--gpus=8": "Did you mean --gpus_per_node?",
+    "generate": "Did you mean decode?",
     "trian": "Did you mean train?",
     "--to=x": "train does not take --to, which is for export",
     "export": "needs --to",
