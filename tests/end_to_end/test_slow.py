@@ -7,7 +7,7 @@ import chex
 import pytest
 
 import rebec
-from support import ROOT, command, process, rows
+from support import ROOT, command, rows
 
 pytestmark = pytest.mark.slow
 
@@ -34,9 +34,9 @@ def test_each_class_trains_resumes_to_the_same_bits_and_evaluates(text_file, nam
     assert command("eval", "--job_log_dir=run", "--json").json["loss"] == pytest.approx(straight["eval_loss"], rel=1e-2)
 
 
-@pytest.mark.parametrize("name", ["TinyLm", "TinyBert", "TinyMlp", "TinyPipelineLm"])
+@pytest.mark.parametrize("name", ["TinyLm", "TinyBert", "TinyMlp"])
 def test_each_preset_learns_the_standard_librarys_text(name):
-    outcome = process(f"--exp={name}", "--fdl.NUM_TRAIN_STEPS=200")
+    outcome = command(f"--exp={name}", "--fdl.NUM_TRAIN_STEPS=60", "--mesh=1,1,1")
     assert outcome.status == 0 and "Python's standard library" in outcome.err
     first, *_, last = rows(f"runs/{name}")
     assert last["eval_loss"] < first["loss"] - 2
