@@ -1,5 +1,6 @@
 """Tests run on eight virtual CPU devices, and share one compilation cache."""
 
+import gc
 import importlib.metadata
 import os
 import tempfile
@@ -23,9 +24,15 @@ import jax
 import pytest
 from hypothesis import settings
 
+gc.set_threshold(50_000)  # Tracing creates many objects, and a test process holds many more.
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Slurm's tests mostly wait, so they go first, while there are others to run beside them."""
+    items.sort(key=lambda item: item.path.name != "test_slurm.py")
 
 
 @pytest.fixture(autouse=True)

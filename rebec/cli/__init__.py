@@ -1,5 +1,6 @@
 """The `rebec` program."""
 
+import gc
 import os
 import signal
 import sys
@@ -33,8 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Until the loop takes the signal over, there is nothing to save.
     previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(PREEMPTED))
     try:
-        from rebec.cli import commands  # JAX comes with it.
+        gc.disable()  # JAX comes with the next line, and collecting what it creates is a quarter of the wait.
+        from rebec.cli import commands
 
+        gc.enable()
         return commands.run(invocation)
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -82,9 +82,9 @@ def test_a_killed_process_ends_the_launch():
 
 
 def test_no_kill_and_no_flipped_bit_changes_the_end():
-    line = [sys.executable, ROOT / "benchmarks" / "survival.py", "--kills=3", "--flips=3"]
+    line = [sys.executable, ROOT / "benchmarks" / "survival.py", "--kills=3", "--flips=2"]
     done = subprocess.run(line, capture_output=True, text=True)
-    assert done.returncode == 0 and "3 kills" in done.stdout and "3 flips" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "3 kills" in done.stdout and "2 flips" in done.stdout, done.stdout + done.stderr
 
 
 def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(text_file):

@@ -31,7 +31,7 @@ def test_a_page_runs(page, tmp_path_factory, monkeypatch):
             Path(name[1]).write_text(code)
             continue
         line = [sys.executable, "-c", code] if language == "python" else ["bash", "-ec", code]
-        done = subprocess.run(line, capture_output=True, text=True)
+        done = subprocess.run(line, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0 and "nothing reads it" not in done.stderr, code + done.stderr
 
 

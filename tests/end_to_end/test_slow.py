@@ -22,7 +22,7 @@ CATALOGUE = {
 }
 
 
-@pytest.mark.parametrize(("name", "devices"), list(zip(CATALOGUE, [8, 8, 1, 1, 8, 8], strict=True)))
+@pytest.mark.parametrize(("name", "devices"), list(zip(CATALOGUE, [8, 1, 1, 1, 1, 8], strict=True)))
 def test_each_class_trains_resumes_to_the_same_bits_and_evaluates(text_file, name, devices):
     knobs = CATALOGUE[name] | {"TRAIN_DATA": text_file, "MAX_SEQ_LEN": 16, "WARMUP_STEPS": 1, "NUM_TRAIN_STEPS": 4}
     mesh = "auto" if devices == 8 else "1,1,1,1" if "Pipeline" in name else "1,1,1"

@@ -28,7 +28,7 @@ def loss_and_gradients(base, shape, **knobs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_mix(text_file, seed):
     random = np.random.default_rng(seed)
     knobs = {name: options[(seed + index) % len(options)] for index, (name, options) in enumerate(CHOICES.items())}

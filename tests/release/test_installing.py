@@ -38,7 +38,8 @@ def wheel(checkout, tmp_path_factory):
 @pytest.mark.parametrize("python", ["3.11", "3.12"])
 @pytest.mark.parametrize("versions", ["lowest-direct", "highest"])
 def test_the_wheel_trains_saves_and_resumes_in_an_empty_environment(wheel, text_file, python, versions, monkeypatch):
-    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "XLA_FLAGS"):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # The tests' others suit only their own JAX.
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
         monkeypatch.delenv(name, raising=False)
     if subprocess.run(["uv", "venv", "-q", "--no-python-downloads", f"--python={python}", "env"]).returncode:
         pytest.skip(f"There is no Python {python}.")

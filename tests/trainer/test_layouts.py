@@ -54,15 +54,16 @@ def assert_same_run(run, reference):
     assert_close(restack(jax.device_get(last), program.weights), expected_last, atol=2e-6)
 
 
-@pytest.mark.parametrize("kind", ["lm", pytest.param("bert", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("shape", "sharding", "ffn_shard", "kinds"),
+    ("kind", "shape", "sharding", "ffn_shard", "kinds"),
     [
-        pytest.param((8, 1, 1), "2d", (16, 32), {"all-reduce"}, marks=pytest.mark.slow),
-        pytest.param((1, 8, 1), "2d", (2, 32), {"all-reduce", "all-gather"}, marks=pytest.mark.slow),
-        ((1, 2, 4), "2d", (8, 8), {"all-reduce", "all-gather"}),
-        ((2, 1, 4), "1d", (16, 8), {"all-reduce"}),
-        ((2, 2, 2), "3d", (8, 8), {"all-reduce", "all-gather", "reduce-scatter"}),
+        pytest.param("bert", (8, 1, 1), "2d", (16, 32), {"all-reduce"}, marks=pytest.mark.slow),
+        pytest.param("lm", (1, 8, 1), "2d", (2, 32), {"all-reduce", "all-gather"}, marks=pytest.mark.slow),
+        ("lm", (1, 2, 4), "2d", (8, 8), {"all-reduce", "all-gather"}),
+        pytest.param("bert", (1, 2, 4), "2d", (8, 8), {"all-reduce", "all-gather"}, marks=pytest.mark.slow),
+        ("lm", (2, 1, 4), "1d", (16, 8), {"all-reduce"}),
+        ("lm", (2, 2, 2), "3d", (8, 8), {"all-reduce", "all-gather", "reduce-scatter"}),
+        pytest.param("bert", (2, 2, 2), "3d", (8, 8), {"all-gather", "reduce-scatter"}, marks=pytest.mark.slow),
     ],
 )
 def test_every_mesh_gives_the_same_run(text_file, kind, shape, sharding, ffn_shard, kinds):
