@@ -37,7 +37,8 @@ class _Handler(logging.Handler):
             record.levelno, ("", None)
         )
         is_in_bar = getattr(record, "is_in_bar", False) and _console.is_terminal
-        if record.levelno >= logging.ERROR or (processes.is_leader() and not is_in_bar):
+        is_heard = processes.is_leader() or record.levelno >= logging.ERROR or hasattr(record, "is_from_any_process")
+        if is_heard and not is_in_bar:
             _console.out(label + printable(record.getMessage()), style=style, highlight=False)
 
 

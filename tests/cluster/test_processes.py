@@ -16,10 +16,10 @@ SHARES = f"--exp={Path(__file__).with_name('shares.py')}:Shares"
 KNOBS = {"DROPOUT_PROB": 0.1, "MAX_SEQ_LEN": 160, "EVAL_INTERVAL_STEPS": 2}
 
 
-def start_pair(*flags):
-    """As Pax's users start them."""
-    meeting = ["--multiprocess_gpu", f"--server_addr=127.0.0.1:{free_port()}", "--num_hosts=2"]
-    return [start_process(*flags, *meeting, f"--host_idx={index}", "--job_log_dir=run") for index in range(2)]
+def start_pair(*flags, second=()):
+    """As Pax's users start them. Only the second gets the flags in `second`."""
+    flags += ("--multiprocess_gpu", f"--server_addr=127.0.0.1:{free_port()}", "--num_hosts=2", "--job_log_dir=run")
+    return [start_process(*flags, "--host_idx=0"), start_process(*flags, "--host_idx=1", *second)]
 
 
 def endings(pair):
@@ -46,6 +46,12 @@ def test_a_run_carries_on_with_any_number_of_processes(text_file):
         together, alone = ([row.get(name, 0) for row in rows(run)] for run in ("run", "alone"))
         assert together == pytest.approx(alone, rel=1e-5)
     assert len(list(Path("run/logs").iterdir())) == 4
+
+
+def test_whichever_process_tokenises_says_so(text_file):
+    assert command("prepare", *small_flags(text_file)).status == 0
+    statuses, errors = endings(start_pair(*small_flags(text_file, NUM_TRAIN_STEPS=1), second=["--cache_dir=cold"]))
+    assert statuses == [0, 0] and errors.count("Tokenising") == errors.count("Saved step 1") == 1
 
 
 def test_sigterm_to_one_stops_both_and_each_example_counts_once():

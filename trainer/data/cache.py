@@ -169,11 +169,13 @@ class Entry:
 class _Progress:
     """Writes a line for each tenth of the work, unless that goes quickly, and at least two a minute."""
 
+    _log = logging.LoggerAdapter(_log, {"is_from_any_process": True})  # The first to come does the work for all.
+
     def __init__(self, files: Sequence[Path], total_bytes: int, folder: Path) -> None:
         self._total, self._done, self._text = max(total_bytes, 1), 0, 0
         self._last_time, self._last_share = time.monotonic(), 0.0
         subject = files[0].name if len(files) == 1 else f"{len(files):,} files"
-        _log.info("Tokenising %s (%s) into %s", subject, filesize.decimal(total_bytes), folder)
+        self._log.info("Tokenising %s (%s) into %s", subject, filesize.decimal(total_bytes), folder)
 
     def following(self, pieces: Iterable[Piece], file_bytes: int) -> Iterator[Piece]:
         before = self._text
@@ -183,7 +185,7 @@ class _Progress:
             if (silence := time.monotonic() - self._last_time) > 2:
                 share = (self._done + min(self._text - before, file_bytes)) / self._total  # Early, if it is compressed.
                 if silence > 30 or share - self._last_share >= 0.1:
-                    _log.info("  about %d%%, %s read", min(99, 100 * share), filesize.decimal(self._text))
+                    self._log.info("  about %d%%, %s read", min(99, 100 * share), filesize.decimal(self._text))
                     self._last_time, self._last_share = time.monotonic(), share
         self._done += file_bytes
 
