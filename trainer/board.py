@@ -1,13 +1,27 @@
 """A run's figures as events for TensorBoard."""
 
+import contextlib
 import math
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
+
+@contextlib.contextmanager
+def _as_if_absent(module: str) -> Iterator[None]:
+    is_hidden = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules[module]
+
+
+with _as_if_absent("torch"):  # tensorboardX would import it for a type annotation: seconds, and a second CUDA.
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event
 
 
 class Board:

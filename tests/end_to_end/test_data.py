@@ -120,14 +120,15 @@ def test_pax_s_synthetic_data_gives_each_process_a_share():
 
 
 @pytest.mark.slow
-def test_no_source_of_data_loads_tensorflow():
+def test_no_source_of_data_and_no_log_loads_another_framework():
     pq.write_table(pa.Table.from_pylist([{"text": TEXT}]), "a.parquet")
     np.save("a.npy", [3, 4])
     chat = json_lines([{"messages": [{"role": "assistant", "content": "1"}]}]).encode()
     files = {"a.txt": TEXT, "a.jsonl": PAIRS, "a.jsonl.gz": gzip.compress(chat), "a.jsonl.zst": zstd.compress(chat)}
     data = ["a.parquet", "a.npy", write("a.bin", b"\3\0"), *map(write, files, files.values())]
     names = ["bytes", word_tokenizer("t.json", ["times"]), sentencepiece_model("t.model", TEXT)]
-    write("tensorflow/__init__.py", "")  # So that a library which merely tries to import it is caught too.
+    for framework in ("tensorflow", "torch"):  # So that a library which merely tries to import one is caught too.
+        write(f"{framework}/__init__.py", "Tensor = None")
     script = f"""
 import pathlib, sys
 from rebec.trainer import TextInput, metrics
@@ -135,7 +136,8 @@ for name in {names}:
     for is_training in (False, True):
         TextInput(paths=dict.fromkeys({data}, 1), tokenizer=name, is_training=is_training, batch_size=8).get_next()
 metrics.MetricsLog(pathlib.Path(), 0, True).write(dict(step=1, loss=1.0, time=0.0))
-assert "tensorflow" not in sys.modules
+assert "tensorflow" not in sys.modules and "torch" not in sys.modules
+import torch
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert any(Path("summaries").rglob("events*"))
