@@ -31,10 +31,13 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
 ReturnToService=2
-KillWait=20
+KillWait=60
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 NodeName={host} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 RealMemory=4000
 NodeName={host}-b NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 RealMemory=4000
 PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=INFINITE State=UP
 """
 
 # Waits at each step until the job has been requeued, so that the time limit comes first on any machine.
@@ -83,7 +86,7 @@ def slurm(monkeypatch):
 def ended(job):
     """The job's state, how often it was requeued, and its exit status."""
     shown = lambda: dict(re.findall(r"(\w+)=(\S*)", subprocess.getoutput(f"scontrol show job {job}")))  # noqa: E731
-    wait_for(lambda: shown()["JobState"] in ("COMPLETED", "FAILED", "TIMEOUT"), seconds=600)
+    wait_for(lambda: shown()["JobState"] in ("COMPLETED", "FAILED", "TIMEOUT", "CANCELLED"), seconds=600)
     return shown()["JobState"], int(shown()["Restarts"]), shown()["ExitCode"]
 
 
@@ -109,6 +112,21 @@ def test_a_job_outlives_its_time_limit_with_the_code_that_was_submitted(slurm, t
     assert "Resuming from step" in (run / "logs" / f"slurm-{job}.out").read_text()
     assert [(x["step"], x["loss"]) for x in rows(run)] == [(x["step"], x["loss"]) for x in rows("straight")]
     assert not Path("pwned").exists()
+
+
+def test_a_job_saves_when_it_is_preempted_and_when_it_is_cancelled(slurm, text_file):
+    endless = small_flags(text_file, NUM_TRAIN_STEPS=10**6, CHECKPOINT_EVERY_N_STEPS=10**6, EVAL_INTERVAL_STEPS=0)
+    job = command("launch", *endless, "--cluster=slurm", "--nodes=2", "--job_log_dir=run", "--json").json["job"]
+    log = Path(f"run/logs/slurm-{job}.out")
+    wait_for(lambda: rows("run"))
+    subprocess.run(["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true"], check=True)
+    wait_for(lambda: re.search(r"Resuming from step.*\nstep ", log.read_text(), re.DOTALL))
+    subprocess.run(["scancel", job], check=True)
+    assert ended(job)[:2] == ("CANCELLED", 1)
+
+    saved = [int(path.name.removeprefix("checkpoint_")) for path in sorted(Path("run/checkpoints").iterdir())]
+    assert len(saved) == 2 and f"Resuming from step {saved[0]:,} " in log.read_text(), log.read_text()
+    assert [row["step"] for row in rows("run")] == list(range(1, saved[1] + 1))
 
 
 def test_a_mistake_is_not_requeued_and_a_sweep_is_one_array(slurm, text_file):
