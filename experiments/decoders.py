@@ -1,5 +1,6 @@
 """GPT-2 and Llama: the same layers, with other values for the same knobs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
     USE_FFN_BIAS: bool  # In feed-forward blocks.
     USE_ROTARY_POSITION_EMB: bool  # Rotates queries and keys, in place of the sinusoids.
     ROTARY_BASE: Amount = 10_000.0  # The longest timescale of rotary positions.
+    ROTARY_SCALING: Mapping[str, float] | None = None  # The four numbers of Llama 3.1's `rope_scaling`, by their names.
     CONTEXT_LEN: Count | None = None  # The longest text that an export is marked for, if more than MAX_SEQ_LEN.
     INIT_STDDEV: Amount = 0.02  # Of every initial matrix.
     ATTEN_LOGIT_CAP = None
@@ -53,7 +55,7 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
             scale_query_by_dim_per_head=True,
         )
         if self.USE_ROTARY_POSITION_EMB:
-            layer.tr_atten_tpl.rotary_position_emb_tpl.max_timescale = self.ROTARY_BASE
+            layer.tr_atten_tpl.rotary_position_emb_tpl.set(max_timescale=self.ROTARY_BASE, scaling=self.ROTARY_SCALING)
             if not self.TRAINABLE_POSITION_EMB:
                 lm.position_emb_tpl = None
         task.model.decoder_tpl.seqlen = self.CONTEXT_LEN or 0

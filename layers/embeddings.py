@@ -1,5 +1,6 @@
 """Embeddings of tokens and of positions. B: batch, T: length, D: model width, N: heads, H: head width."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from rebec.layers.hints import Count, Natural, SplitDims
 from rebec.layers.weights import WeightHParams
 
 LookupStyle = Literal["index", "matmul"]
+ROTARY_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 class EmbeddingSharding(BaseLayer.ActivationSharding):
@@ -109,6 +111,7 @@ class RotaryPositionalEmbedding(BasePositionalEmbedding):
     """Rotates element i together with element i + H/2, by an angle that grows with the position."""
 
     cast_as_fprop_dtype: bool = True
+    scaling: Mapping[str, float] | None = None  # Llama 3.1's way to a longer context, by `ROTARY_SCALING_KEYS`.
 
     def __call__(self, inputs: Float[Array, "B T N H"], position: Int[Array, "B T"] | None = None) -> Array:
         if self.embedding_dims % 2:
@@ -118,11 +121,23 @@ class RotaryPositionalEmbedding(BasePositionalEmbedding):
         position = _in_order(inputs.shape[1]) if position is None else position
         exponents = np.arange(0, self.embedding_dims, 2) / self.embedding_dims
         timescales = self.min_timescale * (self.max_timescale / self.min_timescale) ** exponents
+        timescales = _stretched(timescales, self.scaling) if self.scaling else timescales
         angles = position[:, :, None, None] / timescales.astype(np.float32)
         sin, cos = jnp.sin(angles), jnp.cos(angles)
         first, second = jnp.split(inputs, 2, axis=-1)
         rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
         return rotated.astype(self.fprop_dtype) if self.cast_as_fprop_dtype else rotated
+
+
+def _stretched(timescales: np.ndarray, scaling: Mapping[str, float]) -> np.ndarray:
+    """Elements that made few turns in the original context are slowed by the factor; those that made many are not."""
+    factor, few, many, length = (scaling.get(key, 0) for key in ROTARY_SCALING_KEYS)
+    if len(scaling) != len(ROTARY_SCALING_KEYS) or min(factor, few, many - few, length) <= 0:
+        raise ConfigError(
+            f"ROTARY_SCALING={scaling} must give {', '.join(ROTARY_SCALING_KEYS)} and nothing else. "
+            "All must be above 0, and high_freq_factor above low_freq_factor."
+        )
+    return timescales / np.interp(length / (2 * np.pi * timescales), [few, many], [1 / factor, 1])
 
 
 def _in_order(length: int | None) -> Int[Array, "1 T"]:

@@ -18,7 +18,8 @@ from rebec.trainer.open_models.architectures import EMBEDDING
 from rebec.trainer.program import Program
 
 _NAMES_SHOWN = 5
-_NOT_IN_SHAPES = ("ACTIVATION_CLS", "NORM_EPSILON", "ROTARY_BASE")  # No weight shows a mistake in these.
+# No weight shows a mistake in these.
+_NOT_IN_SHAPES = ("ACTIVATION_CLS", "NORM_EPSILON", "ROTARY_BASE", "ROTARY_SCALING")
 
 _log = logging.getLogger(__name__)
 

@@ -17,6 +17,9 @@ SIZES |= {"max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 1}
 LLAMA = SIZES | {"model_type": "llama", "intermediate_size": 48, "num_key_value_heads": 2}
 BIASED = {"attention_bias": True, "mlp_bias": True, "head_dim": 6, "tie_word_embeddings": True, "hidden_act": "gelu"}
 
+# Of a head's four timescales, the first is kept, the second lies between the limits, and the rest are stretched.
+STRETCH = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+
 
 @pytest.fixture(scope="module")
 def transformers():
@@ -51,7 +54,9 @@ def our_logits(run, step=None):
 def their_greedy_ids(transformers, folder, prompt, count):
     ids = transformers.AutoTokenizer.from_pretrained(folder)(prompt, return_tensors="pt").input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    return model.generate(ids, max_new_tokens=count, do_sample=False)[0, ids.shape[1] :].tolist()
+    no_text = list(range(tokenizers.load("bytes").vocab_size, model.config.vocab_size))  # Rebec never draws these.
+    written = model.generate(ids, max_new_tokens=count, do_sample=False, suppress_tokens=no_text)
+    return written[0, ids.shape[1] :].tolist()
 
 
 def train(experiment, text_file, **knobs):
@@ -64,8 +69,12 @@ def train(experiment, text_file, **knobs):
 
 @pytest.mark.parametrize(
     "config",
-    [LLAMA | {"rope_theta": 50.0}, LLAMA | BIASED, SIZES | {"model_type": "gpt2", "layer_norm_epsilon": 0.01}],
-    ids=["grouped_llama", "tied_llama_with_biases", "gpt2"],
+    [
+        LLAMA | {"rope_theta": 50.0, "rope_scaling": {"rope_type": "llama3", **STRETCH}},
+        LLAMA | BIASED,
+        SIZES | {"model_type": "gpt2", "layer_norm_epsilon": 0.01},
+    ],
+    ids=["grouped_llama_3", "tied_llama_with_biases", "gpt2"],
 )
 def test_import_one_step_and_export_match_at_all_positions(transformers, text_file, config):
     save_random(transformers, "model", config)

@@ -148,6 +148,17 @@ def test_the_settings_of_transformers_5_are_read():
     assert sources.find("hf:new").ROTARY_BASE == 77
 
 
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_llama_3s_scaling_is_read_and_written(key):
+    numbers = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8}
+    save("llama", LLAMA | {key: {"rope_type": "llama3", **numbers}})
+    assert command("export", "--exp=hf:llama", "--format=hf", "--to=out").status == 0
+    assert json.loads(Path("out/config.json").read_text())["rope_scaling"] == {"rope_type": "llama3", **numbers}
+    for wrong in ({"factor": 8}, numbers | {"high_freq_factor": 1}, numbers | {"more": 1}):
+        outcome = command("show", "--exp=hf:llama", f"--fdl.ROTARY_SCALING={wrong}")
+        assert outcome.status == 2 and "must give factor, low_freq_factor" in outcome.err
+
+
 @pytest.mark.parametrize(
     ("config", "words"),
     [

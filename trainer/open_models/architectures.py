@@ -113,6 +113,7 @@ LLAMA = Architecture(
         "hidden_act": Setting("ACTIVATION_CLS", str, "silu"),
         "rms_norm_eps": Setting("NORM_EPSILON", float, 1e-6),
         "rope_theta": Setting("ROTARY_BASE", float, 10_000.0),
+        "rope_scaling": Setting("ROTARY_SCALING", dict),
         "attention_bias": Setting("USE_BIAS", bool, False),
         "mlp_bias": Setting("USE_FFN_BIAS", bool, False),
         "tie_word_embeddings": Setting("SEPARATE_EMBEDDING", bool, False),

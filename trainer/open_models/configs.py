@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rebec.layers.config import Config
+from rebec.layers.embeddings import ROTARY_SCALING_KEYS
 from rebec.layers.errors import ConfigError
 from rebec.layers.stacks import PipelinedTransformer, StackedTransformerRepeated
 from rebec.trainer import hub, settings
@@ -39,6 +40,7 @@ KNOB_PATHS = {
     "USE_BIAS": f"{_ATTENTION}.use_bias",
     "USE_ROTARY_POSITION_EMB": f"{_ATTENTION}.use_rotary_position_emb",
     "ROTARY_BASE": f"{_ATTENTION}.rotary_position_emb_tpl.max_timescale",
+    "ROTARY_SCALING": f"{_ATTENTION}.rotary_position_emb_tpl.scaling",
     "RELATIVE_BIAS": f"{_ATTENTION}.relative_bias_tpl",
     "ENABLE_DCONV": f"{_ATTENTION}.dconv_qkv",
     "ATTEN_LOGIT_CAP": f"{_ATTENTION}.atten_logit_cap",
@@ -79,11 +81,7 @@ def read(name: str) -> tuple[Architecture, dict[str, Any]]:
             f"{name} has model_type={model_type!r}{f' and architectures={classes}' if classes else ''}. Rebec imports "
             f"only models of type {known}. Choose one of those, or take just the tokenizer, with TOKENIZER={name}."
         )
-    for key in ("rope_scaling", "rope_parameters"):  # Transformers 4's name, and 5's, which also holds the base.
-        rope = config.get(key) or {}
-        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
-            raise ConfigError(f"{name} has {key}={rope!r}, and Rebec lacks rope_scaling. Choose a model without it.")
-        config |= rope
+    config |= _rotary_settings(name, config)
     for key, value in {**_FIXED, **architecture.fixed}.items():
         if config.get(key) not in (None, value):
             raise ConfigError(f"{name} has {key}={config[key]!r:.200}, which Rebec lacks. Choose a model without it.")
@@ -92,7 +90,7 @@ def read(name: str) -> tuple[Architecture, dict[str, Any]]:
     for key, (knob, kind, default) in architecture.settings.items():
         value = knobs[knob] = default if config.get(key) is None else config[key]
         is_number = type(value) in (int, kind) and kind in (int, float) and value > 0
-        if value is not None and not is_number and not (type(value) is kind and kind in (str, bool)):
+        if value is not None and not is_number and not (type(value) is kind and kind in (str, bool, dict)):
             raise ConfigError(f"{name} has {key}={value!r:.200} in its config.json. It must be {_NOUNS[kind]}.")
         if knob == "ACTIVATION_CLS" and value not in ACTIVATIONS:
             raise ConfigError(f"{name} has {key}={value!r}, which Rebec lacks. It has {', '.join(ACTIVATIONS)}.")
@@ -101,6 +99,21 @@ def read(name: str) -> tuple[Architecture, dict[str, Any]]:
         "ACTIVATION_CLS": ACTIVATIONS[knobs["ACTIVATION_CLS"]],
         "SEPARATE_EMBEDDING": not knobs["SEPARATE_EMBEDDING"],
     }
+
+
+def _rotary_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """As Transformers 4 has them. Transformers 5 keeps them all, the base too, under `rope_parameters`."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = config.get(key) or {}
+    kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
+    if kind == "default":
+        return rope | {"rope_scaling": None}
+    if kind == "llama3" and rope.keys() >= set(ROTARY_SCALING_KEYS):
+        return rope | {"rope_scaling": {number: rope[number] for number in ROTARY_SCALING_KEYS}}
+    raise ConfigError(
+        f"{name} has {key}={rope!r:.200}. The only rope_scaling that Rebec has is llama3, with "
+        f"{', '.join(ROTARY_SCALING_KEYS)}. Choose a model with that, or with none."
+    )
 
 
 def as_config(architecture: Architecture, knobs: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,6 +129,9 @@ def as_config(architecture: Architecture, knobs: Mapping[str, Any]) -> dict[str,
             f"Transformers needs NUM_HEADS={knobs['NUM_HEADS']} to divide MODEL_DIMS={knobs['MODEL_DIMS']}. " + WAY_OUT
         )
     values = {**knobs, "ACTIVATION_CLS": activation, "SEPARATE_EMBEDDING": not knobs["SEPARATE_EMBEDDING"]}
+    if scaling := knobs["ROTARY_SCALING"]:
+        length = {"original_max_position_embeddings": int(scaling["original_max_position_embeddings"])}
+        values["ROTARY_SCALING"] = {"rope_type": "llama3", **scaling, **length}
     config = {key: values[setting.knob] for key, setting in architecture.settings.items()}
     return {"architectures": [architecture.class_name], "model_type": architecture.model_type, **config}
 
