@@ -6,11 +6,12 @@ from typing import Any
 import jax
 from flax import traverse_util
 
-from rebec.experiments import origin
+from rebec.experiments import origin, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import Resolved, resolve
 from rebec.layers import ConfigError
+from rebec.layers.hints import Natural
 from rebec.trainer import SingleTask, checkpoints, terminal, training
 from rebec.trainer.data import tokenizers
 from rebec.trainer.mesh import Devices
@@ -28,6 +29,10 @@ def train(
     """Trains, or resumes, as the command does. `stop_after` is a step at which to save and return early."""
     terminal.show_log()
     experiment = experiment() if isinstance(experiment, type) else experiment
+    if not isinstance(experiment, BaseExperiment):
+        raise ConfigError(f"train takes an experiment or its class, such as TinyLm, not {experiment!r:.60}.")
+    stop_after = values.convert(stop_after, Natural | None, "stop_after")
+    restore_checkpoint_step = values.convert(restore_checkpoint_step, Natural | None, "restore_checkpoint_step")
     run = RunDirectory(default_folder(type(experiment).__name__) if job_log_dir is None else job_log_dir)
     overrides = origin.with_kept_tokenizer(experiment, Overrides(), run)
     options = training.Options(stop_after, restore_checkpoint_step, allow_config_change)
@@ -36,7 +41,7 @@ def train(
 
 def load(job_log_dir: str | os.PathLike[str], step: int | None = None) -> tuple[SingleTask, dict[str, Any]]:
     """A run's task and weights, for `task.model.apply({"params": params}, batch)`. By default, of its newest step."""
-    run = RunDirectory(job_log_dir)
+    run, step = RunDirectory(job_log_dir), values.convert(step, Natural | None, "step")
     with origin.rebuilt(run) as experiment:
         overrides = Overrides(origin.stored_overrides(run).settings)
         task = resolve(experiment, overrides, refit=True, devices=Devices(1)).job.task
@@ -48,7 +53,7 @@ def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:
     """The run's own copy, with `encode`, `decode`, `end_id` and `vocab_size`."""
     if not (run := RunDirectory(job_log_dir)).has_run:
         raise ConfigError(f"{run.path} holds no run. Name the folder of one.")
-    return tokenizers.load(origin.tokenizer_of(run))
+    return tokenizers.load(run.tokenizer)
 
 
 def default_folder(name: str) -> str:

@@ -1,11 +1,9 @@
 """Fine-tuning a pretrained BERT to classify texts."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rebec.experiments import origin
 from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.presets import TinyBert
 from rebec.experiments.registry import register
@@ -13,7 +11,7 @@ from rebec.layers import Config, ConfigError
 from rebec.layers.classifier import BertClassifierModel
 from rebec.layers.hints import Amount
 from rebec.layers.stacks import innermost_stack
-from rebec.trainer import BaseInput, SingleTask, settings
+from rebec.trainer import BaseInput, SingleTask
 from rebec.trainer.data import labelled
 from rebec.trainer.open_models.configs import KNOB_PATHS
 from rebec.trainer.run_directory import RunDirectory
@@ -21,14 +19,12 @@ from rebec.trainer.run_directory import RunDirectory
 _SIZES = ("VOCAB_SIZE", "MODEL_DIMS", "HIDDEN_DIMS", "NUM_HEADS", "ACTIVATION_CLS", "USE_GATED_ACTIVATION")
 _STACK = "stacked_transformer_tpl"
 
-_log = logging.getLogger(__name__)
-
 
 @register
 class BertClassifier(TinyBert):
     """Fine-tunes a BERT on labelled texts. It takes its sizes and tokenizer from the run that INIT_FROM names."""
 
-    LABELS: Sequence[str | int] | None = None  # The classes, in order. None: the labels that TRAIN_DATA holds.
+    LABELS: Sequence[str | int | bool] | None = None  # The classes, in order. None: the labels that TRAIN_DATA holds.
     LABEL_FIELD: str = "label"  # The field of a record that holds its label: a whole number or text.
     COMBINE_QKV: bool = True  # Stores the three projections as one weight.
     BATCH_SIZE = 32
@@ -57,13 +53,6 @@ class BertClassifier(TinyBert):
     def datasets(self) -> list[Config[BaseInput]]:
         fields = {"cls": labelled.LabelledTextInput, "label_field": self.LABEL_FIELD}
         return [config.set(**fields, class_names=self._class_names()) for config in super().datasets()]
-
-    def validate(self) -> None:
-        """The pretrained run may have settings that no knob stands for, and that change no weight's shape."""
-        if run := self._pretrained_run():
-            for path, there, here in run.changes(settings.flatten(self.task())):
-                if path.startswith("model.lm_tpl") and "dropout" not in path:
-                    _log.warning("%s is %s in %s, and %s in %s.", path, there, run.path, here, type(self).__name__)
 
     def _model(self) -> Config[Any]:
         return Config(BertClassifierModel, name="bert_classifier", class_names=self._class_names())
@@ -95,7 +84,7 @@ def _knobs_of(run: RunDirectory) -> dict[str, Any]:
         "USE_REPEATED_LAYER": f"{_STACK}.x_times" in lm,
         "COMBINE_QKV": lm[f"{_STACK}.transformer_layer_params_tpl.tr_atten_tpl.combine_qkv"],
         "ENABLE_BFLOAT16": table["model.fprop_dtype"] == "bfloat16",
-        "TOKENIZER": origin.tokenizer_of(run),
+        "TOKENIZER": run.tokenizer,
         "MAX_SEQ_LEN": max(table.get("train_input.seq_len", 0), BertClassifier.MAX_SEQ_LEN),
     }
     rate = table["train.learner.optimizer.learning_rate"]

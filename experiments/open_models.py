@@ -1,5 +1,6 @@
 """From `hf:NAME` to an experiment, and from a model's config to the config.json that gives the same logits."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -47,28 +48,22 @@ class OpenLlama(FineTuning, Llama):
 
 _EXPERIMENTS = {"gpt2": OpenGpt2, "llama": OpenLlama}
 _ROW_LENGTH = 512
-
-# Fields that leave the logits of given weights as they are. Any other field, also one added later, has to match.
-_WITHOUT_EFFECT = re.compile(
-    r"""(^|\.)(name|\w*dtype|reductions_in_fp32|\w+_init|skip_lp_regularization|\w*mesh\w*|\w+_split_dims_mapping
-    |matmul_3d|\w*drop(out|path)_prob|remat|checkpoint_\w+|kernel|lookup_style|chunk_size|packed_input|combine_qkv
-    |label_smoothing_\w+|z_loss_weight|moe_layer_tpl)(\.|$)""",
-    re.VERBOSE,
-)
+_LONGEST_NAME = 200
 
 
-def open_model(name: str) -> type[BaseExperiment]:
+def open_model(name: str | os.PathLike[str]) -> type[BaseExperiment]:
     """The experiment that `--exp=hf:NAME` runs, for a name on the Hugging Face Hub or a folder.
 
     The class only sets knobs, so a run keeps it as its parent and those, and never needs the original again.
     """
-    name = name.removeprefix(hub.PREFIX)
+    name = os.fspath(name).removeprefix(hub.PREFIX)
     if not name:
         raise ConfigError("hf: needs the name of a model on the Hub, such as hf:openai-community/gpt2, or a folder.")
     architecture, knobs = configs.read(source := hub.PREFIX + name)
     context = knobs.get("CONTEXT_LEN") or knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
     knobs |= {"INIT_FROM": source, "TOKENIZER": source, "MAX_SEQ_LEN": min(context, _ROW_LENGTH)}
-    class_name = "_".join(re.findall(r"\w[\w.-]*", name)[-2:]) or architecture.model_type  # It names the run's folder.
+    # It names the run's folder, so two models must not share it, though their paths may well end alike.
+    class_name = "_".join(re.findall(r"\w[\w.-]*", name))[-_LONGEST_NAME:] or architecture.model_type
     members = {"__module__": __name__, "__doc__": f"Fine-tunes {name}.", **knobs}
     return type(class_name, (_EXPERIMENTS[architecture.model_type],), members)
 
@@ -83,7 +78,7 @@ def describe(model: Config[Any], row_length: int) -> tuple[Architecture, dict[st
         kind = f"model_type={model.model_type}" if model.cls is layers.LanguageModel else model.cls.__name__
         raise ConfigError(f"--format=hf writes causal language models such as Gpt2 and Llama, not {kind}. {WAY_OUT}")
     for path, config in walk(model.lm_tpl, "model.lm_tpl"):
-        if not is_shipped(config.cls) and not _WITHOUT_EFFECT.search(path):
+        if not is_shipped(config.cls) and not configs.WITHOUT_EFFECT.search(path):
             raise ConfigError(f"Transformers lacks your own {config.cls.__name__}, at {path}. {WAY_OUT}")
     table = configs.unrolled_settings(model.lm_tpl)
     knobs = configs.knobs_in(table) | {"CONTEXT_LEN": max(model.decoder_tpl.seqlen, row_length)}
@@ -102,11 +97,8 @@ def _misfits(table: Mapping[str, Any], knobs: Mapping[str, Any], architecture: A
     expressible = {knob: knobs[knob] for knob, *_ in architecture.settings.values() if knobs[knob] is not None}
     reference = type("Reference", (_EXPERIMENTS[architecture.model_type],), expressible)()
     needed = configs.unrolled_settings(reference.task().model.lm_tpl)
-    differing = [
-        path
-        for path in table
-        if path in needed and (table[path] or None) != (needed[path] or None) and not _WITHOUT_EFFECT.search(path)
-    ]
+    compared = (path for path in table if path in needed and not configs.WITHOUT_EFFECT.search(path))
+    differing = [path for path in compared if (table[path] or None) != (needed[path] or None)]
     knob_at = {path: f"{knob}, at " for knob, path in configs.KNOB_PATHS.items()}
     return [
         f"{knob_at.get(path, '')}model.lm_tpl.{path}: {table[path]}, where it needs {needed[path]}"

@@ -78,14 +78,8 @@ def with_kept_tokenizer(experiment: BaseExperiment, overrides: Overrides, run: R
     return overrides
 
 
-def tokenizer_of(run: RunDirectory) -> str:
-    """A value of TOKENIZER that names the run's own copy."""
-    file = run.starts[-1]["tokenizer"]["file"]
-    return os.path.abspath(run.kept / "tokenizer" / file) if file else tokenizers.BYTES
-
-
 def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
-    return {} if (name := tokenizer_of(run)) == tokenizers.BYTES else {"TOKENIZER": repr(name)}
+    return {} if run.tokenizer == tokenizers.BYTES else {"TOKENIZER": repr(run.tokenizer)}
 
 
 @contextlib.contextmanager

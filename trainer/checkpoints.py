@@ -81,6 +81,9 @@ class Checkpoint:
             raise ConfigError(f"{self.folder} was written by a newer Rebec. Upgrade to read it.")
         return stored["content"]
 
+    def progress(self) -> Progress:
+        return Progress(**self._manifest["progress"])
+
     def restore(self, abstract: TrainState) -> tuple[TrainState, Progress]:
         """Reads straight onto the devices and shardings of `abstract`."""
         wanted = _items(abstract)
@@ -89,7 +92,7 @@ class Checkpoint:
             jax.tree.structure(abstract.optimizer), [optimizer[k] for k in wanted["optimizer"]]
         )
         step = jax.device_put(np.int32(self.step), abstract.step.sharding)
-        return TrainState(step, weights, optimizer), Progress(**self._manifest["progress"])
+        return TrainState(step, weights, optimizer), self.progress()
 
     def weights_on_host(self) -> dict[str, np.ndarray]:
         """Needs neither the model nor an accelerator."""

@@ -51,12 +51,9 @@ class Job:
                 config.mesh_axis_names = list(self.axis_names)
         return dataclasses.replace(self, task_config=task, mesh_shape=shape)
 
-    def ending_with(self, source: BaseInput) -> "Job":
-        """The same job, ending after its epochs at the latest. Only the tokenised data says how many steps that is."""
-        if not isinstance(source, TextInput) or not source.num_epochs:
-            return self
+    def ending_by(self, step: int) -> "Job":
         task = self.task_config.clone()
-        task.train.num_train_steps = min(task.train.num_train_steps, source.steps_in(source.num_epochs))
+        task.train.num_train_steps = min(task.train.num_train_steps, step)
         return dataclasses.replace(self, task_config=task)
 
     def workload(self, batch: NestedMap) -> Workload:
@@ -91,7 +88,7 @@ class Job:
         if not isinstance(source, TextInput):
             return source
         limit = source.id_limit = getattr(self.task.model, "vocab_limit", None)
-        if limit is not None and limit < source.vocabulary.vocab_size:
+        if limit is not None and limit < source.vocabulary.needed_ids:
             knob = "VOCAB_SIZE" if hasattr(self.task_config.model, "lm_tpl") else "INPUT_DIM and OUTPUT_DIM"
             raise ConfigError(
                 f"The model's vocabulary of {limit} is too small for the tokenizer {source.tokenizer!r}. "

@@ -85,10 +85,12 @@ class Loop:
     def run(self, last_step: int, stop: StopRequest) -> None:
         """Trains until `last_step`, a signal or the end of the input, and saves."""
         if self.progress.step >= last_step or self.feed.batch is None:
-            advice = "Raise NUM_TRAIN_STEPS to train on."
+            state, advice = "already finished, at", "Raise NUM_TRAIN_STEPS"
             if self.feed.batch is None:
-                advice = "Its input has ended. If NUM_EPOCHS is set, raise it to train on."
-            _log.info("The run is already finished, at step %s. %s", f"{self.progress.step:,}", advice)
+                advice = "Its input has ended. If NUM_EPOCHS is set, raise it"
+            elif self.progress.step < self._train.num_train_steps:
+                state, advice = "already at", "Raise stop_after"
+            _log.info("The run is %s step %s. %s to train on.", state, f"{self.progress.step:,}", advice)
             return
         with contextlib.closing(self._saver), contextlib.closing(self._profiler), self._display:
             self._train_until(last_step, stop)

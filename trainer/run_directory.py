@@ -16,6 +16,7 @@ import jax
 
 from rebec.layers.errors import ConfigError
 from rebec.trainer import checkpoints, settings, storage
+from rebec.trainer.data import tokenizers
 from rebec.trainer.settings import Change
 from rebec.trainer.storage import write_whole
 
@@ -65,6 +66,12 @@ class RunDirectory:
     def kept(self) -> Path:
         """A local folder with the files that rebuild the run."""
         return self._fetched("experiment")
+
+    @property
+    def tokenizer(self) -> str:
+        """A value of TOKENIZER that names the run's own copy."""
+        file = self.starts[-1]["tokenizer"]["file"]
+        return os.path.abspath(self.kept / "tokenizer" / file) if file else tokenizers.BYTES
 
     def changes(self, new_settings: Mapping[str, Any]) -> list[Change]:
         return settings.material_changes(self.settings, new_settings)

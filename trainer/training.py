@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 
-from rebec.trainer import checkpoints, memory, runtime, warm_start
+from rebec.trainer import checkpoints, memory, provenance, runtime, warm_start
 from rebec.trainer import mesh as meshes
 from rebec.trainer.checkpoints import Progress
 from rebec.trainer.cluster import processes
 from rebec.trainer.data.base import BaseInput
 from rebec.trainer.data.feed import Feed
-from rebec.trainer.data.text import TextInput
+from rebec.trainer.data.text import TextInput, warn_of_shared_files
 from rebec.trainer.job import Job
 from rebec.trainer.loop import Loop
 from rebec.trainer.metrics import MetricsLog
@@ -51,21 +51,24 @@ def train(job: Job, run: RunDirectory, start: Mapping[str, Any], kept: Mapping[s
     """Trains, or resumes. `start` and `kept` are what rebuilds the job; they are kept in the run directory."""
     runtime.use_compilation_cache()
     source, eval_inputs = job.open_input(job.train_input), {x.name: job.open_input(x) for x in job.eval_inputs}
-    settings, job = job.settings(), job.ending_with(source)  # As given, so that they compare without the data.
     feed, eval_readers = Feed(job.reader(source)), {name: job.reader(x) for name, x in eval_inputs.items()}
-    program = job.program(feed.first)
-    settings |= fingerprints(source, eval_inputs)
+    settings = job.settings() | fingerprints(source, eval_inputs)
+    warn_of_shared_files(source, eval_inputs.values())
     processes.wait_for_all()  # One may still be tokenising, and a collective would give up on it.
     start = {**start, "restore_step": options.restore_step}
     restore_step = _step_to_roll_back_to(run, start, settings)
     resumes = bool(checkpoints.saved(run.checkpoints)) or restore_step is not None
     if resumes and run.has_run:
         run.check_same_run(settings, options.allow_config_change)
-    _introduce(job, program, source)
+    if epochs_end := _end_of_epochs(source, run if resumes else None, restore_step):
+        job = job.ending_by(epochs_end)
+    program = job.program(feed.first)
+    _introduce(job, program, source, epochs_end)
     memory.check(program)
     with memory.explained(program):
         given = {} if resumes else warm_start.first_weights(program)
     if given:
+        provenance.warn_of_changes(job, str(job.task.train.init_from))
         _log.info("Weights only: the step count and the optimizer start afresh.")
     lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
     last_step = min(limit for limit in (job.task.train.num_train_steps, options.stop_after) if limit is not None)
@@ -117,16 +120,27 @@ def _step_to_roll_back_to(run: RunDirectory, start: Mapping[str, Any], settings:
     return None
 
 
+def _end_of_epochs(source: BaseInput, resumed: RunDirectory | None, step: int | None) -> int | None:
+    """Only the tokenised data says which step that is. Earlier starts may have had batches of another size."""
+    if not isinstance(source, TextInput) or not source.num_epochs:
+        return None
+    if resumed is None:
+        return source.steps_in(source.num_epochs)
+    _, progress = checkpoints.read_newest(resumed.checkpoints, step, checkpoints.Checkpoint.progress)
+    return progress.step + source.steps_in(source.num_epochs, source.row_after(progress.step, progress.input_positions))
+
+
 def _restore(program: Program, run: RunDirectory, step: int | None) -> tuple[TrainState, Progress]:
     return checkpoints.read_newest(run.checkpoints, step, lambda found: found.restore(program.abstract_state))[1]
 
 
-def _introduce(job: Job, program: Program, source: BaseInput) -> None:
+def _introduce(job: Job, program: Program, source: BaseInput, epochs_end: int | None) -> None:
     parameters, device = program.inventory.parameters, jax.devices()[0]
     where = device.device_kind + f" in {jax.process_count()} processes" * (jax.process_count() > 1)
     _log.info("%s: %s parameters on %s (%s)", job.name, f"{parameters:,}", where, meshes.describe(program.mesh))
     if isinstance(source, TextInput):
-        _log.info("%s", source.describe())
+        ending = f". NUM_EPOCHS={source.num_epochs:g} ends at step {epochs_end:,}" if epochs_end else ""
+        _log.info("%s%s", source.describe(), ending)
     for kernel in program.inventory.attention_kernels:
         _log.info("%s", kernel)
     if device.platform == "cpu" and parameters > _LAPTOP_PARAMETERS and not job.task.train.init_from:

@@ -18,8 +18,6 @@ from rebec.trainer.open_models.architectures import EMBEDDING
 from rebec.trainer.program import Program
 
 _NAMES_SHOWN = 5
-# No weight shows a mistake in these.
-_NOT_IN_SHAPES = ("ACTIVATION_CLS", "NORM_EPSILON", "ROTARY_BASE", "ROTARY_SCALING")
 
 _log = logging.getLogger(__name__)
 
@@ -47,10 +45,6 @@ def read(source: str) -> dict[str, np.ndarray]:
 
 def _read_open_model(name: str, program: Program) -> dict[str, np.ndarray]:
     architecture, knobs = configs.read(name)
-    if lm := getattr(program.task.model, "lm_tpl", None):
-        ours = configs.knobs_in(configs.unrolled_settings(lm))
-        for knob in (knob for knob in _NOT_IN_SHAPES if knob in knobs and knobs[knob] != ours[knob]):
-            _log.warning("%s was trained with %s=%s, and this model has %s.", name, knob, knobs[knob], ours[knob])
     stored = tensors.read(name, architecture, knobs)
     if not knobs["SEPARATE_EMBEDDING"] and EMBEDDING not in program.weights:
         stored.pop(EMBEDDING, None)

@@ -1,14 +1,15 @@
 """`rebec decode`: continues a prompt or, with BERT, fills in its masks."""
 
+import functools
 import logging
 import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, find_tokenizer, open_target, read_weights
+from rebec.cli.target import Output, find_tokenizer, lacks_a_tokenizer, open_target, read_weights
 from rebec.layers import BertModel, ConfigError, LanguageModel
 from rebec.trainer import memory, terminal
 from rebec.trainer.data.tokenizers import Tokenizer
@@ -38,11 +39,13 @@ def run(invocation: Invocation) -> Output:
                 "and no BertModel, which fills in masks. To score it, use rebec eval."
             )
         tokenizer = find_tokenizer(resolved)
+        if lacks_a_tokenizer(resolved):
+            _log.warning("The ids came from your own input or arrays, and are read as bytes. TOKENIZER names another.")
         prompt = _masked_prompt(flags, tokenizer, model) if isinstance(model, BertModel) else _prompt(flags, tokenizer)
         _check_fits(prompt, model)
         program = Program(job.task, job.mesh, job.sample_batch())
         with memory.explained(program):
-            decoder = Decoder(program, read_weights(invocation, folder, program).arrays)
+            decoder = Decoder(program, read_weights(invocation, folder, job, program).arrays)
             return (_fill if isinstance(model, BertModel) else _continue)(flags, tokenizer, decoder, prompt)
 
 
@@ -85,13 +88,14 @@ def _continue(flags: Any, tokenizer: Tokenizer, decoder: Decoder, prompt: list[i
     tokens = continuation(decoder, sampler, prompt, count, tokenizer.stop_ids(flags.chat))
     screen = sys.__stdout__  # While a command runs, sys.stdout leads to standard error.
     streams = screen is not None and screen.isatty() and not flags.json
-    ids = stream(tokens, tokenizer, screen) if screen and streams else list(tokens)
+    as_text = functools.partial(tokenizer.decode_after, [] if flags.chat else prompt)
+    ids = stream(tokens, as_text, screen) if screen and streams else list(tokens)
     stop = "end" if len(ids) < count else "max_tokens" if count == wanted else "positions"
     if stop == "positions":
         _log.warning("Stopped after %s tokens, at the end of the model's %s positions.", f"{count:,}", f"{limit:,}")
     elif stop == "end" and not ids:
         _log.info("The model ended the text at once. Try another prompt, or --temperature=1.")
-    text = tokenizer.decode(ids)
+    text = as_text(ids)
     return Output({"text": text, "ids": ids, "stop": stop}, "" if streams else text)
 
 
@@ -106,15 +110,15 @@ def _fill(flags: Any, tokenizer: Tokenizer, decoder: Decoder, prompt: list[int])
     return Output({"text": tokenizer.decode(ids), "ids": ids, "filled": filled}, filled)
 
 
-def stream(tokens: Iterable[int], tokenizer: Tokenizer, screen: TextIO) -> list[int]:
+def stream(tokens: Iterable[int], as_text: Callable[[list[int]], str], screen: TextIO) -> list[int]:
     """Prints each character once its last token has come, and returns the ids."""
     ids, shown = [], 0
     try:
         for token in tokens:
             ids.append(token)
-            text = tokenizer.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")
+            text = as_text(ids).rstrip("\N{REPLACEMENT CHARACTER}")
             print(terminal.printable(text[shown:]), end="", file=screen, flush=True)
             shown = max(shown, len(text))
     finally:
-        print(terminal.printable(tokenizer.decode(ids)[shown:]), file=screen)
+        print(terminal.printable(as_text(ids)[shown:]), file=screen)
     return ids

@@ -28,7 +28,7 @@ def run(invocation: Invocation) -> Output:
         processes.wait_for_all()  # One may still be tokenising.
         program = Program(job.task, job.mesh, first)
         with memory.explained(program):
-            weights = read_weights(invocation, folder, program)
+            weights = read_weights(invocation, folder, job, program)
             scores = {name: evaluation.score(program, weights.arrays, batches) for name, batches in passes.items()}
 
     unit = getattr(job.task.model, "scored_unit", "token")

@@ -10,12 +10,10 @@ import numpy as np
 import safetensors
 
 from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, find_tokenizer, open_target, read_weights
+from rebec.cli.target import Output, find_tokenizer, lacks_a_tokenizer, open_target, read_weights
 from rebec.experiments import open_models
 from rebec.layers import ConfigError
-from rebec.trainer import TextInput, checkpoints, hub, tensor_files
-from rebec.trainer.data import tokenizers
-from rebec.trainer.data.tokenizers import Tokenizer
+from rebec.trainer import checkpoints, hub, tensor_files
 from rebec.trainer.open_models import folders, tensors
 from rebec.trainer.program import Program
 from rebec.trainer.run_directory import RunDirectory
@@ -41,7 +39,8 @@ def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
         step = checkpoint.step
     else:
         with open_target(invocation, reads_weights=True) as ((_, job), _, folder):
-            placed, step, _ = read_weights(invocation, folder, Program(job.task, job.mesh, job.sample_batch()))
+            program = Program(job.task, job.mesh, job.sample_batch())
+            placed, step, _ = read_weights(invocation, folder, job, program)
         arrays = {path: np.asarray(array) for path, array in placed.items()}
     with _drafted(to) as draft:
         tensor_files.write(draft / tensors.WHOLE, arrays.items(), {"step": str(step)})
@@ -50,18 +49,18 @@ def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
 
 def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
     with open_target(invocation, reads_weights=True) as (resolved, _, folder):
-        experiment, job = resolved
+        job = resolved.job
         source = Path((job.task.train.init_from or "").removeprefix(hub.PREFIX)).expanduser()
         if (to / "experiment").is_dir() or (source.name and source.resolve() == to.resolve()):
             raise ConfigError(f"{to} holds a run or its first weights, which this would spoil. Choose another --to.")
+        if file := folders.foreign_file(to):
+            raise ConfigError(f"{file} is not from an earlier export, and would be lost. Choose another --to.")
         batch = job.sample_batch()
         architecture, config = open_models.describe(job.task_config.model, batch.get("ids", np.empty(0)).shape[-1])
-        tokenizer: Tokenizer | None = find_tokenizer(resolved)
-        if not issubclass(job.train_input.cls, TextInput) and experiment.TOKENIZER == tokenizers.BYTES:
-            tokenizer = None
-            _log.warning("The ids come from your own input, so no tokenizer is written. TOKENIZER can name one.")
+        if (tokenizer := None if lacks_a_tokenizer(resolved) else find_tokenizer(resolved)) is None:
+            _log.warning("The ids come from your own input or arrays, so no tokenizer is written. TOKENIZER names one.")
         program = Program(job.task, job.mesh, batch)
-        arrays, step, _ = read_weights(invocation, folder, program)
+        arrays, step, _ = read_weights(invocation, folder, job, program)
     unrolled: dict[str, np.ndarray] = {}
     for path, weight in program.weights.items():
         slices = np.asarray(arrays.pop(path)).reshape(-1, *weight.hparams.shape)

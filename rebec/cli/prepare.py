@@ -4,6 +4,7 @@ from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target
 from rebec.layers import ConfigError
 from rebec.trainer import TextInput
+from rebec.trainer.data.text import warn_of_shared_files
 
 
 def run(invocation: Invocation) -> Output:
@@ -15,6 +16,7 @@ def run(invocation: Invocation) -> Output:
         raise ConfigError(f"{job.name} has inputs of its own, which use no token cache. There is nothing to prepare.")
     for source in inputs:
         source.untokenised_bytes()  # A wrong path in any set shows before hours are spent on the first.
+    warn_of_shared_files(inputs[0], inputs[1:])
     sets, lines = {}, []
     for source in inputs:
         source.workers = invocation.flags.workers

@@ -1,6 +1,7 @@
 """From a command's flags to what it works on: an experiment, a run directory, weights."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import Resolved, resolve
 from rebec.layers import ConfigError
-from rebec.trainer import TextInput, checkpoints, warm_start
+from rebec.trainer import TextInput, checkpoints, provenance, warm_start
 from rebec.trainer.data import tokenizers
 from rebec.trainer.data.tokenizers import Tokenizer
+from rebec.trainer.job import Job
 from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
 from rebec.trainer.run_directory import RunDirectory
+
+_log = logging.getLogger(__name__)
 
 
 class Output(NamedTuple):
@@ -83,11 +87,25 @@ def find_tokenizer(resolved: Resolved) -> Tokenizer:
     return source.vocabulary if isinstance(source, TextInput) else tokenizers.load(experiment.TOKENIZER)
 
 
-def read_weights(invocation: Invocation, folder: str, program: Program) -> Weights:
+def lacks_a_tokenizer(resolved: Resolved) -> bool:
+    """Whether it trains on ids from its own input or from arrays, and TOKENIZER does not say what they stand for."""
+    experiment, job = resolved
+    source = job.open_input(job.train_input) if issubclass(job.train_input.cls, TextInput) else None
+    if isinstance(source, TextInput):
+        return source.vocabulary.is_bytes and source.reads_only_ids()
+    return experiment.TOKENIZER == tokenizers.BYTES
+
+
+def read_weights(invocation: Invocation, folder: str, job: Job, program: Program) -> Weights:
     """From the run; or from INIT_FROM, if no run exists and none was named."""
     saved, train = RunDirectory(folder).checkpoints, program.task.train
     step, abstract = invocation.flags.restore_checkpoint_step, program.abstract_state.weights
     if train.init_from and not (invocation.flags.job_log_dir or step is not None or checkpoints.saved(saved)):
-        return Weights(program.initial_weights(warm_start.first_weights(program)), 0, train.init_from)
+        arrays = program.initial_weights(warm_start.first_weights(program))
+        provenance.warn_of_changes(job, train.init_from)
+        return Weights(arrays, 0, train.init_from)
     checkpoint, arrays = checkpoints.read_newest(saved, step, lambda found: found.read("weights", abstract))
+    provenance.warn_of_changes(job, folder)
+    if not invocation.flags.job_log_dir:
+        _log.info("Taking the weights of step %s from %s", f"{checkpoint.step:,}", folder)
     return Weights(arrays, checkpoint.step, str(checkpoint.folder))

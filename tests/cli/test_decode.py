@@ -97,7 +97,7 @@ def test_every_end_token_of_a_model_stops_a_text_and_in_a_chat_so_does_what_clos
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 12]}))
     (tmp_path / "chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }}[MASK]{% endfor %}")
     tokenizer = tokenizers.load(tmp_path)
-    assert (tokenizer.stop_ids(in_chat=False), tokenizer.stop_ids(in_chat=True)) == ({1, 12}, {0, 1, 12})
+    assert (tokenizer.stop_ids(in_chat=False), tokenizer.stop_ids(in_chat=True)) == ([1, 12], [1, 12, 0])
 
 
 def test_a_stream_shows_whole_characters_once_and_spells_out_controls():
@@ -108,7 +108,7 @@ def test_a_stream_shows_whole_characters_once_and_spells_out_controls():
             yield token
             seen.append(screen.getvalue())
 
-    stream(tokens(), BYTES, screen)
+    stream(tokens(), BYTES.decode, screen)
     assert seen == ["", "é", *[r"é\x1b"] * 3, *[r"é\x1b€"] * 2]
     assert screen.getvalue() == "é\\x1b€\N{REPLACEMENT CHARACTER}\n"
 

@@ -46,6 +46,15 @@ def test_prepare_finds_a_wrong_path_in_any_set_before_it_tokenises():
     assert outcome.status == 2 and "No data file" in outcome.err and not os.path.exists("cache")
 
 
+def test_data_knobs_that_miss_their_aim_are_pointed_out():
+    for name in ("train", "val"):
+        write(f"data/{name}.jsonl", PAIRS)
+    plain = command("prepare", *small_flags("data/train.jsonl", EVAL_DATA="data/val.jsonl"))
+    assert plain.status == 0 and "EVAL_DATA" not in plain.err and "TEXT_FIELD" not in plain.err
+    log = command("prepare", *small_flags("data", EVAL_DATA="data/val.jsonl", TEXT_FIELD="body")).err
+    assert "val.jsonl is in EVAL_DATA, and in TRAIN_DATA too" in log and "No training record has TEXT_FIELD" in log
+
+
 def test_ids_that_the_model_lacks_are_refused_before_compiling(compilations):
     np.save("ids.npy", [3, 50_000])
     outcome = command(*small_flags("ids.npy"))
@@ -69,22 +78,37 @@ def test_epochs_give_a_run_and_its_schedule_their_length():
     knobs = {name: value for name, value in SMALL.items() if name != "NUM_TRAIN_STEPS"}
     knobs |= {"TRAIN_DATA": file, "EVAL_DATA": file, "LR_SCHEDULE": "cosine", "WARMUP_STEPS": 0, "NUM_EPOCHS": 2}
     result = rebec.train(experiment(**knobs), "run")
-    assert (result.step, result.metrics["tokens"]) == (5, 640) and "eval_loss" in result.metrics
+    assert (result.step, result.metrics["tokens"]) == (6, 640) and "eval_loss" in result.metrics
     assert result.metrics["learning_rate"] < rows("run")[1]["learning_rate"] / 2
     assert "If NUM_EPOCHS is set, raise it" in command("--job_log_dir=run").err
     longer = command("--job_log_dir=run", "--fdl.NUM_EPOCHS=3")
     assert longer.status == 2 and "3 epochs" in longer.err
 
 
+def test_more_epochs_or_another_batch_size_skip_no_row_and_repeat_none():
+    file = write("a.txt", TEXT[:319])  # 20 rows.
+    knobs = {name: value for name, value in SMALL.items() if name != "NUM_TRAIN_STEPS"}
+
+    def train(folder, epochs, **changes):
+        model = experiment(**knobs | {"TRAIN_DATA": file, "EVAL_DATA": file, "NUM_EPOCHS": epochs} | changes)
+        return rebec.train(model, folder, allow_config_change=bool(changes))
+
+    for epochs in (0.5, 1, 2):
+        raised = train("raised", epochs)
+    chex.assert_trees_all_equal(raised.state, train("straight", 2).state)
+    wider = train("raised", 3, BATCH_SIZE=16)
+    assert (wider.step, wider.metrics["tokens"]) == (6 + 2, 3 * 320)
+
+
 @pytest.mark.parametrize(
     ("knobs", "flags", "steps"),
     [
-        ({"NUM_EPOCHS": 1000}, {}, 2500),  # Past the preset's 800.
+        ({"NUM_EPOCHS": 1000}, {}, 3000),  # Past the preset's 800.
         ({"NUM_EPOCHS": 2, "NUM_TRAIN_STEPS": 3}, {}, 3),
-        ({"NUM_EPOCHS": 2, "NUM_TRAIN_STEPS": 9}, {}, 5),
+        ({"NUM_EPOCHS": 2, "NUM_TRAIN_STEPS": 9}, {}, 6),
         ({"NUM_EPOCHS": 2}, {"NUM_TRAIN_STEPS": "3"}, 3),
         ({"NUM_EPOCHS": 2}, {"train.num_train_steps": "3"}, 3),
-        ({"NUM_TRAIN_STEPS": 3}, {"NUM_EPOCHS": "2"}, 5),
+        ({"NUM_TRAIN_STEPS": 3}, {"NUM_EPOCHS": "2"}, 6),
     ],
 )
 def test_epochs_replace_the_steps_that_were_set_before_them_and_are_cut_short_by_others(knobs, flags, steps):
@@ -92,7 +116,8 @@ def test_epochs_replace_the_steps_that_were_set_before_them_and_are_cut_short_by
     model = experiment(TRAIN_DATA=file, EVAL_DATA=file, BATCH_SIZE=8, MAX_SEQ_LEN=16, **knobs)
     with captured_log() as log:
         job = resolve(model, Overrides(flags)).job
-    assert job.ending_with(job.open_input(job.train_input)).task.train.num_train_steps == steps
+    source = job.open_input(job.train_input)
+    assert job.ending_by(source.steps_in(source.num_epochs)).task.train.num_train_steps == steps
     assert ("NUM_TRAIN_STEPS has no effect" in log.getvalue()) == ("NUM_EPOCHS" in flags)
 
 

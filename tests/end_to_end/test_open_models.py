@@ -201,6 +201,37 @@ def test_wrong_files_are_named_and_none_is_overwritten():
     assert "has no model.safetensors" in refusal()
 
 
+def test_an_export_replaces_only_an_export():
+    save("llama", LLAMA)
+    arrays = save("precious", GPT2)
+    exported("out", "--exp=hf:llama")
+    resaved = json.loads(Path("out/config.json").read_text()) | {"transformers_version": "5.0"}
+    Path("out/config.json").write_text(json.dumps(resaved))
+    for folder in ("precious", "out"):
+        outcome = command("export", "--exp=hf:llama", "--format=hf", f"--to={folder}")
+        assert outcome.status == 2 and "is not from an earlier export" in outcome.err
+    chex.assert_trees_all_equal(safetensors.numpy.load_file("precious/model.safetensors"), arrays)
+
+
+def test_an_export_stops_where_decoding_does_and_has_no_tokenizer_that_it_was_not_trained_with():
+    save("llama", LLAMA)
+    Path("llama/chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }}[MASK]{% endfor %}")
+    Path("llama/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    exported("out", "--exp=hf:llama")
+    assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [1, 0]
+    assert json.loads(Path("out/tokenizer_config.json").read_text())["tokenizer_class"] == "PreTrainedTokenizerFast"
+    np.save("ids.npy", [260, 261])
+    assert exported("out", "--exp=hf:llama", "--fdl.TRAIN_DATA=ids.npy")[0]["eos_token_id"] is None
+    assert not Path("out/tokenizer.json").exists()
+
+
+def test_models_whose_paths_end_alike_have_different_runs():
+    for name in "ab":
+        Path(name, "out").mkdir(parents=True)
+        save(f"{name}/out/final", LLAMA)
+    assert [experiments.open_model(Path(name, "out/final")).__name__ for name in "ab"] == ["a_out_final", "b_out_final"]
+
+
 LAYER = "model.lm_tpl.stacked_transformer_tpl.transformer_layer_params_tpl"
 
 

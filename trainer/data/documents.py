@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from rebec.layers.errors import ConfigError
-from rebec.trainer.data import records
+from rebec.trainer.data import chat, records
 from rebec.trainer.data.records import Record
 from rebec.trainer.data.tokenizers import Tokenizer
 
@@ -60,7 +60,7 @@ class DocumentReader:
     @property
     def fields(self) -> tuple[str, ...]:
         """Those of a record that are read."""
-        return self.text_field, "prompt", "completion", "messages"
+        return self.text_field, "prompt", "completion", "messages", "system", "tools"
 
     def pieces(self, file: Path) -> Iterator[Piece]:
         if records.format_of(file) in ID_SUFFIXES:
@@ -80,7 +80,7 @@ class DocumentReader:
         if is_text or not given & {"messages", "prompt", "completion"}:
             return _cut([record.text(self.text_field)], place)
         if "messages" in given:
-            return [_example("chat", _messages(record), place)]
+            return [_example("chat", [_messages(record), _tools(record)], place)]
         pair = [records.checked_text(record.field(name), record, repr(name)) for name in ("prompt", "completion")]
         return [_example("pair", pair, place)]
 
@@ -94,15 +94,13 @@ class DocumentReader:
         if piece.kind == "ids":
             ids = np.frombuffer(piece.data, "<i4")
             is_last = (ids == tokenizer.end_id) & (not tokenizer.is_bytes)  # The default says nothing of these ids.
+            is_kept = ~(is_last & np.append(False, is_last[:-1]))  # Blank documents, as in rows padded with that token.
+            ids, is_last = ids[is_kept], is_last[is_kept]
             is_last[-1] |= piece.ends_document
             return Encoded(ids, (np.flatnonzero(is_last) + 1).tolist())
-        if piece.kind == "pair":
-            prompt, completion = json.loads(piece.data)
-            before = tokenizer.prompt(prompt)
-            ids = np.concatenate([before, tokenizer.encode(completion), [tokenizer.end_id]])
-            return Encoded(ids, [len(ids)], np.arange(len(ids)) >= len(before))
+        encode_example = tokenizer.encode_pair if piece.kind == "pair" else tokenizer.encode_answers
         try:
-            ids, is_answer = tokenizer.encode_answers(json.loads(piece.data))
+            ids, is_answer = encode_example(*json.loads(piece.data))
         except ConfigError as error:
             raise ConfigError(f"{piece.where}: {error}") from None
         return Encoded(ids, [len(ids)], is_answer)
@@ -123,17 +121,32 @@ def _messages(record: Record) -> list[dict[str, Any]]:
         raise ConfigError(f"{record.where}: 'messages' must be a list of objects, each with a role and a content.")
     if len(messages) > MAX_MESSAGES:
         raise ConfigError(f"{record.where} is over the limit of {MAX_MESSAGES:,} messages. Split the conversation.")
+    # Parquet gives every message the fields that any has.
+    messages = [{name: value for name, value in message.items() if value is not None} for message in messages]
     for number, message in enumerate(messages, 1):
+        if message.get("tool_calls"):
+            message.setdefault("content", "")
+        if message.get("weight", 1) not in (0, 1):
+            raise ConfigError(f"{record.where}: message {number} has the weight {message['weight']!r:.40}. Use 0 or 1.")
         for name in ("role", "content"):
             records.checked_text(message.get(name), record, f"the {name} of message {number}")
         if message["role"] not in ROLES:  # An answer under another name would silently go unlearned.
             raise ConfigError(
                 f"{record.where}: message {number} has the role {message['role']!r:.40}. Use {', '.join(ROLES)}."
             )
-    if not any(message["role"] == "assistant" for message in messages):
-        raise ConfigError(f"{record.where} has no message with the role 'assistant', so it has no answer to learn.")
-    # Parquet gives every message the fields that any has.
-    return [{name: value for name, value in message.items() if value is not None} for message in messages]
+    if not chat.answers(messages):
+        raise ConfigError(
+            f"{record.where} has no message with the role 'assistant', or only with weight 0, so no answer to learn."
+        )
+    if (system := record.fields.get("system")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": records.checked_text(system, record, "'system'")})
+    return messages
+
+
+def _tools(record: Record) -> list[Any] | None:
+    if not isinstance(tools := record.fields.get("tools") or None, list | None):
+        raise ConfigError(f"{record.where}: 'tools' must be a list, not {tools!r:.60}.")
+    return tools
 
 
 def _blocks(file: Path) -> Iterator[str]:

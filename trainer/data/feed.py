@@ -9,6 +9,7 @@ import jax
 from rebec.layers.errors import ConfigError
 from rebec.layers.nested_map import NestedMap
 from rebec.trainer.data.reader import Reader
+from rebec.trainer.data.text import TextInput
 
 
 class Feed:
@@ -39,7 +40,9 @@ class Feed:
 
     def seek(self, step: int, positions: Sequence[str]) -> None:
         """Goes from the first batch to the one that follows `step` steps. `positions` has one for each process."""
-        if self._has_state and len(positions) == jax.process_count() and "None" not in positions:
+        if isinstance(self._source, TextInput):  # It serves any number of processes alike.
+            self._source.set_state(self._source.row_after(step, positions))
+        elif self._has_state and len(positions) == jax.process_count() and "None" not in positions:
             self._source.set_state(ast.literal_eval(positions[jax.process_index()]))
         else:
             self._source.skip(step - 1)

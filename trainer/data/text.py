@@ -1,11 +1,13 @@
 """The input that reads text, examples and token ids from files."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rebec.layers.errors import ConfigError
@@ -54,16 +56,27 @@ class TextInput(BaseInput):
         self.id_limit: int | None = None  # The size of the model's vocabulary, once that is known.
         self.workers: int | None = None  # How many threads tokenise.
         self.read_only(range(self.batch_size))
-        self.reset()
+        self._next_row = 0
 
     @functools.cached_property
     def vocabulary(self) -> tokenizers.Tokenizer:
         return tokenizers.load(self.tokenizer)
 
     @functools.cached_property
+    def found_files(self) -> list[list[Path]]:
+        """Those of each source of the mixture."""
+        return [files.find(paths) for paths, _ in self._shares]
+
+    @functools.cached_property
     def _entries(self) -> list[cache.Entry]:
         reader = documents.DocumentReader(self.vocabulary, self.text_field)
-        return [cache.Entry(files.find(paths), reader, self.cache_dir) for paths, _ in self._shares]
+        return [cache.Entry(found, reader, self.cache_dir) for found in self.found_files]
+
+    def reads_only_ids(self) -> bool:
+        """False if its files are not at hand."""
+        with contextlib.suppress(ConfigError):
+            return all(file.suffix.lower() in documents.ID_SUFFIXES for found in self.found_files for file in found)
+        return False
 
     def untokenised_bytes(self) -> int:
         """The size of the files that the cache lacks."""
@@ -79,6 +92,8 @@ class TextInput(BaseInput):
                 f"{highest.where} holds the id {highest.highest_id}, which the model's vocabulary of {self.id_limit} "
                 f"lacks. Set VOCAB_SIZE={highest.highest_id + 1} or more."
             )
+        if self.is_training and self.text_field != "text" and all(corpus.holds_examples for corpus in corpora):
+            _log.warning("No training record has TEXT_FIELD=%r. They are read as examples.", self.text_field)
         return corpora
 
     @functools.cached_property
@@ -105,17 +120,28 @@ class TextInput(BaseInput):
             text = f"No TRAIN_DATA was given, so the text is Python's standard library: {self.sources[0].summary}"
         else:
             text = f"Text: {self.sources[0].summary}"
-        text += f", in batches of {self.batch_size} x {self.seq_len}"
-        if self.num_epochs:
-            text += f". NUM_EPOCHS={self.num_epochs:g} ends at step {self.steps_in(self.num_epochs):,}"
-        return text
+        return f"{text}, in batches of {self.batch_size} x {self.seq_len}"
 
-    def steps_in(self, epochs: float) -> int:
-        """An epoch of a mixture has as many rows as its sources have together."""
-        return math.ceil(self._rows_in(epochs) / self.shape[0])
+    def steps_in(self, epochs: float, start: int = 0) -> int:
+        """From the row `start` to the end of so many epochs. Each epoch ends its last batch."""
+        end, epoch, batch = self._rows_in(epochs), self._epoch, self.shape[0]
+        first_stop = min(end, self._epoch_end(start))
+        whole, rest = divmod(end - first_stop, epoch)
+        first, each, last = (math.ceil(size / batch) for size in (max(0, first_stop - start), epoch, rest))
+        return first + whole * each + last
+
+    @functools.cached_property
+    def _epoch(self) -> int:
+        """In rows. That of a mixture has as many as its sources have together."""
+        return max(1, sum(map(len, self.sources)))
+
+    def _epoch_end(self, row: int) -> int:
+        return (row // self._epoch + 1) * self._epoch
 
     def _rows_in(self, epochs: float) -> int:
-        return max(1, round(epochs * sum(map(len, self.sources))))
+        """A fraction is rounded up to a whole batch, so that a longer run starts with the same batches."""
+        whole, rest = divmod(max(1, round(epochs * self._epoch)), self._epoch)
+        return whole * self._epoch + min(self._epoch, rest + -rest % self.shape[0])
 
     @functools.cached_property
     def _rows(self) -> Any:
@@ -133,10 +159,11 @@ class TextInput(BaseInput):
         self._own_rows = rows
 
     def get_next(self) -> NestedMap:
-        start, end = self._served * self.shape[0], len(self._rows)
+        start = self._next_row
+        end = min(len(self._rows), start + self.shape[0], self._epoch_end(start) if self.num_epochs else math.inf)
         if start >= end:
             raise StopIteration
-        self._served += 1
+        self._next_row = int(end)
         return self._batch([self._rows[start + i] if start + i < end else None for i in self._own_rows])
 
     def blank_batch(self) -> NestedMap:
@@ -147,7 +174,27 @@ class TextInput(BaseInput):
         return rows.pack(chosen, self.seq_len)
 
     def reset(self) -> None:
-        self._served = 0
+        self._next_row = 0
 
-    def skip(self, num_batches: int) -> None:
-        self._served += num_batches
+    def get_state(self) -> int:
+        """The same in every process. It counts rows, since the size of a batch may change between starts."""
+        return self._next_row
+
+    def set_state(self, state: int) -> None:
+        self._next_row = state
+
+    def row_after(self, step: int, positions: Sequence[str]) -> int:
+        """Where to carry on from a checkpoint, which may have been trained on another kind of input."""
+        return int(positions[0]) if positions[0].isdigit() else step * self.shape[0]
+
+
+def warn_of_shared_files(training: BaseInput, evaluations: Iterable[BaseInput]) -> None:
+    """As when a folder holds both sets. Inputs with the very same files are meant that way."""
+
+    def files_of(source: BaseInput) -> set[Path]:
+        return {file for found in source.found_files for file in found} if isinstance(source, TextInput) else set()
+
+    trained = files_of(training)
+    for scored in map(files_of, evaluations):
+        if scored != trained and (shared := scored & trained):
+            _log.warning("%s is in EVAL_DATA, and in TRAIN_DATA too. To hold it out, narrow TRAIN_DATA.", min(shared))

@@ -1,11 +1,12 @@
 """Tokenizers: a vocabulary, the roles of its special tokens, and its chat template."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class Tokenizer:
         self.vocab_size, self.is_bytes = vocabulary.size, isinstance(vocabulary, vocabularies.Bytes)
         self.end_id = vocabulary.special[self._tokens["eos_token"]]
         listed = generation.get("eos_token_id")  # A model may have several end tokens. Training teaches it ours.
-        self.end_ids = list(dict.fromkeys([self.end_id, *map(int, np.ravel([] if listed is None else listed))]))
+        self._end_ids = [self.end_id, *map(int, np.ravel([] if listed is None else listed))]
         self.start_id: int = vocabulary.special[self._tokens.get("bos_token", self._tokens["eos_token"])]
         self.mask_id: int | None = vocabulary.special.get(self._tokens.get("mask_token", ""))
 
@@ -77,22 +78,37 @@ class Tokenizer:
         """Leaves out special tokens, and the ids with which a model may have padded its vocabulary."""
         return self._vocabulary.decode([int(index) for index in ids if index < self.vocab_size])
 
+    def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """What `ids` add to a text. On their own, some tokenizers would take a space off their start."""
+        start, whole = self.decode(before), self.decode([*before, *ids])
+        return whole.removeprefix(start) if whole.startswith(start) else self.decode(ids)
+
     def prompt(self, text: str) -> np.ndarray:
         """The ids before a completion, in training and in decoding. There is always one."""
         ids = self.encode(text)
         return np.insert(ids, 0, self.start_id) if self._vocabulary.starts_texts or not len(ids) else ids
 
+    def encode_pair(self, prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
+        """With the end token, and which ids are not the prompt's. Those stay as in decoding wherever they can."""
+        before, together = self.prompt(prompt), self.prompt(prompt + completion)
+        ids = np.append(before, self.encode(completion))
+        if not np.array_equal(ids, together) and self.decode(ids) != self.decode(together):
+            ids = together  # Some tokenizers put a space before each text.
+        return np.append(ids, self.end_id), np.arange(len(ids) + 1) >= _common_length(ids, before)
+
     def encode_chat(self, messages: chat.Messages, add_generation_prompt: bool = False) -> np.ndarray:
         text = chat.render(self._template, self._tokens, messages, add_generation_prompt)
         return self._vocabulary.encode_marked(text)
 
-    def encode_answers(self, messages: chat.Messages) -> tuple[np.ndarray, np.ndarray]:
+    def encode_answers(self, messages: chat.Messages, tools: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """A conversation up to the end of its last answer, and which of its ids are answers or their end tokens."""
-        text, encode = chat.render(self._template, self._tokens, messages), self._vocabulary.encode_marked
-        ids = encode(text)
+        variables, encode = {**self._tokens, "tools": tools}, self._vocabulary.encode_marked
+        ids = encode(text := chat.render(self._template, variables, messages))
         is_answer, stop, closing = np.zeros(len(ids), bool), 0, None
-        for turn in (turn for turn, message in enumerate(messages) if message["role"] == "assistant"):
-            before, after = chat.around(self._template, self._tokens, messages, turn)
+        for turn in chat.answers(messages):
+            before, after = chat.around(self._template, variables, messages, turn)
+            if not text.endswith(after):
+                raise ConfigError(f"The tokenizer's chat template does not show where message {turn + 1} ends.")
             closing = self._leading_special_token.match(after)
             end = len(text) - len(after) + (closing.end() if closing else 0)
             start, stop = (_common_length(ids, encode(part)) for part in (before, text[:end]))
@@ -101,13 +117,18 @@ class Tokenizer:
             return ids[:stop], is_answer[:stop]
         return np.append(ids[:stop], self.end_id), np.append(is_answer[:stop], True)  # Or it would never learn to stop.
 
-    def stop_ids(self, in_chat: bool) -> set[int]:
+    def stop_ids(self, in_chat: bool) -> list[int]:
         """What ends a text: the end token, any other that the model lists and, in a chat, what closes an answer."""
-        ids = set(self.end_ids)
-        if in_chat:
-            turns = [{"role": role, "content": "."} for role in ("user", "assistant")]
-            ids.add(int(self.encode_answers(turns)[0][-1]))
-        return ids
+        ids, turns = list(self._end_ids), [{"role": role, "content": "."} for role in ("user", "assistant")]
+        with contextlib.suppress(ConfigError):  # The template may want other turns.
+            ids += self.encode_answers(turns)[0][-1:].tolist() if in_chat else []
+        return list(dict.fromkeys(ids))
+
+    @functools.cached_property
+    def needed_ids(self) -> int:
+        """How many a model must have. It may lack special tokens that were added later, such as one for padding."""
+        optional = set(self._vocabulary.special.values()) - {self.start_id, self.end_id}
+        return 1 + next(index for index in reversed(range(self.vocab_size)) if index not in optional)
 
     @functools.cached_property
     def _leading_special_token(self) -> re.Pattern[str]:
@@ -122,8 +143,13 @@ def load(name: str | os.PathLike[str]) -> Tokenizer:
     path = hub.folder(name, _VOCABULARY_FILES + beside) if name.startswith(hub.PREFIX) else Path(name).expanduser()
     file = next((path / each for each in _VOCABULARY_FILES if (path / each).is_file()), path)
     advice = "Give 'bytes', a tokenizer.json, a SentencePiece model or hf:NAME."
+    if path.is_dir() and file == path:
+        raise ConfigError(
+            f"TOKENIZER={name!r} leads to no tokenizer: it has none of {', '.join(_VOCABULARY_FILES)}. If it has a "
+            "vocab.json or a vocab.txt, load that with Transformers' AutoTokenizer and save it again."
+        )
     if not file.is_file():
-        guess = did_you_mean(path.name, {BYTES, *(each.name for each in path.parent.glob("*"))} - {path.name})
+        guess = did_you_mean(path.name, {BYTES, *(each.name for each in path.parent.glob("*"))})
         raise ConfigError(f"TOKENIZER={name!r} leads to no tokenizer.{guess} {advice}")
     try:
         if file.stat().st_size > _MAX_FILE_BYTES:

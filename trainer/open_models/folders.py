@@ -7,15 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from rebec import __version__
 from rebec.trainer.data.tokenizers import Tokenizer
-from rebec.trainer.open_models import sentencepieces, tensors
+from rebec.trainer.open_models import configs, sentencepieces, tensors
 from rebec.trainer.open_models.architectures import Architecture
 
 # The files of another model that Transformers would read beside ours, or in their place.
 PATTERNS = (
     *(tensors.WHOLE, tensors.INDEX, tensors.SHARDS, "generation_config.json", "chat_template.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
+_MARK = "rebec_version"
+
+
+def foreign_file(folder: Path) -> Path | None:
+    """One that an export would replace, and that no export wrote. Transformers keeps our mark, but adds its own."""
+    config = configs.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    is_ours = _MARK in config and "transformers_version" not in config
+    return None if is_ours else next((file for pattern in PATTERNS for file in folder.glob(pattern)), None)
 
 
 def write(
@@ -29,11 +38,14 @@ def write(
     generation = json.loads(files.get("generation_config.json", "{}"))
     generation.pop("_from_model_config", None)
     ids = {"bos_token_id": tokenizer and tokenizer.start_id, "eos_token_id": tokenizer and tokenizer.end_id}
-    generation |= ids | {"eos_token_id": tokenizer and tokenizer.end_ids}
-    contents = {"config.json": {**config, **ids, "dtype": "float32"}, "generation_config.json": generation}
+    generation |= ids | {"eos_token_id": tokenizer and tokenizer.stop_ids(in_chat=True)}
+    config = {**config, **ids, "dtype": "float32", _MARK: __version__}
+    contents: dict[str, Any] = {"config.json": config, "generation_config.json": generation}
+    if tokenizer:  # Any other class rebuilds the tokenizer in its own way, and may give other ids than were trained on.
+        plain = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        contents["tokenizer_config.json"] = json.loads(files["tokenizer_config.json"]) | plain
     if model := files.pop("tokenizer.model", None):
-        settings = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        contents |= {"tokenizer.json": sentencepieces.as_tokenizer_json(model), "tokenizer_config.json": settings}
+        contents["tokenizer.json"] = sentencepieces.as_tokenizer_json(model)
     files |= {name: json.dumps(content, indent=2).encode() for name, content in contents.items()}
     for name, content in files.items():
         (folder / name).write_bytes(content)

@@ -55,13 +55,13 @@ def test_a_document_starts_from_the_start_token_and_an_end_token_within_it_ends_
 
 
 def test_rows_depend_on_the_seed_and_their_index_alone(text_file):
-    def stream(seed, batch_size, count, skip=0):
+    def stream(seed, batch_size, count, row=0):
         source = text_input(text_file, is_training=True, input_random_seed=seed, batch_size=batch_size, seq_len=512)
-        source.skip(skip)
+        source.set_state(row)
         return np.concatenate([source.get_next().labels for _ in range(count)])
 
     whole = stream(1, 2, 12)
-    np.testing.assert_array_equal(whole[8:], stream(1, 4, 4, skip=2))
+    np.testing.assert_array_equal(whole[8:], stream(1, 4, 4, row=8))
     assert not np.array_equal(whole, stream(2, 2, 12))
     assert len({row.tobytes() for row in whole}) == len(whole)  # Two epochs, cut at different offsets.
 
@@ -81,8 +81,8 @@ def test_a_process_reads_its_own_rows_and_ends_with_the_others(fields):
 
 def test_held_out_text_is_the_end_and_is_never_trained_on():
     file = write("a.txt", "a" * 990 + "b" * 9)
-    (kept,) = text_input(file, part="kept", is_training=True, num_epochs=3, batch_size=400)
-    assert set(kept.labels[kept.weights == 1]) == set(ids("a")) - {END}
+    kept = text_input(file, part="kept", is_training=True, num_epochs=3, batch_size=400)
+    assert {token for _, labels, _ in segments(kept) for token in labels} == set(ids("a")) - {END}
     assert [token for _, labels, _ in segments(text_input(file, part="held_out")) for token in labels] == ids("b" * 9)
 
 
@@ -152,7 +152,7 @@ def test_evaluating_a_mixture_samples_each_source_early_and_scores_all_once():
     assert collections.Counter(rows) == {"a": 100, "b": 50} and rows[:6].count("b") == 2
 
 
-@pytest.mark.parametrize(("epochs", "steps", "tokens"), [(1, 3, 80), (2, 5, 160), (0.5, 2, 40), (0.001, 1, 8)])
+@pytest.mark.parametrize(("epochs", "steps", "tokens"), [(1, 3, 80), (2, 6, 160), (1.5, 5, 144), (0.001, 1, 32)])
 def test_epochs_end_the_input(epochs, steps, tokens):
     source = text_input(write("a.txt", "a" * 79), is_training=True, num_epochs=epochs, batch_size=4)
     batches = list(source)

@@ -49,7 +49,7 @@ def test_the_end_token_comes_from_the_settings_then_the_model_then_its_name_or_i
     write("t/tokenizer_config.json", json.dumps({"eos_token": "<a>"}))
     assert tokenizers.load(file).end_id == tokenizers.load("t").end_id == tokenizers.load("hf:t").end_id == 0
     write("t/generation_config.json", json.dumps({"eos_token_id": ["2", "0"]}))
-    assert repr(tokenizers.load(file).end_ids) == "[0, 2]"
+    assert repr(tokenizers.load(file).stop_ids(in_chat=False)) == "[0, 2]"
 
 
 @pytest.mark.parametrize("make", [lambda: "bytes", chat_tokenizer, lambda: sentencepiece_model("my.model", TEXT)])
@@ -77,6 +77,53 @@ def test_training_scores_what_follows_the_prompt_that_decoding_gives():
     assert inputs[: weights.index(1) + 1] == tokenizer.encode_chat(CHAT[:2], add_generation_prompt=True).tolist()
 
 
+def scored_words(record, template):
+    source = text_input(write("a.jsonl", json_lines([record])), tokenizer=chat_tokenizer(template), seq_len=32)
+    ((inputs, labels, weights),) = segments(source)
+    return source.vocabulary.decode(inputs), source.vocabulary.decode(np.compress(weights, labels))
+
+
+def test_tools_a_system_field_and_weights_are_honoured_or_refused():
+    calls = "{% for call in m.tool_calls or [] %} {{ call.name }} {% endfor %}<|im_end|>"
+    template = "{{ (tools or []) | join(' ') }} " + CHATML.replace("<|im_end|>", calls)
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "there"}]}
+    record = {"system": "Hi", "tools": ["there"], "messages": [CHAT[1], CHAT[4] | {"weight": 0}, CHAT[1], call]}
+    read = "there system Hi user Hello assistant Bye user Hello assistant there"
+    assert scored_words(record, template) == (read, "there")
+    with pytest.raises(ConfigError, match="line 1: The tokenizer's chat template would leave out 'tools'"):
+        scored_words(record, CHATML)
+    with pytest.raises(ConfigError, match="would leave out 'tool_calls'"):
+        scored_words(record | {"tools": []}, CHATML)
+    with pytest.raises(ConfigError, match=r"message 1 has the weight 0\.5"):
+        scored_words({"messages": [CHAT[4] | {"weight": 0.5}]}, CHATML)
+
+
+@pytest.mark.parametrize(("prompt", "completion"), [("3 is 1", "2."), ("3 times", " 3"), ("3 ti", "mes"), ("", "3")])
+def test_no_space_comes_or_goes_after_a_prompt(prompt, completion):
+    file = sentencepiece_model("my.model", TEXT, remove_extra_whitespaces=False)
+    record = {"prompt": prompt, "completion": completion}
+    source = text_input(write("a.jsonl", json_lines([record])), tokenizer=file, seq_len=32)
+    ((_, labels, weights),), tokenizer = segments(source), source.vocabulary
+    before, answer = labels[: weights.index(1)], labels[weights.index(1) :]
+    assert tokenizer.decode(labels) == prompt + completion and prompt.startswith(tokenizer.decode(before))
+    assert tokenizer.decode(before) + tokenizer.decode_after(before, answer) == prompt + completion
+
+
+def test_a_model_may_lack_a_token_that_was_added_for_padding():
+    file = word_tokenizer("t/tokenizer.json", ["a"])
+    description = json.loads(Path(file).read_text())
+    description["added_tokens"].append(description["added_tokens"][0] | {"id": 3, "content": "[PAD]"})
+    tokenizer = tokenizers.load(write(file, json.dumps(description)))
+    assert (tokenizer.vocab_size, tokenizer.needed_ids) == (4, 3)
+    write("t/tokenizer_config.json", json.dumps({"eos_token": "[PAD]"}))
+    assert tokenizers.load(file).needed_ids == 4
+
+
+def test_rows_of_ids_that_are_padded_with_the_end_token_give_no_blank_documents():
+    np.save("a.npy", [[2, 0, 0, 0], [2, 0, 2, 0]])
+    assert tokens_of("a.npy", tokenizer=word_tokenizer("t.json", ["a"])) == [2, 0, 2, 0, 2, 0]
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [
@@ -93,7 +140,7 @@ def test_a_template_that_cannot_serve_is_reported_with_the_line(template, messag
     ("name", "message"),
     [
         ("byte", "leads to no tokenizer. Did you mean bytes"),
-        (".", "leads to no tokenizer"),
+        (".", "leads to no tokenizer: it has none of .* vocab.json"),
         ("vocab.json", "is no tokenizer"),
         ("vocab.txt", "is no tokenizer"),
         ("chat", "tokenizer_config.json is not JSON: .* line 2"),
