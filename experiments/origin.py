@@ -7,10 +7,11 @@ import os
 import platform
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from rebec import __version__
-from rebec.experiments import inputs, sources, values
+from rebec.experiments import copies, inputs, sources, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, raw_knob, reads
 from rebec.experiments.overrides import Overrides, absolute_paths, set_knobs
@@ -48,6 +49,7 @@ def describe(experiment: BaseExperiment, overrides: Overrides) -> tuple[dict[str
     record = {
         "name": type(experiment).__name__,
         "experiment": spec,
+        "source_folder": (folder := sources.original_folder_of(cls)) and str(folder),
         "unsaved": unsaved,
         "overrides": {name: text for name, text in given.items() if text is not None},
         "paths": paths,
@@ -88,7 +90,8 @@ def rebuilt(run: RunDirectory) -> Iterator[BaseExperiment]:
     if not run.has_run:
         raise ConfigError(f"{run.path} holds no run. Name an experiment with --exp, or another folder.")
     start = run.starts[-1]
-    with sources.isolated(source := run.kept / "source"):
+    source = run.kept / "source"
+    with copies.isolated(copies.Copy(source, Path(start["source_folder"] or source))):
         if not start["unsaved"]:
             cls = sources.find(start["experiment"], source)
             yield (cls if cls.__name__ == start["name"] else type(start["name"], (cls,), {"__module__": "__main__"}))()

@@ -7,11 +7,12 @@ import io
 import itertools
 import os
 import shutil
+import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
-from rebec.experiments import sources
+from rebec.experiments import copies, sources
 from rebec.layers.errors import ConfigError
 
 MAX_CHARS = 1_000_000  # Kubernetes stores no object much larger.
@@ -27,6 +28,7 @@ def pack(cls: type) -> dict[str, str]:
     for package in {Path(name).parts[0] for name in files if "/" in name}:
         files |= {str(file.relative_to(root)): file.read_bytes() for file in (root / package).rglob("*.py")}
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.comment = os.fsencode(sources.original_folder_of(cls) or root)
         for name in sorted(files):
             archive.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED)
     if len(text := base64.b64encode(buffer.getvalue()).decode()) > MAX_CHARS:
@@ -45,5 +47,6 @@ def folder() -> Path | None:
     if not (text := "".join(itertools.takewhile(bool, pieces))):
         return None
     atexit.register(shutil.rmtree, unpacked := tempfile.mkdtemp(prefix="rebec-"))
-    zipfile.ZipFile(io.BytesIO(base64.b64decode(text))).extractall(unpacked)
+    (archive := zipfile.ZipFile(io.BytesIO(base64.b64decode(text)))).extractall(unpacked)
+    sys.meta_path.insert(0, copies.Copy(Path(unpacked), Path(os.fsdecode(archive.comment))))
     return Path(unpacked)

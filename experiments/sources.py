@@ -2,22 +2,20 @@
 
 import contextlib
 import importlib
-import importlib.machinery
 import importlib.util
 import inspect
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rebec.experiments import open_models, registry
+from rebec.experiments import copies, open_models, registry
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_shipped
 from rebec.layers.errors import ConfigError, did_you_mean
-from rebec.trainer import hub
+from rebec.trainer import hub, storage
 
 
 @contextlib.contextmanager
@@ -56,7 +54,8 @@ def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
         missing = f", and no module {module_name} is in {folder} or installed" if module_name else ""
         raise ConfigError(
             f"No experiment is named {spec}{missing}.{advice} "
-            "`rebec list` shows the names; give your own as file.py:Class, or an open model as hf:NAME."
+            "`rebec list` shows the names; give your own as file.py:Class, an open model as hf:NAME, or a run in "
+            "--job_log_dir."
         )
     return _member(module, name)
 
@@ -68,14 +67,22 @@ def importable_as(cls: type) -> str | None:
         return None
     if is_shipped(cls) and cls in registry.get_all().values():  # By its public name.
         return f"rebec.experiments.{cls.__name__}"
-    file = Path(getattr(module, "__file__", None) or "")
+    file = Path(_source_file(module) or "")
     is_single_file = "." not in cls.__module__ and file.name != "__init__.py" and _is_users(cls.__module__, str(file))
     return f"{file.name}:{cls.__name__}" if is_single_file else f"{cls.__module__}.{cls.__name__}"
 
 
 def folder_of(cls: type) -> Path | None:
     """The folder from which the user's module or package was imported; None for an installed one."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return _root(cls, _source_file(sys.modules.get(cls.__module__)))
+
+
+def original_folder_of(cls: type) -> Path | None:
+    """The same, but for a class of a copy, the folder that was copied."""
+    return _root(cls, getattr(sys.modules.get(cls.__module__), "__file__", None))
+
+
+def _root(cls: type, file: str | None) -> Path | None:
     if not file or not _is_users(cls.__module__, file):
         return None
     return Path(file).absolute().parents[cls.__module__.count(".") + (Path(file).name == "__init__.py")]
@@ -84,35 +91,21 @@ def folder_of(cls: type) -> Path | None:
 def collect(cls: type) -> dict[str, bytes]:
     """The user's modules that have been imported from beside this class, by relative path."""
     root = folder_of(cls)
-    files = {name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if module}
+    files = {name: _source_file(module) for name, module in list(sys.modules.items())}
     paths = [Path(file).absolute() for name, file in files.items() if file and _is_users(name, file)]
     return {str(p.relative_to(root)): p.read_bytes() for p in paths if root and p.is_relative_to(root) and p.is_file()}
 
 
-@contextlib.contextmanager
-def isolated(folder: Path) -> Iterator[None]:
-    """Within it, the modules in `folder` stand in for any of the same name, so that two runs' copies never mix."""
-    names = {entry.stem for entry in folder.glob("*")}
-
-    def take_out() -> dict[str, ModuleType]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in names}
-
-    names -= set(sys.stdlib_module_names)
-    originals, path, writes = take_out(), list(sys.path), sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        take_out()
-        sys.modules.update(originals)
-        sys.path[:], sys.dont_write_bytecode = path, writes
+def _source_file(module: ModuleType | None) -> str | None:
+    """The file whose code it ran. For a module of a copy, that is not its `__file__`."""
+    members = vars(module) if module else {}
+    return loader.path if isinstance(loader := members.get("__loader__"), copies.Loader) else members.get("__file__")
 
 
 def _is_users(module_name: str, file: str) -> bool:
     if module_name.split(".")[0] in ("rebec", "__main__", "__mp_main__") or file.startswith("<"):
         return False
-    return "-packages" not in file and not file.startswith(sysconfig.get_path("stdlib"))
+    return not storage.is_installed(file)
 
 
 def _search_first(folder: Path) -> None:
@@ -142,9 +135,9 @@ def _import_file(file: Path) -> Any:
     if root != file.parent and (module := _import_module(".".join(file.relative_to(root).with_suffix("").parts), root)):
         return module
     name = file.stem.replace(".", "_")
-    if name in sys.stdlib_module_names or getattr(sys.modules.get(name), "__file__", str(file)) != str(file):
+    if name in sys.stdlib_module_names or (name in sys.modules and _source_file(sys.modules[name]) != str(file)):
         name = f"{name}_experiment"
-    spec = importlib.util.spec_from_loader(name, loader := importlib.machinery.SourceFileLoader(name, str(file)))
+    spec = importlib.util.spec_from_loader(name, loader := copies.Loader(name, str(file)))
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     _search_first(file.parent)

@@ -101,9 +101,11 @@ class Checkpoint:
         wanted = {k: jax.ShapeDtypeStruct(v["shape"], jnp.dtype(v["dtype"]), sharding=host) for k, v in stored.items()}
         return jax.device_get(self.read("weights", wanted))
 
-    def read(self, item: str, wanted: Mapping[str, Any]) -> Arrays:
-        import orbax.checkpoint as ocp  # It takes a second to import, which most commands are spared.
+    def check_fit(self, abstract: TrainState) -> None:
+        for item, wanted in _items(abstract).items():
+            self._check_fit(item, wanted)
 
+    def _check_fit(self, item: str, wanted: Mapping[str, Any]) -> None:
         stored = self._manifest["arrays"][item]
         for name in sorted({*stored, *wanted}):
             has = f"{stored[name]['dtype']}{stored[name]['shape']}" if name in stored else "absent"
@@ -113,7 +115,12 @@ class Checkpoint:
                     f"{self.folder} does not fit this experiment: {name} is {has} there and {needs} here. "
                     "Undo the change, or start a new run from its weights with INIT_FROM."
                 )
-        arrays, damage = {}, None
+
+    def read(self, item: str, wanted: Mapping[str, Any]) -> Arrays:
+        import orbax.checkpoint as ocp  # It takes a second to import, which most commands are spared.
+
+        self._check_fit(item, wanted)
+        stored, arrays, damage = self._manifest["arrays"][item], {}, None
         try:
             arguments = ocp.args.StandardRestore(dict(wanted))
             arrays = ocp.StandardCheckpointHandler().restore(storage.absolute(self.folder / item), args=arguments)

@@ -73,8 +73,7 @@ class Job:
     def mesh(self) -> Mesh:
         """Of the devices at hand."""
         mesh = meshes.create(self.mesh_shape, self.axis_names, self.between_nodes)
-        if mesh.size < jax.device_count():
-            _log.warning("The mesh uses %d of the %d devices; --mesh=auto uses all.", mesh.size, jax.device_count())
+        _warn_of_idle_devices(mesh.size, jax.device_count())
         return mesh
 
     def settings(self) -> dict[str, Any]:
@@ -121,14 +120,15 @@ class Job:
             f"Set BATCH_SIZE={rows + -rows % ways}, or pass --mesh={','.join(map(str, fitting))}."
         )
 
-    def check(self, devices: meshes.Devices) -> None:
+    def check(self, devices: meshes.Devices) -> Program:
         """Refuses what shapes show to be wrong for these devices, which need not be at hand."""
         devices.check(self.mesh_shape)
+        _warn_of_idle_devices(self.abstract_mesh.size, devices.count)
         with devices.assumed():
             batch = self.sample_batch()
         if problem := self.uneven_batch(batch):
             raise ConfigError(problem)
-        Program(self.task, self.abstract_mesh, batch)
+        return Program(self.task, self.abstract_mesh, batch)
 
     def program(self, batch: NestedMap) -> Program:
         """The task on this machine's devices. Whatever can be checked on shapes is checked here."""
@@ -139,3 +139,8 @@ class Job:
         for note in program.inventory.notes:
             _log.warning("%s", note)
         return program
+
+
+def _warn_of_idle_devices(used: int, count: int) -> None:
+    if used < count:
+        _log.warning("The mesh uses %d of the %d devices; --mesh=auto uses all.", used, count)

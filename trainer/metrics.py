@@ -1,7 +1,6 @@
 """The record of a run's figures: `metrics.jsonl`, and the same for TensorBoard."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,18 @@ def as_json(document: Any) -> str:
     return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None))
 
 
+def _up_to(step: int, content: bytes) -> tuple[list[bytes], dict[str, Any]]:
+    """The lines to keep, and the last row among them. Only later rows go, and what a kill or a power cut has left."""
+    lines, others = content.splitlines(keepends=True), list[bytes]()
+    while lines:
+        try:
+            if (row := json.loads(line := lines.pop()))["step"] <= step:
+                return [*lines, line, *reversed(others)], row
+        except (ValueError, KeyError, TypeError):
+            others += [line] * (line.endswith(b"\n") and b"\0\0" not in line)
+    return others[::-1], {}
+
+
 class MetricsLog:
     """Carries on after `step`. Later rows are dropped, because those steps are about to be trained again.
 
@@ -22,15 +33,10 @@ class MetricsLog:
 
     def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
         self._path = folder / "metrics.jsonl"
-        lines = (
-            self._path.read_bytes().splitlines(keepends=True) if processes.is_leader() and self._path.exists() else []
-        )
-        # A kill can leave the last line unfinished, and a power cut can leave zeros in it.
-        while lines and (not re.fullmatch(rb"{[^\0]*}\n", lines[-1]) or json.loads(lines[-1])["step"] > step):
-            lines.pop()
+        self.last_row: dict[str, Any] = {}
         if processes.is_leader():
-            write_whole(self._path, b"".join(lines))
-        self.last_row: dict[str, Any] = json.loads(lines[-1]) if lines else {}
+            lines, self.last_row = _up_to(step, self._path.read_bytes() if self._path.exists() else b"")
+            write_whole(self._path, b"".join(line.rstrip(b"\r\n") + b"\n" for line in lines))
         self._board = None
         if tensorboard and processes.is_leader():
             from rebec.trainer.board import Board  # Other commands are spared its import.

@@ -73,16 +73,21 @@ class RunDirectory:
         file = self.starts[-1]["tokenizer"]["file"]
         return os.path.abspath(self.kept / "tokenizer" / file) if file else tokenizers.BYTES
 
+    @property
+    def last_rollback(self) -> dict[str, Any] | None:
+        """The newest start that was given a step to go back to."""
+        return next((start for start in reversed(self.starts) if start["restore_step"] is not None), None)
+
     def changes(self, new_settings: Mapping[str, Any]) -> list[Change]:
         return settings.material_changes(self.settings, new_settings)
 
     def check_same_run(self, new_settings: Mapping[str, Any], allow_change: bool) -> None:
         changes = self.changes(new_settings)
-        lines = "".join(f"\n  {path}: {json.dumps(old)} -> {json.dumps(new)}" for path, old, new in changes)
+        lines = settings.as_lines(changes)
         if changes and not allow_change:
             raise ConfigError(
                 f"The run in {self.path} was trained with other settings:{lines}\nPass --allow_config_change to carry "
-                "on with the new ones, leave out --exp to carry on with the old, or choose another --job_log_dir."
+                "on with the new ones, give only --job_log_dir to carry on with the old, or choose another folder."
             )
         if changes:
             _log.warning("Carrying on with changed settings:%s", lines)
@@ -121,8 +126,13 @@ class RunDirectory:
                 raise
 
     def record_start(self, start: Mapping[str, Any], kept: Mapping[str, bytes], table: Mapping[str, Any]) -> None:
+        folder = self.path / "experiment"
+        earlier = folder / f"before_start_{len(self.starts) + 1}"
         for name, content in kept.items():
-            write_whole(self.path / "experiment" / name, content)
+            if (folder / name).exists() and (old := (folder / name).read_bytes()) != content:
+                write_whole(earlier / name, old)
+                _log.info("%s has changed. The run's earlier copy is now in %s", name.partition("/")[2], earlier)
+            write_whole(folder / name, content)
         write_whole(self._record, _as_json({"starts": [*self.starts, start]}))
         write_whole(self.path / "config.json", _as_json({"settings": table}))
         write_whole(self.path / "config.txt", settings.as_text(table).encode(errors="backslashreplace"))

@@ -1,16 +1,21 @@
 """A config as a flat table of dotted paths: to print, to store, and to compare with a stored one."""
 
+import contextlib
 import enum
+import inspect
 import json
 import os
 import re
-from collections.abc import Mapping
+import types
+import zlib
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import fiddle as fdl
 import numpy as np
 
 from rebec.layers.config import config_fields
+from rebec.trainer import storage
 
 # A run may change these between starts without becoming another run: its layout, length and intervals.
 _INCIDENTAL = re.compile(
@@ -66,7 +71,31 @@ def _plain(value: Any) -> Any:
             return {str(key): _plain(item) for key, item in value.items()}
         case np.dtype() | os.PathLike():
             return str(value)
+        case types.FunctionType():
+            return _function(value)
     return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def _function(function: types.FunctionType) -> str:
+    """Its name, the numbers and words that it has captured and, for one of the user's, a checksum of its code."""
+    text = function.__name__
+    with contextlib.suppress(OSError, ValueError):  # Code that was typed in has no source.
+        captured = inspect.getclosurevars(function).nonlocals.items()
+        text += "".join(f" {name}={x!r}" for name, x in captured if isinstance(x, int | float | str))
+        if not storage.is_installed(inspect.getfile(function)) and not str(function.__module__).startswith("rebec."):
+            text += f" (code {zlib.crc32(inspect.getsource(function).strip().encode()):08x})"
+    return text
+
+
+def as_lines(changes: Iterable[Change]) -> str:
+    """To follow the first line of a message."""
+
+    def line(path: str, old: Any, new: Any) -> str:
+        if path.endswith(".fingerprint") and re.fullmatch("[0-9a-f]{64}", str(new)):
+            return f"\n  {path}: other data, or another tokenizer"
+        return f"\n  {path}: {json.dumps(old)} -> {json.dumps(new)}"
+
+    return "".join(line(*change) for change in changes)
 
 
 def as_text(table: Mapping[str, Any]) -> str:

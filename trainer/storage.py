@@ -1,6 +1,8 @@
 """Files that may lie on a disk or in Google Cloud Storage, which is the object store that Orbax supports."""
 
 import os
+import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
@@ -21,8 +23,20 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
+class _LocalPath(type(epath.Path("/"))):  # type: ignore[misc]
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        """Its parent reads brackets in the folder's own name as a pattern, and then Orbax saves nothing that loads."""
+        return map(type(self), Path(self).glob(pattern))
+
+
 def absolute(path: str | os.PathLike[str]) -> epath.Path:
-    return epath.Path(path if is_remote(path) else os.path.abspath(as_path(path)))
+    return epath.Path(path) if is_remote(path) else _LocalPath(os.path.abspath(as_path(path)))
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file of code is Python's or a library's."""
+    is_library = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return is_library or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def entries(folder: Path) -> list[Path]:

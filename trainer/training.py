@@ -60,6 +60,8 @@ def train(job: Job, run: RunDirectory, start: Mapping[str, Any], kept: Mapping[s
     resumes = bool(checkpoints.saved(run.checkpoints)) or restore_step is not None
     if resumes and run.has_run:
         run.check_same_run(settings, options.allow_config_change)
+        if start["paths"].get("INIT_FROM") not in (None, *(each["paths"].get("INIT_FROM") for each in run.starts)):
+            _log.warning("INIT_FROM has no effect: %s has weights of its own. Choose another folder.", run.path)
     if epochs_end := _end_of_epochs(source, run if resumes else None, restore_step):
         job = job.ending_by(epochs_end)
     program = job.program(feed.first)
@@ -78,18 +80,19 @@ def train(job: Job, run: RunDirectory, start: Mapping[str, Any], kept: Mapping[s
             if resumes:
                 state, progress = _restore(program, run, restore_step)
                 feed.seek(progress.step, progress.input_positions)
-                if progress.step < last_step and feed.batch is not None:
+                if has_work := progress.step < last_step and feed.batch is not None:
                     _log.info("Resuming from step %s in %s. Compiling...", f"{progress.step:,}", run.path)
                     memory.check(program, pool.submit(lowered.compile).result())
             else:
                 _log.info("Starting in %s. Compiling...", run.path)
-                compiled = pool.submit(lowered.compile)
+                compiled, has_work = pool.submit(lowered.compile), True
                 state, progress = program.initial_state(given), Progress()
                 memory.check(program, compiled.result())
 
         processes.wait_for_all()
         if processes.is_leader():
             run.set_aside_after(progress.step)
+        if processes.is_leader() and (has_work or restore_step is not None):  # The record says how it was trained.
             run.record_start({"step": progress.step, "time": time.time(), **start}, kept, settings)
         with StopRequest() as stop:
             with contextlib.closing(MetricsLog(run.local, progress.step, options.write_summaries)) as metrics:
@@ -114,9 +117,9 @@ def _step_to_roll_back_to(run: RunDirectory, start: Mapping[str, Any], settings:
     step = start["restore_step"]
     if step is None or not run.has_run or run.changes(settings):
         return step
-    if any(run.starts[-1][key] != start[key] for key in ("restore_step", "overrides")):
+    if not (last := run.last_rollback) or any(last[key] != start[key] for key in ("restore_step", "overrides")):
         return step
-    _log.info("The last start already went back to step %s with these settings, so this one carries on.", f"{step:,}")
+    _log.info("An earlier start already went back to step %s with these settings, so this one carries on.", f"{step:,}")
     return None
 
 

@@ -22,6 +22,16 @@ _NAMES_SHOWN = 5
 _log = logging.getLogger(__name__)
 
 
+def check_exists(source: str | None) -> None:
+    """Reads no weights."""
+    if source and source.startswith(hub.PREFIX):
+        configs.read(source)
+    elif source and not storage.as_path(source).exists():
+        raise ConfigError(
+            f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint, a .safetensors file or hf:NAME."
+        )
+
+
 def read(source: str) -> dict[str, np.ndarray]:
     """The weights at a path, by parameter path. No format that is read here can hold code."""
     path = storage.as_path(source)
@@ -29,10 +39,7 @@ def read(source: str) -> dict[str, np.ndarray]:
         return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
     if storage.is_remote(source):
         raise ConfigError(f"INIT_FROM={source!r} holds no run. Name a run's folder, or copy other weights to a disk.")
-    if not path.exists():
-        raise ConfigError(
-            f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint, a .safetensors file or hf:NAME."
-        )
+    check_exists(source)
     if (path / "config.json").exists():
         raise ConfigError(f"{source} is laid out for Transformers. Set INIT_FROM={hub.PREFIX}{source}.")
     path = path / "model.safetensors" if (path / "model.safetensors").exists() else path

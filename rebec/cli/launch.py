@@ -15,7 +15,7 @@ from rebec.experiments.knobs import raw_knob
 from rebec.experiments.overrides import absolute_paths
 from rebec.experiments.resolve import resolve
 from rebec.layers import ConfigError
-from rebec.trainer import TextInput, checkpoints, memory, storage
+from rebec.trainer import TextInput, checkpoints, memory, storage, training, warm_start
 from rebec.trainer.cluster import kubernetes, local, slurm
 from rebec.trainer.cluster.submission import Submission
 from rebec.trainer.job import Job
@@ -35,12 +35,15 @@ def run(invocation: Invocation) -> Output:
 def _train(invocation: Invocation, devices: Devices) -> Output:
     with open_experiment(invocation) as (experiment, overrides, folder):
         experiment, job = resolve(experiment, overrides, invocation.flags.cache_dir, devices=devices)
-        job.check(devices)
-        _check_data(invocation, job)
-        if (existing := RunDirectory(folder)).has_run and checkpoints.saved(existing.checkpoints):
-            existing.check_same_run(job.settings(), invocation.flags.allow_config_change)
-        if (step := invocation.flags.restore_checkpoint_step) is not None:
-            checkpoints.read_newest(existing.checkpoints, step, lambda _: None)
+        program, run = job.check(devices), RunDirectory(folder)
+        resumes = run.has_run and bool(checkpoints.saved(run.checkpoints))
+        fingerprints = _check_files(invocation, job, resumes)
+        if resumes:
+            run.check_same_run(job.settings() | fingerprints, invocation.flags.allow_config_change)
+        step = invocation.flags.restore_checkpoint_step
+        step = None if run.last_rollback and run.last_rollback["restore_step"] == step else step  # It may be pruned.
+        if resumes or step is not None:
+            checkpoints.read_newest(run.checkpoints, step, lambda found: found.check_fit(program.abstract_state))
         paths = {knob: x for knob, x in absolute_paths(experiment).items() if x != repr(raw_knob(experiment, knob))}
         submission = _submission(invocation, "train", type(experiment), folder, paths)
     return _submit(invocation, submission)
@@ -70,15 +73,17 @@ def _devices(invocation: Invocation) -> Devices:
     return Devices(flags.nodes * (flags.gpus_per_node or flags.cpu_devices or 1), flags.nodes, flags.nodes)
 
 
-def _check_data(invocation: Invocation, job: Job) -> None:
+def _check_files(invocation: Invocation, job: Job, resumes: bool) -> dict[str, str]:
+    """For a run that resumes, it returns the training data's fingerprint, unless that would take long."""
     inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs)]
     try:
+        warm_start.check_exists(None if resumes else job.task.train.init_from)
         size = max([source.untokenised_bytes() for source in inputs if isinstance(source, TextInput)], default=0)
     except ConfigError as error:
         if invocation.flags.cluster != "kubernetes":
             raise
         _log.warning("%s The pods must find it at that path, on their volume or in their image.", error)
-        return
+        return {}
     if size > _LARGE_CORPUS_BYTES:
         names = [name for name in invocation.given if name in ("exp", "job_log_dir", "cache_dir")]
         command = shlex.join(["rebec", "prepare", *invocation.as_arguments(names)])
@@ -87,6 +92,8 @@ def _check_data(invocation: Invocation, job: Job) -> None:
             memory.in_units(size),
             command,
         )
+        return {}
+    return training.fingerprints(inputs[0], {}) if resumes else {}
 
 
 def _submission(invocation: Invocation, command: str, cls: type, folder: str, paths: dict[str, str]) -> Submission:

@@ -72,6 +72,7 @@ def test_a_search_follows_its_seed_and_its_ranges_and_can_be_lengthened():
         (["--vary=LEARNIG_RATE=1,2"], "Did you mean LEARNING_RATE?"),
         (["--vary=NUM_LAYERS=1,many"], "Trial 1 (NUM_LAYERS='many')"),
         (["--vary=TRAIN_DATA=absent.txt"], "absent.txt"),
+        (["--vary=INIT_FROM=nowhere"], "does not exist"),
         (["--vary=BATCH_SIZE=3", "--mesh=1,2,1"], "cannot be split"),
         (["--vary=SEED=1", "--mesh=1,16,1"], "needs 16 devices"),
         (["--vary=SEED=1,2", "--fdl.SEED=3"], "--vary=SEED=VALUE"),
@@ -103,8 +104,16 @@ def test_trials_that_were_trained_apart_are_ranked_kept_and_never_mixed_up():
 
     changed = {trial["knobs"]["SEED"]: trial for trial in sweep("--vary=SEED=2,9", "--dry_run").json}
     assert changed[2] == apart[0] | {"trial": 0} and changed[9]["status"] == "waiting"
-    other = sweep("--vary=SEED=1,2", "--fdl.LEARNING_RATE=0.5")
-    assert other.status == 2 and "learning_rate: 0.003 -> 0.5" in other.err
+    Path("other.txt").write_text("other text")
+    for setting, message in {
+        "LEARNING_RATE=0.5": "learning_rate: 0.003 -> 0.5",
+        "EVAL_BATCHES=1": "eval_loop_num_batches",
+        "INIT_FROM=s": "train.init_from",
+        "NUM_TRAIN_STEPS=4": "num_train_steps: 6 -> 4",
+        "EVAL_DATA=other.txt": "eval_inputs[0].fingerprint",
+    }.items():
+        other = sweep("--vary=SEED=1,2", f"--fdl.{setting}")
+        assert other.status == 2 and message in other.err
     assert files == {path: path.stat().st_mtime_ns for path in Path("s").rglob("*")}
 
     assert sweep("--vary=SEED=2", "--fdl.NUM_TRAIN_STEPS=8", "--dry_run").json[0]["status"] == "waiting"
@@ -137,6 +146,14 @@ def test_failed_trials_come_last_with_their_cause():
         ("error", True),
     ]
     assert "Abort" in table[1]["cause"] and table[2]["cause"] == "ZeroDivisionError: division by zero"
+
+
+@pytest.mark.slow
+def test_later_trials_run_the_code_that_the_sweep_started_with():
+    with open("mine.py", "a") as file:
+        file.write("if os.path.exists('s'):\n    open('mine.py', 'w').write('edited away')\n")
+    assert [trial["status"] for trial in sweep("--vary=SEED=1,2").json] == ["finished"] * 2
+    assert Path("mine.py").read_text() == "edited away"
 
 
 def stopped(number, *flags):

@@ -100,6 +100,7 @@ def test_a_manifest_keeps_text_as_text(text_file):
         (["--cluster=slurm", "--nodes=2", "--gpus_per_node=8", "--mesh=1,4,2"], "2 processes have 16 in all"),
         (["--cluster=slurm", "--nodes=3"], "8 rows cannot be split 3 ways"),
         (["--cluster=slurm", "--fdl.TRAIN_DATA=missing.txt"], "missing.txt"),
+        (["--cluster=slurm", "--fdl.INIT_FROM=nowhere"], "does not exist"),
         (["--cluster=slurm", "--restore_checkpoint_step=5"], "no checkpoint of step 5"),
         (["--cluster=slurm", "--job_log_dir=two\nlines"], "cannot hold a line break"),
         (["--cluster=slurm", "--sbatch=--qos=a\ntouch pwned"], "cannot hold a line break"),
@@ -113,6 +114,10 @@ def test_a_manifest_keeps_text_as_text(text_file):
 def test_a_mistake_is_refused_before_anything_is_queued(text_file, flags, message):
     outcome = launched(text_file, *flags)
     assert outcome.status == 2 and message in outcome.err and not outcome.out
+
+
+def test_gpus_that_would_be_idle_are_pointed_out(text_file):
+    assert "uses 2 of the 8 devices" in launched(text_file, "--cluster=slurm", "--gpus_per_node=8", "--mesh=1,2,1").err
 
 
 def test_a_pax_file_that_counts_devices_is_checked_for_those_of_the_job():

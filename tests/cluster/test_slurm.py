@@ -131,9 +131,10 @@ def test_a_job_saves_when_it_is_preempted_and_when_it_is_cancelled(slurm, text_f
 
 def test_a_mistake_is_not_requeued_and_a_sweep_is_one_array(slurm, text_file):
     flags = [*small_flags(text_file), "--json"]
-    mistake = command("launch", *flags, "--cluster=slurm", "--nodes=2", "--fdl.INIT_FROM=nowhere").json["job"]
+    Path("junk.safetensors").write_text("Only the job reads it.")
+    mistake = command("launch", *flags, "--cluster=slurm", "--nodes=2", "--fdl.INIT_FROM=junk.safetensors").json["job"]
     assert ended(mistake) == ("FAILED", 0, "2:0")
-    assert Path(f"runs/TinyLm/logs/slurm-{mistake}.out").read_text().count("nowhere") == 1
+    assert Path(f"runs/TinyLm/logs/slurm-{mistake}.out").read_text().count("junk.safetensors") == 1
 
     sweep = ["sweep", *flags, "--vary=SEED=1,2"]
     array = command(*sweep, "--cluster=slurm").json["job"]

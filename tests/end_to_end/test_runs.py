@@ -21,6 +21,7 @@ from rebec import ConfigError
 from rebec.experiments.resolve import resolve
 from rebec.trainer.checkpoints import CheckpointError
 from rebec.trainer.loop import Loop
+from rebec.trainer.metrics import MetricsLog
 from support import assert_close, captured_log, command, flat, rows, small, small_flags, start_process
 
 # Rows long enough that six steps cross the end of an epoch.
@@ -36,7 +37,7 @@ def finished(text_file, tmp_path_factory):
 @pytest.fixture
 def run(finished, tmp_path):
     """A copy of a finished run, to damage or extend."""
-    return Path(shutil.copytree(finished[0], tmp_path / "my run"))
+    return Path(shutil.copytree(finished[0], tmp_path / "my run [1]"))
 
 
 def without_times(run):
@@ -190,6 +191,53 @@ def test_rolling_back_sets_later_steps_aside(run):
     events = EventAccumulator(str(run / "summaries" / "train")).Reload().Scalars("loss")
     assert [(event.step, event.value) for event in events] == [(row["step"], row["loss"]) for row in rows(run)]
     assert "already finished, at step 3" in command(f"--job_log_dir={run}", *flags).err  # It rolls back only once.
+    assert command(f"--job_log_dir={run}", "--fdl.NUM_TRAIN_STEPS=4").status == 0
+    assert "already finished, at step 4" in command(f"--job_log_dir={run}", *flags).err
+    shutil.rmtree(run / "checkpoints" / "checkpoint_00000002")  # As when it is pruned.
+    assert command("launch", "--cluster=slurm", "--dry_run", f"--job_log_dir={run}", *flags).status == 0
+
+
+def test_checkpoints_load_whatever_characters_their_path_has(text_file):
+    folder = Path("work [v2]", "**", "lr[1]?")
+    saved = rebec.train(small(text_file, **KNOBS), folder, stop_after=1).state.params
+    chex.assert_trees_all_equal(rebec.load(folder)[1], saved)
+
+
+def test_a_start_that_trains_nothing_changes_no_record(run):
+    def record():
+        return [(run / name).read_bytes() for name in ("config.json", "experiment/run.json", "metrics.jsonl")]
+
+    before = record()
+    outcome = command(f"--job_log_dir={run}", "--fdl.LEARNING_RATE=0.5", "--fdl.INIT_FROM=x", "--allow_config_change")
+    assert "already finished" in outcome.err and "INIT_FROM has no effect" in outcome.err and record() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--fdl.TRAIN_DATA=other.txt"], "train_input.fingerprint: other data"),
+        (["--fdl.HIDDEN_DIMS=8", "--allow_config_change"], "does not fit this experiment"),
+    ],
+)
+def test_launch_refuses_what_resuming_would(run, flags, message):
+    Path("other.txt").write_text("other text " * 20)
+    outcome = command("launch", "--cluster=slurm", "--dry_run", f"--job_log_dir={run}", *flags)
+    assert outcome.status == 2 and message in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("stored", "kept"),
+    [
+        (b'{"step": 1}\r\n{"step": 2}\r\n{"step": 3}\r\n', b'{"step": 1}\n{"step": 2}\n'),
+        (b'{"step": 2}', b'{"step": 2}\n'),
+        (b'{"step": 2}\n\0\0\0"step": 3}\n{"step": 4}\n{"step": 5, "lo', b'{"step": 2}\n'),
+        (b'{"step": 2}\nmy note\n{"step": 3}\n', b'{"step": 2}\nmy note\n'),
+    ],
+)
+def test_resuming_drops_only_later_metrics_and_what_a_crash_left(stored, kept):
+    Path("metrics.jsonl").write_bytes(stored)
+    assert MetricsLog(Path(), 2, tensorboard=False).last_row == {"step": 2}
+    assert Path("metrics.jsonl").read_bytes() == kept
 
 
 def test_the_same_flags_roll_back_again_once_the_class_has_changed(run, text_file):

@@ -96,6 +96,42 @@ def test_a_run_keeps_a_notebooks_knobs_but_does_not_pin_an_edited_files_data(tex
     ]
 
 
+PROJECT = """
+import json, sys
+from pathlib import Path
+sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parent.parent)]
+import optax, rebec
+from project_lib import BASE
+from project_rates import BETA
+
+class Lm(BASE):
+{knobs}    TRAIN_DATA = str(Path(__file__).with_name("a.txt"))
+    SEED = json.loads(Path(__file__).with_name("seed.json").read_text())
+    LEARNING_RATE = BETA / 100
+    OPTIMIZER = rebec.Config(lambda learning_rate: optax.adam(learning_rate, b1=0.9))
+"""
+
+
+@pytest.mark.slow
+def test_a_copy_of_the_code_finds_what_lies_beside_the_original_and_no_edit_is_lost(text_file):
+    (folder := Path("ml-packages/configs")).mkdir(parents=True)
+    shutil.copy(text_file, folder / "a.txt")
+    (folder.parent / "project_lib.py").write_text("from rebec.experiments import TinyLm as BASE")
+    files = {"seed.json": "7", "project_rates.py": "BETA = 0.9", "lm.py": PROJECT.format(knobs=KNOBS)}
+    for name, content in files.items():
+        (folder / name).write_text(content)
+    exp = [f"--exp={folder}/lm.py:Lm", "--job_log_dir=run"]
+    assert process("launch", "--cluster=local", *exp, "--json").json["step"] == 6
+
+    (folder / "project_rates.py").write_text("BETA = 0.75")
+    assert process("--job_log_dir=run", "--fdl.NUM_TRAIN_STEPS=7").status == 0  # With the run's own 0.9.
+    (folder / "lm.py").write_text(files["lm.py"].replace("b1=0.9", "b1=0.1"))
+    outcome = process(*exp, "--fdl.NUM_TRAIN_STEPS=8", "--allow_config_change")
+    assert outcome.err.count("<lambda> (code ") == 2 and "lm.py has changed" in outcome.err
+    earlier = {file.name: file.read_text() for file in Path("run/experiment/before_start_3/source").iterdir()}
+    assert earlier == {name: files[name] for name in ("lm.py", "project_rates.py")}
+
+
 def test_check_passes_a_sound_model_and_lists_its_collectives(text_file):
     outcome = command(
         "check", *small_flags(text_file, DROPOUT_PROB=0.1, FPROP_DTYPE="bfloat16"), "--mesh=1,2,4", "--json"

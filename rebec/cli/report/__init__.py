@@ -55,7 +55,8 @@ def _runs_in(path: str) -> list[RunDirectory]:
     if not folder.is_dir():
         raise ConfigError(f"There is no folder {path}. Name a run directory, or the folder of a sweep.")
     for candidates in ([folder], folder.iterdir()):
-        if runs := sorted(each for each in candidates if (each / "experiment" / "run.json").exists()):
+        started = (each for each in candidates if (each / "experiment" / "run.json").exists())
+        if runs := sorted(each for each in started if (each / "config.json").exists()):  # A start writes that last.
             return list(map(RunDirectory, runs))
     raise ConfigError(f"{path} holds no run that has started. Name a run directory, or the folder of a sweep.")
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rebec.cli import FAILURE
 from rebec.cli.flags import CLUSTER_FLAGS
@@ -12,7 +12,7 @@ from rebec.cli.invocation import Invocation
 from rebec.cli.sweep import child, search
 from rebec.cli.sweep.trial import Outcome, Trial
 from rebec.cli.target import Output, find_experiment
-from rebec.experiments import api
+from rebec.experiments import api, snapshot, sources
 from rebec.experiments.overrides import Overrides, set_knobs
 from rebec.layers import ConfigError
 from rebec.trainer import storage, terminal
@@ -31,7 +31,8 @@ def run(invocation: Invocation) -> Output:
     if flags.trial is not None:
         return _train_one(invocation)
     every = trials(invocation, Devices(flags.cpu_devices or child.count_devices()))
-    outcomes = [trial.standing if trial.is_settled or flags.dry_run else _train_in_child(trial) for trial in every]
+    code = {} if flags.dry_run else snapshot.pack(type(every[0].experiment))  # The user may edit it between trials.
+    outcomes = [x.standing if x.is_settled or flags.dry_run else _train_in_child(x, code) for x in every]
     has_result = flags.dry_run or any(outcome.status == "finished" for outcome in outcomes)
     return _ranking(every, outcomes)._replace(status=0 if has_result else FAILURE)
 
@@ -91,11 +92,13 @@ def _train_one(invocation: Invocation) -> Output:
     return _ranking([trial], [trial.standing if trial.standing.status == "finished" else trial.train()])
 
 
-def _train_in_child(trial: Trial) -> Outcome:
+def _train_in_child(trial: Trial, code: Mapping[str, str]) -> Outcome:
     """There, not even a crash of the process ends the sweep, and each trial has all of the devices' memory."""
     _log.info("\n%s", trial)
     trial.record(Outcome("waiting"))
-    status = child.run(["sweep", *trial.sweep.as_arguments(trial.sweep.given), f"--trial={trial.index}"])
+    exp = sources.importable_as(type(trial.experiment)) if code else trial.sweep.flags.exp
+    flags = trial.sweep.as_arguments(name for name in trial.sweep.given if name not in ("exp", "fdl_config"))
+    status = child.run(["sweep", f"--exp={exp}", *flags, f"--trial={trial.index}"], code)
     if trial.recorded().status == "waiting":
         end = f"was ended by a signal: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"
         trial.record(Outcome("failed", cause=f"Its process {end}."))

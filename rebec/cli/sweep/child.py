@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rebec import cli
@@ -14,7 +14,7 @@ from rebec.trainer.signals import Preempted
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from rebec.cli.sweep import child; child.main()"
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], environment: Mapping[str, str]) -> int:
     """The command's exit status. Ctrl-C and SIGTERM are passed on, and raised once it has saved and ended."""
     line = [sys.executable, "-P", "-c", _START, str(Path(cli.__file__).parents[2]), *arguments]
     received = []
@@ -24,7 +24,8 @@ def run(arguments: Sequence[str]) -> int:
         child.send_signal(number)
 
     # In its own group, the child gets each Ctrl-C once, from here. A second one would stop it before it had saved.
-    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0) as child:
+    env = {**os.environ, **environment}
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=env, process_group=0) as child:
         previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
         status = child.wait()
         for number, handler in previous.items():

@@ -13,11 +13,12 @@ from typing import Any
 from rebec.cli import train
 from rebec.cli.invocation import Invocation
 from rebec.cli.sweep.search import Knobs
+from rebec.experiments import inputs
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.overrides import Overrides
 from rebec.experiments.resolve import resolve
 from rebec.layers import ConfigError
-from rebec.trainer import TextInput, checkpoints, settings, training
+from rebec.trainer import TextInput, checkpoints, settings, training, warm_start
 from rebec.trainer.cluster import processes
 from rebec.trainer.job import Job
 from rebec.trainer.loop import DivergedError
@@ -28,6 +29,7 @@ from rebec.trainer.storage import write_whole
 VERSION = 1
 
 _RECORD = "logs/outcome.json"
+_OF_THE_RESULT = re.compile(r"train\.init_skip|eval_inputs(\[\d+]\.(fingerprint|eval_loop_num_batches))?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +101,7 @@ class Trial:
         _settings_of(job := self._job(next(iter(flags.mesh), None), devices))
         if flags.cluster or not flags.dry_run:  # The table alone may be asked for on a login node.
             job.check(devices)
+            warm_start.check_exists(None if checkpoints.saved(self.run.checkpoints) else job.task.train.init_from)
 
     def train(self) -> Outcome:
         """In this process. A failure is recorded, and then raised."""
@@ -124,12 +127,11 @@ class Trial:
         old = self.run.settings
         mesh, hosts = old["model.ici_mesh_shape"], old["train_input.num_infeed_hosts"]
         new = _settings_of(self._job(",".join(map(str, mesh)), Devices(math.prod(mesh), hosts, hosts)))
-        changes = settings.material_changes(old, new)
+        changes = settings.material_changes(old, new) + _changes_of_the_result(old, new, self.recorded())
         if changes and checkpoints.saved(self.run.checkpoints):
-            lines = "".join(f"\n  {path}: {json.dumps(was)} -> {json.dumps(now)}" for path, was, now in changes)
             raise ConfigError(
-                f"{self.folder} was trained with other settings:{lines}\nGo back to those, or choose another "
-                "--job_log_dir for this sweep."
+                f"{self.folder} was trained with other settings:{settings.as_lines(changes)}\nGo back to those, or "
+                "choose another --job_log_dir for this sweep."
             )
         if old.get("train_input.num_epochs") != new.get("train_input.num_epochs"):
             return False
@@ -143,6 +145,20 @@ class Trial:
         return resolve(
             self.experiment, Overrides(self._settings, mesh), self.sweep.flags.cache_dir, devices=devices
         ).job
+
+
+def _changes_of_the_result(old: dict[str, Any], new: dict[str, Any], outcome: Outcome) -> list[settings.Change]:
+    """A run may carry on after these, but its loss could not be ranked with those of trials that start now."""
+
+    def matters(path: str, was: Any, now: Any) -> bool:
+        if path == "train.init_from":
+            return (was and inputs.absolute("INIT_FROM", was)) != (now and inputs.absolute("INIT_FROM", now))
+        if path in ("train.num_train_steps", "train_input.num_epochs"):
+            return outcome.status == "finished" and (now or math.inf) < (was or 0)
+        return was != now and _OF_THE_RESULT.fullmatch(path) is not None
+
+    shared = (settings.Change(path, old[path], new[path]) for path in new if path in old)
+    return [change for change in shared if matters(*change)]
 
 
 def _settings_of(job: Job) -> dict[str, Any]:
