@@ -1,10 +1,18 @@
 """An experiment whose input gives each process a share of some numbered examples."""
 
+import os
+import sys
+import time
+
 import jax.numpy as jnp
 import numpy as np
 
 import rebec
 from rebec import layers, trainer
+
+if "--host_idx=1" in sys.argv:  # As on a busy node, it is slow to go. It must not outlive the coordinator.
+    leave = os._exit
+    os._exit = lambda status: time.sleep(0.5) or leave(status)
 
 
 class Numbers(rebec.BaseInput):

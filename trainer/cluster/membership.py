@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
@@ -19,6 +20,7 @@ _HEARTBEAT_TIMEOUT_S = 20
 _JOIN_TIMEOUT_S = 1800  # A pod may wait for its node, and then for its image.
 _POLL_S = 0.5
 _FAREWELL_MS = 3000
+_LEADER_STAYS_S = 2
 _ENDING = "rebec/ending"
 
 _log = logging.getLogger(__name__)
@@ -136,8 +138,10 @@ def _watch(is_done: threading.Event) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    """An ordinary exit would wait minutes for a dead process. The living go together, or they would abort."""
+    """An ordinary exit would wait minutes for a dead process. So the living meet, and then go at once."""
     sys.stderr.flush()
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         processes.coordinator().wait_at_barrier(_ENDING, _FAREWELL_MS)
+    if processes.is_leader():  # It holds the coordinator. Any that outlived that would abort, and not be requeued.
+        time.sleep(_LEADER_STAYS_S)
     os._exit(status)
