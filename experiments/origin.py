@@ -91,7 +91,7 @@ def rebuilt(run: RunDirectory) -> Iterator[BaseExperiment]:
         raise ConfigError(f"{run.path} holds no run. Name an experiment with --exp, or another folder.")
     start = run.starts[-1]
     source = run.kept / "source"
-    with copies.isolated(copies.Copy(source, Path(start["source_folder"] or source))):
+    with copies.isolated(copies.Copy(source, Path(start.get("source_folder") or source))):
         if not start["unsaved"]:
             cls = sources.find(start["experiment"], source)
             yield (cls if cls.__name__ == start["name"] else type(start["name"], (cls,), {"__module__": "__main__"}))()
