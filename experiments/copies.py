@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 
 class Copy(importlib.abc.MetaPathFinder):
-    """At the front of `sys.meta_path`, it also wins over an original that puts its own folder on `sys.path`."""
+    """It also wins over an original that puts its own folder on `sys.path`."""
 
     def __init__(self, folder: Path, original: Path) -> None:
         self.folder, self.original = folder.absolute(), original
@@ -24,15 +25,29 @@ class Copy(importlib.abc.MetaPathFinder):
         spec.loader = Loader(name, spec.origin)
         return spec
 
+    def install(self) -> None:
+        """What the copy lacks, such as a module that is imported late, comes from the original."""
+        sys.meta_path.insert(0, self)
+        sys.path.append(str(self.original))
+
     def holds(self, file: str) -> bool:
         return file.endswith(".py") and Path(file).is_relative_to(self.folder)
 
 
 class Loader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str) -> None:
+        super().__init__(name, path)
+        copy = next((finder for finder in sys.meta_path if isinstance(finder, Copy) and finder.holds(path)), None)
+        self._original = copy.original / Path(path).relative_to(copy.folder) if copy else Path(path)
+
     def exec_module(self, module: ModuleType) -> None:
-        for copy in (finder for finder in sys.meta_path if isinstance(finder, Copy) and finder.holds(self.path)):
-            module.__file__ = str(copy.original / Path(self.path).relative_to(copy.folder))
+        module.__file__ = str(self._original)
+        if hasattr(module, "__path__"):
+            module.__path__.append(str(self._original.parent))
         super().exec_module(module)
+
+    def get_resource_reader(self, name: str | None = None) -> Any:
+        return importlib.machinery.SourceFileLoader(self.name, str(self._original)).get_resource_reader(name)
 
 
 @contextlib.contextmanager
@@ -45,7 +60,7 @@ def isolated(copy: Copy) -> Iterator[None]:
 
     originals, path, writes = take_out(), list(sys.path), sys.dont_write_bytecode
     sys.dont_write_bytecode = True
-    sys.meta_path.insert(0, copy)
+    copy.install()
     importlib.invalidate_caches()
     try:
         yield

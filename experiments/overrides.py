@@ -14,6 +14,8 @@ from rebec.experiments.knobs import is_knob, is_shipped, knob_declarations, knob
 from rebec.layers.config import config_fields, declarations, walk
 from rebec.layers.errors import ConfigError, did_you_mean
 
+_INPUTS = ("train_input", "eval_inputs")
+
 _log = logging.getLogger(__name__)
 
 
@@ -26,7 +28,9 @@ class Overrides:
 
     def over(self, earlier: "Overrides") -> "Overrides":
         sets_mesh = any(name.lower().endswith("mesh_shape") for name in self.settings)
-        return Overrides({**earlier.settings, **self.settings}, self.mesh or (None if sets_mesh else earlier.mesh))
+        fields = {name.lower() for name in self.settings if is_knob(name)}  # An earlier path would win over its knob.
+        kept = {name: x for name, x in earlier.settings.items() if name.rpartition(".")[2] not in fields}
+        return Overrides({**kept, **self.settings}, self.mesh or (None if sets_mesh else earlier.mesh))
 
 
 def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
@@ -50,6 +54,7 @@ def edit_paths(task: fdl.Config[Any], overrides: Overrides) -> None:
         if parent not in configs or field not in config_fields(configs[parent]):
             paths = [f"{at}.{name}".lstrip(".") for at, config in configs.items() for name in config_fields(config)]
             advice = did_you_mean(path, paths) or " `rebec show` lists its paths."
+            advice = " Inputs are set by knobs, or in datasets()." if path.startswith(_INPUTS) else advice
             raise ConfigError(f"The task has no field {path}.{advice}")
         config = configs[parent]
         _, hint = declarations(fdl.get_callable(config)).get(field, (None, Any))

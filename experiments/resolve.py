@@ -136,8 +136,10 @@ def _given_mesh(
 def _inputs(
     experiment: BaseExperiment, task: Config[SingleTask], cache_dir: str | None, processes: int
 ) -> tuple[Any, list[Any]]:
-    train_input = experiment.training_dataset().clone()
-    eval_inputs = [config.clone() for config in experiment.eval_datasets()]
+    given = [experiment.training_dataset(), *experiment.eval_datasets()]
+    if built := [type(each).__name__ for each in given if not isinstance(each, Config)]:
+        raise ConfigError(f"datasets() must return configs, such as rebec.Config({built[0]}, is_training=True).")
+    train_input, *eval_inputs = (config.clone() for config in given)
     for config in (train_input, *eval_inputs):
         own_name = config.name or getattr(getattr(config, "input", None), "name", None)
         config.set(name=own_name or ("train" if config.is_training else "input"), num_infeed_hosts=processes)

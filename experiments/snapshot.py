@@ -5,9 +5,9 @@ import base64
 import functools
 import io
 import itertools
+import logging
 import os
 import shutil
-import sys
 import tempfile
 import zipfile
 from pathlib import Path
@@ -19,11 +19,16 @@ MAX_CHARS = 1_000_000  # Kubernetes stores no object much larger.
 _PIECE_CHARS = 100_000  # Linux allows 128 KiB in one variable.
 _VARIABLE = "REBEC_SOURCE_{}"
 
+_log = logging.getLogger(__name__)
+
 
 def pack(cls: type) -> dict[str, str]:
     """The modules that the class has imported from its folder, and the rest of their packages."""
     files, root = sources.collect(cls), sources.folder_of(cls)
     if root is None:
+        return {}
+    if not sources.importable_as(cls):
+        _log.warning("%s was made by a function, so its code is read when the job starts, and not now.", cls.__name__)
         return {}
     for package in {Path(name).parts[0] for name in files if "/" in name}:
         files |= {str(file.relative_to(root)): file.read_bytes() for file in (root / package).rglob("*.py")}
@@ -48,5 +53,5 @@ def folder() -> Path | None:
         return None
     atexit.register(shutil.rmtree, unpacked := tempfile.mkdtemp(prefix="rebec-"))
     (archive := zipfile.ZipFile(io.BytesIO(base64.b64decode(text)))).extractall(unpacked)
-    sys.meta_path.insert(0, copies.Copy(Path(unpacked), Path(os.fsdecode(archive.comment))))
+    copies.Copy(Path(unpacked), Path(os.fsdecode(archive.comment))).install()
     return Path(unpacked)

@@ -234,6 +234,13 @@ class Theta:
 
 def filled(template: Config[Any], **fields: Any) -> Config[Any]:
     """A shallow copy of a template with `fields` set. `wt` and `out` stand for those entries of its split mappings."""
+    if not isinstance(template, Config):
+        raise ConfigError(f"A template must be a config, as in rebec.Config(layers.RmsNorm), not {template!r:.60}.")
+    for name, value in fields.items():
+        own = template.__arguments__.get(name)
+        if isinstance(own, int | float) and own != value and own != getattr(template.cls, name, None):
+            note = f"{template.cls.__name__}.{name}={own} has no effect: a layer above makes it {value}. Set it there."
+            context.current().survey.notes.add(note)
     result = copy.copy(template)
     for entry, field_name in zip(("wt", "out"), _SHARDING_FIELDS.values(), strict=True):
         if entry in fields:

@@ -32,7 +32,7 @@ class BertClassifierModel(BaseModel):
     def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
         with context.enter() as notes:
             x_BTD = self.lm(input_batch.ids, input_batch.paddings)
-        context.hand_up(notes)
+        context.hand_up(notes._replace(aux_losses=[]))
         if self.is_initializing():  # Unused, but pretrained weights hold the output layer, and must all find a place.
             self.lm.softmax.get_logits(x_BTD)
         is_real_BT1 = (input_batch.paddings == 0)[..., None]

@@ -94,7 +94,7 @@ class MLPBlock(BaseLayer):
         widths = [self.ff_tpl.input_dims, *[self.hidden_dims] * (self.num_layers - 1), self.ff_tpl.output_dims]
         wt, out = self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out
         layers = [
-            filled(self.ff_tpl, input_dims=widths[i], output_dims=widths[i + 1], wt=wt, out=out)
+            filled(self.ff_tpl, wt=wt, out=out).set(input_dims=widths[i], output_dims=widths[i + 1])
             for i in range(self.num_layers)
         ]
         if not self.activate_final:

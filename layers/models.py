@@ -31,7 +31,10 @@ class BaseModel(BaseLayer):
 
     def __call__(self, input_batch: Mapping[str, Any]) -> tuple[Metrics, dict[str, Any]]:
         batch = NestedMap.FromNestedDict(input_batch)
-        return self.compute_loss(self.compute_predictions(batch), batch)
+        result = self.compute_loss(self.compute_predictions(batch), batch)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ConfigError(f"{type(self).__name__}.compute_loss must return two dicts, as in: return metrics, {{}}")
+        return result
 
     @property
     def vocab_limit(self) -> int | None:

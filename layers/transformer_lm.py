@@ -85,10 +85,11 @@ class TransformerLm(BaseLayer):
             if self.final_ln_tpl is not None:
                 x_BTD = self.final_ln(x_BTD)
             outputs = x_BTD if self.skip_compute_loss else self.compute_loss(x_BTD, labels)
-        context.hand_up(notes)
         if labels is not None and not self.skip_compute_loss:
             outputs.aux_loss = sum([] if self.skip_aux_loss else notes.aux_losses, jnp.float32(0))
             outputs.total_loss = outputs.avg_xent + outputs.aux_loss
+            notes.aux_losses.clear()
+        context.hand_up(notes)
         return outputs
 
     def compute_loss(self, activations: Float[Array, "B T D"], labels: NestedMap | None = None) -> NestedMap:

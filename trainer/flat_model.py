@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ from rebec.trainer.learner import Arrays
 from rebec.trainer.task import SingleTask
 
 _NO_MESH = AbstractMesh((), ())
+
+_log = logging.getLogger(__name__)
 
 
 class FlatModel:
@@ -45,7 +48,10 @@ class FlatModel:
         verbosity = self._task.summary_verbosity
         with self._tracing(key=key, do_eval=do_eval, rows=rows, summary_verbosity=verbosity) as notes:
             (metrics, _), updated = self._task.model.apply(variables, batch, rngs=streams, mutable=mutable)
-        return _scalars(metrics, notes.summaries), _by_path(updated)
+        scalars = _scalars(metrics, notes.summaries)
+        if not do_eval and (others := ", ".join(name for name in metrics if name not in scalars)):
+            _log.warning("A metric must be a pair of scalars, a mean and its weight. So these are left out: %s", others)
+        return scalars, _by_path(updated)
 
     def init(self, key: PRNGKeyArray) -> Arrays:
         """The values that Linen's own initializers give."""

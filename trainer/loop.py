@@ -92,6 +92,8 @@ class Loop:
                 state, advice = "already at", "Raise stop_after"
             _log.info("The run is %s step %s. %s to train on.", state, f"{self.progress.step:,}", advice)
             return
+        for reader in self.eval_inputs.values():
+            reader.skip_passes(self.progress.step // interval if (interval := self._train.eval_interval_steps) else 0)
         with contextlib.closing(self._saver), contextlib.closing(self._profiler), self._display:
             self._train_until(last_step, stop)
         if self.feed.batch is None and self.progress.step < last_step:

@@ -16,7 +16,8 @@ from rebec.trainer.run_directory import RunDirectory
 
 _KNOBS = ("ACTIVATION_CLS", "NORM_EPSILON", "ROTARY_BASE", "ROTARY_SCALING")  # Those of a config.json.
 _STACKING = re.compile(r"\.(block|pipeline_stage)\b")
-_SIZES = ("num_layers", "x_times", "vocab_size", "max_seq_length", "seqlen")  # INIT_SKIP is how they are changed.
+# The weights' shapes show these, or else they only say how the layers are stacked.
+_SIZES = ("num_layers", "x_times", "num_pipeline_stages", "circular_repeat", "vocab_size", "max_seq_length", "seqlen")
 _SAMPLE = "To be, or not to be: 1603"
 
 _log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import os
 import re
 import types
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import fiddle as fdl
@@ -78,13 +78,21 @@ def _plain(value: Any) -> Any:
 
 def _function(function: types.FunctionType) -> str:
     """Its name, the numbers and words that it has captured and, for one of the user's, a checksum of its code."""
-    text = function.__name__
-    with contextlib.suppress(OSError, ValueError):  # Code that was typed in has no source.
-        captured = inspect.getclosurevars(function).nonlocals.items()
-        text += "".join(f" {name}={x!r}" for name, x in captured if isinstance(x, int | float | str))
-        if not storage.is_installed(inspect.getfile(function)) and not str(function.__module__).startswith("rebec."):
-            text += f" (code {zlib.crc32(inspect.getsource(function).strip().encode()):08x})"
+    text, code = " ".join([function.__name__, *_captured(function, depth=6)]), function.__code__
+    if not storage.is_installed(code.co_filename) and not str(function.__module__).startswith("rebec."):
+        with contextlib.suppress(OSError):  # Code that was typed in has no source.
+            text += f" (code {zlib.crc32(inspect.getsource(code).strip().encode()):08x})"
     return text
+
+
+def _captured(value: Any, depth: int) -> Iterator[str]:
+    """Also within lists and other functions, which is where Optax's schedules keep their numbers."""
+    if isinstance(value, int | float | str):
+        yield repr(value)
+    elif isinstance(value, types.FunctionType | list | tuple) and depth:
+        for item in (value.__closure__ or ()) if callable(value) else value:
+            with contextlib.suppress(ValueError):  # A cell may be empty.
+                yield from _captured(item.cell_contents if isinstance(item, types.CellType) else item, depth - 1)
 
 
 def as_lines(changes: Iterable[Change]) -> str:

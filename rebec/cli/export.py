@@ -54,7 +54,7 @@ def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
         if (to / "experiment").is_dir() or (source.name and source.resolve() == to.resolve()):
             raise ConfigError(f"{to} holds a run or its first weights, which this would spoil. Choose another --to.")
         if file := folders.foreign_file(to):
-            raise ConfigError(f"{file} is not from an earlier export, and would be lost. Choose another --to.")
+            raise ConfigError(f"{file} is not from an earlier --format=hf, and would be lost. Choose another --to.")
         batch = job.sample_batch()
         architecture, config = open_models.describe(job.task_config.model, batch.get("ids", np.empty(0)).shape[-1])
         if (tokenizer := None if lacks_a_tokenizer(resolved) else find_tokenizer(resolved)) is None:

@@ -37,7 +37,7 @@ def _train(invocation: Invocation, devices: Devices) -> Output:
         experiment, job = resolve(experiment, overrides, invocation.flags.cache_dir, devices=devices)
         program, run = job.check(devices), RunDirectory(folder)
         resumes = run.has_run and bool(checkpoints.saved(run.checkpoints))
-        fingerprints = _check_files(invocation, job, resumes)
+        fingerprints = _check_files(invocation, job, folder, resumes)
         if resumes:
             run.check_same_run(job.settings() | fingerprints, invocation.flags.allow_config_change)
         step = invocation.flags.restore_checkpoint_step
@@ -73,7 +73,7 @@ def _devices(invocation: Invocation) -> Devices:
     return Devices(flags.nodes * (flags.gpus_per_node or flags.cpu_devices or 1), flags.nodes, flags.nodes)
 
 
-def _check_files(invocation: Invocation, job: Job, resumes: bool) -> dict[str, str]:
+def _check_files(invocation: Invocation, job: Job, folder: str, resumes: bool) -> dict[str, str]:
     """For a run that resumes, it returns the training data's fingerprint, unless that would take long."""
     inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs)]
     try:
@@ -84,6 +84,11 @@ def _check_files(invocation: Invocation, job: Job, resumes: bool) -> dict[str, s
             raise
         _log.warning("%s The pods must find it at that path, on their volume or in their image.", error)
         return {}
+    if invocation.flags.cluster == "kubernetes":
+        texts = [source for source in inputs if isinstance(source, TextInput)]
+        paths = [str(file) for source in texts if source.paths for found in source.found_files for file in found]
+        paths += [os.path.abspath(source.cache_dir) for source in texts if source.cache_dir]
+        kubernetes.warn_of_paths(paths, str(storage.absolute(folder)), invocation.flags.volume_claim)
     if size > _LARGE_CORPUS_BYTES:
         names = [name for name in invocation.given if name in ("exp", "job_log_dir", "cache_dir")]
         command = shlex.join(["rebec", "prepare", *invocation.as_arguments(names)])

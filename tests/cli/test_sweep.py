@@ -156,6 +156,24 @@ def test_later_trials_run_the_code_that_the_sweep_started_with():
     assert Path("mine.py").read_text() == "edited away"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Late", "Made"])
+def test_trials_find_late_imports_and_package_data_and_may_come_from_a_function(name):
+    Path("lab").mkdir()
+    code = (
+        "import importlib.resources, mine\n"
+        "def stop(*_):\n    import beside\n    return beside.STOPS\n"
+        "class Late(mine.Base):\n    WARMUP_STEPS = int((importlib.resources.files('lab') / 'steps.txt').read_text())\n"
+        "    def task(self):\n        return super().task().set(early_stopping_fn=stop)\n"
+        "Made = type('Other', (Late,), {})\n"
+    )
+    files = {"lab/__init__.py": "", "lab/exp.py": code, "lab/steps.txt": "2", "beside.py": "STOPS = True"}
+    for file, content in files.items():
+        Path(file).write_text(content)
+    (trial,) = process("sweep", f"--exp=lab.exp.{name}", "--vary=SEED=1", "--json").json
+    assert (trial["status"], trial["step"]) == ("finished", 2)
+
+
 def stopped(number, *flags):
     """Starts a sweep, and signals it in the middle of the trial whose seed is 3."""
     with start_process(

@@ -116,6 +116,12 @@ def test_a_mistake_is_refused_before_anything_is_queued(text_file, flags, messag
     assert outcome.status == 2 and message in outcome.err and not outcome.out
 
 
+def test_data_that_the_pods_would_not_see_is_pointed_out(text_file):
+    flags = ["--cluster=kubernetes", "--image=x"]
+    assert "is not on the pods' volume, at /runs" in launched(text_file, *flags, "--job_log_dir=/runs/a").err
+    assert "volume" not in launched(text_file, *flags, f"--job_log_dir={text_file.parent}/a").err
+
+
 def test_gpus_that_would_be_idle_are_pointed_out(text_file):
     assert "uses 2 of the 8 devices" in launched(text_file, "--cluster=slurm", "--gpus_per_node=8", "--mesh=1,2,1").err
 

@@ -209,7 +209,7 @@ def test_an_export_replaces_only_an_export():
     Path("out/config.json").write_text(json.dumps(resaved))
     for folder in ("precious", "out"):
         outcome = command("export", "--exp=hf:llama", "--format=hf", f"--to={folder}")
-        assert outcome.status == 2 and "is not from an earlier export" in outcome.err
+        assert outcome.status == 2 and "is not from an earlier --format=hf" in outcome.err
     chex.assert_trees_all_equal(safetensors.numpy.load_file("precious/model.safetensors"), arrays)
 
 
@@ -219,7 +219,9 @@ def test_an_export_stops_where_decoding_does_and_has_no_tokenizer_that_it_was_no
     Path("llama/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     exported("out", "--exp=hf:llama")
     assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [1, 0]
-    assert json.loads(Path("out/tokenizer_config.json").read_text())["tokenizer_class"] == "PreTrainedTokenizerFast"
+    written = json.loads(Path("out/tokenizer_config.json").read_text())
+    assert written["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert written["model_input_names"] == ["input_ids", "attention_mask"]  # Transformers 4 would add token types.
     np.save("ids.npy", [260, 261])
     assert exported("out", "--exp=hf:llama", "--fdl.TRAIN_DATA=ids.npy")[0]["eos_token_id"] is None
     assert not Path("out/tokenizer.json").exists()

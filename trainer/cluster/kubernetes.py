@@ -1,7 +1,9 @@
 """A job as an Indexed Job of Kubernetes, with the Service that names its pods and the volume that holds the run."""
 
+import logging
 import shlex
 import zlib
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -16,6 +18,8 @@ _PORT = 55527
 _RESTARTS = 6
 _GRACE_S = 180  # Between SIGTERM and the kill, to save.
 
+_log = logging.getLogger(__name__)
+
 
 def _mount(folder: str, given: str) -> str:
     """Where the pods see the volume: by default, at the folder that holds the run."""
@@ -26,6 +30,13 @@ def _mount(folder: str, given: str) -> str:
     if not run.is_relative_to(mount):
         raise ConfigError(f"The run in {folder} would be lost with its pods. Put it under {mount}, on the volume.")
     return mount
+
+
+def warn_of_paths(paths: Iterable[str], folder: str, volume: str | None) -> None:
+    """That a file is on this machine says nothing of the pods."""
+    mount = _mount(folder, (volume or "").partition(":")[2])
+    if outside := next((path for path in paths if not PurePosixPath(path).is_relative_to(mount)), None):
+        _log.warning("%s is not on the pods' volume, at %s. Move it there, unless their image has it.", outside, mount)
 
 
 def name_of(job: Submission) -> str:

@@ -1,5 +1,6 @@
 """What a data file holds, as a stream of pieces that are small enough to tokenise one by one."""
 
+import contextlib
 import dataclasses
 import json
 import operator
@@ -121,7 +122,6 @@ def _messages(record: Record) -> list[dict[str, Any]]:
         raise ConfigError(f"{record.where}: 'messages' must be a list of objects, each with a role and a content.")
     if len(messages) > MAX_MESSAGES:
         raise ConfigError(f"{record.where} is over the limit of {MAX_MESSAGES:,} messages. Split the conversation.")
-    # Parquet gives every message the fields that any has.
     messages = [{name: value for name, value in message.items() if value is not None} for message in messages]
     for number, message in enumerate(messages, 1):
         if message.get("tool_calls"):
@@ -144,9 +144,12 @@ def _messages(record: Record) -> list[dict[str, Any]]:
 
 
 def _tools(record: Record) -> list[Any] | None:
-    if not isinstance(tools := record.fields.get("tools") or None, list | None):
-        raise ConfigError(f"{record.where}: 'tools' must be a list, not {tools!r:.60}.")
-    return tools
+    tools = record.fields.get("tools")
+    with contextlib.suppress(ValueError):  # Tables often hold them as text.
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+    if tools and not isinstance(tools, list):
+        raise ConfigError(f"{record.where}: 'tools' must be a JSON list, not {tools!r:.60}. Mend it, or leave it out.")
+    return tools or None
 
 
 def _blocks(file: Path) -> Iterator[str]:

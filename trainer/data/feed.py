@@ -40,9 +40,9 @@ class Feed:
 
     def seek(self, step: int, positions: Sequence[str]) -> None:
         """Goes from the first batch to the one that follows `step` steps. `positions` has one for each process."""
-        if isinstance(self._source, TextInput):  # It serves any number of processes alike.
-            self._source.set_state(self._source.row_after(step, positions))
-        elif self._has_state and len(positions) == jax.process_count() and "None" not in positions:
+        if isinstance(self._source, TextInput) and len(set(positions)) == 1:  # It serves any number of processes alike.
+            positions = [positions[0]] * jax.process_count()
+        if self._has_state and len(positions) == jax.process_count() and "None" not in positions:
             self._source.set_state(ast.literal_eval(positions[jax.process_index()]))
         else:
             self._source.skip(step - 1)

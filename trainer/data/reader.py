@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,15 +11,23 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from rebec.layers.errors import ConfigError
 from rebec.layers.nested_map import NestedMap
 from rebec.trainer.cluster import processes
 from rebec.trainer.data.base import BaseInput, num_rows
 from rebec.trainer.data.text import TextInput
 
+_log = logging.getLogger(__name__)
+
 
 def as_arrays(batch: Any) -> NestedMap:
     """Copies, because an input may refill its arrays while the device still reads them."""
-    return jax.tree.map(np.array, NestedMap.FromNestedDict(batch))
+    arrays = jax.tree.map(np.array, NestedMap.FromNestedDict(batch))
+    for path, entry in jax.tree.leaves_with_path(arrays):
+        if entry.dtype.kind in "USO":
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            raise ConfigError(f"The batch's entry {name!r} holds text or objects. Give arrays of numbers only.")
+    return arrays
 
 
 class Reader:
@@ -55,7 +64,17 @@ class Reader:
         if self.source.reset_for_eval or served != limit:
             self.source.reset()
         if not served:  # The last evaluation ended exactly with the input.
-            yield from itertools.islice(self, limit)
+            for batch in itertools.islice(self, limit):
+                served += 1
+                yield batch
+        if not served and not isinstance(self.source, TextInput):
+            _log.warning("The evaluation input %s gave no batch. Does its reset() start it again?", self.source.name)
+
+    def skip_passes(self, count: int) -> None:
+        """An input that is not reset serves other batches to each evaluation, so a resumed run must catch up."""
+        moves_on = not self.source.reset_for_eval and (self.source.eval_loop_num_batches or -1) > 0
+        for _ in range(count if moves_on else 0):
+            collections.deque(self.one_pass(), maxlen=0)
 
     def _pooled(self, share: NestedMap | None) -> tuple[NestedMap | None, int]:
         """As in Pax, a user's input gives each process a share, and the batch is all shares in order."""

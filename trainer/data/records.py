@@ -137,10 +137,17 @@ def _parquet(file: Path, wanted: Collection[str]) -> Iterator[Record]:
         absent = dict.fromkeys(table.schema_arrow.names)  # So that a message can list them.
         rows = (row for batch in batches for row in batch.to_pylist() or [{}] * len(batch))
         for number, row in enumerate(rows, 1):
-            record = Record(file, number, absent | row)
+            record = Record(file, number, absent | _without_nulls(row))
             if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARS for value in row.values()):
                 raise _too_long(record)
             yield record
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object in a column the fields that any has."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _too_long(record: Record) -> ConfigError:

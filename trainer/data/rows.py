@@ -1,4 +1,4 @@
-"""Rows of a batch, as spans of a corpus. A row is a pure function of its index, so there is no state to save."""
+"""Rows of a batch, as spans of a corpus. A row is a pure function of its index, so that is all the state."""
 
 import bisect
 import collections

@@ -184,7 +184,7 @@ class TextInput(BaseInput):
         self._next_row = state
 
     def row_after(self, step: int, positions: Sequence[str]) -> int:
-        """Where to carry on from a checkpoint, which may have been trained on another kind of input."""
+        """From a checkpoint's record. A subclass may keep a state of another kind."""
         return int(positions[0]) if positions[0].isdigit() else step * self.shape[0]
 
 

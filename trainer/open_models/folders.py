@@ -42,7 +42,7 @@ def write(
     config = {**config, **ids, "dtype": "float32", _MARK: __version__}
     contents: dict[str, Any] = {"config.json": config, "generation_config.json": generation}
     if tokenizer:  # Any other class rebuilds the tokenizer in its own way, and may give other ids than were trained on.
-        plain = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        plain = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
         contents["tokenizer_config.json"] = json.loads(files["tokenizer_config.json"]) | plain
     if model := files.pop("tokenizer.model", None):
         contents["tokenizer.json"] = sentencepieces.as_tokenizer_json(model)

@@ -2,6 +2,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import sentencepiece
 from data_files import CHATML, json_lines, segments, sentencepiece_model, text_input, tokens_of, word_tokenizer, write
@@ -96,6 +98,15 @@ def test_tools_a_system_field_and_weights_are_honoured_or_refused():
         scored_words(record | {"tools": []}, CHATML)
     with pytest.raises(ConfigError, match=r"message 1 has the weight 0\.5"):
         scored_words({"messages": [CHAT[4] | {"weight": 0.5}]}, CHATML)
+
+
+def test_calls_from_parquet_gain_no_arguments_of_other_calls():
+    calls = [{"role": "assistant", "tool_calls": [{name: "x"}]} for name in ("city", "query")]
+    pq.write_table(pa.Table.from_pylist(chats := [{"messages": [call], "tools": "[]"} for call in calls]), "a.parquet")
+    for name, content in tokenizers.load("bytes").files.items():
+        write(f"t/{name}", content)
+    write("t/chat_template.jinja", "{% for m in messages %}{{ m.content }}{{ m.tool_calls or '' }}{% endfor %}")
+    assert tokens_of("a.parquet", tokenizer="t") == tokens_of(write("a.jsonl", json_lines(chats)), tokenizer="t")
 
 
 @pytest.mark.parametrize(("prompt", "completion"), [("3 is 1", "2."), ("3 times", " 3"), ("3 ti", "mes"), ("", "3")])
