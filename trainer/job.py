@@ -72,9 +72,7 @@ class Job:
     @functools.cached_property
     def mesh(self) -> Mesh:
         """Of the devices at hand."""
-        mesh = meshes.create(self.mesh_shape, self.axis_names, self.between_nodes)
-        _warn_of_idle_devices(mesh.size, jax.device_count())
-        return mesh
+        return meshes.create(self.mesh_shape, self.axis_names, self.between_nodes)
 
     def settings(self) -> dict[str, Any]:
         inputs = settings.flatten(self.train_input, "train_input") | settings.flatten(
@@ -133,6 +131,7 @@ class Job:
     def program(self, batch: NestedMap) -> Program:
         """The task on this machine's devices. Whatever can be checked on shapes is checked here."""
         mesh = self.mesh  # First, since a mesh that the machine lacks is the plainer mistake.
+        _warn_of_idle_devices(mesh.size, jax.device_count())
         if problem := self.uneven_batch(batch):
             raise ConfigError(problem)
         program = Program(self.task, mesh, batch)
