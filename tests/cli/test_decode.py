@@ -51,7 +51,9 @@ def test_draws_follow_the_seed_fill_the_position_table_and_are_the_tokenizers_id
     hot = "--prompt=o", "--temperature=1000"
     first, again, other = (decode(run, *hot, f"--seed={seed}") for seed in (1, 1, 2))
     assert first.json == again.json != other.json
-    assert (len(first.json["ids"]), first.json["stop"]) == (47, "positions") and "48 positions" in first.err
+    # One text in six draws the end token, and which does depends on the last bits of the weights.
+    full = next(x for x in (decode(run, *hot, f"--seed={seed}") for seed in range(12)) if x.json["stop"] != "end")
+    assert (len(full.json["ids"]), full.json["stop"]) == (47, "positions") and "48 positions" in full.err
     assert set(first.json["ids"] + other.json["ids"]) <= set(range(2, 258))
 
 
