@@ -81,7 +81,7 @@ def with_kept_tokenizer(experiment: BaseExperiment, overrides: Overrides, run: R
 
 
 def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
-    return {} if run.tokenizer == tokenizers.BYTES else {"TOKENIZER": repr(run.tokenizer)}
+    return {} if (name := run.tokenizer) == tokenizers.BYTES else {"TOKENIZER": repr(name)}
 
 
 @contextlib.contextmanager

@@ -150,7 +150,7 @@ def _warn_of_unknown_ids(batch: NestedMap, limit: int | None) -> None:
     """An input of the user's may hold some. As in Pax, they would be scored as if they were predicted perfectly."""
     entries: list[Any] = [batch.get(name) for name in ("ids", "labels", "weights")]
     if limit and all(isinstance(x, jax.Array) for x in entries) and len(set(map(np.shape, entries))) == 1:
-        _, labels, weights = (np.concatenate([np.ravel(x.data) for x in each.addressable_shards]) for each in entries)
+        labels, weights = (np.concatenate([np.ravel(x.data) for x in each.addressable_shards]) for each in entries[1:])
         if (unknown := labels[(weights != 0) & ((labels < 0) | (labels >= limit))]).size:
             _log.warning(
                 "The first batch has the label %s, and the model knows %s ids, so that label adds no loss. "

@@ -12,7 +12,7 @@ from rebec.trainer.data import tokenizers
 from rebec.trainer.data.text import TextInput
 from rebec.trainer.job import Job
 from rebec.trainer.open_models import configs
-from rebec.trainer.run_directory import RunDirectory
+from rebec.trainer.run_directory import RunDirectory, holds_a_run
 
 _KNOBS = ("ACTIVATION_CLS", "NORM_EPSILON", "ROTARY_BASE", "ROTARY_SCALING")  # Those of a config.json.
 _STACKING = re.compile(r"\.(block|pipeline_stage)\b")
@@ -43,7 +43,7 @@ def warn_of_changes(job: Job, source: str) -> None:
 def _run_of(source: str) -> RunDirectory | None:
     path = storage.as_path(source)
     path = path.parent.parent if path.parent.name == "checkpoints" else path
-    return RunDirectory(path) if (path / "experiment" / "run.json").exists() else None
+    return RunDirectory(path) if holds_a_run(path) else None
 
 
 def _changed_knobs(job: Job, name: str) -> list[settings.Change]:

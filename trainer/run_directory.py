@@ -22,11 +22,18 @@ from rebec.trainer.storage import write_whole
 
 VERSION = 1
 
+_RECORD = "experiment/run.json"
+
 _log = logging.getLogger(__name__)
 
 
 def _as_json(content: Mapping[str, Any]) -> bytes:
     return json.dumps({"version": VERSION, **content}, indent=1).encode() + b"\n"
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Unlike `RunDirectory`, it refuses no folder."""
+    return (folder / _RECORD).exists()
 
 
 class RunDirectory:
@@ -38,7 +45,7 @@ class RunDirectory:
         self._scratch = tempfile.TemporaryDirectory(prefix="rebec-") if storage.is_remote(path) else None
         self.local = Path(self._scratch.name) if self._scratch else self.path
         self._published: dict[Path, int] = {}
-        self._record = self.path / "experiment" / "run.json"
+        self._record = self.path / _RECORD
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file. Name a folder for the run.")
         # A first start that was killed early leaves only the first two; the third comes with a fresh volume.

@@ -16,6 +16,7 @@ from rebec.trainer.learner import Arrays
 from rebec.trainer.open_models import configs, tensors
 from rebec.trainer.open_models.architectures import EMBEDDING
 from rebec.trainer.program import Program
+from rebec.trainer.run_directory import holds_a_run
 
 _NAMES_SHOWN = 5
 
@@ -35,7 +36,7 @@ def check_exists(source: str | None) -> None:
 def read(source: str) -> dict[str, np.ndarray]:
     """The weights at a path, by parameter path. No format that is read here can hold code."""
     path = storage.as_path(source)
-    if (path / "experiment" / "run.json").exists():
+    if holds_a_run(path):
         return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
     if storage.is_remote(source):
         raise ConfigError(f"INIT_FROM={source!r} holds no run. Name a run's folder, or copy other weights to a disk.")

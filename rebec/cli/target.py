@@ -82,18 +82,20 @@ def open_experiment(
 
 def find_tokenizer(resolved: Resolved) -> Tokenizer:
     """That of the training text; for a user's own input, what TOKENIZER names."""
-    experiment, job = resolved
-    source = job.open_input(job.train_input) if issubclass(job.train_input.cls, TextInput) else None
-    return source.vocabulary if isinstance(source, TextInput) else tokenizers.load(experiment.TOKENIZER)
+    source = _training_text(resolved.job)
+    return source.vocabulary if source else tokenizers.load(resolved.experiment.TOKENIZER)
 
 
 def lacks_a_tokenizer(resolved: Resolved) -> bool:
     """Whether it trains on ids from its own input or from arrays, and TOKENIZER does not say what they stand for."""
-    experiment, job = resolved
-    source = job.open_input(job.train_input) if issubclass(job.train_input.cls, TextInput) else None
-    if isinstance(source, TextInput):
+    if source := _training_text(resolved.job):
         return source.vocabulary.is_bytes and source.reads_only_ids()
-    return experiment.TOKENIZER == tokenizers.BYTES
+    return resolved.experiment.TOKENIZER == tokenizers.BYTES
+
+
+def _training_text(job: Job) -> TextInput | None:
+    source = job.open_input(job.train_input) if issubclass(job.train_input.cls, TextInput) else None
+    return source if isinstance(source, TextInput) else None
 
 
 def read_weights(invocation: Invocation, folder: str, job: Job, program: Program) -> Weights:

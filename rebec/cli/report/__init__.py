@@ -16,7 +16,7 @@ from rebec.cli.target import Output
 from rebec.experiments import differences
 from rebec.layers import ConfigError
 from rebec.trainer import storage, terminal
-from rebec.trainer.run_directory import RunDirectory
+from rebec.trainer.run_directory import RunDirectory, holds_a_run
 
 MAX_RUNS = 1000
 _BUCKETS, _BUCKETS_IN_ALL = 500, 20_000  # Stretches of steps in a line: one for each pixel, or fewer with many runs.
@@ -55,7 +55,7 @@ def _runs_in(path: str) -> list[RunDirectory]:
     if not folder.is_dir():
         raise ConfigError(f"There is no folder {path}. Name a run directory, or the folder of a sweep.")
     for candidates in ([folder], folder.iterdir()):
-        started = (each for each in candidates if (each / "experiment" / "run.json").exists())
+        started = filter(holds_a_run, candidates)
         if runs := sorted(each for each in started if (each / "config.json").exists()):  # A start writes that last.
             return list(map(RunDirectory, runs))
     raise ConfigError(f"{path} holds no run that has started. Name a run directory, or the folder of a sweep.")

@@ -17,6 +17,7 @@ from rebec.experiments.overrides import Overrides, set_knobs
 from rebec.layers import ConfigError
 from rebec.trainer import storage, terminal
 from rebec.trainer.mesh import Devices
+from rebec.trainer.run_directory import holds_a_run
 
 _ORDER = ("finished", "waiting", "diverged", "failed")
 
@@ -63,7 +64,7 @@ def _listed(invocation: Invocation) -> list[Trial]:
     if both := [knob for knob in space if knob in invocation.settings]:
         raise ConfigError(f"The sweep varies {both[0]}, which --fdl sets too. To fix it, pass --vary={both[0]}=VALUE.")
     folder = flags.job_log_dir or api.default_folder(f"{name}_sweep")
-    if (storage.as_path(folder) / "experiment" / "run.json").exists():
+    if holds_a_run(storage.as_path(folder)):
         raise ConfigError(f"{folder} holds a run. A sweep needs a folder of its own: choose another --job_log_dir.")
     count = flags.trials or with_flags._added("SWEEP_TRIALS")
     knobs = search.drawn(space, count, with_flags._added("SEED")) if count else search.grid(space)

@@ -17,6 +17,7 @@ _START = "import sys; sys.path.append(sys.argv.pop(1)); from rebec.cli.sweep imp
 def run(arguments: Sequence[str], environment: Mapping[str, str]) -> int:
     """The command's exit status. Ctrl-C and SIGTERM are passed on, and raised once it has saved and ended."""
     line = [sys.executable, "-P", "-c", _START, str(Path(cli.__file__).parents[2]), *arguments]
+    env = {**os.environ, **environment}
     received = []
 
     def pass_on(number: int, _: object) -> None:
@@ -24,7 +25,6 @@ def run(arguments: Sequence[str], environment: Mapping[str, str]) -> int:
         child.send_signal(number)
 
     # In its own group, the child gets each Ctrl-C once, from here. A second one would stop it before it had saved.
-    env = {**os.environ, **environment}
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=env, process_group=0) as child:
         previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
         status = child.wait()
