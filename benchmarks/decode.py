@@ -8,11 +8,11 @@ import itertools
 import statistics
 import time
 
-from rebec.experiments import sources
-from rebec.experiments.overrides import Overrides
-from rebec.experiments.resolve import resolve
-from rebec.trainer import heap
-from rebec.trainer.decoder import Decoder
+from rebec.core import heap
+from rebec.inference.decoder import Decoder
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
+from rebec.resolving.user_code import lookup
 from rebec.trainer.program import Program
 
 TIMED = 30  # Tokens at each place. Their median counts.
@@ -29,7 +29,7 @@ def milliseconds(read, ids, ends):
 
 def measure(name, positions, repeated):
     knobs = {"USE_REPEATED_LAYER": str(repeated), "FPROP_DTYPE": "float32"}
-    job = resolve(sources.find(name)(), Overrides(knobs), refit=True).job
+    job = resolve(lookup.find(name)(), Overrides(knobs), refit=True).job
     program = Program(job.task, job.mesh, job.sample_batch())
     decoder, ids = Decoder(program, program.initial_weights()), [2 + index % 256 for index in range(positions)]
     early, late = range(2, 2 + TIMED), range(positions - TIMED, positions)

@@ -11,7 +11,7 @@ import numpy as np
 
 import rebec
 from rebec import experiments
-from rebec.trainer.run_directory import RunDirectory
+from rebec.runs.directory import RunDirectory
 
 MEAN_DOCUMENT, STEPS = 1024, 40
 

@@ -28,8 +28,8 @@ def first_step_s(folder, *flags):
 
 def compile_s(layers):
     from rebec.experiments import TinyLm
-    from rebec.experiments.overrides import Overrides
-    from rebec.experiments.resolve import resolve
+    from rebec.resolving.overrides import Overrides
+    from rebec.resolving.resolve import resolve
 
     start = time.perf_counter()
     job = resolve(TinyLm(), Overrides({"NUM_LAYERS": str(layers), "USE_REPEATED_LAYER": "True"})).job
@@ -43,9 +43,9 @@ def host_seconds(folder):
     import jax
 
     from rebec.experiments import TransformerLmSpmdAdafactor
-    from rebec.experiments.resolve import resolve
-    from rebec.trainer.checkpoints import Progress, Saver
-    from rebec.trainer.metrics import MetricsLog
+    from rebec.resolving.resolve import resolve
+    from rebec.runs.metrics import MetricsLog
+    from rebec.weights.checkpoints import Progress, Saver
 
     job = resolve(TransformerLmSpmdAdafactor()).job
     source, log = job.open_input(job.train_input), MetricsLog(Path(folder), 0, tensorboard=True)

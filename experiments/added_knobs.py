@@ -5,16 +5,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from rebec.core.config import Config, declarations, walk
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Natural
+from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import optimization, schedule_fitting, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_set_by_user, is_shipped, knob_owner, knob_rank, raw_knob, reads
-from rebec.experiments.overrides import Overrides
 from rebec.layers import layouts
-from rebec.layers.config import Config, declarations, walk
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Natural
-from rebec.trainer import SingleTask, settings
-from rebec.trainer.mesh import AXIS_NAMES
+from rebec.resolving.overrides import Overrides
+from rebec.runs import settings
+from rebec.trainer import SingleTask
 
 # Those that are simply a field of `task.train`.
 _TRAIN_FIELDS = {

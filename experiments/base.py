@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import jax
 
+from rebec.core.config import Config, declarations
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count, Natural, Seed
 from rebec.experiments import inputs, optimization, values
 from rebec.experiments.knobs import is_knob, is_shipped, knob_declarations, raw_knob, reads
-from rebec.layers.config import Config, declarations
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Count, Natural, Seed
 from rebec.layers.kernels.choice import KernelName
 from rebec.trainer import BaseInput, SingleTask
 

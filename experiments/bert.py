@@ -6,14 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 
 from rebec import layers
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Count, Natural
+from rebec.data import tokenizers
 from rebec.experiments import added_knobs, defaults
 from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
-from rebec.layers import AutodiffCheckpointType, Config, ConfigError
-from rebec.layers.hints import Count, Natural
+from rebec.layers import AutodiffCheckpointType, Config
 from rebec.trainer import SingleTask
-from rebec.trainer.data import tokenizers
 
 
 class BertExperiment(TransformerExperiment):

@@ -4,20 +4,23 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rebec.experiments import pretrained, values
+from rebec.core.config import config_fields
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount
+from rebec.data import labelled
+from rebec.experiments import values
+from rebec.experiments.families.configs import KNOB_PATHS
 from rebec.experiments.knobs import is_set_by_user, is_shipped
 from rebec.experiments.presets import TinyBert
 from rebec.experiments.registry import register
-from rebec.layers import BaseLayer, Config, ConfigError
+from rebec.layers import BaseLayer, Config
 from rebec.layers.classifier import BertClassifierModel
-from rebec.layers.config import config_fields
-from rebec.layers.hints import Amount
 from rebec.layers.stacks import innermost_stack
-from rebec.trainer import BaseInput, SingleTask, provenance, settings
-from rebec.trainer.data import labelled
-from rebec.trainer.open_models.configs import KNOB_PATHS
-from rebec.trainer.plain_values import plain
-from rebec.trainer.provenance import Provenance
+from rebec.resolving import pretrained
+from rebec.runs import provenance, settings
+from rebec.runs.plain_values import plain
+from rebec.runs.provenance import Provenance
+from rebec.trainer import BaseInput, SingleTask
 
 _SIZES = ("VOCAB_SIZE", "MODEL_DIMS", "HIDDEN_DIMS", "NUM_HEADS", "ACTIVATION_CLS", "USE_GATED_ACTIVATION")
 _STACK = "stacked_transformer_tpl"

@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from rebec import layers
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.experiments.registry import register
-from rebec.layers import Config, ConfigError, WeightInit
-from rebec.layers.hints import Amount, Count
+from rebec.layers import Config, WeightInit
 from rebec.layers.normalizations import BaseNormalization
 from rebec.trainer import SingleTask, optimizers, schedules
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from rebec import layers
+from rebec.core.errors import ConfigError
+from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import optimization
 from rebec.experiments.schedule_fitting import Default
-from rebec.layers import Config, ConfigError, NestedMap
+from rebec.layers import Config, NestedMap
 from rebec.trainer import SingleTask
-from rebec.trainer.mesh import AXIS_NAMES
 
 _SHARED_WITH_EXPERTS = (
     *("name", "input_dims", "relu_dropout_prob", "residual_dropout_prob", "add_skip_connection", "norm_policy"),

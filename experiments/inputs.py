@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rebec.layers.config import Config
-from rebec.trainer import BaseInput, TextInput, hub
-from rebec.trainer.data import tokenizers
-from rebec.trainer.data.files import Mixture, Paths
+from rebec.core import hub
+from rebec.core.config import Config
+from rebec.data import tokenizers
+from rebec.data.files import Mixture, Paths
+from rebec.trainer import BaseInput, TextInput
 
 TrainData = Paths | Mixture
 EvalData = Paths | Mixture | Mapping[str, Paths | Mixture]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rebec.layers.config import declarations
+from rebec.core.config import declarations
 
 
 class Reads(NamedTuple):

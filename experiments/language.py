@@ -6,11 +6,12 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 
 from rebec import layers
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count, DType, Fraction, Lacking, Natural
 from rebec.experiments import added_knobs, defaults
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
-from rebec.layers import AutodiffCheckpointType, Config, ConfigError
-from rebec.layers.hints import Amount, Count, DType, Fraction, Lacking, Natural
+from rebec.layers import AutodiffCheckpointType, Config
 from rebec.layers.residuals import NormPolicy
 from rebec.trainer import SingleTask
 

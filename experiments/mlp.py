@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from rebec import layers
+from rebec.core.hints import Amount, Count, SplitDims
 from rebec.experiments import added_knobs, defaults
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import Depth
 from rebec.layers import Config
-from rebec.layers.hints import Amount, Count, SplitDims
 from rebec.trainer import SingleTask
 
 

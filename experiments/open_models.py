@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from rebec import layers
+from rebec.core import hub
+from rebec.core.config import Config, walk
+from rebec.core.errors import ConfigError
+from rebec.core.hints import DType
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.decoders import DecoderExperiment, Gpt2, Llama
+from rebec.experiments.families import configs
+from rebec.experiments.families.architectures import ARCHITECTURES, Architecture
+from rebec.experiments.families.configs import WAY_OUT
 from rebec.experiments.knobs import is_knob, is_set_by_user, is_shipped, raw_knob
 from rebec.layers import AutodiffCheckpointType
-from rebec.layers.config import Config, walk
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import DType
-from rebec.trainer import hub, settings
-from rebec.trainer.open_models import configs
-from rebec.trainer.open_models.architectures import ARCHITECTURES, Architecture
-from rebec.trainer.open_models.configs import WAY_OUT
+from rebec.runs import settings
 
 
 class FineTuning(DecoderExperiment):

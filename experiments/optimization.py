@@ -7,8 +7,8 @@ from typing import Any
 
 import fiddle as fdl
 
-from rebec.layers.config import Config, config_fields
-from rebec.layers.errors import ConfigError
+from rebec.core.config import Config, config_fields
+from rebec.core.errors import ConfigError
 from rebec.trainer import optimizers, schedules
 from rebec.trainer.optimizers.from_optax import FILLED_IN, PLAIN_RULES
 

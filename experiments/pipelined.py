@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from rebec import layers
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Count
+from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import added_knobs, defaults
 from rebec.experiments.knobs import is_knob
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import repeated
-from rebec.layers import AutodiffCheckpointType, Config, ConfigError
-from rebec.layers.hints import Count
+from rebec.layers import AutodiffCheckpointType, Config
 from rebec.trainer import SingleTask
-from rebec.trainer.mesh import AXIS_NAMES
 
 
 @register

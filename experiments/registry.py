@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from rebec.layers.errors import ConfigError
+from rebec.core.errors import ConfigError
 
 C = TypeVar("C", bound=type)
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from rebec.core.config import Config
 from rebec.experiments.knobs import is_set_by_user
-from rebec.layers.config import Config
 from rebec.trainer import SingleTask, TextInput, schedules
 
 _KNOB_OF_FIELD = {"warmup_steps": "WARMUP_STEPS", "decay_end": "DECAY_END"}

@@ -3,9 +3,9 @@
 from typing import Annotated, Any
 
 from rebec import layers
+from rebec.core.hints import Amount, Count, Fraction, Range
 from rebec.experiments.base import BaseExperiment
 from rebec.layers import AutodiffCheckpointType, Config, WeightInit
-from rebec.layers.hints import Amount, Count, Fraction, Range
 
 Depth = Annotated[int, Range(1, 10_000)]
 

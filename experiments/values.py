@@ -14,10 +14,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from rebec.core.errors import ConfigError, did_you_mean
+from rebec.core.hints import DType, IsDType, Lacking, Range
 from rebec.experiments.knobs import is_shipped
 from rebec.layers import BaseLayer
-from rebec.layers.errors import ConfigError, did_you_mean
-from rebec.layers.hints import DType, IsDType, Lacking, Range
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
 _WORDS = {"true": True, "false": False, "none": None}

@@ -1,5 +1,8 @@
 """Layers and models, with Pax's names, fields, parameter paths and maths."""
 
+from rebec.core.config import Config, instance_field, instantiate, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.sharding import maybe_shard
 from rebec.layers.activations import (
     ELU,
     GELU,
@@ -25,7 +28,6 @@ from rebec.layers.attention_parts import (
 from rebec.layers.attentions import DotProductAttention, DotProductAttentionXL
 from rebec.layers.base import BaseLayer
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType
-from rebec.layers.config import Config, instance_field, instantiate, template_field
 from rebec.layers.context import evaluating
 from rebec.layers.embeddings import (
     Embedding,
@@ -33,7 +35,6 @@ from rebec.layers.embeddings import (
     RotaryPositionalEmbedding,
     TrainablePositionalEmbedding,
 )
-from rebec.layers.errors import ConfigError
 from rebec.layers.experts import TransformerFeedForwardMoe
 from rebec.layers.feed_forwards import TransformerFeedForward
 from rebec.layers.initializers import WeightInit
@@ -43,7 +44,6 @@ from rebec.layers.models import BaseModel, BertModel, ClassificationMLPModel, La
 from rebec.layers.nested_map import NestedMap
 from rebec.layers.normalizations import BaseNormalization, IdentityNorm, LayerNorm, RmsNorm, RmsNormNoScale
 from rebec.layers.parallel import ParallelLinear
-from rebec.layers.sharding import maybe_shard
 from rebec.layers.softmax import FullSoftmax, GShardSharedEmbeddingSoftmax, SharedEmbeddingSoftmax
 from rebec.layers.stacks import PipelinedTransformer, StackedTransformer, StackedTransformerRepeated
 from rebec.layers.stochastics import Dropout, MaskedLmDataAugmenter

@@ -10,11 +10,12 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from rebec.layers import context, sharding
+from rebec.core import sharding
+from rebec.core.hints import Count, Natural
+from rebec.core.tags import TrainingOnly
+from rebec.layers import context
 from rebec.layers.base import BaseLayer
-from rebec.layers.hints import Count, Natural
 from rebec.layers.initializers import WeightInit
-from rebec.layers.tags import TrainingOnly
 from rebec.layers.weights import WeightHParams
 
 

@@ -7,7 +7,12 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from rebec.layers import context, sharding
+from rebec.core import sharding
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Count, Fraction, Natural, SplitDims
+from rebec.core.tags import Layout, TrainingOnly
+from rebec.layers import context
 from rebec.layers.attention_parts import (
     AttentionProjection,
     CausalDepthwiseConv1D,
@@ -15,10 +20,7 @@ from rebec.layers.attention_parts import (
     PerDimScale,
 )
 from rebec.layers.base import BaseLayer
-from rebec.layers.config import Config, template_field
 from rebec.layers.embeddings import PositionalEmbedding, RotaryPositionalEmbedding
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Count, Fraction, Natural, SplitDims
 from rebec.layers.initializers import WeightInit
 from rebec.layers.kernels import attention, plain
 from rebec.layers.kernels.choice import KernelName
@@ -26,7 +28,6 @@ from rebec.layers.kernels.matmul import einsum
 from rebec.layers.kernels.operands import Operands
 from rebec.layers.masks import AttentionMask
 from rebec.layers.stochastics import Dropout
-from rebec.layers.tags import Layout, TrainingOnly
 from rebec.layers.weights import WeightHParams
 
 

@@ -14,13 +14,14 @@ from flax import linen as nn
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from rebec.layers import context, sharding
-from rebec.layers.config import Config, HasConfig, Settings, build_in_place, template_field, whole_mesh_shape
-from rebec.layers.errors import ConfigError, UnknownFieldError
-from rebec.layers.hints import DType, Lacking, SplitDims
+from rebec.core import sharding
+from rebec.core.config import Config, HasConfig, Settings, build_in_place, template_field, whole_mesh_shape
+from rebec.core.errors import ConfigError, UnknownFieldError
+from rebec.core.hints import DType, Lacking, SplitDims
+from rebec.core.tags import Layout, TrainingOnly
+from rebec.layers import context
 from rebec.layers.initializers import DEFAULT_INIT, WeightInit
 from rebec.layers.kernels import matmul
-from rebec.layers.tags import Layout, TrainingOnly
 from rebec.layers.weights import WeightHParams, WeightHParamsCollection, fold_in, name_hash, place
 
 NON_TRAINABLE = "non_trainable"

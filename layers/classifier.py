@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
+from rebec.core.config import Config, template_field
 from rebec.layers import context
-from rebec.layers.config import Config, template_field
 from rebec.layers.initializers import WeightInit
 from rebec.layers.models import BaseModel, Metrics
 from rebec.layers.nested_map import NestedMap

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from rebec.layers import sharding
+from rebec.core import sharding
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Count, Natural, SplitDims
+from rebec.core.tags import Layout, TrainingOnly
 from rebec.layers.base import BaseLayer
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Count, Natural, SplitDims
-from rebec.layers.tags import Layout, TrainingOnly
 from rebec.layers.weights import WeightHParams
 
 LookupStyle = Literal["index", "matmul"]

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count, Natural, SplitDims
+from rebec.core.tags import TrainingOnly
 from rebec.layers import context
 from rebec.layers.base import BaseLayer
-from rebec.layers.errors import ConfigError
 from rebec.layers.feed_forwards import BaseFeedForwardBlock
-from rebec.layers.hints import Amount, Count, Natural, SplitDims
 from rebec.layers.kernels.matmul import einsum
 from rebec.layers.kernels.plain import soft_cap
-from rebec.layers.tags import TrainingOnly
 from rebec.layers.weights import WeightHParams
 
 

@@ -8,16 +8,16 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Fraction, Natural, SplitDims
+from rebec.core.tags import TrainingOnly
 from rebec.layers.activations import BaseActivation, Identity, ReLU
 from rebec.layers.base import BaseLayer
-from rebec.layers.config import Config, template_field
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Fraction, Natural, SplitDims
 from rebec.layers.initializers import WeightInit
 from rebec.layers.linears import FeedForward
 from rebec.layers.residuals import ResidualBlock
 from rebec.layers.stochastics import Dropout
-from rebec.layers.tags import TrainingOnly
 
 
 class BaseFeedForwardBlock(ResidualBlock):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from rebec.layers.errors import ConfigError, did_you_mean
+from rebec.core.errors import ConfigError, did_you_mean
 
 
 class Fans(NamedTuple):

@@ -6,9 +6,9 @@ B: batch, T: length, D: model width, F: hidden width, N: heads, H: head width, V
 import dataclasses
 from typing import Any
 
-from rebec.layers.config import Config
+from rebec.core.config import Config
+from rebec.core.errors import ConfigError
 from rebec.layers.embeddings import Embedding, TrainablePositionalEmbedding
-from rebec.layers.errors import ConfigError
 from rebec.layers.softmax import FullSoftmax, GShardSharedEmbeddingSoftmax, SharedEmbeddingSoftmax
 from rebec.layers.stacks import innermost_stack, layer_templates
 

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from rebec.core.config import Config, template_field
+from rebec.core.hints import Count, Natural
+from rebec.core.tags import Layout, TrainingOnly
 from rebec.layers.activations import BaseActivation, Identity, ReLU
 from rebec.layers.base import BaseLayer, filled
-from rebec.layers.config import Config, template_field
-from rebec.layers.hints import Count, Natural
 from rebec.layers.initializers import WeightInit
-from rebec.layers.tags import Layout, TrainingOnly
 from rebec.layers.weights import WeightHParams
 
 

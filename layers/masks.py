@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from rebec.layers.errors import ConfigError
+from rebec.core.errors import ConfigError
 
 MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # What Pax's additive masks hold where attention is barred.
 

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from rebec.core.config import Config, Settings, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Fraction, Natural
+from rebec.core.tags import Inert, TrainingOnly
 from rebec.layers.base import BaseLayer, filled
-from rebec.layers.config import Config, Settings, template_field
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Fraction, Natural
 from rebec.layers.linears import MLPBlock
 from rebec.layers.nested_map import NestedMap
 from rebec.layers.softmax import SharedEmbeddingSoftmax
 from rebec.layers.stochastics import MaskedLmDataAugmenter
-from rebec.layers.tags import Inert, TrainingOnly
 from rebec.layers.transformer_lm import LanguageModelType, TransformerLm
 
 Metrics = dict[str, tuple[Any, Any]]

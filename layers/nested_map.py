@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import traverse_util
 
-from rebec.layers.errors import UnknownFieldError
+from rebec.core.errors import UnknownFieldError
 
 
 class NestedMap(dict[str, Any]):

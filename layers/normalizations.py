@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
+from rebec.core.hints import Amount, DType, Natural
+from rebec.core.tags import TrainingOnly
 from rebec.layers.base import BaseLayer
-from rebec.layers.hints import Amount, DType, Natural
 from rebec.layers.initializers import WeightInit
 from rebec.layers.kernels.norm import normalize
-from rebec.layers.tags import TrainingOnly
 from rebec.layers.weights import WeightHParams, WeightHParamsCollection
 
 

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from jaxtyping import Array, Float
 
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Natural
 from rebec.layers.base import BaseLayer
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Natural
 from rebec.layers.initializers import WeightInit
 from rebec.layers.weights import WeightHParams
 

@@ -11,13 +11,14 @@ from flax import linen as nn
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
-from rebec.layers import context, sharding
+from rebec.core import sharding
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.tags import Layout
+from rebec.layers import context
 from rebec.layers.base import NON_TRAINABLE, BaseLayer
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
-from rebec.layers.config import Config, template_field
-from rebec.layers.errors import ConfigError
 from rebec.layers.repeats import in_sequence, with_slice
-from rebec.layers.tags import Layout
 from rebec.layers.weights import StackAxis
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array
 
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.tags import Layout
 from rebec.layers import context
 from rebec.layers.base import BaseLayer
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
-from rebec.layers.config import Config, template_field
-from rebec.layers.errors import ConfigError
-from rebec.layers.tags import Layout
 from rebec.layers.weights import StackAxis
 
 

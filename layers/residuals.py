@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 from flax import linen as nn
 from jaxtyping import Array
 
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Fraction, Natural
+from rebec.core.tags import TrainingOnly
 from rebec.layers.base import BaseLayer
-from rebec.layers.config import Config, template_field
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Fraction, Natural
 from rebec.layers.normalizations import LayerNorm
 from rebec.layers.stochastics import Dropout
-from rebec.layers.tags import TrainingOnly
 
 NormPolicy = Literal["pre", "primer_hybrid", "post", "post_skip"]
 

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count, Fraction, Natural
+from rebec.core.tags import Layout, TrainingOnly
 from rebec.layers import context
 from rebec.layers.activations import Identity
 from rebec.layers.base import BaseLayer
-from rebec.layers.config import Config, template_field
 from rebec.layers.embeddings import EmbeddingSharding, LookupStyle, look_up
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Count, Fraction, Natural
 from rebec.layers.initializers import WeightInit
 from rebec.layers.kernels import chunks, cross_entropy
 from rebec.layers.kernels.plain import soft_cap
 from rebec.layers.linears import FeedForward
 from rebec.layers.nested_map import NestedMap
-from rebec.layers.tags import Layout, TrainingOnly
 from rebec.layers.weights import WeightHParams
 
 

@@ -9,18 +9,18 @@ from typing import Annotated, Any, Literal
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count, Fraction, Natural, SplitDims
+from rebec.core.tags import Inert, Layout, TrainingOnly
 from rebec.layers import context, usage
 from rebec.layers.base import BaseLayer, filled
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
-from rebec.layers.config import Config, template_field
-from rebec.layers.errors import ConfigError
 from rebec.layers.experts import TransformerFeedForwardMoe
-from rebec.layers.hints import Amount, Count, Fraction, Natural, SplitDims
 from rebec.layers.masks import AttentionMask
 from rebec.layers.pipeline import Pipeline
 from rebec.layers.repeats import Repeat
 from rebec.layers.stochastics import Dropout
-from rebec.layers.tags import Inert, Layout, TrainingOnly
 from rebec.layers.transformers import Transformer
 
 

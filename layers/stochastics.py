@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Fraction, Natural
 from rebec.layers import context
 from rebec.layers.base import BaseLayer
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Fraction, Natural
 
 
 def draw_by_row(layer: BaseLayer, shape: Sequence[int], draw: Callable[..., Array]) -> Array:

@@ -7,18 +7,18 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Natural
+from rebec.core.tags import TrainingOnly
 from rebec.layers import context, layouts
 from rebec.layers.base import BaseLayer
-from rebec.layers.config import Config, template_field
 from rebec.layers.embeddings import PositionalEmbedding
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Natural
 from rebec.layers.masks import AttentionMask
 from rebec.layers.nested_map import NestedMap
 from rebec.layers.normalizations import LayerNorm
 from rebec.layers.softmax import SharedEmbeddingSoftmax
 from rebec.layers.stacks import StackedTransformer, innermost_stack
-from rebec.layers.tags import TrainingOnly
 
 
 class LanguageModelType(enum.StrEnum):

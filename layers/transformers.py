@@ -5,16 +5,16 @@ from typing import Annotated, Any
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Count, Fraction, Natural
+from rebec.core.tags import Inert, TrainingOnly
 from rebec.layers.attentions import DotProductAttention
 from rebec.layers.base import filled
-from rebec.layers.config import Config, template_field
-from rebec.layers.errors import ConfigError
 from rebec.layers.feed_forwards import TransformerFeedForward
-from rebec.layers.hints import Count, Fraction, Natural
 from rebec.layers.masks import AttentionMask
 from rebec.layers.residuals import ResidualBlock
 from rebec.layers.stochastics import Dropout
-from rebec.layers.tags import Inert, TrainingOnly
 
 
 class Transformer(ResidualBlock):

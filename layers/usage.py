@@ -10,7 +10,7 @@ import types
 from collections.abc import Container, Iterator
 from typing import Any
 
-from rebec.layers.config import Config, HasConfig
+from rebec.core.config import Config, HasConfig
 
 CLASS = "__fn_or_cls__"  # Fiddle keeps the history of a config's class under this name, as if it were a field.
 

@@ -13,8 +13,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
-from rebec.layers import sharding
-from rebec.layers.hints import SplitDims
+from rebec.core import sharding
+from rebec.core.hints import SplitDims
 from rebec.layers.initializers import Fans, WeightInit
 from rebec.layers.kernels.operands import Case
 

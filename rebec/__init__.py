@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rebec import experiments, layers, pax, trainer
+    from rebec.api import load, load_tokenizer, train
     from rebec.experiments import BaseExperiment, register
-    from rebec.experiments.api import load, load_tokenizer, train
     from rebec.layers import BaseLayer, BaseModel, Config, ConfigError, NestedMap, instantiate
     from rebec.trainer import BaseInput
 
@@ -17,7 +17,7 @@ __version__ = "1.0.0"
 
 _HOMES = {
     "rebec.experiments": ("BaseExperiment", "register"),
-    "rebec.experiments.api": ("load", "load_tokenizer", "train"),
+    "rebec.api": ("load", "load_tokenizer", "train"),
     "rebec.layers": ("BaseLayer", "BaseModel", "Config", "ConfigError", "NestedMap", "instantiate"),
     "rebec.trainer": ("BaseInput",),
 }

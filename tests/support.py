@@ -17,9 +17,10 @@ from flax import traverse_util
 
 import rebec
 from rebec import cli, experiments
+from rebec.core import mesh as meshes
+from rebec.core import terminal
 from rebec.layers.stacks import innermost_stack
-from rebec.trainer import mesh as meshes
-from rebec.trainer import terminal, warm_start
+from rebec.weights import warm_start
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "pax_reference"

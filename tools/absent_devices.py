@@ -27,10 +27,11 @@ from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
+from rebec.core import backend
+from rebec.core.mesh import Devices
 from rebec.experiments import BaseExperiment
-from rebec.experiments.resolve import resolve
-from rebec.layers.kernels import choice, hardware
-from rebec.trainer.mesh import Devices
+from rebec.layers.kernels import choice
+from rebec.resolving.resolve import resolve
 from rebec.trainer.program import Program
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -133,7 +134,7 @@ class Machine:
             batch = job.sample_batch()
         program = Program(job.task, self.mesh(job.mesh_shape, job.axis_names), batch)
         cases = program.inventory.attention_cases
-        program.use_kernels({case: choice.expected(asked, case, hardware.current()) for case, asked in cases})
+        program.use_kernels({case: choice.expected(asked, case, backend.current()) for case, asked in cases})
         return program
 
     def lower(self, program: Program) -> jax.stages.Lowered:

@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from rebec import experiments
+from rebec.core import sharding
+from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import published, registry
 from rebec.experiments.knobs import is_knob, is_shipped
-from rebec.experiments.overrides import Overrides
-from rebec.experiments.resolve import resolve
-from rebec.layers import layouts, sharding
-from rebec.trainer import settings
-from rebec.trainer.mesh import AXIS_NAMES
+from rebec.layers import layouts
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
+from rebec.runs import settings
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = sorted(filter(is_shipped, registry.get_all().values()), key=lambda cls: cls.__name__)

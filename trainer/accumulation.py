@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from rebec.layers.errors import ConfigError
+from rebec.core.errors import ConfigError
+from rebec.data.base import num_rows
 from rebec.layers.models import Metrics
-from rebec.trainer.data.base import num_rows
 from rebec.trainer.learner import Arrays
 
 

@@ -14,11 +14,12 @@ import jax
 from fiddle import history
 
 import rebec
-from rebec.layers import tags, usage
-from rebec.layers.config import Config, HasConfig, are_same, config_fields, declarations, walk
-from rebec.layers.errors import ConfigError
+from rebec.core import tags
+from rebec.core.config import Config, HasConfig, are_same, config_fields, declarations, walk
+from rebec.core.errors import ConfigError
+from rebec.layers import usage
 from rebec.layers.usage import CLASS, Usage
-from rebec.trainer import settings
+from rebec.runs import settings
 from rebec.trainer.program import Program
 
 _PACKAGE = os.path.dirname(rebec.__file__) + os.sep

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jax
 
-from rebec.layers.config import Config
-from rebec.layers.errors import ConfigError
+from rebec.core import processes
+from rebec.core.config import Config
+from rebec.core.errors import ConfigError
+from rebec.data.base import BaseInput
+from rebec.data.text import TextInput
 from rebec.layers.nested_map import NestedMap
-from rebec.trainer.cluster import processes
-from rebec.trainer.data.base import BaseInput
-from rebec.trainer.data.text import TextInput
 from rebec.trainer.job import Job
 from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program

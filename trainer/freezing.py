@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rebec.layers.errors import ConfigError
+from rebec.core.errors import ConfigError
 from rebec.layers.weights import Weight
 
 Patterns = str | Sequence[str]

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rebec.layers.errors import ConfigError
-from rebec.trainer import checkpoints
-from rebec.trainer.data import files, splits
-from rebec.trainer.data.base import BaseInput
-from rebec.trainer.data.text import TextInput
+from rebec.core.errors import ConfigError
+from rebec.data import files, splits
+from rebec.data.base import BaseInput
+from rebec.data.text import TextInput
+from rebec.runs.directory import RunDirectory
 from rebec.trainer.job import Job
-from rebec.trainer.run_directory import RunDirectory
+from rebec.weights import checkpoints
 
 FILE = "data/held_out.json"  # Under the run's `experiment` folder.
 

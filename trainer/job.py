@@ -10,20 +10,20 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from rebec.layers import sharding
-from rebec.layers.config import Config, instantiate, walk
-from rebec.layers.errors import ConfigError
+from rebec.core import hardware, processes, sharding
+from rebec.core import mesh as meshes
+from rebec.core.config import Config, instantiate, walk
+from rebec.core.errors import ConfigError
+from rebec.data.base import BaseInput, num_rows
+from rebec.data.reader import Reader, as_arrays
+from rebec.data.text import TextInput
 from rebec.layers.kernels.operands import Case
 from rebec.layers.nested_map import NestedMap
+from rebec.planning import search, tracing
+from rebec.planning.workload import Workload
+from rebec.runs import settings
 from rebec.trainer import edits as editing
-from rebec.trainer import mesh as meshes
-from rebec.trainer import schedules, settings
-from rebec.trainer.cluster import processes
-from rebec.trainer.data.base import BaseInput, num_rows
-from rebec.trainer.data.reader import Reader, as_arrays
-from rebec.trainer.data.text import TextInput
-from rebec.trainer.planning import hardware, search, tracing
-from rebec.trainer.planning.workload import Workload
+from rebec.trainer import schedules
 from rebec.trainer.program import Program
 from rebec.trainer.task import SingleTask
 

@@ -14,21 +14,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from rebec.core import hardware, processes
+from rebec.core.signals import StopRequest
+from rebec.core.terminal import ProgressDisplay
+from rebec.data.feed import Feed
+from rebec.data.reader import Reader
+from rebec.runs.directory import RunDirectory
+from rebec.runs.metrics import MetricsLog
+from rebec.runs.retention import Pruner
 from rebec.trainer import evaluation
-from rebec.trainer.checkpoints import Progress, Saver
-from rebec.trainer.cluster import processes
-from rebec.trainer.data.feed import Feed
-from rebec.trainer.data.reader import Reader
 from rebec.trainer.endings import DivergedError, InputEndedError, SkippedSteps
 from rebec.trainer.learner import Arrays
-from rebec.trainer.metrics import MetricsLog
-from rebec.trainer.planning import hardware
 from rebec.trainer.profiling import Profiler
 from rebec.trainer.program import Program, TrainState
-from rebec.trainer.retention import Pruner
-from rebec.trainer.run_directory import RunDirectory
-from rebec.trainer.signals import StopRequest
-from rebec.trainer.terminal import ProgressDisplay
+from rebec.weights.checkpoints import Progress, Saver
 
 _log = logging.getLogger(__name__)
 

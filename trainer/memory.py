@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from rebec.layers.errors import ConfigError
-from rebec.trainer.data.base import num_rows
+from rebec.core.errors import ConfigError
+from rebec.data.base import num_rows
 from rebec.trainer.program import Program
 
 _OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")

@@ -12,18 +12,18 @@ from flax import traverse_util
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from rebec.layers import sharding
-from rebec.layers.errors import ConfigError, did_you_mean
+from rebec.core import mesh as meshes
+from rebec.core import runtime, sharding
+from rebec.core.errors import ConfigError, did_you_mean
+from rebec.data.base import count_tokens, num_rows
 from rebec.layers.kernels.operands import Case
 from rebec.layers.models import Metrics
-from rebec.trainer import draws, runtime
-from rebec.trainer import mesh as meshes
 from rebec.trainer.accumulation import Pass, in_microbatches
-from rebec.trainer.data.base import count_tokens, num_rows
-from rebec.trainer.flat_model import FlatModel
 from rebec.trainer.learner import Arrays
 from rebec.trainer.optimizers import trees
 from rebec.trainer.task import SingleTask
+from rebec.weights import random_keys
+from rebec.weights.bound_model import FlatModel
 
 HALTED = -1
 
@@ -105,7 +105,7 @@ class Program:
     def _eval_step(self, weights: Arrays, batch: Any) -> Metrics:
         def run(batch: Any, _: Array | None) -> Pass:
             """A row's draws, such as BERT's masks, follow from its content, and not from its place or the seed."""
-            key, rows = draws.key(0, "eval", 0), draws.row_checksums(batch)
+            key, rows = random_keys.key(0, "eval", 0), random_keys.row_checksums(batch)
             return Pass(*self._model.apply(weights, batch, key, rows, do_eval=True), grads={})
 
         count = math.gcd(self.task.train.grad_accum_steps, num_rows(batch))  # An evaluation may have its own size.
@@ -120,14 +120,14 @@ class Program:
         return name
 
     def key(self, purpose: str, index: int | np.integer | Array) -> PRNGKeyArray:
-        return draws.key(self.task.train.random_seed, purpose, index)
+        return random_keys.key(self.task.train.random_seed, purpose, index)
 
     def initial_weights(self, given: Arrays | None = None) -> Arrays:
         """Draws those that are not `given`. It empties `given`, so that the caller holds on to no second copy."""
         given = given or {}
         weights = {path: jax.device_put(given.pop(path), self.state_shardings.weights[path]) for path in list(given)}
         missing = [weight for path, weight in self.weights.items() if path not in weights]
-        return weights | draws.initial_weights(self._model, missing, self.task.train.random_seed)
+        return weights | random_keys.initial_weights(self._model, missing, self.task.train.random_seed)
 
     def initial_state(self, given: Arrays | None = None) -> TrainState:
         weights, placed = self.initial_weights(given), self.state_shardings

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from rebec.layers.config import Configurable
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Count, Natural
+from rebec.core.config import Configurable
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count, Natural
 
 __all__ = [
     "BaseSchedule",

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from rebec.layers.config import Configurable, instance_field
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Count, Lacking, Natural, Seed, SplitDims
-from rebec.layers.tags import Bookkeeping, Inert, Layout
+from rebec.core.config import Configurable, instance_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count, Lacking, Natural, Seed, SplitDims
+from rebec.core.tags import Bookkeeping, Inert, Layout
 from rebec.trainer.learner import Learner
 
 

@@ -10,22 +10,24 @@ from typing import Any
 
 import jax
 
-from rebec.layers.errors import ConfigError
-from rebec.trainer import accelerators, checkpoints, held_out, memory, retention, runtime, trial_save, warm_start
-from rebec.trainer import mesh as meshes
-from rebec.trainer.checkpoints import Progress
-from rebec.trainer.cluster import processes
-from rebec.trainer.data.base import BaseInput
-from rebec.trainer.data.feed import Feed
-from rebec.trainer.data.text import TextInput
+from rebec.core import accelerators, processes, runtime
+from rebec.core import mesh as meshes
+from rebec.core.errors import ConfigError
+from rebec.core.signals import StopRequest
+from rebec.data.base import BaseInput
+from rebec.data.feed import Feed
+from rebec.data.text import TextInput
+from rebec.runs import retention, trial_save
+from rebec.runs.directory import RunDirectory
+from rebec.runs.metrics import MetricsLog
+from rebec.trainer import held_out, memory
 from rebec.trainer.job import Job
 from rebec.trainer.kernels import selection
 from rebec.trainer.loop import Loop
-from rebec.trainer.metrics import MetricsLog
 from rebec.trainer.program import Program, TrainState
-from rebec.trainer.run_directory import RunDirectory
-from rebec.trainer.signals import StopRequest
 from rebec.trainer.task import Train
+from rebec.weights import checkpoints, warm_start
+from rebec.weights.checkpoints import Progress
 
 _LAPTOP_PARAMETERS = 50_000_000
 

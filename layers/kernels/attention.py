@@ -14,8 +14,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from rebec.layers import context, sharding
-from rebec.layers.kernels import choice, hardware
+from rebec.core import backend, sharding
+from rebec.layers import context
+from rebec.layers.kernels import choice
 from rebec.layers.kernels.choice import KernelName
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.kernels.plain import repeat_heads
@@ -47,7 +48,7 @@ def attend(
 
 def _choose(asked: KernelName, case: Case) -> str:
     """A fused kernel runs only by name, or once the trainer has proved it. It refuses a name that cannot serve."""
-    current, device = context.current(), hardware.current()
+    current, device = context.current(), backend.current()
     if current.is_decoding:
         return "plain"
     current.survey.attention_cases.add((case, asked))

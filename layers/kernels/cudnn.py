@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from rebec.layers.errors import ConfigError
-from rebec.layers.kernels import hardware, segments
-from rebec.layers.kernels.hardware import Hardware
+from rebec.core import backend
+from rebec.core.backend import Hardware
+from rebec.core.errors import ConfigError
+from rebec.layers.kernels import segments
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.kernels.plain import repeat_heads
 
@@ -32,7 +33,7 @@ def missing() -> str | None:
 
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
-    return _attend(operands, case, _takes_offsets(case, hardware.current()))
+    return _attend(operands, case, _takes_offsets(case, backend.current()))
 
 
 def _takes_offsets(case: Case, device: Hardware) -> bool:

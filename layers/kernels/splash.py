@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
-from rebec.layers.kernels import hardware, segments
-from rebec.layers.kernels.hardware import Hardware
+from rebec.core import backend
+from rebec.core.backend import Hardware
+from rebec.layers.kernels import segments
 from rebec.layers.kernels.operands import Case, Operands
 
 _BLOCKS = (512, 256, 128)  # A larger one is faster, and each must be a multiple of a TPU's 128 lanes.
@@ -27,7 +28,7 @@ def missing() -> str | None:
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
     """Without a TPU, Pallas interprets the kernel, which is how tests run it."""
-    return _attend(operands, case, hardware.current().platform != "tpu")
+    return _attend(operands, case, backend.current().platform != "tpu")
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -4,9 +4,9 @@ import jax
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target
-from rebec.trainer import mesh as meshes
-from rebec.trainer import terminal
-from rebec.trainer.comparison import compare_meshes
+from rebec.core import mesh as meshes
+from rebec.core import terminal
+from rebec.planning.comparison import compare_meshes
 
 
 def run(invocation: Invocation) -> Output:

@@ -18,14 +18,15 @@ from rebec import pax
 from rebec.cli import FAILURE, INTERRUPTED, PREEMPTED, USER_ERROR
 from rebec.cli.flags import NOTES
 from rebec.cli.invocation import Invocation
-from rebec.layers import ConfigError
-from rebec.trainer import accelerators, heap, hub, metrics, runtime, signals, terminal
-from rebec.trainer.checkpoints import CheckpointError
-from rebec.trainer.cluster import membership, processes
+from rebec.cluster import membership
+from rebec.core import accelerators, heap, hub, processes, runtime, signals, terminal
+from rebec.core.errors import ConfigError
+from rebec.runs import metrics
 from rebec.trainer.endings import DivergedError, InputEndedError
 from rebec.trainer.kernels import ahead
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine
+from rebec.weights.checkpoints import CheckpointError
 
 _MODULES = {"eval": "evaluate", "list": "listing"}  # Each other command has a module of its own name.
 _CHECK_DEVICES = 8  # Unless --cpu_devices says otherwise.

@@ -10,13 +10,15 @@ from typing import Any, TextIO
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, find_provenance, open_target, read_weights
-from rebec.experiments import pretrained
-from rebec.layers import BertModel, ConfigError, LanguageModel
-from rebec.trainer import memory, terminal
-from rebec.trainer.data import tokenizers
-from rebec.trainer.data.tokenizers import Tokenizer
-from rebec.trainer.decoder import Decoder, position_limit
-from rebec.trainer.generation import Sampler, continuation
+from rebec.core import terminal
+from rebec.core.errors import ConfigError
+from rebec.data import tokenizers
+from rebec.data.tokenizers import Tokenizer
+from rebec.inference.decoder import Decoder, position_limit
+from rebec.inference.generation import Sampler, continuation
+from rebec.layers import BertModel, LanguageModel
+from rebec.resolving import pretrained
+from rebec.trainer import memory
 
 MASK = "[MASK]"
 _DEFAULT_MAX_TOKENS = 128

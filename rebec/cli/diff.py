@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target
-from rebec.experiments import differences, sources
-from rebec.experiments.differences import as_text
-from rebec.layers import ConfigError
-from rebec.layers.config import walk
-from rebec.trainer.run_directory import RunDirectory
-from rebec.trainer.settings import Change
+from rebec.core.config import walk
+from rebec.core.errors import ConfigError
+from rebec.resolving import differences
+from rebec.resolving.differences import as_text
+from rebec.resolving.user_code import lookup
+from rebec.runs.directory import RunDirectory
+from rebec.runs.settings import Change
 
 
 class _Side(NamedTuple):
@@ -61,7 +62,7 @@ def _stored(folder: str) -> _Side:
 
 def _built(invocation: Invocation) -> _Side:
     with open_target(invocation) as ((experiment, job), _, _):
-        for module in sources.modules_of(type(experiment)):  # The other side may have modules of the same names.
+        for module in lookup.modules_of(type(experiment)):  # The other side may have modules of the same names.
             sys.modules.pop(module.name, None)
         first: dict[int, str] = {}
         places = {path: first.setdefault(id(config), path) for path, config in walk(job.task_config)}

@@ -10,9 +10,9 @@ from typing import Any
 from rebec import __version__
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, survey_kernels
+from rebec.core import accelerators
 from rebec.layers.kernels import choice
 from rebec.layers.kernels.operands import Case
-from rebec.trainer import accelerators
 from rebec.trainer.kernels import ahead, selection, verdicts
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine, Verdict

@@ -5,11 +5,11 @@ import math
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target, read_weights, reads_init_from
-from rebec.layers import ConfigError
-from rebec.trainer import evaluation, held_out, memory, terminal
-from rebec.trainer.cluster import processes
+from rebec.core import processes, terminal
+from rebec.core.errors import ConfigError
+from rebec.runs.directory import RunDirectory
+from rebec.trainer import evaluation, held_out, memory
 from rebec.trainer.kernels import selection
-from rebec.trainer.run_directory import RunDirectory
 
 _ALREADY_SAID = ("total_loss", "avg_xent", "log_pplx", "num_predictions")
 

@@ -8,13 +8,16 @@ import numpy as np
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, find_provenance, open_target, read_weights, reads_init_from
-from rebec.experiments import open_models, pretrained
-from rebec.layers import ConfigError
-from rebec.trainer import checkpoints, exports, hub, provenance, storage, tensor_files
-from rebec.trainer.data import tokenizers
+from rebec.core import hub, storage, tensor_files
+from rebec.core.errors import ConfigError
+from rebec.data import tokenizers
+from rebec.experiments import open_models
+from rebec.experiments.families import folders, tensors
+from rebec.resolving import pretrained
+from rebec.runs import provenance
+from rebec.runs.directory import RunDirectory
 from rebec.trainer.job import Job
-from rebec.trainer.open_models import folders, tensors
-from rebec.trainer.run_directory import RunDirectory
+from rebec.weights import checkpoints, exports
 
 _log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from absl import flags
 
-from rebec import redaction
 from rebec.cli.flags import COMMANDS, NOTES, REFUSALS, define
+from rebec.core import redaction
 
 _OTHER_WORDS = {"resume": "train", "run": "train", "generate": "decode", "sample": "decode", "submit": "launch"}
 # A later flag replaces an earlier one. But whoever repeats one of these expects a result for each.

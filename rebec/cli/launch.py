@@ -6,23 +6,25 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
-from rebec import redaction
 from rebec.cli import sweep
 from rebec.cli.flags import CLUSTER_FLAGS
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_experiment
-from rebec.experiments import pretrained, snapshot, sources, stand_in_data, trust
-from rebec.experiments.code_changes import Code
+from rebec.cluster import kubernetes, local, slurm
+from rebec.cluster.submission import Submission
+from rebec.core import accelerators, redaction, storage
+from rebec.core.errors import ConfigError
+from rebec.core.mesh import Devices
 from rebec.experiments.knobs import raw_knob
-from rebec.experiments.overrides import absolute_paths
-from rebec.experiments.resolve import resolve
-from rebec.layers import ConfigError
-from rebec.trainer import TextInput, accelerators, checkpoints, memory, storage, training, warm_start
-from rebec.trainer.cluster import kubernetes, local, slurm
-from rebec.trainer.cluster.submission import Submission
+from rebec.resolving import pretrained, stand_in_data
+from rebec.resolving.overrides import absolute_paths
+from rebec.resolving.resolve import resolve
+from rebec.resolving.user_code import lookup, snapshot, trust
+from rebec.resolving.user_code.code_changes import Code
+from rebec.runs.directory import RunDirectory
+from rebec.trainer import TextInput, memory, training
 from rebec.trainer.job import Job
-from rebec.trainer.mesh import Devices
-from rebec.trainer.run_directory import RunDirectory
+from rebec.weights import checkpoints, warm_start
 
 _LARGE_CORPUS_BYTES = 100 * 2**20
 
@@ -119,9 +121,9 @@ def _submission(invocation: Invocation, command: str, cls: type, folder: str, pa
         _log.info("%s", note)
     own = {"exp", "fdl_config", "job_log_dir", "cache_dir", *(x for names in CLUSTER_FLAGS.values() for x in names)}
     arguments = [command, f"--job_log_dir={folder}"]
-    arguments += [f"--exp={sources.importable_as(cls) if code else flags.exp}"] if flags.exp else []
+    arguments += [f"--exp={lookup.importable_as(cls) if code else flags.exp}"] if flags.exp else []
     arguments += invocation.as_arguments([name for name in invocation.given if name not in own], paths)
-    if flags.cluster == "kubernetes" and not (flags.exp or flags.trust_remote_code) and sources.module_of(cls):
+    if flags.cluster == "kubernetes" and not (flags.exp or flags.trust_remote_code) and lookup.module_of(cls):
         arguments.append("--trust_remote_code")  # The run has passed that check here, and pods run as another user.
     if flags.cluster != "local" or flags.dry_run:
         _refuse_credentials(invocation.settings | paths)

@@ -4,8 +4,8 @@ import inspect
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output
+from rebec.core import terminal
 from rebec.experiments import registry
-from rebec.trainer import terminal
 
 
 def run(invocation: Invocation) -> Output:

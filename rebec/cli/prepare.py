@@ -2,10 +2,10 @@
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_target
-from rebec.experiments import pretrained
-from rebec.layers import ConfigError
+from rebec.core.errors import ConfigError
+from rebec.resolving import pretrained
+from rebec.runs.directory import RunDirectory
 from rebec.trainer import TextInput
-from rebec.trainer.run_directory import RunDirectory
 
 
 def run(invocation: Invocation) -> Output:

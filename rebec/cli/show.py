@@ -12,16 +12,18 @@ import fiddle as fdl
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, Target, open_target
-from rebec.experiments import pinning
+from rebec.core.config import walk
+from rebec.core.errors import ConfigError
+from rebec.core.sharding import axes_of
+from rebec.core.storage import write_whole
+from rebec.core.terminal import table
 from rebec.experiments.knobs import knob_names, knob_owner, raw_knob
-from rebec.experiments.resolve import Resolved
-from rebec.layers import Config, ConfigError
-from rebec.layers.config import walk
-from rebec.layers.sharding import axes_of
-from rebec.trainer import memory, settings
+from rebec.layers import Config
+from rebec.resolving import pinning
+from rebec.resolving.resolve import Resolved
+from rebec.runs import settings
+from rebec.trainer import memory
 from rebec.trainer.job import Job
-from rebec.trainer.storage import write_whole
-from rebec.trainer.terminal import table
 
 
 def run(invocation: Invocation) -> Output:

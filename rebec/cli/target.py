@@ -7,22 +7,26 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from rebec import api
 from rebec.cli.invocation import Invocation
-from rebec.experiments import api, origin, pretrained, snapshot, sources
+from rebec.core import storage
+from rebec.core.errors import ConfigError
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.code_changes import Code
 from rebec.experiments.knobs import raw_knob
-from rebec.experiments.overrides import Overrides, set_knobs
-from rebec.experiments.resolve import Resolved, attention_needs, resolve
-from rebec.layers import ConfigError
-from rebec.trainer import checkpoints, provenance, storage, warm_start
+from rebec.resolving import pretrained, stored_experiment
+from rebec.resolving.overrides import Overrides, set_knobs
+from rebec.resolving.resolve import Resolved, attention_needs, resolve
+from rebec.resolving.user_code import lookup, snapshot
+from rebec.resolving.user_code.code_changes import Code
+from rebec.runs import provenance
+from rebec.runs.directory import RunDirectory, holds_a_run
+from rebec.runs.provenance import Provenance
 from rebec.trainer.job import Job
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine
 from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
-from rebec.trainer.provenance import Provenance
-from rebec.trainer.run_directory import RunDirectory, holds_a_run
+from rebec.weights import checkpoints, warm_start
 
 _log = logging.getLogger(__name__)
 
@@ -48,8 +52,8 @@ class Weights(NamedTuple):
 
 
 def find_experiment(spec: str) -> BaseExperiment:
-    with sources.blaming_users_code():
-        return sources.find(spec, snapshot.folder())()
+    with lookup.blaming_users_code():
+        return lookup.find(spec, snapshot.folder())()
 
 
 @contextlib.contextmanager
@@ -77,7 +81,9 @@ def open_experiment(
         if flags.exp:
             experiment = find_experiment(flags.exp)
         else:
-            experiment = stack.enter_context(origin.rebuilt(RunDirectory(flags.job_log_dir), flags.trust_remote_code))
+            experiment = stack.enter_context(
+                stored_experiment.rebuilt(RunDirectory(flags.job_log_dir), flags.trust_remote_code)
+            )
         name = type(experiment).__name__
         folder = flags.job_log_dir or api.default_folder(name)
         overrides = Overrides(invocation.settings, next(iter(flags.mesh), None))
@@ -87,14 +93,14 @@ def open_experiment(
             and (run := RunDirectory(folder)).has_run
             and run.starts[-1]["name"] == name
         ):
-            stored = origin.stored_overrides(run, with_paths=not flags.exp)
+            stored = stored_experiment.stored_overrides(run, with_paths=not flags.exp)
             merged = overrides.over(dataclasses.replace(stored, mesh=None) if reads_weights else stored)
             # A run that only happens to lie in the default folder has no say over other weights.
             if flags.job_log_dir or not pretrained.is_foreign(_init_from(experiment, merged), run):
                 overrides = merged
         # A command that only looks at an experiment gives today's, unless it is pointed at a run.
         elif (flags.job_log_dir or invocation.command in ("train", "launch")) and holds_a_run(storage.as_path(folder)):
-            overrides = origin.with_pinned_defaults(overrides, RunDirectory(folder))
+            overrides = stored_experiment.with_pinned_defaults(overrides, RunDirectory(folder))
         yield experiment, overrides, folder
 
 
@@ -107,7 +113,7 @@ def survey_kernels(invocation: Invocation) -> tuple[Cases, Machine]:
     """What the kernels of the command's experiment must be tried for."""
     with open_experiment(invocation, reads_weights=invocation.command == "eval") as (experiment, overrides, folder):
         if invocation.command != "eval":
-            overrides = origin.with_kept_tokenizer(experiment, overrides, RunDirectory(folder))
+            overrides = stored_experiment.with_kept_tokenizer(experiment, overrides, RunDirectory(folder))
         return attention_needs(experiment, overrides, invocation.flags.cache_dir)
 
 

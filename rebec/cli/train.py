@@ -4,12 +4,13 @@ import dataclasses
 
 import jax
 
+from rebec import api
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_experiment
-from rebec.experiments import api, origin, stand_in_data
-from rebec.experiments.resolve import resolve
+from rebec.resolving import stand_in_data, stored_experiment
+from rebec.resolving.resolve import resolve
+from rebec.runs.directory import RunDirectory
 from rebec.trainer import training
-from rebec.trainer.run_directory import RunDirectory
 
 
 def run(invocation: Invocation) -> Output:
@@ -21,7 +22,7 @@ def run(invocation: Invocation) -> Output:
         write_summaries=flags.enable_summary_writer,
     )
     with open_experiment(invocation) as (experiment, overrides, folder):
-        overrides = origin.with_kept_tokenizer(experiment, overrides, directory := RunDirectory(folder))
+        overrides = stored_experiment.with_kept_tokenizer(experiment, overrides, directory := RunDirectory(folder))
         resolved = resolve(experiment, overrides, flags.cache_dir)
         stand_in_data.check(resolved.job, overrides, flags.tfds_data_dir)
         if flags.profile:  # After the first steps, which are slower.

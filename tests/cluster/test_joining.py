@@ -10,8 +10,8 @@ import pytest
 from jax._src import distributed
 
 from rebec import ConfigError
-from rebec.trainer import accelerators
-from rebec.trainer.cluster import membership, processes
+from rebec.cluster import membership
+from rebec.core import accelerators, processes
 from support import command
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "gpu1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}

@@ -10,8 +10,8 @@ import yaml
 
 from rebec import ConfigError
 from rebec.cli import launch
-from rebec.trainer import mesh as meshes
-from rebec.trainer.cluster import membership, slurm
+from rebec.cluster import membership, slurm
+from rebec.core import mesh as meshes
 from support import command, small_flags
 
 HOSTILE = """a b 'c' "d" $(touch pwned) `touch pwned` $HOME %j;#"""

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import rebec
+from rebec.core import accelerators
 from rebec.layers.kernels import choice
-from rebec.trainer import accelerators
 from support import ROOT, process, rows, small_flags
 
 HAS_GPU = shutil.which("nvidia-smi") and importlib.util.find_spec("jax_plugins")

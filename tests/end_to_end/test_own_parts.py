@@ -10,9 +10,10 @@ import pytest
 import rebec
 from rebec import Config, ConfigError, layers, trainer
 from rebec.experiments import set_default_adam
-from rebec.experiments.overrides import Overrides
-from rebec.experiments.resolve import resolve
-from rebec.trainer import evaluation, settings
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
+from rebec.runs import settings
+from rebec.trainer import evaluation
 from support import captured_log, command, rows, small, small_flags
 
 

@@ -18,10 +18,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rebec
 from rebec import ConfigError
-from rebec.experiments.resolve import resolve
-from rebec.trainer.checkpoints import CheckpointError
+from rebec.resolving.resolve import resolve
+from rebec.runs.metrics import MetricsLog
 from rebec.trainer.loop import Loop
-from rebec.trainer.metrics import MetricsLog
+from rebec.weights.checkpoints import CheckpointError
 from support import assert_close, captured_log, command, flat, rows, small, small_flags, start_process, steps_saved
 
 # Rows long enough that six steps cross the end of an epoch.

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import rebec
-from rebec import redaction
-from rebec.trainer import migrations, settings
-from rebec.trainer.data import tokenizers
+from rebec.core import redaction
+from rebec.data import tokenizers
+from rebec.runs import migrations, settings
 from support import SMALL, command, small, small_flags
 
 KNOBS = "".join(f"    {name} = {value}\n" for name, value in SMALL.items())

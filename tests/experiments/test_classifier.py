@@ -10,7 +10,7 @@ import pytest
 
 import rebec
 from rebec import ConfigError, experiments
-from rebec.experiments.resolve import resolve
+from rebec.resolving.resolve import resolve
 from support import captured_log, command, experiment, flat, rows
 
 SIZES = {"NUM_LAYERS": 1, "MODEL_DIMS": 16, "HIDDEN_DIMS": 32, "NUM_HEADS": 2, "MESH_SHAPE": [1, 1, 1]}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rebec import experiments
-from rebec.experiments.resolve import resolve
+from rebec.resolving.resolve import resolve
 from support import SMALL, assert_close, experiment, restack
 
 CHOICES = {

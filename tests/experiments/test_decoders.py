@@ -1,9 +1,9 @@
 import pytest
 
 from rebec import experiments
-from rebec.experiments.overrides import Overrides
-from rebec.experiments.resolve import resolve
 from rebec.layers import ConfigError
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
 from rebec.trainer.program import Program
 from support import experiment
 

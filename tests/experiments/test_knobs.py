@@ -5,10 +5,10 @@ import pytest
 
 import rebec
 from rebec import experiments, layers
+from rebec.core import mesh as meshes
 from rebec.experiments import registry, values
-from rebec.experiments.overrides import Overrides
-from rebec.experiments.resolve import resolve
-from rebec.trainer import mesh as meshes
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
 from support import captured_log, command, experiment
 
 

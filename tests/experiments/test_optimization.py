@@ -9,11 +9,12 @@ import pytest
 
 import rebec
 from rebec import Config, ConfigError, experiments
-from rebec.experiments import pax_bases
 from rebec.experiments.optimization import NAMES
-from rebec.experiments.overrides import Overrides
-from rebec.experiments.resolve import resolve
-from rebec.trainer import memory, optimizers, schedules, settings
+from rebec.pax import catalogue
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
+from rebec.runs import settings
+from rebec.trainer import memory, optimizers, schedules
 from rebec.trainer.program import Program
 from support import SMALL, assert_close, captured_log, command, experiment, flat, restack, rows, small, small_flags
 
@@ -105,7 +106,7 @@ def test_the_knobs_reach_a_pax_file_and_leave_it_its_own():
     lion = train.learner.optimizer
     assert (lion.rule.cls, lion.rule.b1, lion.learning_rate, lion.weight_decay) == (optax.lion, 0.8, 0.5, 0.25)
     assert (lion.lr_schedule.warmup_steps, train.grad_accum_steps, train.freeze) == (7, 2, "bias")
-    c4 = job_of(pax_bases.TransformerLmSpmdAdam, NUM_HEADS=8, LR_SCHEDULE="linear_rampup_cosine_decay")
+    c4 = job_of(catalogue.TransformerLmSpmdAdam, NUM_HEADS=8, LR_SCHEDULE="linear_rampup_cosine_decay")
     assert c4.task.train.learner.optimizer.lr_schedule.decay_end == 300_000
 
 

@@ -12,7 +12,8 @@ from rebec import Config, ConfigError, layers
 from rebec.layers import AttentionMask
 from rebec.layers.kernels import attention
 from rebec.layers.kernels.operands import Operands
-from rebec.trainer import collectives, inventory
+from rebec.planning import collectives
+from rebec.weights import inventory
 from support import assert_close, mesh, nested
 
 BATCH = ("replica", "data")
@@ -130,7 +131,7 @@ def test_attention_splits_rows_and_heads_alike(heads, kv_heads, bias_rows, in_pi
     stages, on_stages = ((2,), ("stage",)) if in_pipeline else ((), ())
 
     def placed(shape, *spec):
-        spec = rebec.layers.sharding.fit_spec(P(*on_stages, *spec), (*stages, *shape), devices)
+        spec = rebec.core.sharding.fit_spec(P(*on_stages, *spec), (*stages, *shape), devices)
         return jax.device_put(RANDOM.standard_normal((*stages, *shape), np.float32), NamedSharding(devices, spec))
 
     arrays = [placed((4, 5, n, 3), "data", None, "mdl", None) for n in (heads, kv_heads, kv_heads)]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rebec
-from rebec.layers.config import config_fields, walk
-from rebec.trainer import mesh as meshes
+from rebec.core import mesh as meshes
+from rebec.core.config import config_fields, walk
 from rebec.trainer.program import Program
 from support import REFERENCE, Case, assert_close, cases, flat, nested, task_config
 

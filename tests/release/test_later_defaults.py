@@ -16,12 +16,13 @@ from stored_runs import copy_of, flags, flags_to_resume, resume
 
 import rebec
 from rebec import experiments, layers
-from rebec.experiments import pax_bases, values
+from rebec.core.config import Settings
+from rebec.experiments import values
 from rebec.experiments.knobs import is_set_by_user, is_shipped, raw_knob
 from rebec.experiments.open_models import FineTuning, OpenGpt2, OpenLlama
-from rebec.experiments.overrides import Overrides, set_knobs
-from rebec.layers.config import Settings
-from rebec.trainer.run_directory import RunDirectory
+from rebec.pax import catalogue
+from rebec.resolving.overrides import Overrides, set_knobs
+from rebec.runs.directory import RunDirectory
 from support import ROOT, command, rows, small, small_flags
 
 Policy = layers.AutodiffCheckpointType
@@ -55,7 +56,7 @@ def outcome_of(run):
             (cls, {"ENABLE_BFLOAT16": True, "USE_REPEATED_LAYER": True, "CHECKPOINT_POLICY": SAVE_DOTS})
             for cls in (experiments.BertBase, experiments.BertLarge)
         ),
-        (pax_bases.TransformerLmSpmdAdam, {"NUM_LAYERS": 32, "FPROP_DTYPE": jnp.float32}),
+        (catalogue.TransformerLmSpmdAdam, {"NUM_LAYERS": 32, "FPROP_DTYPE": jnp.float32}),
     ],
 )
 def test_a_run_of_the_first_release_has_that_releases_knobs_and_the_user_set_none(cls, old, monkeypatch):

@@ -11,11 +11,12 @@ import pytest
 from stored_runs import DATA, RUNS, copy_of, edit, files, flags, resume
 
 import rebec
-from rebec.experiments import origin
-from rebec.experiments.overrides import Overrides
-from rebec.experiments.resolve import resolve
-from rebec.trainer import migrations, publishing
-from rebec.trainer.run_directory import RunDirectory
+from rebec.core import publishing
+from rebec.resolving import stored_experiment
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
+from rebec.runs import migrations
+from rebec.runs.directory import RunDirectory
 from support import command, flat, rows
 
 # These say where files lay when the run was made.
@@ -80,8 +81,8 @@ def test_a_stored_run_is_rebuilt_with_every_setting_that_it_had(run):
 def test_a_stored_run_holds_out_the_data_that_its_record_says(run):
     directory = RunDirectory(run)
     moved = Overrides({"TRAIN_DATA": str(DATA.get(run.name, "sums.txt"))})
-    with origin.rebuilt(directory) as experiment:
-        job = resolve(experiment, moved.over(origin.stored_overrides(directory)), "cache").job
+    with stored_experiment.rebuilt(directory) as experiment:
+        job = resolve(experiment, moved.over(stored_experiment.stored_overrides(directory)), "cache").job
     rules, source = directory.starts[0]["held_out"], job.open_input(job.eval_inputs[0])
     for corpus, held_out in zip(source.corpora, source.sources, strict=True):
         kind = "labelled" if run.name == "BertClassifier" else "examples" if corpus.holds_examples else "text"

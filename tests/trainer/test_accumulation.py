@@ -8,7 +8,7 @@ import pytest
 
 import rebec
 from rebec import experiments, layers
-from rebec.experiments.resolve import resolve
+from rebec.resolving.resolve import resolve
 from rebec.trainer import SingleTask
 from rebec.trainer.program import Program
 from support import SMALL, assert_close, command, experiment, mesh, restack, rows, small_flags

@@ -13,8 +13,8 @@ from flax import nnx
 import rebec
 from rebec import Config, ConfigError, layers, trainer
 from rebec.experiments import set_default_adam
-from rebec.experiments.resolve import resolve
 from rebec.layers.pipeline import Pipeline
+from rebec.resolving.resolve import resolve
 from rebec.trainer.program import Program
 from support import rows
 

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 from optax import contrib
 
 from rebec import Config, ConfigError, experiments
-from rebec.experiments.resolve import resolve
 from rebec.layers.weights import StackAxis, Weight, WeightHParams
+from rebec.resolving.resolve import resolve
 from support import SMALL, assert_close, experiment, flat, nested
 
 SHAPES = {"dense/w": (3, 4), "norm/scale": (4,)}

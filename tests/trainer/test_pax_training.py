@@ -11,8 +11,9 @@ from jax.sharding import PartitionSpec
 
 import rebec
 from rebec.layers.weights import Weight, WeightHParams
-from rebec.trainer import schedules, warm_start
+from rebec.trainer import schedules
 from rebec.trainer.program import Program
+from rebec.weights import warm_start
 from support import REFERENCE, Case, assert_close, cases, mesh, nested
 
 

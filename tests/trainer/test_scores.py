@@ -6,10 +6,10 @@ from data_files import text_input, write
 
 import rebec
 from rebec import experiments
-from rebec.experiments.overrides import Overrides
-from rebec.experiments.resolve import resolve
 from rebec.layers import context
 from rebec.layers.stacks import innermost_stack
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
 from rebec.trainer import evaluation
 from rebec.trainer.program import Program
 from support import SMALL, experiment, nested, small
@@ -72,7 +72,9 @@ def test_the_dropped_share_is_that_of_the_choices_which_found_no_slot():
     sizes = {"input_dims": 4, "hidden_dims": 4, "num_experts": 2, "num_groups": 1}
     config = rebec.Config(rebec.layers.TransformerFeedForwardMoe, unadjusted_expert_capacity_factor=0.5, **sizes)
     with context.enter() as notes:
-        rebec.instantiate(config).init(rebec.trainer.draws.key(0, "init", 0), np.ones((2, 8, 4), np.float32), None)
+        rebec.instantiate(config).init(
+            rebec.weights.random_keys.key(0, "init", 0), np.ones((2, 8, 4), np.float32), None
+        )
     assert notes.summaries == {"dropped_share": 0.75}  # 16 tokens choose both experts, and each has 4 slots.
 
 

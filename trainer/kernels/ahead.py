@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from jax._src import xla_bridge
 
-from rebec.trainer import accelerators
+from rebec.core import accelerators
 from rebec.trainer.kernels import selection, verdicts
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
-from rebec.layers.kernels import choice, hardware, trial
-from rebec.layers.kernels.hardware import Hardware
+from rebec.core import accelerators, backend, runtime, storage
+from rebec.core.backend import Hardware
+from rebec.data import cache
+from rebec.layers.kernels import choice, trial
 from rebec.layers.kernels.operands import Case
-from rebec.trainer import accelerators, runtime, storage
-from rebec.trainer.data import cache
 
 TIME_LIMIT_S = 240
 
@@ -58,7 +58,7 @@ class Machine(NamedTuple):
             for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
         }
         precision = jax.config.values["jax_default_matmul_precision"]
-        return cls(hardware.current(), device.device_kind, versions, options, variables, precision, deterministic)
+        return cls(backend.current(), device.device_kind, versions, options, variables, precision, deterministic)
 
 
 def installed_versions() -> dict[str, str]:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from rebec.layers.config import Config
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Fraction, Lacking
-from rebec.layers.tags import Inert
+from rebec.core.config import Config
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Fraction, Lacking
+from rebec.core.tags import Inert
 from rebec.trainer.optimizers.base import BaseOptimizer, clip_by_rms
 
 _Axes = tuple[int, int] | None

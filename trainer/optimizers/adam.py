@@ -4,10 +4,10 @@ from typing import Annotated
 
 import optax
 
+from rebec.core.config import Config
+from rebec.core.hints import Amount, Fraction
+from rebec.core.tags import Inert
 from rebec.layers import usage
-from rebec.layers.config import Config
-from rebec.layers.hints import Amount, Fraction
-from rebec.layers.tags import Inert
 from rebec.trainer.optimizers.base import BaseOptimizer, clip_by_rms
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
-from rebec.layers.config import Configurable
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Lacking
+from rebec.core.config import Configurable
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Lacking
 from rebec.layers.weights import Weight, WeightHParamsCollection
 from rebec.trainer.schedules import BaseSchedule
 

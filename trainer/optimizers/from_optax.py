@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from rebec.layers.config import Config, instantiate, template_field
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount
+from rebec.core.config import Config, instantiate, template_field
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount
 from rebec.layers.weights import Weight
 from rebec.trainer.optimizers import trees, trial
 from rebec.trainer.optimizers.base import BaseOptimizer

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import optax
 from optax.contrib import MuonDimensionNumbers
 
-from rebec.layers.errors import ConfigError
-from rebec.layers.hints import Amount, Count, Fraction
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count, Fraction
 from rebec.layers.weights import Weight
 from rebec.trainer.optimizers.base import BaseOptimizer
 

@@ -8,19 +8,20 @@ from typing import Any
 from rebec.cli.invocation import Invocation
 from rebec.cli.plan.text import MEMORY, TRAFFIC, as_text, commas, seconds
 from rebec.cli.target import Output, open_experiment
-from rebec.experiments import device_defaults
-from rebec.experiments.levers import Levers
-from rebec.experiments.resolve import draft
-from rebec.layers import ConfigError
+from rebec.core import hardware
+from rebec.core.errors import ConfigError
+from rebec.core.hardware import Hardware
+from rebec.core.mesh import Devices
 from rebec.layers.kernels import choice
+from rebec.planning import costs, recipes, search
+from rebec.planning.costs import Estimate
+from rebec.planning.placement import Placement
+from rebec.planning.workload import Workload
+from rebec.resolving import device_defaults
+from rebec.resolving.recipe_flags import Levers
+from rebec.resolving.resolve import draft
 from rebec.trainer import TextInput
 from rebec.trainer.memory import in_units
-from rebec.trainer.mesh import Devices
-from rebec.trainer.planning import costs, hardware, recipes, search
-from rebec.trainer.planning.costs import Estimate
-from rebec.trainer.planning.hardware import Hardware
-from rebec.trainer.planning.placement import Placement
-from rebec.trainer.planning.workload import Workload
 
 
 def run(invocation: Invocation) -> Output:

@@ -12,14 +12,14 @@ import pytest
 
 import rebec
 import stand_in_kernels
-from rebec.experiments.resolve import resolve
-from rebec.layers.kernels import choice, hardware
-from rebec.layers.kernels.hardware import Hardware
+from rebec.core import backend, runtime
+from rebec.core.backend import Hardware
+from rebec.layers.kernels import choice
 from rebec.layers.kernels.operands import Case
-from rebec.trainer import runtime
+from rebec.resolving.resolve import resolve
+from rebec.runs.directory import RunDirectory
 from rebec.trainer.kernels import selection, verdicts
 from rebec.trainer.kernels.verdicts import Machine, Verdict
-from rebec.trainer.run_directory import RunDirectory
 from support import ROOT, captured_log, command, free_port, rows, small, small_flags, start_process
 
 CASE = Case("float32", 16, 4, 4, 4, causal=True, cap=50.0)  # That of `small`.
@@ -73,7 +73,7 @@ def test_a_kernel_that_hangs_is_passed_over(monkeypatch):
     hung = verdicts.get("hanging", CASE, Machine.at_hand(False))
     assert hung.reason == "it did not finish within 5 s"
     assert (
-        selection.best(CASE, {"hanging": hung, "blockwise": Verdict(1.0)}, hardware.current(), False)[0] == "blockwise"
+        selection.best(CASE, {"hanging": hung, "blockwise": Verdict(1.0)}, backend.current(), False)[0] == "blockwise"
     )
 
 
@@ -120,7 +120,7 @@ def test_a_verdict_is_kept_by_device_versions_and_options(trials):
 
 
 def test_joining_a_job_voids_no_verdict(monkeypatch):
-    monkeypatch.setattr(hardware, "current", lambda: Hardware("gpu", "9.0"))
+    monkeypatch.setattr(backend, "current", lambda: Hardware("gpu", "9.0"))
     monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"])  # So that it is put back.
     before = Machine.at_hand(False)
     runtime.autotune_in_each_process()
@@ -171,7 +171,7 @@ def test_a_named_kernel_that_cannot_serve_is_refused_before_anything_is_written(
 _ON_AN_ACCELERATOR = """
 import sys, rebec.cli, stand_in_kernels, support
 from jax._src import xla_bridge
-from rebec.trainer import accelerators
+from rebec.core import accelerators
 from rebec.trainer.kernels import verdicts
 
 def try_apart(name, *_):

@@ -1,0 +1,101 @@
+"""Training and loading from Python. These raise, and never exit."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+from flax import traverse_util
+
+from rebec.core import terminal
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Natural
+from rebec.core.mesh import Devices
+from rebec.data import tokenizers
+from rebec.experiments import values
+from rebec.experiments.base import BaseExperiment
+from rebec.resolving import pretrained, stand_in_data, stored_experiment
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import Resolved, attention_needs, resolve
+from rebec.resolving.user_code.code_changes import Code
+from rebec.runs import provenance
+from rebec.runs.directory import RunDirectory
+from rebec.trainer import SingleTask, training
+from rebec.trainer.kernels import ahead
+from rebec.trainer.program import Program
+from rebec.weights import checkpoints
+
+
+def train(
+    experiment: BaseExperiment | type[BaseExperiment],
+    job_log_dir: str | os.PathLike[str] | None = None,
+    *,
+    stop_after: int | None = None,
+    restore_checkpoint_step: int | None = None,
+    allow_config_change: bool = False,
+) -> training.Result:
+    """Trains, or resumes, as the command does. `stop_after` is a step at which to save and return early."""
+    terminal.show_log()
+    experiment = experiment() if isinstance(experiment, type) else experiment
+    if not isinstance(experiment, BaseExperiment):
+        raise ConfigError(f"train takes an experiment or its class, such as TinyLm, not {experiment!r:.60}.")
+    stop_after = values.convert(stop_after, Natural | None, "stop_after")
+    restore_checkpoint_step = values.convert(restore_checkpoint_step, Natural | None, "restore_checkpoint_step")
+    run = RunDirectory(default_folder(type(experiment).__name__) if job_log_dir is None else job_log_dir)
+    overrides = stored_experiment.with_kept_tokenizer(
+        experiment, stored_experiment.with_pinned_defaults(Overrides(), run), run
+    )
+    options = training.Options(stop_after, restore_checkpoint_step, allow_config_change)
+    ahead.try_kernels(lambda: attention_needs(experiment, overrides))
+    return start(resolve(experiment, overrides), overrides, run, options)
+
+
+def load(
+    job_log_dir: str | os.PathLike[str],
+    step: int | None = None,
+    *,
+    trust_remote_code: bool = False,
+    allow_config_change: bool = False,
+) -> tuple[SingleTask, dict[str, Any]]:
+    """A run's task and weights, for `task.model.apply({"params": params}, batch)`. By default, of its newest step.
+
+    `trust_remote_code` executes the code in a run that another account wrote. `allow_config_change` accepts a
+    notebook's class that has been defined again to compute something else.
+    """
+    run, step = RunDirectory(job_log_dir), values.convert(step, Natural | None, "step")
+    with stored_experiment.rebuilt(run, trust_remote_code) as experiment:
+        overrides = dataclasses.replace(stored_experiment.stored_overrides(run), mesh=None)
+        job = resolve(experiment, overrides, refit=True, devices=Devices(1)).job
+        if run.starts[-1]["unsaved"]:  # The code is then not the run's own copy.
+            Code(job).check(provenance.of_checkpoint(run, step), allow_config_change)
+        task = job.task
+    _, weights = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
+    return task, jax.device_put(traverse_util.unflatten_dict(weights, sep="/"))
+
+
+def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:
+    """The run's own copy, with `encode`, `decode`, `end_id` and `vocab_size`."""
+    if not (run := RunDirectory(job_log_dir)).has_run:
+        raise ConfigError(f"{run.path} holds no run. Name the folder of one.")
+    return tokenizers.load(run.tokenizer)
+
+
+def default_folder(name: str) -> str:
+    return os.path.join("runs", name)
+
+
+def start(resolved: Resolved, overrides: Overrides, run: RunDirectory, options: training.Options) -> training.Result:
+    """Starts or resumes the run."""
+    experiment, job = resolved
+    stand_in_data.check(job, overrides)
+    pretrained.check_same_commits(job)
+    found = pretrained.check_start(experiment, job, run, options.allow_config_change)
+    record, kept = stored_experiment.describe(experiment, job, overrides)
+
+    def review_code(program: Program) -> tuple[dict[str, Any], dict[str, bytes]]:
+        code = Code(job, program.abstract_batch)
+        code.check_start(run, options.allow_config_change)
+        return stored_experiment.describe_code(experiment, code)
+
+    record |= pretrained.record(experiment, job, run, found)
+    return training.train(job, run, record, kept, options, review_code)

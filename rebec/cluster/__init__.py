@@ -1,0 +1,1 @@
+"""Starting a job on Slurm, on Kubernetes or on this machine, and joining its processes."""

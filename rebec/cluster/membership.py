@@ -1,0 +1,194 @@
+"""Joins the other processes of a job, and ends them all as soon as one fails."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, NoReturn
+
+import jax
+from jax._src import distributed
+
+from rebec.core import accelerators, processes, runtime, waits
+from rebec.core.errors import ConfigError
+
+_HEARTBEAT_TIMEOUT_S = 20
+_JOIN_TIMEOUT_S = 1800  # A pod may wait for its node, and then for its image.
+_POLL_S = 0.5
+_FAREWELL_MS = 3000
+_COORDINATOR_STAYS_S = 2
+_ENDING = "rebec/ending"
+
+_log = logging.getLogger(__name__)
+_is_ending = threading.RLock()
+
+
+class _NoClusterError(ConfigError):
+    """JAX's detection does not tell this process where the others are."""
+
+
+class Member(NamedTuple):
+    """One process's place in its job. What is None is left to JAX's own detection."""
+
+    address: str | None = None  # Of process 0.
+    total: int | None = None
+    number: int | None = None
+    gpus: list[int] | None = None  # Counted among those that the process can see. None: all of them.
+
+
+def from_flags(address: str | None, count: int | None, number: int | None, env: Mapping[str, str]) -> Member:
+    if number is None and "JOB_COMPLETION_INDEX" in env:  # A pod of an Indexed Job.
+        number = int(env["JOB_COMPLETION_INDEX"])
+    if address is None or count is None or number is None or not re.fullmatch(r".+:\d{1,5}", address):
+        raise ConfigError("Give each process all of --server_addr=HOST:PORT, --num_hosts=N and --host_idx=I.")
+    if number >= count:
+        raise ConfigError(f"--host_idx={number} must be below --num_hosts={count}, as it counts from 0.")
+    return Member(address, count, number)
+
+
+def from_slurm(env: Mapping[str, str]) -> Member | None:
+    """For a task of `srun`. JAX's own reading would give each task one GPU, even where it has a node to itself."""
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return None
+    if _is_typed_in_a_shell(env):
+        _log.info("This runs alone, since only one task of `srun --pty` has the shell. To use them all: srun rebec ...")
+        return None
+    first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+    port = 61440 + (int(env["SLURM_JOB_ID"]) + 1024 * int(env.get("SLURM_STEP_ID", 0))) % 4096
+    address = env.get("JAX_COORDINATOR_ADDRESS", f"{first_node}:{port}")
+    return Member(address, int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_PROCID"]), _share_of_gpus(env))
+
+
+def _is_typed_in_a_shell(env: Mapping[str, str]) -> bool:
+    """Whether this process was started from the shell of `srun --pty bash`, so that no other task runs it.
+
+    The steps and jobs that are started from that shell inherit SLURM_PTY_PORT, but their tasks have no terminal.
+    """
+    task = env.get("SLURM_TASK_PID")
+    if "SLURM_PTY_PORT" not in env or task == str(os.getpid()):
+        return False
+    try:
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except OSError:  # A container may hide the task.
+        return True
+
+
+def _share_of_gpus(env: Mapping[str, str]) -> list[int] | None:
+    if (names := env.get("CUDA_VISIBLE_DEVICES", "")) in ("", "NoDevFiles"):
+        return None
+    visible = len(names.split(","))
+    if "SLURM_GPUS_PER_TASK" in env or visible < int(env.get("SLURM_GPUS_ON_NODE", 0)):  # Slurm has shared them out.
+        return list(range(visible))
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # Such as 2(x3),1.
+    tasks = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))][int(env["SLURM_NODEID"])]
+    if visible % tasks:
+        raise ConfigError(
+            f"This node has {tasks} tasks for its {visible} GPUs ({names}). Start one for each node, or each GPU."
+        )
+    share, place = visible // tasks, int(env["SLURM_LOCALID"])
+    return list(range(place * share, (place + 1) * share))
+
+
+def join(member: Member) -> bool:
+    """Waits for the job's other processes, and returns whether there are any."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the loop.
+    if accelerators.expected_platform() == "gpu":
+        runtime.autotune_in_each_process()
+    is_local = bool(member.address and member.address.startswith(("127.", "localhost:")))
+    try:
+        with waits.announced(_awaited_to_join):
+            jax.distributed.initialize(
+                *member,
+                cluster_detection_method="deactivate" if member.address else None,
+                coordinator_bind_address=member.address if is_local else None,
+                initialization_timeout=_JOIN_TIMEOUT_S,
+                heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_S,
+            )
+    except Exception as error:  # Each kind of cluster's detection raises errors of its own.
+        if member.address or distributed.global_state.coordinator_address:
+            raise
+        advice = "Pass --server_addr, --num_hosts and --host_idx."
+        raise _NoClusterError(f"No cluster was detected: {error} {advice}") from None
+    if distributed.global_state.num_processes == 1:
+        jax.distributed.shutdown()
+    return jax.distributed.is_initialized()
+
+
+def join_if_detected(env: Mapping[str, str]) -> bool:
+    """Joins the job that JAX's own detection finds, such as a TPU pod, and returns whether there is one."""
+    tpu_hosts = env.get("TPU_PROCESS_BOUNDS") or env.get("TPU_HOST_BOUNDS")
+    if tpu_hosts == "1,1,1" and env.get("MEGASCALE_NUM_SLICES", "1") == "1":  # It may be one host of a pod, alone.
+        return False
+    try:
+        return join(Member())
+    except _NoClusterError:
+        return False
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """The work of a process that has joined. It ends as soon as another fails, and otherwise waits for them all."""
+    is_done = threading.Event()
+    watcher = threading.Thread(target=_watch, args=[is_done], daemon=True)
+    watcher.start()
+    # Gloo prints to the process's standard output, which is for the result alone.
+    result = open(os.dup(1), "w")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    with result, contextlib.redirect_stdout(result):
+        yield
+    processes.wait_for_all()
+    is_done.set()
+    watcher.join()
+    jax.distributed.shutdown()
+
+
+def end_all(status: int, cause: str) -> int:
+    """Reports why this process ends. If it is one of several, it ends them all with the first such status."""
+    if not jax.distributed.is_initialized():
+        if cause:
+            _log.error("%s", cause)
+        return status
+    with _is_ending:
+        try:
+            processes.coordinator().key_value_set(_ENDING, json.dumps(status))
+        except jax.errors.JaxRuntimeError:  # Another process was first, and this is only its consequence.
+            _exit(_posted_status() or status)
+        if cause:
+            _log.error("Process %d: %s", processes.number(), cause)
+        _exit(status)
+
+
+def _awaited_to_join() -> str:
+    state = distributed.global_state
+    if not state.coordinator_address:
+        return "JAX to detect the cluster. To train alone, pass --num_hosts=1"
+    return f"all {state.num_processes} processes to join at {state.coordinator_address}; this is {state.process_id}"
+
+
+def _posted_status() -> int | None:
+    try:
+        return json.loads(processes.coordinator().key_value_try_get(_ENDING))
+    except jax.errors.JaxRuntimeError:
+        return None
+
+
+def _watch(is_done: threading.Event) -> None:
+    while not is_done.wait(_POLL_S):
+        if status := _posted_status():
+            with _is_ending:
+                _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    """An ordinary exit would wait minutes for a dead process. So the living meet, and then go at once."""
+    sys.stderr.flush()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        processes.coordinator().wait_at_barrier(_ENDING, _FAREWELL_MS)
+    if processes.holds_coordinator():  # Any process that outlived the coordinator would abort, and not be requeued.
+        time.sleep(_COORDINATOR_STAYS_S)
+    os._exit(status)

@@ -1,0 +1,127 @@
+"""The accelerators that Rebec knows, in their makers' figures."""
+
+import re
+from typing import NamedTuple
+
+import jax
+
+from rebec.core import backend as kernels
+from rebec.core import processes
+from rebec.core.errors import ConfigError, did_you_mean
+from rebec.trainer import memory
+
+GIB = 2**30
+USABLE_SHARE = 0.85  # Of a device's memory. The command lets JAX take 90%, and an estimate needs some room.
+
+_UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+class Hardware(NamedTuple):
+    """One device. Rates are per second, and links count one direction."""
+
+    name: str
+    kind: str  # What JAX calls it, without the brand.
+    memory: float
+    flops: float  # Dense, in bfloat16 with float32 sums. A T4 has no bfloat16, and computes it as float32.
+    memory_rate: float
+    node_rate: float  # To the rest of its node: NVLink, PCIe, or one axis of a TPU slice.
+    network_rate: float  # Its share of the links between nodes, as these are usually built.
+    node_size: int  # The most devices in a node. A TPU's node is its slice.
+    platform: str  # "gpu" or "tpu".
+    compute_capability: str = ""  # Of an NVIDIA GPU, such as "9.0". It is empty for a TPU or an unknown device.
+
+    @property
+    def device(self) -> kernels.Hardware:
+        """What the kernels ask of it."""
+        return kernels.Hardware(self.platform, self.compute_capability)
+
+    @property
+    def usable_memory(self) -> int:
+        return round(USABLE_SHARE * self.memory)
+
+    def peak_flops(self, itemsize: int) -> float:
+        """For operands of that many bytes. A float32 matmul is TF32 on a GPU that has it, and bfloat16 on a TPU."""
+        has_tf32 = self.platform == "gpu" and self.kind != "T4"
+        return self.flops * min(1, 2 / itemsize) if has_tf32 else self.flops
+
+
+KNOWN = {
+    hardware.name: hardware
+    for hardware in (
+        Hardware("b200", "B200", 179 * GIB, 2250e12, 7.7e12, 900e9, 50e9, 8, "gpu", "10.0"),
+        Hardware("h100", "H100", 80 * GIB, 989e12, 3.35e12, 450e9, 50e9, 8, "gpu", "9.0"),
+        Hardware("h100-pcie", "H100 PCIe", 80 * GIB, 756e12, 2.0e12, 64e9, 25e9, 8, "gpu", "9.0"),
+        Hardware("h100-nvl", "H100 NVL", 93 * GIB, 835e12, 3.9e12, 64e9, 25e9, 8, "gpu", "9.0"),
+        Hardware("h200", "H200", 140 * GIB, 989e12, 4.8e12, 450e9, 50e9, 8, "gpu", "9.0"),
+        Hardware("h200-nvl", "H200 NVL", 140 * GIB, 835e12, 4.8e12, 64e9, 25e9, 8, "gpu", "9.0"),
+        Hardware("gh200", "GH200 480GB", 96 * GIB, 989e12, 4.0e12, 150e9, 25e9, 4, "gpu", "9.0"),
+        Hardware("h800", "H800", 80 * GIB, 989e12, 3.35e12, 200e9, 50e9, 8, "gpu", "9.0"),
+        Hardware("h800-pcie", "H800 PCIe", 80 * GIB, 756e12, 2.0e12, 64e9, 25e9, 8, "gpu", "9.0"),
+        Hardware("a100", "A100-SXM4-80GB", 80 * GIB, 312e12, 2.0e12, 300e9, 25e9, 8, "gpu", "8.0"),
+        Hardware("a100-40gb", "A100-SXM4-40GB", 40 * GIB, 312e12, 1.55e12, 300e9, 25e9, 8, "gpu", "8.0"),
+        Hardware("a100-pcie", "A100 80GB PCIe", 80 * GIB, 312e12, 1.94e12, 32e9, 12.5e9, 8, "gpu", "8.0"),
+        Hardware("a100-pcie-40gb", "A100-PCIE-40GB", 40 * GIB, 312e12, 1.55e12, 32e9, 12.5e9, 8, "gpu", "8.0"),
+        # Error correction takes a sixteenth of the memory of these three.
+        Hardware("l40s", "L40S", 45 * GIB, 362e12, 864e9, 32e9, 6.25e9, 8, "gpu", "8.9"),
+        Hardware("l4", "L4", 22.5 * GIB, 121e12, 300e9, 32e9, 1.5625e9, 8, "gpu", "8.9"),
+        Hardware("t4", "T4", 15 * GIB, 8.1e12, 320e9, 16e9, 1.5625e9, 8, "gpu", "7.5"),
+        Hardware("rtx-5090", "RTX 5090", 32 * GIB, 209.5e12, 1.79e12, 64e9, 1.25e9, 8, "gpu", "12.0"),
+        Hardware("rtx-4090", "RTX 4090", 24 * GIB, 165e12, 1.01e12, 32e9, 1.25e9, 8, "gpu", "8.9"),
+        Hardware("rtx-3090", "RTX 3090", 24 * GIB, 71e12, 936e9, 32e9, 1.25e9, 8, "gpu", "8.6"),
+        Hardware("rtx-a6000", "RTX A6000", 48 * GIB, 155e12, 768e9, 32e9, 1.25e9, 8, "gpu", "8.6"),
+        Hardware("tpu-v4", "TPU v4", 32 * GIB, 275e12, 1.2e12, 100e9, 6.25e9, 4096, "tpu"),
+        Hardware("tpu-v5e", "TPU v5e", 16 * GIB, 197e12, 0.8e12, 100e9, 3.125e9, 256, "tpu"),
+        Hardware("tpu-v5p", "TPU v5p", 95 * GIB, 459e12, 2.77e12, 200e9, 6.25e9, 6144, "tpu"),
+        Hardware("tpu-v6e", "TPU v6e", 32 * GIB, 918e12, 1.6e12, 200e9, 12.5e9, 256, "tpu"),
+        # JAX makes two devices of each of these chips, so the figures are half a chip's.
+        Hardware("tpu7x", "TPU7x", 96 * GIB, 1153.5e12, 3.69e12, 100e9, 6.25e9, 18432, "tpu"),
+    )
+}
+_SAME_KINDS = {
+    "H100 80GB HBM3": "H100",
+    "GH200 120GB": "GH200 480GB",  # That size is the CPU's memory.
+    "TPU v5 lite": "TPU v5e",
+    "TPU v5": "TPU v5p",
+    "TPU v6 lite": "TPU v6e",
+}
+DEFAULT = KNOWN["h100"]
+
+
+def named(text: str) -> Hardware:
+    """By a name such as "H100", "v5e" or "TPU v5e", or by a memory size such as "24GiB"."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[-_ ]|^tpu", "", name.lower())
+
+    if size := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([mgt]i?)b?", text.lower()):
+        if amount := float(size[1]) * _UNITS[size[2]]:
+            return _of_memory(text, amount)
+    elif found := [hardware for name, hardware in KNOWN.items() if plain(name) == plain(text)]:
+        return found[0]
+    raise ConfigError(
+        f"--device={text} must be a memory size, such as 24GiB, or one of {', '.join(sorted(KNOWN))}."
+        + did_you_mean(text.lower(), KNOWN)
+    )
+
+
+def of_kind(device_kind: str) -> Hardware | None:
+    """By JAX's name for a device. The whole name must match: a MIG slice or a laptop's variant is another device."""
+    kind = re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", device_kind)
+    return next((hardware for hardware in KNOWN.values() if hardware.kind == _SAME_KINDS.get(kind, kind)), None)
+
+
+def at_hand() -> Hardware:
+    """The same in every process of a job, so that all choose one mesh."""
+    device = jax.devices()[0]
+    if known := of_kind(device.device_kind):
+        return known
+    capacities = processes.gather(memory.capacity(jax.local_device_count()))
+    unknown = _of_memory(device.device_kind, min(capacities.values()))
+    if device.platform == "cpu":  # Virtual devices rehearse a job on GPUs.
+        return unknown
+    return unknown._replace(platform=device.platform, compute_capability=getattr(device, "compute_capability", ""))
+
+
+def _of_memory(name: str, size: float) -> Hardware:
+    """A device of which nothing else is known borrows its speeds."""
+    return DEFAULT._replace(name=name, memory=size, compute_capability="")

@@ -1,0 +1,102 @@
+"""Replaces several files of a folder in one move, and touches nothing else in it.
+
+Swapping whole folders would take the user's files along, and fails for a mount point. So each file first becomes a
+link to its old content, by way of the one link `current`. Turning that to the new files is the move, after which
+each link gives way to its file. A kill leaves links that work, and the next writer settles them.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from rebec.core import storage
+
+_STAGE = ".rebec-draft"
+
+
+@contextlib.contextmanager
+def replacing(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
+    """Gives a draft folder, whose files replace those of `folder` as the block ends, while the `stale` ones go.
+
+    The caller keeps other writers out.
+    """
+    settle(folder)
+    draft = folder / _STAGE / "new"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for name in files_in(draft):
+            with open(draft / name, "rb") as file:
+                os.fsync(file.fileno())
+        _switch(folder, files_in(draft), stale)
+    finally:
+        settle(folder)
+
+
+def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
+    """An object store has no such move, so there they are written one by one, in their order."""
+    with contextlib.nullcontext(folder) if storage.is_remote(folder) else replacing(folder) as draft:
+        for name, content in files.items():
+            storage.write_whole(draft / name, content)
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def settle(folder: Path) -> None:
+    """Turns the links of a switch back into files, and removes its draft."""
+    stage = folder / _STAGE
+    if storage.is_remote(folder) or not stage.is_dir():
+        return
+    current = stage / "current"
+    if current.is_symlink() and current.resolve().parent == folder.resolve() / _STAGE:
+        for name in {*files_in(stage / "old"), *files_in(stage / "new")}:
+            if (folder / name).is_symlink() and os.readlink(folder / name) == _route(folder, name):
+                _take(current / name, folder / name)
+    shutil.rmtree(stage)
+
+
+def _switch(folder: Path, names: list[str], stale: Iterable[str]) -> None:
+    stage, names = folder / _STAGE, list(dict.fromkeys([*names, *stale]))
+    (stage / "old").mkdir()
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        _link(stage, stage / "current", "old")
+    except OSError:  # This file system has no links. Each file is still replaced whole.
+        for name in names:
+            _take(stage / "new" / name, folder / name)
+        return
+    for name in names:
+        if (folder / name).exists():
+            _duplicate(folder / name, stage / "old" / name)
+        if (folder / name).exists() or (stage / "new" / name).exists():
+            _link(stage, folder / name, _route(folder, name))
+    _link(stage, stage / "current", "new")
+
+
+def _route(folder: Path, name: str) -> str:
+    return os.path.relpath(folder.resolve() / _STAGE / "current" / name, (folder / name).parent.resolve())
+
+
+def _link(stage: Path, path: Path, target: str) -> None:
+    os.symlink(target, stage / "link")
+    os.replace(stage / "link", path)
+
+
+def _duplicate(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(file.resolve(), target)
+    except OSError:
+        shutil.copy2(file, target)
+
+
+def _take(source: Path, target: Path) -> None:
+    if source.exists():
+        os.replace(source, target)
+    else:
+        target.unlink(missing_ok=True)

@@ -1,0 +1,121 @@
+"""Files that may lie on a disk or in Google Cloud Storage, which is the object store that Orbax supports."""
+
+import os
+import shutil
+import sysconfig
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar, cast
+
+from etils import epath
+
+from rebec.core.errors import ConfigError
+
+ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)  # Any other OSError may pass.
+RETRY_PAUSES_S = (0.1, 1.0, 3.0)
+
+T = TypeVar("T")
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if is_remote(path):
+        return cast(Path, epath.Path(path))
+    if "://" in os.fspath(path):
+        raise ConfigError(f"{path} is neither a local path nor a gs:// one. Mount that store, and name its folder.")
+    return Path(path).expanduser()
+
+
+class _LocalPath(type(epath.Path("/"))):  # type: ignore[misc]
+    _uri_scheme = None  # Its parent takes /s3/x for s3://x, and likewise /gs, /az and /hf.
+
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        """Its parent reads brackets in the folder's own name as a pattern, and then Orbax saves nothing that loads."""
+        return map(type(self), Path(self).glob(pattern))
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return as_path(path) if is_remote(path) else Path(os.path.abspath(as_path(path)))
+
+
+def for_orbax(path: Path) -> epath.Path:
+    if "\\" in os.fspath(path := absolute(path)):  # TensorStore would take it for a slash, and use another folder.
+        raise ConfigError(f"A checkpoint's path cannot hold a backslash, and {path} does. Rename that folder.")
+    return epath.Path(path) if is_remote(path) else _LocalPath(path)
+
+
+def for_jax(folder: Path) -> str:
+    """JAX too reads a path through etils. With a second slash in front, /s3/x is the same folder and stays one."""
+    local = os.fspath(folder)
+    return local if os.fspath(epath.Path(local)) == local else f"/{local}"
+
+
+def retried(read: Callable[[], T]) -> T:
+    """Tries again for a few seconds after an error that may pass, such as a network file system gives."""
+    for pause in RETRY_PAUSES_S:
+        try:
+            return read()
+        except ABSENT:
+            raise
+        except OSError:
+            time.sleep(pause)
+    return read()
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file of code is Python's or a library's."""
+    is_library = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return is_library or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def entries(folder: Path) -> list[Path]:
+    return retried(lambda: sorted(folder.iterdir()) if folder.exists() else [])
+
+
+def write_whole(path: Path, content: bytes, drafts: Path | None = None, mode: int = 0o666) -> None:
+    """A kill at any moment leaves the old file or the new one. Its draft lies beside it, or else in `drafts`."""
+    if is_remote(path):  # An object appears whole or not at all.
+        path.write_bytes(content)
+        return
+    draft = (drafts or path.parent) / f".unfinished-{uuid.uuid4().hex}"
+    for folder in (draft.parent, path.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Path) -> None:
+    """Renames a folder, or copies it if `checkpoints` lies on another file system than the rest of its run."""
+    if is_remote(source):
+        source.rename(target)
+    else:
+        shutil.move(source, target)
+
+
+def remove(folder: Path) -> None:
+    """Removes a folder with all that it holds, if it exists."""
+    if is_remote(folder):
+        for _ in range(2):  # If a folder has a marker object, gcsfs may remove only that at first.
+            epath.Path(folder).rmtree(missing_ok=True)
+    elif folder.exists():
+        shutil.rmtree(folder)
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copies a file or a folder, if it exists."""
+    if source.is_dir():
+        for entry in source.iterdir():
+            copy(entry, target / entry.name)
+    elif source.exists():
+        write_whole(target, source.read_bytes())

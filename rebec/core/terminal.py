@@ -1,0 +1,140 @@
+"""What a person sees while a command runs. It all goes to standard error, which leaves standard output for results."""
+
+import contextlib
+import datetime
+import logging
+import math
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any, Self, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rebec.core import processes, redaction
+
+_LONGEST_SILENCE_S = 30
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+
+def discard(stream: IO[str]) -> None:
+    """Sends the rest of a stream nowhere, along with what Python would try to flush as it exits."""
+    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class Forgiving:
+    """A stream that drops what it cannot write, so that a closed pipe or a dead terminal never ends a run."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:  # The reader is only slow.
+            pass
+        except OSError:
+            discard(self._stream)
+
+
+class _Console(Console):
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return Forgiving(super().file)
+
+
+_console = _Console(stderr=True)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name or a path cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Plain columns that are never cut or wrapped, so that they can be searched."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
+            record.levelno, ("", None)
+        )
+        is_in_bar = getattr(record, "is_in_bar", False) and _console.is_terminal
+        is_heard = processes.is_leader() or record.levelno >= logging.ERROR or hasattr(record, "is_from_any_process")
+        if is_heard and not is_in_bar:
+            _console.out(label + printable(record.getMessage()), style=style, highlight=False)
+
+
+def show_log() -> None:
+    """Sends Rebec's log to the terminal, unless the program has given that log a handler of its own."""
+    logger = logging.getLogger("rebec")
+    if not logger.handlers:
+        logger.addHandler(handler := _Handler())
+        handler.addFilter(redaction.hide_in_record)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+def hide_orbax_log() -> None:
+    """Each of its threads and tasks logs a page about a failed read or write, which Rebec reports in one line."""
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+    logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in record.getMessage())
+
+
+def counted(batches: Iterable[T], name: str) -> Iterator[T]:
+    """Says now and then how far a long evaluation is."""
+    last_line = time.monotonic()
+    for index, batch in enumerate(batches):
+        if time.monotonic() - last_line > _LONGEST_SILENCE_S:
+            _log.info("Scored %s batches of %s", f"{index:,}", name)
+            last_line = time.monotonic()
+        yield batch
+
+
+class ProgressDisplay:
+    """A bar on a terminal; plain lines anywhere else."""
+
+    def __init__(self, first_step: int, last_step: int) -> None:
+        columns = TextColumn("step {task.completed:,}/{task.total:,}"), BarColumn(24), TextColumn("{task.description}")
+        self._is_shown = _console.is_terminal and processes.is_leader()
+        self._bar = Progress(*columns, console=_console, disable=not self._is_shown, refresh_per_second=2)
+        self._task = self._bar.add_task("", completed=first_step, total=last_step)
+        self._last_step, self._last_line = last_step, time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._is_shown:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._is_shown:
+            self._bar.stop()
+
+    def update(self, step: int, loss: float, tokens_per_s: float, step_s: float, as_line: bool) -> None:
+        left = datetime.timedelta(seconds=math.ceil(min((self._last_step - step) * step_s, 1e12)))
+        text = f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=text)
+        if as_line or time.monotonic() - self._last_line > _LONGEST_SILENCE_S:
+            _log.info("step %s/%s  %s", f"{step:,}", f"{self._last_step:,}", text, extra={"is_in_bar": True})
+            self._last_line = time.monotonic()

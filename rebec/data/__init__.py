@@ -1,0 +1,1 @@
+"""Users' data, from files through tokenizers and the token cache to the rows of a batch."""

@@ -1,0 +1,50 @@
+"""The training input as the loop sees it: one batch ahead, and resumable."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from rebec.core import processes
+from rebec.core.errors import ConfigError
+from rebec.data.reader import Reader
+from rebec.data.text import TextInput
+from rebec.layers.nested_map import NestedMap
+
+
+class Feed:
+    """`batch` is the next to train on, already on its way to the devices; or None at the end."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, name = reader, type(reader.source).__name__
+        self._source: Any = reader.source
+        self._has_state = hasattr(self._source, "get_state") and hasattr(self._source, "set_state")
+        if (first := self.advance()) is None:
+            raise ConfigError(f"The training input, {name}, gave no batch.")
+        self.first = first
+        try:
+            ast.literal_eval(self.position())
+        except (ValueError, SyntaxError):
+            raise ConfigError(
+                f"{name}.get_state must return bytes or Python literals, such as numbers, lists and "
+                f"dicts, so that loading a checkpoint runs no code. It returned {self.position()[:80]}."
+            ) from None
+
+    def position(self) -> str:
+        """The state of this process's input after `batch`, as text."""
+        return repr(self._source.get_state() if self._has_state else None)
+
+    def advance(self) -> NestedMap | None:
+        self.batch: NestedMap | None = next(self._reader, None)
+        return self.batch
+
+    def seek(self, step: int, positions: Sequence[str]) -> None:
+        """Goes from the first batch to the one that follows `step` steps. `positions` has one for each process."""
+        if isinstance(self._source, TextInput) and len(set(positions)) == 1:  # It serves any number of processes alike.
+            positions = [positions[0]] * jax.process_count()
+        if self._has_state and len(positions) == jax.process_count() and "None" not in positions:
+            self._source.set_state(ast.literal_eval(positions[processes.number()]))
+        else:
+            self._source.skip(step - 1)
+        self.advance()

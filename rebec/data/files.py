@@ -1,0 +1,146 @@
+"""Finds the user's data files: each once, and none silently left out."""
+
+import collections
+import contextlib
+import filecmp
+import fnmatch
+import functools
+import hashlib
+import os
+import re
+import sysconfig
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from rebec.core.errors import ConfigError, did_you_mean
+from rebec.core.hints import Amount
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Mixture = Mapping[Paths, Amount]  # The share of rows that each source gives, in any unit.
+
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def find(paths: Paths | None) -> list[Path]:
+    """The files that paths, folders and globs name, each once. None stands for Python's standard library."""
+    if paths is None:
+        return _standard_library()
+    if not (patterns := entries(paths)):
+        raise ConfigError("The list of data files is empty. Name a file, a folder or a glob.")
+    found: dict[Hashable, Path] = {}
+    for file in (file for pattern in patterns for file in _matches(os.path.expanduser(pattern))):
+        found.setdefault(identity(file), file)
+    return list(found.values())
+
+
+def entries(paths: Paths | Mixture) -> list[str | os.PathLike[str]]:
+    """Each file, folder or glob that is named. A source of weight 0 names none."""
+    if isinstance(paths, Mapping):
+        return [entry for source, weight in paths.items() if weight for entry in entries(source)]
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
+def identities(paths: Paths | Mixture) -> set[Hashable]:
+    return {identity(file) for entry in entries(paths) for file in find(entry)}
+
+
+def identity(file: Path) -> Hashable:
+    """The same for every link to a file. Inodes serve only for hard links, since some mounts make them up."""
+    stat = file.stat()
+    return (stat.st_dev, stat.st_ino, stat.st_size) if stat.st_nlink > 1 else real_path(file)
+
+
+def copies(candidates: Sequence[Path], originals: Sequence[Path]) -> list[Path]:
+    """The candidates that are among the originals, or have the very bytes of one."""
+    by_size = collections.defaultdict(list)
+    for file in originals:
+        by_size[file.stat().st_size].append(file)
+
+    @functools.cache
+    def head(file: Path) -> bytes:
+        with file.open("rb") as stream:
+            return hashlib.sha256(stream.read(4096)).digest()
+
+    def is_copy(file: Path, other: Path) -> bool:
+        with contextlib.suppress(OSError):  # Reading it as data will name the cause.
+            return head(file) == head(other) and (identity(file) == identity(other) or filecmp.cmp(file, other, False))
+        return False
+
+    return [file for file in candidates if any(is_copy(file, other) for other in by_size[file.stat().st_size])]
+
+
+def real_path(file: Path) -> bytes:
+    return os.fsencode(os.path.realpath(file))
+
+
+def _matches(pattern: str) -> list[Path]:
+    if "://" in pattern:
+        raise ConfigError(f"{pattern} is not on a disk. Copy the data or mount its store, and name that folder.")
+    files = []
+    try:
+        for match in [pattern] if os.path.lexists(pattern) else sorted(_glob("", Path(pattern).parts)):
+            found = sorted(_walk(match)) if os.path.isdir(match) else [match]
+            files += [Path(os.path.abspath(path)) for path in found if _is_file(path)]
+    except OSError as error:
+        raise ConfigError(
+            f"{error.filename} cannot be read: {error.strerror}. Mend it, or leave it out with a narrower glob."
+        ) from None
+    if not files:
+        folder, name = os.path.split(pattern)
+        siblings = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(pattern) else []
+        advice = did_you_mean(name, siblings) or " Name a file, a folder of them or a glob."
+        raise ConfigError(f"No data file is at {pattern!r}.{advice}")
+    return files
+
+
+def _is_file(path: str) -> bool:
+    os.stat(path)  # Raises for a broken link.
+    return os.path.isfile(path)
+
+
+def _glob(folder: str, parts: Sequence[str]) -> Iterator[str]:
+    """Like `glob.glob`, which passes over folders that it cannot read, and follows links in circles."""
+    if not parts:
+        yield folder
+        return
+    first, *rest = parts
+    if first == "**":
+        matches = [folder or ".", *_walk(folder)] if rest else [folder or "."]
+    elif _WILDCARD.search(first):
+        names = fnmatch.filter(_listed(folder, with_hidden=first.startswith(".")), first)
+        matches = [os.path.join(folder, name) for name in names]
+    else:
+        matches = [os.path.join(folder, first)]
+        try:
+            os.lstat(matches[0])
+        except (FileNotFoundError, NotADirectoryError):
+            return
+    for match in matches:
+        if not rest or os.path.isdir(match):
+            yield from _glob("" if match == "." and rest else match, rest)
+
+
+def _walk(folder: str, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Everything under a folder that is not hidden. A link to a folder that is being read, or above it, is left out."""
+    real = Path(os.path.realpath(folder))
+    above |= {real, *real.parents}
+    for path in (os.path.join(folder, name) for name in _listed(folder)):
+        if not os.path.isdir(path):
+            yield path
+        elif Path(os.path.realpath(path)) not in above:
+            yield path
+            yield from _walk(path, above)
+
+
+def _listed(folder: str, with_hidden: bool = False) -> list[str]:
+    names = os.listdir(folder or ".")
+    return [name for name in names if name != "lost+found" and (with_hidden or not name.startswith("."))]
+
+
+def _standard_library() -> list[Path]:
+    files = []
+    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
+        subfolders[:] = sorted(set(subfolders) - _NOT_LIBRARY)
+        files += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
+    return files

@@ -1,0 +1,166 @@
+"""Reads text and records from users' files, in bounded memory. A mistake is reported with its file and line."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import json
+import lzma
+import sys
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from rebec.core.errors import ConfigError, did_you_mean, require
+from rebec.data.streams import Streams
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MAX_RECORD_CHARS = 2**26
+
+_DECOMPRESSORS: dict[str, Any] = {
+    ".zst": zstd.ZstdDecompressor,
+    ".zstd": zstd.ZstdDecompressor,
+    ".bz2": bz2.BZ2Decompressor,
+    ".xz": lzma.LZMADecompressor,
+}
+_COMPRESSED = (".gz", *_DECOMPRESSORS)
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+_PARQUET_ROWS = 64
+
+
+class Record(NamedTuple):
+    file: Path
+    line: int  # From 1. In a Parquet file, the row.
+    fields: dict[str, Any]
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, {'row' if format_of(self.file) == '.parquet' else 'line'} {self.line}"
+
+    def field(self, name: str, way_out: str = "") -> Any:
+        if name not in self.fields:
+            advice = did_you_mean(name, self.fields) or f" Its fields are: {', '.join(self.fields)[:200] or 'none'}."
+            raise ConfigError(f"{self.where} has no field {name!r}.{advice}{way_out}")
+        return self.fields[name]
+
+    def text(self, name: str) -> str:
+        way_out = " TEXT_FIELD names the field with the text; an example has prompt and completion, or messages."
+        return checked_text(self.field(name, way_out), self, repr(name))
+
+
+def checked_text(value: Any, record: Record, what: str) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(f"{record.where}: {what} must be text, not {json.dumps(value, default=repr):.60}.")
+    if not is_unicode(value):
+        raise ConfigError(f"{record.where}: {what} is not UTF-8 text. Save the file as UTF-8, or mend the record.")
+    return value
+
+
+def is_unicode(text: str) -> bool:
+    """False for bytes that were not UTF-8, and for half of a surrogate pair, which JSON can spell."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeError:
+        return False
+
+
+def format_of(file: Path) -> str:
+    """The extension in lower case; that before it, if the file is compressed."""
+    return (file.with_suffix("") if file.suffix.lower() in _COMPRESSED else file).suffix.lower()
+
+
+def holds_records(file: Path) -> bool:
+    return format_of(file) in (*_JSON_LINES, ".parquet")
+
+
+def read(file: Path, wanted: Collection[str]) -> Iterator[Record]:
+    """The records of a JSONL or Parquet file. Fields that are not `wanted` may be None."""
+    if not holds_records(file):
+        raise ConfigError(f"{file} holds no records. Save them as .jsonl, .jsonl.gz, .jsonl.zst or .parquet.")
+    return _parquet(file, wanted) if format_of(file) == ".parquet" else _json_lines(file)
+
+
+@contextlib.contextmanager
+def open_text(file: Path) -> Iterator[IO[str]]:
+    """Without a byte order mark, and with plain line ends. Bytes that are not UTF-8 are left for `is_unicode`."""
+    suffix = file.suffix.lower()
+    with blaming(file, EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError), open(file, "rb") as stored:
+        content: Any = gzip.GzipFile(fileobj=stored) if suffix == ".gz" else stored
+        if suffix in _DECOMPRESSORS:
+            content = io.BufferedReader(Streams(stored, _DECOMPRESSORS[suffix]), 2**16)
+        with io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape") as stream:
+            yield stream
+
+
+@contextlib.contextmanager
+def blaming(file: Path, *errors: type[Exception]) -> Iterator[None]:
+    errors += (OSError,)
+    try:
+        yield
+    except ConfigError:
+        raise
+    except errors as error:
+        cause = str(getattr(error, "strerror", None) or error).strip().rstrip(".")
+        raise ConfigError(f"{file} cannot be read: {cause}. Replace it, or leave it out with a glob.") from None
+
+
+def _json_lines(file: Path) -> Iterator[Record]:
+    with open_text(file) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARS + 1), ""), 1):
+            if len(line.removesuffix("\n")) > MAX_RECORD_CHARS:
+                raise _too_long(Record(file, number, {}))
+            if line := line.lstrip("\ufeff").strip():  # Files that were joined keep their byte order marks.
+                yield Record(file, number, _parse(line, file, number))
+
+
+def _parse(line: str, file: Path, number: int) -> dict[str, Any]:
+    try:
+        if isinstance(fields := json.loads(line), dict):
+            return fields
+        problem = "it is not an object"
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    if "\0" in line:
+        raise ConfigError(f"{file}, line {number} holds NUL bytes, so it is UTF-16 or binary. Save it as UTF-8.")
+    if line.startswith("["):
+        raise ConfigError(f"{file}, line {number} starts a JSON array. Put one record on each line: jq -c '.[]' FILE")
+    example = '{"text": "..."}'
+    raise ConfigError(f"{file}, line {number} is no JSON record: {problem}. Each line must be one, such as {example}.")
+
+
+def _parquet(file: Path, wanted: Collection[str]) -> Iterator[Record]:
+    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    with (
+        blaming(file, arrow.ArrowException, UnicodeError),
+        parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as table,
+    ):
+        columns = [name for name in table.schema_arrow.names if name in wanted]
+        batches = table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False)
+        absent = dict.fromkeys(table.schema_arrow.names)  # So that a message can list them.
+        rows = (row for batch in batches for row in batch.to_pylist() or [{}] * len(batch))
+        for number, row in enumerate(rows, 1):
+            record = Record(file, number, absent | _without_nulls(row))
+            if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARS for value in row.values()):
+                raise _too_long(record)
+            yield record
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object in a column the fields that any has."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _too_long(record: Record) -> ConfigError:
+    return ConfigError(
+        f"{record.where} is over the limit of {MAX_RECORD_CHARS:,} characters for one record. "
+        "Split it into records, one on each line, or save its text as a .txt file, which may have any size."
+    )

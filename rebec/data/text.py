@@ -1,0 +1,292 @@
+"""The input that reads text, examples and token ids from files."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Amount, Count
+from rebec.core.tags import Bookkeeping
+from rebec.data import cache, chunks, documents, files, rows, splits, tokenizers
+from rebec.data.base import BaseInput
+from rebec.data.corpus import Corpus
+from rebec.layers.nested_map import NestedMap
+
+MAX_BATCH_TOKENS = 2**27
+SAMPLE_TOKENS = 2**14
+
+_log = logging.getLogger(__name__)
+
+
+class TextInput(BaseInput):
+    """Packed rows: shuffled in each epoch for training, else once and in order. Files are read on first use.
+
+    `batch_size` counts the rows of all processes.
+    """
+
+    is_labelled: ClassVar[bool] = False
+
+    paths: Annotated[files.Paths | files.Mixture | None, Bookkeeping] = None  # None: Python's standard library.
+    part: splits.Part = "all"
+    holds_out_by: splits.Rule = "content"
+    seq_len: Count = 128
+    tokenizer: Annotated[str | os.PathLike[str], Bookkeeping] = tokenizers.BYTES
+    text_field: str = "text"
+    truncate: bool = False
+    cache_dir: Annotated[str | None, Bookkeeping] = None
+    num_epochs: Annotated[Amount | None, Bookkeeping] = None  # Of training. None: endless.
+    reset_for_eval: bool = True
+    reads_sample: bool = False  # Ends an evaluation after a fixed amount of data, whatever the size of a batch.
+    refuses_padding: bool = True  # In the rows of an array of ids.
+    hashes_seed: bool = True  # Otherwise the next seed gives the same orders, one epoch earlier.
+
+    def __post_init__(self) -> None:
+        if self.batch_size is None:
+            raise ConfigError("TextInput needs a batch_size.")
+        if self.batch_size * self.seq_len > MAX_BATCH_TOKENS:
+            raise ConfigError(
+                f"A batch of {self.batch_size:,} x {self.seq_len:,} tokens is over the limit of {MAX_BATCH_TOKENS:,}. "
+                "Lower BATCH_SIZE or MAX_SEQ_LEN."
+            )
+        if self.num_epochs == 0:
+            raise ConfigError("NUM_EPOCHS=0 would train on nothing. Raise it, or set it to None.")
+        weighted = self.paths.items() if isinstance(self.paths, Mapping) else [(self.paths, 1)]
+        if not (total := sum(weight for _, weight in weighted)):
+            raise ConfigError(f"The mixture {self.paths} is empty. Give some data a weight above 0.")
+        self._shares = [(paths, weight / total) for paths, weight in weighted if weight]
+        self.shape = self.batch_size, self.seq_len
+        self.id_limit: int | None = None  # The size of the model's vocabulary, once that is known.
+        self.workers: int | None = None  # How many threads tokenise.
+        self.evaluated: list[files.Paths | files.Mixture] = []  # The evaluation sets, whose files it leaves out.
+        self.read_only(range(self.batch_size))
+        self._next_row = 0
+
+    @functools.cached_property
+    def vocabulary(self) -> tokenizers.Tokenizer:
+        return tokenizers.load(self.tokenizer)
+
+    @functools.cached_property
+    def found_files(self) -> list[list[Path]]:
+        """Those of each source of the mixture."""
+        found = [files.find(paths) for paths, _ in self._shares]
+        if self.holds_out_by == "position":
+            return found
+        _refuse_overlap(found)
+        if self.paths is None or not self.evaluated:
+            return found
+        own, left_out = list(itertools.chain(*found)), set()
+        for paths in self.evaluated:
+            scored = [file for entry in files.entries(paths) for file in files.find(entry)]
+            shared = files.copies(own, scored)
+            # A set with just the same files is meant to score the training data.
+            if len(shared) < len(own) or len(files.copies(scored, own)) < len(scored):
+                left_out.update(shared)
+        found = [[file for file in source if file not in left_out] for source in found]
+        if emptied := [paths for (paths, _), source in zip(self._shares, found, strict=True) if not source]:
+            raise ConfigError(
+                f"EVAL_DATA names every file of {emptied[0]}, which leaves nothing of it to train on. "
+                "Name other files in one of them, or leave EVAL_DATA out to hold a share out."
+            )
+        return found
+
+    def is_same_as(self, other: "TextInput") -> bool:
+        """Whether the two name just the same files."""
+        if self.paths is None or other.paths is None:
+            return self.paths == other.paths
+        return files.identities(self.paths) == files.identities(other.paths)
+
+    def names_all_of(self, other: "TextInput") -> bool:
+        """Whether the other's files are just those of some of the paths here, and not a part of a folder or a glob."""
+        if self.paths is None or other.paths is None:
+            return self.paths == other.paths
+        theirs, named = files.identities(other.paths), set()
+        for entry in files.entries(self.paths):
+            with contextlib.suppress(ConfigError):  # To evaluate, the training data need not be at hand.
+                named |= own if (own := files.identities(entry)) <= theirs else set()
+        return named == theirs
+
+    @functools.cached_property
+    def _entries(self) -> list[cache.Entry]:
+        reader = documents.DocumentReader(self.vocabulary, self.text_field, self.refuses_padding)
+        return [cache.Entry(found, reader, self.cache_dir) for found in self.found_files]
+
+    def reads_only_ids(self) -> bool:
+        """False if its files are not at hand."""
+        with contextlib.suppress(ConfigError):
+            return all(file.suffix.lower() in documents.ID_SUFFIXES for found in self.found_files for file in found)
+        return False
+
+    def untokenised_bytes(self) -> int:
+        """The size of the files that the cache lacks."""
+        return sum(entry.untokenised_bytes() for entry in self._entries)
+
+    @functools.cached_property
+    def corpora(self) -> list[Corpus]:
+        """One for each source of the mixture. This is what fills the cache."""
+        corpora = [entry.corpus(self.workers) for entry in self._entries]
+        highest = max((chunk for corpus in corpora for chunk in corpus.chunks), key=lambda chunk: chunk.highest_id)
+        if self.id_limit is not None and highest.highest_id >= self.id_limit:
+            raise ConfigError(
+                f"{highest.where} holds the id {highest.highest_id}, which the model's vocabulary of {self.id_limit} "
+                f"lacks. Set VOCAB_SIZE={highest.highest_id + 1} or more."
+            )
+        if self.is_training and self.text_field != "text" and all(corpus.holds_examples for corpus in corpora):
+            _log.warning("No training record has TEXT_FIELD=%r. They are read as examples.", self.text_field)
+        return corpora
+
+    @functools.cached_property
+    def split(self) -> splits.Split:
+        """What is held out. To follow a run's record instead, set it before any row is read."""
+        is_drawn = self.part != "all" and self.holds_out_by == "content"
+        return splits.draw(self.corpora, self.is_labelled) if is_drawn else splits.NOTHING
+
+    @functools.cached_property
+    def held_out(self) -> list[np.ndarray | None]:
+        """The blocks of each source that are held out; None where their position decides."""
+        if self.holds_out_by == "position":
+            return [None] * len(self.corpora)
+        return [splits.find(corpus, self.split, self.is_labelled) for corpus in self.corpora]
+
+    @property
+    def held_out_keys(self) -> tuple[int, ...]:
+        """In order, and once for each copy."""
+        return tuple(sorted(key for blocks in self.held_out if blocks is not None for key in blocks["key"].tolist()))
+
+    @property
+    def held_out_identity(self) -> str | None:
+        """A hash of what is held out. None if there is nothing that training cannot reach."""
+        if self.holds_out_by == "content":
+            identity: Sequence[int] = self.held_out_keys
+        elif _shared_file(self.found_files):
+            identity = []
+        else:
+            counts = (x.documents if x.holds_examples or self.is_labelled else x.size for x in self.corpora)
+            identity = [chunks.digest(corpus.chunks) for corpus in self.corpora] if max(counts) > 1 else []
+        return hashlib.sha256(repr(identity).encode()).hexdigest() if identity else None
+
+    @functools.cached_property
+    def sources(self) -> list[rows.Windows | rows.Examples]:
+        return [
+            rows.Examples(corpus, splits.examples(corpus, self.part, held_out, False), self.seq_len, self.truncate)
+            if corpus.holds_examples
+            else rows.Windows(corpus, splits.spans(corpus, self.part, held_out), self.seq_len)
+            for corpus, held_out in zip(self.corpora, self.held_out, strict=True)
+        ]
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the tokenizer, the tokens and the mixture's weights, wherever the files lie."""
+        digests = [chunks.digest(corpus.chunks) for corpus in self.corpora]
+        identity = self.vocabulary.fingerprint, digests, [f"{share:.6g}" for _, share in self._shares]
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def describe(self) -> str:
+        if isinstance(self.paths, Mapping):
+            pairs = zip(self._shares, self.sources, strict=True)
+            text = "Mixture: " + "; ".join(f"{share:.1%} from {paths}, {x.summary}" for (paths, share), x in pairs)
+        elif self.paths is None:
+            text = f"No TRAIN_DATA was given, so the text is Python's standard library: {self.sources[0].summary}"
+        else:
+            text = f"Text: {self.sources[0].summary}"
+        return f"{text}, in batches of {self.batch_size} x {self.seq_len}"
+
+    def steps_in(self, epochs: float, start: int = 0) -> int:
+        """From the row `start` to the end of so many epochs. Each epoch ends its last batch."""
+        end, epoch, batch = self._rows_in(epochs), self._epoch, self.shape[0]
+        first_stop = min(end, self._epoch_end(start))
+        whole, rest = divmod(end - first_stop, epoch)
+        first, each, last = (math.ceil(size / batch) for size in (max(0, first_stop - start), epoch, rest))
+        return first + whole * each + last
+
+    @functools.cached_property
+    def _epoch(self) -> int:
+        """In rows. That of a mixture has as many as its sources have together."""
+        return max(1, sum(map(len, self.sources)))
+
+    def _epoch_end(self, row: int) -> int:
+        return (row // self._epoch + 1) * self._epoch
+
+    def _rows_in(self, epochs: float) -> int:
+        """A fraction is rounded up to a whole batch, so that a longer run starts with the same batches."""
+        whole, rest = divmod(max(1, round(epochs * self._epoch)), self._epoch)
+        return whole * self._epoch + min(self._epoch, rest + -rest % self.shape[0])
+
+    @functools.cached_property
+    def _rows(self) -> Any:
+        if not self.is_training:
+            in_order = rows.in_order(self.sources)
+            return in_order[: self._rows_in_sample] if self.reads_sample and len(in_order) else in_order
+        if not all(self.sources) and self.truncate:
+            raise ConfigError(f"At MAX_SEQ_LEN={self.seq_len}, TRUNCATE leaves no answer to learn. Raise the length.")
+        if not all(self.sources):
+            raise ConfigError("A source of TRAIN_DATA has only copies of what is held out. Leave it out.")
+        seed = self.input_random_seed or 0
+        if self.hashes_seed:  # Grain adds the epoch to a seed, so seeds must lie far apart.
+            seeds = np.random.SeedSequence(seed).generate_state(len(self.sources)).tolist()
+        else:
+            seeds = [(seed + index) % 2**32 for index in range(len(self.sources))]
+        endless = rows.shuffled(self.sources, [share for _, share in self._shares], seeds)
+        return endless[: self._rows_in(self.num_epochs)] if self.num_epochs else endless
+
+    @property
+    def _rows_in_sample(self) -> int:
+        return math.ceil(SAMPLE_TOKENS / self.seq_len)
+
+    def read_only(self, rows: Sequence[int]) -> None:
+        """From now on, a batch holds only these rows of the whole one, in this order."""
+        self._own_rows = rows
+
+    def get_next(self) -> NestedMap:
+        start = self._next_row
+        end = min(len(self._rows), start + self.shape[0], self._epoch_end(start) if self.num_epochs else math.inf)
+        if start >= end:
+            raise StopIteration
+        self._next_row = int(end)
+        return self._batch([self._rows[start + i] if start + i < end else None for i in self._own_rows])
+
+    def blank_batch(self) -> NestedMap:
+        """A whole batch of padding, which has the right shapes and needs no file."""
+        return self._batch([None] * self.shape[0])
+
+    def _batch(self, chosen: Sequence[Any]) -> NestedMap:
+        return rows.pack(chosen, self.seq_len)
+
+    def reset(self) -> None:
+        self._next_row = 0
+
+    def get_state(self) -> int:
+        """The same in every process. It counts rows, since the size of a batch may change between starts."""
+        return self._next_row
+
+    def set_state(self, state: int) -> None:
+        self._next_row = state
+
+    def row_after(self, step: int, positions: Sequence[str]) -> int:
+        """From a checkpoint's record. A subclass may keep a state of another kind."""
+        return int(positions[0]) if positions[0].isdigit() else step * self.shape[0]
+
+
+def _refuse_overlap(found: Sequence[Sequence[Path]]) -> None:
+    if file := _shared_file(found):
+        raise ConfigError(
+            f"{file} is in two sources of a mixture, whose weights and epochs would both count it. "
+            "Narrow one of them, so that each file is in one source."
+        )
+
+
+def _shared_file(found: Sequence[Sequence[Path]]) -> Path | None:
+    seen = set()
+    for file in itertools.chain(*found) if len(found) > 1 else ():
+        if (identity := files.identity(file)) in seen:
+            return file
+        seen.add(identity)
+    return None

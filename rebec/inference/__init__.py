@@ -1,0 +1,1 @@
+"""Using a trained model: its logits, sampling from them, and generating text."""

@@ -1,0 +1,123 @@
+"""A model that reads one text, and gives the logits of its tokens. T: tokens of a pass, V: the model's vocabulary."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import fiddle as fdl
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from rebec.core.config import walk
+from rebec.layers import LanguageModelType, NestedMap, context
+from rebec.layers.cache import Cache
+from rebec.trainer.learner import Arrays
+from rebec.trainer.program import Program
+
+MAX_POSITIONS = 2**17  # Of a model without a table of positions.
+_CHUNK = 32  # A prompt is read in chunks and then in single tokens, so two compiled programs serve every length.
+_SHORTEST_ROW = 256
+_MOST_ROOM = 1024  # Positions ahead that a cache is made for. Every token attends over all of them, written or not.
+
+_log = logging.getLogger(__name__)
+
+
+def position_limit(model: Any, trained: int | None = None) -> int:
+    """The rows of a table of positions are noise beyond the `trained` ones."""
+    size = getattr(model.lm_tpl.position_emb_tpl, "max_seq_length", None)
+    return MAX_POSITIONS if size is None else min(size, trained or size)
+
+
+class Decoder:
+    """The weights stay split as the program has them, and the compiler splits the work: layouts are for batches."""
+
+    def __init__(self, program: Program, weights: Arrays) -> None:
+        """Empties `weights`, so that no stacked weight is held twice."""
+        self.model, self._key = program.task.model, program.key("decode", 0)
+        self._variables = traverse_util.unflatten_dict(
+            {
+                (weight.collection, *path.split("/")): _unstack(weights.pop(path), len(weight.stack))
+                for path, weight in program.weights.items()
+            }
+        )
+        self._replicated = NamedSharding(program.mesh, PartitionSpec())
+        self.whole_pass = jax.jit(self._whole_pass, out_shardings=self._replicated)
+        self.cached_pass = jax.jit(
+            self._cached_pass, static_argnums=0, donate_argnums=2, out_shardings=self._replicated
+        )
+
+    def logits(self, ids: Sequence[int], at: Sequence[int], prefix: int = 0) -> Float[np.ndarray, "at V"]:
+        """Reads all of `ids`, with no cache. A prefix model sees the first `prefix` of them at once."""
+        row = np.pad(np.array(ids, np.int32), (0, self._row_length(len(ids)) - len(ids)))
+        return np.asarray(self.whole_pass(self._variables, row, len(ids), np.array(at, np.int32), prefix))
+
+    def reader(self, prompt_length: int, positions: int) -> Callable[[Sequence[int]], Float[np.ndarray, " V"]]:
+        """A function from one growing text, of up to `positions` ids, to the logits of its next token."""
+        if obstacle := _cache_obstacle(self.model):
+            _log.warning("Decoding reads the whole text again for each token, because %s", obstacle)
+            return lambda ids: self.logits(ids, [len(ids) - 1], prompt_length)[0]
+        length, done = 0, 0
+        stored: list[Array] = []
+
+        def read(ids: Sequence[int]) -> np.ndarray:
+            nonlocal length, stored, done
+            if len(ids) > length:
+                length = self._row_length(min(positions, len(ids) + _MOST_ROOM))
+                stored = self._grown(stored, length)
+            while done < len(ids):
+                new = np.array(ids[done : done + (_CHUNK if len(ids) - done >= _CHUNK else 1)], np.int32)
+                logits, stored = self.cached_pass(length, self._variables, stored, new, done)
+                done += len(new)
+            return np.asarray(logits)
+
+        return read
+
+    def _grown(self, stored: list[Array], length: int) -> list[Array]:
+        """The arrays of a cache of `length` positions, which start with those of a shorter one."""
+        _, shapes = self.cached_pass.eval_shape(length, self._variables, [], np.zeros(1, np.int32), 0)
+        arrays = [jnp.zeros(x.shape, x.dtype, device=self._replicated) for x in shapes]
+        return [new.at[:, : old.shape[1]].set(old) for new, old in zip(arrays, stored, strict=False)] or arrays
+
+    def _row_length(self, positions: int) -> int:
+        """One of a few sizes, since each is compiled."""
+        return min(max(_SHORTEST_ROW, 1 << (positions - 1).bit_length()), position_limit(self.model))
+
+    def _whole_pass(self, variables: Any, row: Int[Array, " T"], count: int, at: Array, prefix: int) -> Array:
+        return self._forward(variables, row, count, prefix)[at]
+
+    def _cached_pass(
+        self, length: int, variables: Any, stored: list[Array], new: Int[Array, " T"], start: int
+    ) -> tuple[Float[Array, " V"], list[Array]]:
+        cache = Cache(start, length, stored)
+        return self._forward(variables, new, start + len(new), cache=cache)[-1], cache.after
+
+    def _forward(
+        self, variables: Any, ids: Int[Array, " T"], count: int, prefix: int = 0, cache: Cache | None = None
+    ) -> Float[Array, "T V"]:
+        """The model's own predictions, for a row that is padding from position `count` on."""
+        with context.enter(do_eval=True, is_decoding=True, cache=cache, key=self._key):
+            row, positions = ids[None], context.indices(len(ids))[None]
+            is_text = jnp.float32(positions < count)
+            batch = NestedMap(ids=row, labels=row, weights=is_text, paddings=1 - is_text)
+            batch.update(segment_ids=jnp.int32(is_text), segment_pos=positions, masked_ids=row, masked_pos=is_text)
+            batch.update(inputs_indicator=jnp.int32(positions < prefix), eval_sample_weights=jnp.ones(1))
+            return jnp.float32(self.model.apply(variables, batch, method="compute_predictions").logits[0])
+
+
+def _unstack(array: Array, rank: int) -> Any:
+    """Each layer's slice of a stacked weight, in nested lists, so that no pass has to cut it out."""
+    return [_unstack(part, rank - 1) for part in jnp.unstack(array)] if rank else array
+
+
+def _cache_obstacle(model: Any) -> str | None:
+    """Nothing tells whether a user's layer looks at other positions, so it is taken to, unless it says otherwise."""
+    if model.model_type != LanguageModelType.CAUSAL:
+        return f"the model's type is {model.model_type}."
+    for cls in (type(model), *(fdl.get_callable(config) for _, config in walk(vars(model)))):
+        if not cls.__module__.startswith("rebec.") and not getattr(cls, "supports_cache", False):
+            return f"{cls.__name__} may mix positions. If it does not, give the class `supports_cache = True`."
+    return None

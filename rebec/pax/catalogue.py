@@ -1,0 +1,95 @@
+"""Classes from Pax's own experiment files that users' files build on."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.language import TransformerLmSpmdAdafactor
+from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
+from rebec.layers import Config
+from rebec.layers.embeddings import LookupStyle
+from rebec.layers.stacks import innermost_stack
+from rebec.pax.synthetic import LingvoInputAdaptor, SyntheticLmData
+from rebec.trainer import BaseInput, SingleTask, optimizers, schedules
+
+
+class SyntheticDataset(BaseExperiment):
+    """A mix-in that trains and evaluates on constant batches. Each process gives its own devices' share."""
+
+    PERCORE_BATCH_SIZE = 16
+    MAX_SEQ_LEN = 1024
+
+    def _dataset_common(self, is_training: bool) -> Config[Any]:
+        devices = self._num_devices // self._num_processes if self._num_devices else jax.local_device_count()
+        generator = SyntheticLmData.config(batch_size=self._rows_on(devices), seq_len=self._added("MAX_SEQ_LEN"))
+        return Config(LingvoInputAdaptor, input=generator, is_training=is_training)
+
+    def datasets(self) -> list[Config[BaseInput]]:
+        return [self._dataset_common(is_training=True), self._dataset_common(is_training=False)]
+
+
+class C4Adam:
+    """What c4's two base classes add to their parents."""
+
+    NUM_LAYERS = 32
+    NUM_HEADS = 16
+    MODEL_DIMS = 1024
+    HIDDEN_DIMS = 4096
+    FPROP_DTYPE = jnp.float32
+    PACKED_INPUT = True
+    USE_BIAS: bool = False
+    EMBEDDING_LOOKUP_STYLE: LookupStyle = "matmul"
+    LEARNING_RATE = 1e-3
+    ADAM_BETA1 = 0.9
+    ADAM_BETA2 = 0.99
+    ADAM_EPSILON = 1e-6
+    ADAM_EPSILON_ROOT = 0.0
+    ADAM_CLIP_THRESHOLD = 1.0
+    ZERO_MEANS_DEFAULT: bool = False  # Reads a 0 in the knobs of Adam and its clipping as None, which Pax does.
+    LR_SCHEDULE: Literal["linear_rampup_exponential_decay", "linear_rampup_cosine_decay"] = (
+        "linear_rampup_exponential_decay"
+    )
+    LR_LRED_WARMUP = LR_COS_WARMUP = 4000
+    LR_LRED_DECAY_START = LR_COS_DECAY_START = 4001
+    LR_LRED_DECAY_END = LR_COS_DECAY_END = 300_000
+    LR_LRED_MIN_RATIO = LR_COS_MIN_RATIO = 0.1
+    LR_LRED_MAX = LR_COS_MAX = 1.0
+
+    def task(self: Any) -> Config[SingleTask]:
+        task = super().task()  # type: ignore[misc]
+        lm = task.model.lm_tpl
+        lm.packed_input = self.PACKED_INPUT
+        innermost_stack(lm.stacked_transformer_tpl).transformer_layer_params_tpl.tr_atten_tpl.use_bias = self.USE_BIAS
+        (lm.separate_embedding_tpl or lm.softmax_tpl).lookup_style = self.EMBEDDING_LOOKUP_STYLE
+
+        is_cosine = self.LR_SCHEDULE == "linear_rampup_cosine_decay"
+        schedule = Config(schedules.LinearRampupCosineDecay if is_cosine else schedules.LinearRampupExponentialDecay)
+        for field in ("warmup_steps", "decay_start", "decay_end", "min_ratio", "max"):
+            knob = f"LR_{'COS' if is_cosine else 'LRED'}_{field.removesuffix('_steps').upper()}"
+            setattr(schedule, field, getattr(self, knob))
+
+        def given(value: float | None, default: float) -> float:
+            return default if value is None or (value == 0 and self.ZERO_MEANS_DEFAULT) else value
+
+        task.train.learner.optimizer = optimizers.Adam.config(
+            learning_rate=self.LEARNING_RATE,
+            lr_schedule=schedule,
+            weight_decay=self.WEIGHT_DECAY or 0.0,
+            beta1=given(self.ADAM_BETA1, 0.9),
+            beta2=given(self.ADAM_BETA2, 0.999),
+            epsilon=given(self.ADAM_EPSILON, 1e-6),
+            epsilon_root=self.ADAM_EPSILON_ROOT or 0.0,
+            clip_gradient_norm_to_value=given(self.CLIP_GRADIENT_NORM_TO_VALUE, 5.0),
+            clip_threshold=given(self.ADAM_CLIP_THRESHOLD, 1.0),
+        )
+        return task
+
+
+class TransformerLmSpmdAdam(C4Adam, TransformerLmSpmdAdafactor):  # type: ignore[misc]
+    """As in Pax, a subclass must make NUM_HEADS times DIMS_PER_HEAD equal MODEL_DIMS."""
+
+
+class TransformerLmSpmdPipelineAdam(C4Adam, TransformerLmSpmdPipelineAdafactor):  # type: ignore[misc]
+    """The same, pipelined."""

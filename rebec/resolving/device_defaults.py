@@ -1,0 +1,84 @@
+"""Chooses what an experiment leaves to the device, by a knob of None: the dtype, and what is recomputed.
+
+This comes after `task()` and the flags, and fills only what they left unset.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rebec.core import hardware, processes
+from rebec.core.config import walk
+from rebec.core.hardware import Hardware
+from rebec.core.mesh import Devices
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import is_shipped, knob_declarations, raw_knob, reads
+from rebec.layers import AutodiffCheckpointType as Policy
+from rebec.layers import StackedTransformerRepeated
+from rebec.planning import search
+from rebec.resolving.overrides import Overrides
+from rebec.trainer import memory
+from rebec.trainer.job import Job
+
+# For each knob, its values for 32 and for 16 bits, and what each puts in the model's `fprop_dtype`.
+_DTYPES: dict[str, dict[Any, Any]] = {
+    "FPROP_DTYPE": {"float32": jnp.float32, "bfloat16": jnp.bfloat16},
+    "ENABLE_BFLOAT16": {False: None, True: jnp.bfloat16},
+}
+# From the fastest to the smallest. The first repeats no matmul with a weight.
+_POLICIES = (Policy.SAVE_DOT_EXCEPT_LOGITS, Policy.SAVE_DOT_EXCEPT_LOGITS_FFN1, Policy.SAVE_NOTHING)
+# The planner may count on this share of the memory. A wrong guess would stop the run, and a CPU has other programs.
+_ACCELERATOR_SHARE, _CPU_SHARE = 0.85, 0.6
+
+
+def with_dtype(job: Job, experiment: BaseExperiment, overrides: Overrides, has_bfloat16: bool) -> Job:
+    """A run keeps the dtype that it started with on any device, since another would change its numbers."""
+    knob = next((knob for knob in _DTYPES if _is_open(experiment, knob)), None)
+    if knob is None or "model.fprop_dtype" in overrides.settings:
+        return job
+    if getattr(job.task_config.model, "fprop_dtype", ...) is not None:
+        return job
+    wide, narrow = _DTYPES[knob]
+    value = overrides.chosen.get(knob, narrow if has_bfloat16 else wide)
+    job.task_config.model.fprop_dtype = _DTYPES[knob][value]
+    return dataclasses.replace(job, chosen={**job.chosen, knob: value})
+
+
+def with_recomputation(
+    job: Job, experiment: BaseExperiment, overrides: Overrides, devices: Devices, kind: Hardware | None
+) -> Job:
+    """Repeated layers recompute no more than memory demands, on devices of this kind or else on those at hand.
+
+    A run keeps its policy for as long as that fits.
+    """
+    stacks = [config for _, config in walk(job.task_config) if config.cls is StackedTransformerRepeated]
+    unset = [stack for stack in stacks if "checkpoint_policy" not in stack.__arguments__]
+    if not unset or not _is_open(experiment, "CHECKPOINT_POLICY"):
+        return job
+    work, room = job.workload(job.sample_batch()), _with_margin(kind)
+
+    def fits(policy: Policy) -> bool:
+        with_policy = work._replace(stack=work.stack._replace(policy=policy))
+        return any(estimate.fits for estimate in search.rank(with_policy, room, devices, only=job.mesh_shape))
+
+    earlier = [Policy[name] for name in [overrides.chosen.get("CHECKPOINT_POLICY")] if name]
+    policy = next(filter(fits, [*earlier, *_POLICIES]), _POLICIES[-1])
+    for stack in unset:
+        stack.checkpoint_policy = policy
+    return dataclasses.replace(job, chosen={**job.chosen, "CHECKPOINT_POLICY": policy.name})
+
+
+def _with_margin(kind: Hardware | None) -> Hardware:
+    if kind:
+        return kind._replace(memory=_ACCELERATOR_SHARE * kind.memory)
+    share = _CPU_SHARE if jax.default_backend() == "cpu" else _ACCELERATOR_SHARE
+    capacities = processes.gather(memory.capacity(jax.device_count()))  # The user may have lowered JAX's share.
+    return hardware.at_hand()._replace(memory=share * min(capacities.values()))
+
+
+def _is_open(experiment: BaseExperiment, knob: str) -> bool:
+    """A class of the user's own may have a knob of this name, for which None means something else."""
+    owner, _ = knob_declarations(experiment).get(knob, (object, None))
+    return is_shipped(owner) and knob in reads(experiment).by_class and raw_knob(experiment, knob) is None

@@ -1,0 +1,73 @@
+"""What differs between two tables of settings, with each change once.
+
+Tables are what runs store. So a run is compared as it was trained, whatever has become of its code or of the defaults.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fiddle import diffing
+
+from rebec.core.config import Settings, config_fields
+from rebec.experiments import inputs, values
+from rebec.layers import BaseLayer, Config
+from rebec.runs import settings
+from rebec.runs.settings import Change
+
+Table = Mapping[str, Any]
+
+# What Rebec copies into a config from elsewhere: the model's mesh, and facts about the machine.
+_COPIED = re.compile(r"^model\..+\.(ici_mesh_shape|dcn_mesh_shape|mesh_axis_names)$|\.(cache_dir|num_infeed_hosts)$")
+_KNOB_OF_A_FILE = {"paths": "TRAIN_DATA", "tokenizer": "TOKENIZER"}
+
+
+def between(old: Table, new: Table) -> list[Change]:
+    """In the order of `new`. A setting that only `old` has went with its config, and it is that which is listed."""
+    # As text, so that a list changes as a whole.
+    texts = ({path: as_text(x) for path, x in table.items() if not _COPIED.search(path)} for table in (old, new))
+    touched = {operation.target[0].key for operation in diffing.build_diff(*texts).changes}
+    replaced = tuple(path + separator for path in touched for separator in ".[")
+    moved: dict[tuple[Any, str], list[Any]] = {}  # A config may move into another, as a stack does into a pipeline.
+    for path in (path for path in old if path not in new and path.startswith(replaced)):
+        moved.setdefault(_field(old, path), []).append(old[path])
+
+    def change(path: str) -> Change | None:
+        if path in old:
+            is_same = old[path] == new[path] or _is_same_file(old, new, path)
+            is_implied = path.startswith(replaced) and _is_default(old, path) and _is_default(new, path)
+            return None if is_same or is_implied else Change(path, old[path], new[path])
+        if earlier := moved.get(_field(new, path)):
+            return None if new[path] in earlier else Change(path, earlier[0], new[path])
+        is_unknown = path.endswith(".fingerprint")  # Only a run has read its data.
+        return None if new[path] is None or is_unknown or _is_default(new, path) else Change(path, None, new[path])
+
+    return [found for path in new if path in touched and (found := change(path))]
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def _field(table: Table, path: str) -> tuple[Any, str]:
+    """The name of the class that has this setting, and the setting's own."""
+    owner, _, field = path.rpartition(".")
+    return table.get(owner), field
+
+
+def _is_same_file(old: Table, new: Table, path: str) -> bool:
+    """Whether the data has only moved, or is named by a relative and an absolute path."""
+    cls, field = _field(new, path)
+    if cls != "TextInput" or field not in _KNOB_OF_A_FILE or not (old[path] and new[path]):
+        return False
+    if (fingerprint := path.removesuffix(field) + "fingerprint") in old and old[fingerprint] == new.get(fingerprint):
+        return True
+    return inputs.absolute(_KNOB_OF_A_FILE[field], old[path]) == inputs.absolute(_KNOB_OF_A_FILE[field], new[path])
+
+
+def _is_default(table: Table, path: str) -> bool:
+    name, field = _field(table, path)
+    known = (*values.descendants(BaseLayer), *values.descendants(Settings))
+    defaults = next((config_fields(Config(cls)) for cls in reversed(known) if cls.__name__ == name), {})
+    return field in defaults and settings.flatten(defaults[field], path)[path] == table[path]

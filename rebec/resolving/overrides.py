@@ -1,0 +1,107 @@
+"""Changes to an experiment from outside its class: knobs, edits of the built config, and the mesh."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import fiddle as fdl
+from fiddle import history
+
+from rebec.core import redaction
+from rebec.core.config import config_fields, declarations, walk
+from rebec.core.errors import ConfigError, did_you_mean
+from rebec.experiments import values
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.inputs import PATH_KNOBS, absolute
+from rebec.experiments.knobs import is_knob, is_shipped, knob_declarations, knob_names, raw_knob, reads
+from rebec.resolving import pinning
+from rebec.runs import settings as tables
+from rebec.runs.directory import RunDirectory
+
+_INPUTS = ("train_input", "eval_inputs")
+
+
+@dataclasses.dataclass(frozen=True)
+class Overrides:
+    """As text, which is how flags give them and how a run keeps them."""
+
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By knob, or by dotted path in the task.
+    mesh: str | None = None  # Such as "1,4,2", or "auto".
+    defaults: pinning.Defaults = dataclasses.field(default_factory=dict)  # Those that a run started with.
+    chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The knobs that it chose for its device.
+    run: RunDirectory | None = None  # That run, which also keeps what it took over from its INIT_FROM.
+
+    def over(self, earlier: "Overrides") -> "Overrides":
+        sets_mesh = any(name.lower().endswith("mesh_shape") for name in self.settings)
+        fields = {name.lower() for name in self.settings if is_knob(name)}  # An earlier path would win over its knob.
+        kept = {name: x for name, x in earlier.settings.items() if name.rpartition(".")[2] not in fields}
+        mesh = self.mesh or (None if sets_mesh else earlier.mesh)
+        pinned = self if self.defaults else earlier
+        return Overrides({**kept, **self.settings}, mesh, pinned.defaults, pinned.chosen, pinned.run)
+
+    @property
+    def new_settings(self) -> set[str]:
+        """The names of those that the run, if there is one, was not last started with."""
+        if self.run is None:
+            return set(self.settings)
+        start = self.run.starts[-1]
+        changed = {name for name, text in self.settings.items() if start["overrides"].get(name) != text}
+        return changed - start["paths"].keys()  # Those are stored as absolute paths, and so with another text.
+
+    def has_stored(self, path: str, value: Any) -> bool:
+        """Whether the run was last started with this value at this path. For a config, its class counts."""
+        return self._stored.get(path, ...) == tables.flatten(value, path)[path]
+
+    @functools.cached_property
+    def _stored(self) -> Mapping[str, Any]:
+        return self.run.settings if self.run and self.run.has_settings else {}
+
+
+def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
+    pinning.pin_knobs(experiment, overrides.defaults)
+    known = knob_names(experiment)
+    for name, text in overrides.settings.items():
+        if name in known:
+            declared = knob_declarations(experiment).get(name)
+            hint = declared[1] if declared else values.hint_like(raw_knob(experiment, name))
+            vars(experiment)[name] = values.parse(text, hint, name)
+        elif is_knob(name) or name.upper() in known:
+            advice = did_you_mean(name, known) or " `rebec show` lists its knobs."
+            raise ConfigError(f"{type(experiment).__name__} has no knob {name}.{advice}")
+    redaction.learn({name: inspect.getattr_static(experiment, name, None) for name in known})
+
+
+def edit_paths(task: fdl.Config[Any], overrides: Overrides) -> None:
+    for path, text in overrides.settings.items():
+        if is_knob(path):
+            continue
+        configs = dict(walk(task))
+        parent, _, field = path.rpartition(".")
+        if parent not in configs or field not in config_fields(configs[parent]):
+            paths = [f"{at}.{name}".lstrip(".") for at, config in configs.items() for name in config_fields(config)]
+            advice = did_you_mean(path, paths) or " `rebec show` lists its paths."
+            advice = " Inputs are set by knobs, or in datasets()." if path.startswith(_INPUTS) else advice
+            raise ConfigError(f"The task has no field {path}.{advice}")
+        config = configs[parent]
+        _, hint = declarations(fdl.get_callable(config)).get(field, (None, Any))
+        setattr(config, field, values.parse(text, hint, path))
+
+
+def check_fields(config: fdl.Config[Any], prefix: str = "") -> None:
+    """Checks the fields that Rebec's own classes declare. Users' annotations are often loose, and are left alone."""
+    for path, node in walk(config, prefix):
+        declared = declarations(fdl.get_callable(node))
+        for name, value in fdl.ordered_arguments(node).items():
+            if name != "name" and name in declared and is_shipped(declared[name][0]):
+                converted = values.convert(value, declared[name][1], f"{path}.{name}".lstrip("."))
+                if type(converted) is not type(value):
+                    with history.suspend_tracking():  # The edit stays that of whoever made it.
+                        setattr(node, str(name), converted)
+
+
+def absolute_paths(experiment: BaseExperiment) -> dict[str, str]:
+    """The knobs that name files, as overrides that mean the same from any working directory."""
+    used = [name for name in PATH_KNOBS if name in reads(experiment).by_rebec and raw_knob(experiment, name)]
+    return {name: repr(absolute(name, raw_knob(experiment, name))) for name in used}

@@ -1,0 +1,248 @@
+"""An experiment and the weights that it is given: what it takes over from them, and what it may not change."""
+
+import logging
+import os
+import re
+from typing import Any
+
+from rebec.core import hub, processes, storage
+from rebec.core.config import instantiate
+from rebec.core.errors import ConfigError
+from rebec.data import tokenizers
+from rebec.experiments import inputs, open_models
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.families import configs, tensors
+from rebec.experiments.families.architectures import POSITIONS
+from rebec.experiments.knobs import is_set_by_user, raw_knob, reads
+from rebec.runs import provenance, settings
+from rebec.runs.directory import RunDirectory
+from rebec.runs.provenance import Provenance
+from rebec.trainer import TextInput
+from rebec.trainer.job import Job
+from rebec.weights import checkpoints
+
+_HUB_KNOBS = ("INIT_FROM", "TOKENIZER")
+_HEAD = "classifier/logits_ffn/linear/w"
+_BYTE_IDS = range(258, 513)  # How many ids a model of bytes has, with padding. Any other had another tokenizer.
+
+_log = logging.getLogger(__name__)
+
+
+def adopt(experiment: BaseExperiment, run: RunDirectory | None) -> None:
+    """Pins the knobs that name the Hub to one commit, and gives the experiment the tokenizer of its INIT_FROM.
+
+    A run that has started stands in for INIT_FROM, which may have changed or gone since.
+    """
+    own = vars(experiment)
+    own["_run"] = run
+    source = _path_in(experiment, "INIT_FROM")
+    if source and hub.is_on_hub(source):
+        own["INIT_FROM"] = source = _pinned(source, run)
+        open_models.follow(experiment, source)
+    found = None if is_set_by_user(experiment, "TOKENIZER") else origin_of(experiment)
+    if found and found.tokenizer not in (None, raw_knob(experiment, "TOKENIZER")):
+        own["TOKENIZER"] = found.tokenizer
+    name = _path_in(experiment, "TOKENIZER")
+    if name and hub.is_on_hub(name):
+        own["TOKENIZER"] = source if name == hub.without_revision(source or "") else _pinned(name, run)
+
+
+def _path_in(experiment: BaseExperiment, knob: str) -> str | None:
+    """A value of the wrong kind is refused where the knob is read."""
+    value = raw_knob(experiment, knob)
+    return os.fspath(value) if isinstance(value, str | os.PathLike) else None
+
+
+def _pinned(source: str, run: RunDirectory | None) -> str:
+    """A run keeps the commit that it started with."""
+    recorded = [name for knob in _HUB_KNOBS for name in run.paths_of(knob)] if run else []
+    return next((x for x in recorded if source in (x, hub.without_revision(x))), None) or hub.pinned(source)
+
+
+def origin_of(experiment: BaseExperiment) -> Provenance | None:
+    """What is known of the weights in INIT_FROM, or of the run that has started from them."""
+    source, run = _path_in(experiment, "INIT_FROM"), vars(experiment).get("_run")
+    if run and (source or run.paths_of("INIT_FROM")):
+        return provenance.of_run(run)
+    if not source:
+        return None
+    if source.startswith(hub.PREFIX):
+        return Provenance(source, tokenizer=source if tokenizers.is_in(source) else None)
+    found = provenance.read(source)
+    return found and _without_skipped(found, experiment._added("INIT_SKIP"))
+
+
+def of_first_weights(job: Job) -> Provenance | None:
+    """What is known of the weights in the task's `init_from`; None if there are none at hand."""
+    train = job.task_config.train
+    if not (source := train.init_from):
+        return None
+    if not source.startswith(hub.PREFIX):
+        found = provenance.read(source)
+    else:
+        # A tied table is given to both ends of a model that has two.
+        is_untied = getattr(getattr(job.task_config.model, "lm_tpl", None), "separate_embedding_tpl", None) is not None
+        table = open_models.settings_of(source, is_untied)
+        found = Provenance(source, table, source if tokenizers.is_in(source) else None)
+    return found and _without_skipped(found, train.init_skip)
+
+
+def _without_skipped(found: Provenance, skip: Any) -> Provenance:
+    """A head or a table of positions that is drawn afresh has no past."""
+
+    def is_skipped(path: str) -> bool:
+        try:
+            return any(re.search(pattern, path) for pattern in ([skip] if isinstance(skip, str) else skip))
+        except re.error:  # It is refused when the weights are read.
+            return False
+
+    if is_skipped(_HEAD):
+        found = found._replace(settings={path: x for path, x in found.settings.items() if path != "model.class_names"})
+    return found._replace(positions=0) if is_skipped(POSITIONS) else found
+
+
+def has_weights(run: RunDirectory) -> bool:
+    return run.has_run and bool(checkpoints.saved(run.checkpoints))
+
+
+def is_foreign(source: str | os.PathLike[str] | None, run: RunDirectory) -> bool:
+    """Whether INIT_FROM names other weights than those from which the run began. Those may have moved."""
+    if not isinstance(source, str | os.PathLike) or not source:
+        return False
+    if run.has_settings and source == run.settings.get(provenance.SOURCE):
+        return False
+    source = inputs.absolute("INIT_FROM", source)
+
+    def is_same(recorded: str) -> bool:
+        if hub.is_on_hub(recorded):
+            return source in (recorded, hub.without_revision(recorded)) or hub.pinned(source) == recorded
+        old, new = (os.path.realpath(name.removeprefix(hub.PREFIX)) for name in (recorded, source))
+        is_gone = not storage.is_remote(recorded) and not os.path.exists(old)
+        return old == new or (is_gone and os.path.basename(old) == os.path.basename(new))
+
+    return not any(map(is_same, run.paths_of("INIT_FROM")))
+
+
+def refuse_foreign(job: Job, run: RunDirectory) -> None:
+    """No consent lifts this, since the weights would still go unread."""
+    if is_foreign(source := job.task_config.train.init_from, run):
+        raise ConfigError(
+            f"{run.path} has weights of its own, which did not come from INIT_FROM={source}. To start from those, "
+            "choose an empty folder with --job_log_dir. To use the run's, set INIT_FROM=None."
+        )
+
+
+def check_start(experiment: BaseExperiment, job: Job, run: RunDirectory, allow_change: bool) -> Provenance | None:
+    """Before training. Returns what is known of the weights that it starts from. A resume has checks of its own."""
+    if has_weights(run):
+        refuse_foreign(job, run)
+        return provenance.of_run(run)
+    if found := of_first_weights(job):
+        check(experiment, job, found, allow_change, [job.train_input])
+    return found
+
+
+def check_same_commits(job: Job) -> None:
+    """Each process has asked the Hub, or its own cache, for itself."""
+    names = [str(job.task_config.train.init_from), str(getattr(job.train_input, "tokenizer", None))]
+    if len(asked := set(processes.gather(" and ".join(filter(hub.is_on_hub, names))).values())) > 1:
+        raise ConfigError(
+            f"The processes have found different commits: {'; '.join(sorted(asked))}. Name one, as hf:NAME@COMMIT."
+        )
+
+
+def check(
+    experiment: BaseExperiment, job: Job, found: Provenance, allow_change: bool, read: list[Any], trains: bool = True
+) -> None:
+    """Refuses to use weights under what would change their meaning. `read` are the inputs that the model is given."""
+    lines = settings.as_lines(provenance.changes(found.settings, settings.flatten(job.task_config)))
+    ours = _tokenizer_name(experiment, job)
+    if found.tokenizer is None:
+        if _is_left_at_bytes(experiment, ours) and _rules_out_bytes(found, job) and any(map(_is_text, read)):
+            lines += "\n  tokenizer: not known, and here bytes only by default. Name theirs in TOKENIZER"
+    elif ours != found.tokenizer and not provenance.reads_alike(*map(tokenizers.load, (found.tokenizer, ours))):
+        lines += f"\n  tokenizer: {found.tokenizer} -> {ours}"
+    length = max((config.seq_len for config in read if issubclass(config.cls, TextInput)), default=0)
+    if not trains and _table_size(job) and found.positions is not None and length > found.positions:
+        lines += f"\n  MAX_SEQ_LEN: {found.positions} -> {length}, which takes positions that were never trained"
+    if lines and not allow_change:
+        raise ConfigError(
+            f"The weights in {found.source} were trained with other settings:{lines}\n"
+            "Go back to those, or pass --allow_config_change to use the weights with the new ones."
+        )
+    if lines:
+        _log.info("Using the weights in %s with changed settings:%s", found.source, lines)
+
+
+def _tokenizer_name(experiment: BaseExperiment, job: Job) -> str:
+    """That of the training text; for a user's own input, what TOKENIZER names."""
+    if issubclass(job.train_input.cls, TextInput):
+        return os.fspath(job.train_input.tokenizer)
+    return _path_in(experiment, "TOKENIZER") or tokenizers.BYTES
+
+
+def _is_left_at_bytes(experiment: BaseExperiment, name: str) -> bool:
+    return not is_set_by_user(experiment, "TOKENIZER") and tokenizers.load(name).is_bytes
+
+
+def _rules_out_bytes(found: Provenance, job: Job) -> bool:
+    """Weights with a record would name bytes if they had read any."""
+    ids = getattr(job.task.model, "vocab_limit", None)
+    return bool(found.settings) or (ids is not None and ids not in _BYTE_IDS)
+
+
+def _is_text(config: Any) -> bool:
+    source = instantiate(config) if issubclass(config.cls, TextInput) else None
+    return isinstance(source, TextInput) and not source.reads_only_ids()
+
+
+def tokenizer_of(experiment: BaseExperiment, job: Job, found: Provenance | None) -> str | None:
+    """What the model's ids stand for, as TOKENIZER takes it. None if they are raw ids, and nobody has said."""
+    name = _tokenizer_name(experiment, job)
+    if not _is_left_at_bytes(experiment, name):
+        return name
+    is_unknown = found is not None and found.tokenizer is None and _rules_out_bytes(found, job)
+    return name if _is_text(job.train_input) and not is_unknown else None
+
+
+def keep_tokenizer(experiment: BaseExperiment) -> None:
+    """With an input of the user's own, TOKENIZER says what its ids stand for, and so the run keeps it."""
+    if is_set_by_user(experiment, "TOKENIZER") and "TOKENIZER" not in reads(experiment).by_class:
+        experiment._added("TOKENIZER")
+
+
+def record(experiment: BaseExperiment, job: Job, run: RunDirectory, found: Provenance | None) -> dict[str, Any]:
+    """What a start adds to the run's record, for `provenance` to read. `found` is from `check_start`."""
+    positions = None
+    if (size := _table_size(job)) and "ids" in (batch := job.sample_batch()):
+        earlier = 0 if found is None else size if found.positions is None else found.positions
+        positions = max(earlier, batch.ids.shape[-1])
+    changes = settings.material_changes(found.settings, job.settings()) if found and has_weights(run) else []
+    replaced = {path: old for path, old, _ in changes if path.partition(".")[0] == "model"}
+    return {"positions": positions, "raw_ids": tokenizer_of(experiment, job, None) is None, "replaced": replaced}
+
+
+def as_metadata(experiment: BaseExperiment, job: Job, found: Provenance | None) -> dict[str, str]:
+    """What an export of this job's weights carries. `found` is what was known of them."""
+    tokenizer, positions = tokenizer_of(experiment, job, found), found.positions if found else None
+    return provenance.as_metadata(Provenance(job.name, job.settings(), tokenizer, positions, found and found.code))
+
+
+def _table_size(job: Job) -> int | None:
+    lm = getattr(job.task_config.model, "lm_tpl", None)
+    return getattr(getattr(lm, "position_emb_tpl", None), "max_seq_length", None)
+
+
+def pinned_knobs(experiment: BaseExperiment) -> dict[str, str]:
+    """The resolved knobs that name a commit on the Hub, as overrides for other processes."""
+    names = {knob: raw_knob(experiment, knob) for knob in _HUB_KNOBS}
+    return {knob: repr(name) for knob, name in names.items() if hub.is_on_hub(name)}
+
+
+def fetch(job: Job, run: RunDirectory) -> bool:
+    """Puts what the job's start would download in the Hugging Face cache. Returns whether that is anything."""
+    if not hub.is_on_hub(source := job.task_config.train.init_from) or has_weights(run):
+        return False
+    tokenizers.is_in(source)
+    tensors.read(source, *configs.read(source))
+    return True

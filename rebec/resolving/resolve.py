@@ -1,0 +1,239 @@
+"""From an experiment to a job. Every command and every Python call goes through `resolve`, in these steps:
+
+1. Knobs. A run's pinned defaults replace today's, and flags win over classes. INIT_FROM brings its tokenizer.
+2. `task()`. A run's pinned defaults then fill the fields that it left unset.
+3. Added knobs, among them the layout. They fill what `task()` left unset, unless a flag or a later class set them.
+4. Path edits, which win over all of that.
+5. Inputs, whose batch may depend on the size of the mesh. The schedule is then fitted to the length of the run.
+6. A check that every knob has reached the job. Edits of fields are listed here, and checked when the model is built.
+7. What is still left to the device: the dtype, and what is recomputed.
+8. The mesh.
+
+`_configure` takes steps 1 to 5, and `draft` adds step 6.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rebec.core import accelerators, hardware
+from rebec.core import mesh as meshes
+from rebec.core.backend import current as current_device
+from rebec.core.config import Config, whole_mesh_shape
+from rebec.core.errors import ConfigError
+from rebec.core.mesh import Devices
+from rebec.experiments import added_knobs, schedule_fitting
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import forget_reads, is_shipped, knob_rank, own_knobs, raw_knob, reads
+from rebec.planning import search
+from rebec.resolving import device_defaults, lost_knobs, pinning, pretrained
+from rebec.resolving import overrides as overriding
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.user_code.lookup import blaming_users_code
+from rebec.trainer import SingleTask, TextInput, edits
+from rebec.trainer.job import Job
+from rebec.trainer.kernels.selection import Cases
+from rebec.trainer.kernels.verdicts import Machine
+
+# Pax's hooks for replacing parts of its trainer.
+_HOOKS = ("partitioner", "executor", "train_programs", "eval_programs", "search", "sub_experiments")
+_MANY_DEVICES = 64
+
+
+class Resolved(NamedTuple):
+    experiment: BaseExperiment  # A copy, with the overrides set.
+    job: Job
+
+
+def resolve(
+    experiment: BaseExperiment,
+    overrides: Overrides | None = None,
+    cache_dir: str | None = None,
+    refit: bool = False,
+    devices: Devices | None = None,
+) -> Resolved:
+    """For `devices`, which are those at hand by default. With `refit`, a mesh that they lack gives way to another."""
+    overrides = overrides or Overrides()
+    given, devices = devices, devices or Devices.at_hand()
+    with given.assumed() if given else contextlib.nullcontext():
+        experiment, job = draft(experiment, overrides, cache_dir, refit, devices)
+        job = device_defaults.with_dtype(job, experiment, overrides, current_device().has_bfloat16)
+        kind = hardware.DEFAULT if given else None
+        if not refit:  # Without a backward pass, nothing is recomputed.
+            job = device_defaults.with_recomputation(job, experiment, overrides, devices, kind)
+        shape = job.mesh_shape or [1] * len(job.axis_names)
+        if not job.mesh_shape and devices.count > 1:
+            shape = search.first_choice(job.workload(job.sample_batch()), kind or hardware.at_hand(), devices)
+    return Resolved(experiment, job.on_mesh(shape))
+
+
+def attention_needs(
+    experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None = None
+) -> tuple[Cases, Machine]:
+    """What an experiment's kernels must be tried for. It needs only one of the job's devices at hand."""
+
+    def on(devices: Devices) -> tuple[Cases, Machine]:
+        with devices.assumed():
+            drafted, job = _configure(experiment, overrides, cache_dir, False, devices)
+            job = device_defaults.with_dtype(job, drafted, overrides, current_device().has_bfloat16)
+            return job.attention_cases(), Machine.at_hand(job.task_config.train.deterministic)
+
+    accelerators.devices()
+    try:
+        return on(Devices(1))
+    except Exception as error:  # Its batch or its mesh may need more devices, though its attention is the same.
+        with contextlib.suppress(Exception):
+            return on(Devices(_MANY_DEVICES))
+        raise error
+
+
+def draft(
+    experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
+) -> Resolved:
+    """All but the choice of a mesh: the job's shape is empty where that is open, and its layers are not told it."""
+
+    def build(other: BaseExperiment, others: Overrides) -> Job:
+        return _configure(other, others, cache_dir, refit, devices).job
+
+    configured, job = _configure(experiment, overrides, cache_dir, refit, devices)
+    lost_knobs.check(experiment, overrides, configured, job, build)
+    made = edits.made_by_user(job.task_config, overrides.settings)
+    if made:  # They may have switched off the part of the model that a knob goes to.
+        for knob, paths in lost_knobs.paths_of_flags(experiment, overrides, configured, job, build).items():
+            made += edits.made_by_knob(job.task_config, knob, paths)
+    new = [edit for edit in made if not overrides.has_stored(edit.path, edit.value)]
+    return Resolved(configured, dataclasses.replace(job, edits=new if new or overrides.run is None else None))
+
+
+def _configure(
+    experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
+) -> Resolved:
+    """It changes nothing and logs nothing, so it may be called again to see what a knob does."""
+    experiment, task, placeholder = build_task(experiment, overrides)
+    overriding.edit_paths(task, overrides)
+    open_steps = schedule_fitting.open_fields(experiment, task)
+    overriding.check_fields(task)
+
+    axis_names = tuple(getattr(task.model, "mesh_axis_names", None) or meshes.AXIS_NAMES)
+    shape = _given_mesh(
+        task.model,
+        axis_names,
+        overrides.mesh,
+        None if "model.ici_mesh_shape" in overrides.settings else placeholder,
+        devices,
+    )
+    fitting_sizes = range(devices.count if devices.processes > 1 else 1, devices.count + 1)
+    if refit and overrides.mesh is None and shape and math.prod(shape) not in fitting_sizes:
+        shape = None
+    experiment._num_devices = math.prod(shape) if shape else devices.count
+    experiment._num_processes = devices.processes
+    with blaming_users_code():
+        experiment.validate()
+        train_input, eval_inputs = _inputs(experiment, task, overrides, cache_dir, devices.processes)
+    if not issubclass(train_input.cls, TextInput):
+        pretrained.keep_tokenizer(experiment)
+    for config in (train_input, *eval_inputs):
+        pinning.pin_fields(config, overrides.defaults)
+        if config.input_random_seed is None and (config.takes_seed or issubclass(config.cls, TextInput)):
+            config.input_random_seed = task.train.random_seed
+    if _epochs_replace_steps(experiment) and "train.num_train_steps" not in overrides.settings:
+        task.train.num_train_steps = own_knobs(experiment, BaseExperiment)["NUM_TRAIN_STEPS"]
+        reads(experiment).by_rebec.discard("NUM_TRAIN_STEPS")
+    schedule_fitting.fit(experiment, task, open_steps, train_input)
+    dcn_shape = None if overrides.mesh else getattr(task.model, "dcn_mesh_shape", None)
+    job = Job(type(experiment).__name__, task, train_input, eval_inputs, shape or (), axis_names, dcn_shape)
+    return Resolved(experiment, job)
+
+
+def build_task(experiment: BaseExperiment, overrides: Overrides) -> tuple[BaseExperiment, Config[SingleTask], Any]:
+    """A copy of the experiment with the overrides' knobs, its task, and any placeholder for its mesh shape."""
+    experiment = copy.copy(experiment)
+    forget_reads(experiment)
+    if hooks := [name for name in _HOOKS if hasattr(experiment, name)]:
+        raise ConfigError(
+            f"{type(experiment).__name__} defines {hooks[0]}(), a hook of Pax's that Rebec lacks. Remove it."
+        )
+    overriding.set_knobs(experiment, overrides)
+    pretrained.adopt(experiment, overrides.run)
+    with blaming_users_code():
+        task, placeholder = _call_task(experiment)
+        added_knobs.apply_remaining(experiment, task, overrides)
+    pinning.pin_fields(task, overrides.defaults)
+    return experiment, task, placeholder
+
+
+def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
+    """`task()` never looks at devices: a mesh shape of None is given a placeholder, which is returned too."""
+    placeholder = None
+    knob = next((name for name in ("ICI_MESH_SHAPE", "MESH_SHAPE") if name in dir(experiment)), None)
+    if knob and raw_knob(experiment, knob) is None:
+        is_pipelined = "NUM_STAGES" in dir(experiment)
+        stages = [getattr(experiment, "NUM_STAGES", None) or 2] if is_pipelined else []
+        placeholder = vars(experiment)[knob] = [*stages, 1, 1, 1]
+    task = experiment.task()
+    if placeholder:
+        del vars(experiment)[str(knob)]
+    if not isinstance(task, Config) or not issubclass(task.cls, SingleTask):
+        raise ConfigError(f"{type(experiment).__name__}.task() must return a config of SingleTask, not {task!r:.60}.")
+    return task, placeholder
+
+
+def _epochs_replace_steps(experiment: BaseExperiment) -> bool:
+    """Otherwise the user set NUM_TRAIN_STEPS beside NUM_EPOCHS or after it, and the run ends at the earlier."""
+    if "NUM_EPOCHS" not in reads(experiment).by_rebec or raw_knob(experiment, "NUM_EPOCHS") is None:
+        return False
+    steps = knob_rank(experiment, "NUM_TRAIN_STEPS")
+    return steps == math.inf or steps > knob_rank(experiment, "NUM_EPOCHS")
+
+
+def _given_mesh(
+    model: Any, axis_names: Sequence[str], flag: str | None, placeholder: Any, devices: Devices
+) -> list[int] | None:
+    """None if the mesh is Rebec's to choose."""
+    ici, dcn = getattr(model, "ici_mesh_shape", None), getattr(model, "dcn_mesh_shape", None)
+    if flag:
+        return None if flag == "auto" else meshes.parse_shape(flag, axis_names, devices.count)
+    if ici is None or (list(ici) == placeholder and math.prod(dcn or ()) == 1):
+        return None
+    shape = meshes.complete_shape(whole_mesh_shape(ici, dcn) or [], axis_names, devices.count)
+    # The mesh of one node is replicated, and so is that of one process, such as a pod that shares its host.
+    if math.prod(dcn or ()) == 1 and math.prod(shape) in (devices.per_node, devices.per_process):
+        shape[axis_names.index("replica") if "replica" in axis_names else 0] *= devices.count // math.prod(shape)
+    return shape
+
+
+def _datasets(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> list[Any]:
+    """The training input comes first. TRAIN_DATA wins over a `datasets()` that makes no use of it."""
+    own = [experiment.training_dataset(), *experiment.eval_datasets()]
+    if "TRAIN_DATA" in reads(experiment).by_anyone or raw_knob(experiment, "TRAIN_DATA") is None:
+        return own
+    lineage = type(experiment).__mro__
+    definer = next(cls for cls in lineage if "datasets" in vars(cls))
+    is_later = is_shipped(definer) or knob_rank(experiment, "TRAIN_DATA") <= lineage.index(definer)
+    reads_text = hasattr(task.model, "lm_tpl") or is_shipped(getattr(task.model, "cls", object))
+    is_kept = overrides.has_stored("train_input", own[0]) and "TRAIN_DATA" not in overrides.new_settings
+    return BaseExperiment.datasets(experiment) if is_later and reads_text and not is_kept else own
+
+
+def _inputs(
+    experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides, cache_dir: str | None, processes: int
+) -> tuple[Any, list[Any]]:
+    given = _datasets(experiment, task, overrides)
+    if built := [type(each).__name__ for each in given if not isinstance(each, Config)]:
+        raise ConfigError(f"datasets() must return configs, such as rebec.Config({built[0]}, is_training=True).")
+    train_input, *eval_inputs = (config.clone() for config in given)
+    for config in (train_input, *eval_inputs):
+        own_name = config.name or getattr(getattr(config, "input", None), "name", None)
+        config.set(name=own_name or ("train" if config.is_training else "input"), num_infeed_hosts=processes)
+        if issubclass(config.cls, TextInput):
+            config.cache_dir = cache_dir or config.cache_dir
+        overriding.check_fields(config, config.name)
+    names = [config.name for config in eval_inputs]
+    if len({"train", *names}) <= len(names):
+        raise ConfigError(
+            f"The evaluation inputs need different names, other than train, but are called {', '.join(names)}."
+        )
+    return train_input, eval_inputs

@@ -1,0 +1,20 @@
+"""Keeps a run from training on the stand-in text when the user has other data in mind."""
+
+from rebec.core import hub
+from rebec.core.errors import ConfigError
+from rebec.resolving.overrides import Overrides
+from rebec.trainer import TextInput
+from rebec.trainer.job import Job
+
+
+def check(job: Job, overrides: Overrides, tfds_data_dir: str | None = None) -> None:
+    """Called before a job is trained. A run that began on that text carries on with it."""
+    if overrides.run is not None or not issubclass(job.train_input.cls, TextInput) or job.train_input.paths is not None:
+        return
+    if tfds_data_dir:
+        cause = "Rebec does not read the TensorFlow datasets in --tfds_data_dir"
+    elif str(job.task_config.train.init_from).startswith(hub.PREFIX):
+        cause = "There is no data to fine-tune the open model on"
+    else:
+        return
+    raise ConfigError(f"{cause}. Name text or example files, as in --fdl.TRAIN_DATA=data.jsonl.")

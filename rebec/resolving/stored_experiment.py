@@ -1,0 +1,171 @@
+"""What a run keeps of its experiment, and how the experiment is rebuilt from that."""
+
+import contextlib
+import copy
+import dataclasses
+import importlib.metadata
+import logging
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rebec import __version__
+from rebec.core import hub, redaction
+from rebec.core.errors import ConfigError
+from rebec.data import splits, tokenizers
+from rebec.experiments import inputs, values
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import is_knob, raw_knob, reads
+from rebec.resolving import pinning
+from rebec.resolving.overrides import Overrides, absolute_paths, set_knobs
+from rebec.resolving.user_code import importer, kept_code, lookup, trust
+from rebec.resolving.user_code.code_changes import Code
+from rebec.runs.directory import RunDirectory
+from rebec.trainer import TextInput
+from rebec.trainer.job import Job
+from rebec.weights import checkpoints
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "fiddle", "grain", "numpy")
+
+_log = logging.getLogger(__name__)
+
+
+def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The record of one start, and the files to keep with it, by path under the run's `experiment` folder."""
+    cls, knobs = _class_and_knobs(experiment)
+    used = reads(experiment).by_anyone
+    texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
+    paths = absolute_paths(experiment)
+    given = {name: paths.get(name, text) for name, text in {**texts, **overrides.settings}.items()}
+    unsaved = [f"the knob {name}" for name, text in given.items() if text is None]
+    if not (spec := lookup.importable_as(cls)):
+        unsaved.append(f"the methods of {cls.__name__}")
+    files: dict[str, bytes] = {}
+    name = raw_knob(experiment, "TOKENIZER") if "TOKENIZER" in paths else tokenizers.BYTES
+    name = job.train_input.tokenizer if issubclass(job.train_input.cls, TextInput) else name
+    tokenizer, is_kept = tokenizers.load(name), name != tokenizers.BYTES
+    if is_kept:  # The copy stands in for the override, wherever the run is moved.
+        files |= {f"tokenizer/{name}": content for name, content in tokenizer.files.items()}
+        given.pop("TOKENIZER", None)
+    configs = [job.task_config, job.train_input, *job.eval_inputs]
+    is_text = issubclass(job.train_input.cls, TextInput)
+    record = {
+        "name": type(experiment).__name__,
+        "experiment": spec,
+        "account": trust.account(),
+        "unsaved": unsaved,
+        "overrides": redaction.without_credentials({name: text for name, text in given.items() if text is not None}),
+        "paths": redaction.without_credentials(paths),
+        "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
+        "mesh": overrides.mesh,
+        "defaults": pinning.record(experiment, configs, overrides.defaults),
+        "held_out": splits.rules(job.train_input.holds_out_by if is_text else "content"),
+        "versions": {"rebec": __version__, "python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "git_commit": _git_commit(cls),
+    }
+    return record, files
+
+
+def describe_code(experiment: BaseExperiment, code: Code) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The same for the user's code. The model has been traced by now, and so has made its late imports."""
+    cls, _ = _class_and_knobs(experiment)
+    checksums, own = code.record(), lookup.module_of(cls)
+    kept = kept_code.keep(lookup.modules_of(cls, code.modules), own and own.name)
+    for note in kept.notes():
+        _log.info("%s", note)
+    record = {
+        "source_folder": own and str(own.folder),
+        "source_folders": kept.folders,
+        "imports": code.modules if cls is not type(experiment) else [],  # They define the classes that its knobs name.
+        "code": checksums,
+    }
+    return record, {f"source/{path}": content for path, content in kept.files.items()}
+
+
+def _class_and_knobs(experiment: BaseExperiment) -> tuple[type, dict[str, Any]]:
+    """A class of a notebook or a script cannot be imported. If it only sets knobs, it is its parent and those."""
+    cls = type(experiment)
+    knobs = {name: value for name, value in vars(experiment).items() if is_knob(name)}
+    while not lookup.importable_as(cls) and len(cls.__bases__) == 1 and all(map(_is_knob_or_dunder, vars(cls))):
+        knobs = {name: value for name, value in vars(cls).items() if is_knob(name)} | knobs
+        cls = cls.__bases__[0]
+    return cls, knobs
+
+
+def stored_overrides(run: RunDirectory, with_paths: bool = True) -> Overrides:
+    """They name the run's own copy of its tokenizer. `with_paths` adds where the class's own relative paths led."""
+    start = run.starts[-1]
+    paths = {knob: text for knob, text in start["paths"].items() if with_paths and knob != "TOKENIZER"}
+    settings = paths | start["overrides"] | _kept_tokenizer(run)
+    return Overrides(settings, start["mesh"], run.defaults, run.chosen.get("knobs", {}), run)
+
+
+def with_pinned_defaults(overrides: Overrides, run: RunDirectory) -> Overrides:
+    """Adds the run's defaults if it would resume, under whatever name. Without a checkpoint, it would start afresh."""
+    if run.has_run and checkpoints.saved(run.checkpoints):
+        return dataclasses.replace(overrides, defaults=run.defaults, chosen=run.chosen.get("knobs", {}), run=run)
+    return overrides
+
+
+def with_kept_tokenizer(experiment: BaseExperiment, overrides: Overrides, run: RunDirectory) -> Overrides:
+    """The command that started a run also resumes it when the tokenizer that it names is no longer at hand."""
+    set_knobs(experiment := copy.copy(experiment), overrides)
+    if not run.has_run or not isinstance(name := raw_knob(experiment, "TOKENIZER"), str | os.PathLike):
+        return overrides
+    name, starts = inputs.absolute("TOKENIZER", name), run.starts
+    known = {start["paths"].get("TOKENIZER") for start in starts if start["tokenizer"] == starts[-1]["tokenizer"]}
+    known |= {repr(hub.without_revision(x)) for x in run.paths_of("TOKENIZER") if repr(x) in known}
+    if repr(name) in known and not os.path.exists(name.removeprefix(hub.PREFIX)):
+        return dataclasses.replace(overrides, settings={**overrides.settings, **_kept_tokenizer(run)})
+    return overrides
+
+
+def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
+    is_of_the_knob = "TOKENIZER" in run.starts[-1]["paths"]  # Otherwise `datasets()` names it.
+    return {"TOKENIZER": repr(run.tokenizer)} if is_of_the_knob and run.tokenizer != tokenizers.BYTES else {}
+
+
+@contextlib.contextmanager
+def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[BaseExperiment]:
+    """The run's experiment. Unless that is one of Rebec's with knobs, this executes the run's copy of the source."""
+    if not run.has_run:
+        raise ConfigError(f"{run.path} holds no run. Name an experiment with --exp, or another folder.")
+    start = run.starts[-1]
+
+    def named(cls: type[BaseExperiment]) -> BaseExperiment:
+        return (cls if cls.__name__ == start["name"] else type(start["name"], (cls,), {"__module__": "__main__"}))()
+
+    if start["unsaved"]:
+        if not (live := [cls for cls in values.descendants(BaseExperiment) if cls.__name__ == start["name"]]):
+            raise ConfigError(
+                f"{start['name']} was defined in a script or a notebook, and {run.path} could not keep "
+                f"{' or '.join(start['unsaved'])}. Define the class again first, or name it with --exp=file.py:Class."
+            )
+        yield live[-1]()
+    elif (shipped := lookup.find_shipped(start["experiment"])) and not start.get("imports"):
+        yield named(shipped)  # Nothing that the run holds or names comes within reach of an import.
+    else:
+        if not trust_remote_code:
+            trust.check(run)
+        source = run.kept / "source"
+        original, folders = Path(start["source_folder"] or source), start.get("source_folders", {})
+        with importer.isolated(importer.Copy(source, original, folders)):
+            lookup.import_all(start.get("imports", ()))
+            yield named(lookup.find(start["experiment"], source))
+
+
+def _is_knob_or_dunder(name: str) -> bool:
+    return is_knob(name) or (name.startswith("__") and name != "__init__")
+
+
+def _git_commit(cls: type) -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    folder = module.file.parent if (module := lookup.module_of(cls)) else None
+    try:
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None

@@ -1,0 +1,138 @@
+"""What a run or a job may keep of the user's modules: no file that git ignores, and no credential."""
+
+import ast
+import fnmatch
+import importlib.util
+import io
+import re
+import subprocess
+import tokenize
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rebec.core import redaction
+from rebec.resolving.user_code import modules
+from rebec.resolving.user_code.modules import Module
+
+
+class KeptCode(NamedTuple):
+    files: dict[str, bytes]  # By path in the copy.
+    folders: dict[str, str]  # For each path, also of those that are left out, the folder that it was imported from.
+    ignored: list[Path]
+    credentials: dict[str, dict[str, str]]  # For each path, the environment variables that its copy reads instead.
+
+    def notes(self) -> Iterator[str]:
+        """Says what is left out, and what takes its place."""
+        for file in self.ignored:
+            yield f"{file} is not copied, since git ignores it. It is read where it lies."
+        for path, variables in self.credentials.items():
+            yield f"The copy of {path} holds no credential. It reads {', '.join(variables)} from the environment."
+
+
+def keep(found: Sequence[Module], named: str | None) -> KeptCode:
+    """`named` is the experiment's own module, which is kept even if git ignores it."""
+    originals = [module.file for module in found if module.file == module.original and module.name != named]
+    ignored, kept = ignored_by_git(originals), KeptCode({}, {}, [], {})
+    for module in found:
+        if module.path in kept.folders:
+            continue
+        kept.folders[module.path] = str(module.folder)
+        if module.file in ignored:
+            kept.ignored.append(module.file)
+            continue
+        kept.files[module.path], credentials = without_credentials(module.file.read_bytes())
+        if credentials:
+            kept.credentials[module.path] = credentials
+    return kept
+
+
+def ignored_by_git(files: Collection[Path]) -> set[Path]:
+    ignored = set()
+    for folder in {file.parent for file in files}:
+        names = [file.name for file in files if file.parent == folder]
+        command, listed = ["git", "check-ignore", "--stdin", "-z"], "\0".join(f"./{name}" for name in names)
+        try:
+            done = subprocess.run(command, cwd=folder, input=listed, capture_output=True, errors="surrogateescape")
+        except OSError:
+            done = None
+        if done and done.returncode in (0, 1):
+            ignored |= {folder / name for name in done.stdout.split("\0") if name}
+        else:
+            ignored |= {folder / name for name in names if _matches_a_gitignore(folder / name)}
+    return ignored
+
+
+def _matches_a_gitignore(file: Path) -> bool:
+    """For where git cannot answer: it is not installed, or the project was copied without its repository."""
+    is_ignored = False
+    for folder in reversed(file.parents):
+        rules, parts = folder / ".gitignore", file.relative_to(folder).parts
+        for line in rules.read_text(errors="replace").splitlines() if rules.is_file() else ():
+            pattern = line.strip().removeprefix("!").removeprefix("**/").rstrip("/")
+            candidates = ["/".join(parts[: n + 1]) for n in range(len(parts))] if "/" in pattern else parts
+            if fnmatch.filter(candidates, pattern.lstrip("/")):
+                is_ignored = not line.startswith("!")
+    return is_ignored
+
+
+def without_credentials(code: bytes) -> tuple[bytes, dict[str, str]]:
+    """The code with a read of an environment variable in place of each credential, and those variables."""
+    found = sorted(_credentials(modules.parse(code)), key=lambda pair: (pair[1].lineno, pair[1].col_offset))
+    text = importlib.util.decode_source(code) if modules.parse(code).body else ""
+    if not found and not redaction.has_known_form(text):
+        return code, {}
+    text = re.sub(r"\A((?:#.*\n)?#.*coding[:=]\s*)[\w.-]+", r"\1utf-8", text)
+    lines, variables = text.encode().splitlines(keepends=True), dict[str, str]()
+    for name, node in reversed(found):
+        variable, value = re.sub(r"\W", "_", name).upper(), str(node.value)
+        while variables.setdefault(variable, value) != value:
+            variable += "_"
+        first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+        read = f'__import__("os").getenv("{variable}", ""' + "\n" * (last - first) + ")"  # Lines keep their numbers.
+        line = lines[first][: node.col_offset] + read.encode() + lines[last][node.end_col_offset :]
+        lines[first : last + 1] = line.splitlines(keepends=True)
+    return _with_hidden_comments(b"".join(lines).decode()).encode(), variables
+
+
+def _with_hidden_comments(text: str) -> str:
+    lines = io.StringIO(text).readlines()
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if token.type == tokenize.COMMENT:
+            (number, start), (_, end) = token.start, token.end
+            lines[number - 1] = lines[number - 1][:start] + redaction.hide(token.string) + lines[number - 1][end:]
+    return "".join(lines)
+
+
+def _credentials(node: ast.AST, name: str = "") -> Iterator[tuple[str, ast.Constant]]:
+    """Each text in the code that is one, with the name that it is given."""
+    named: dict[ast.AST | None, str] = {}
+    match node:
+        case ast.Constant(value=str(text)):
+            if redaction.is_credential(name, text) or (redaction.has_known_form(text) and not _is_prose(text)):
+                yield name or "REBEC_CREDENTIAL", node
+        case ast.JoinedStr() | ast.MatchValue() | ast.Expr(value=ast.Constant()):  # No call may stand in these.
+            return
+        case ast.Assign(targets=[target, *_], value=value) | ast.AnnAssign(target=target, value=value):
+            named = {value: re.findall(r"\w+", ast.unparse(target))[-1]}
+        case ast.keyword(arg=str(keyword), value=value):
+            named = {value: keyword}
+        case ast.arguments(args=positional, defaults=defaults, kwonlyargs=keywords, kw_defaults=keyword_defaults):
+            pairs = [
+                *zip(positional[::-1], defaults[::-1], strict=False),
+                *zip(keywords, keyword_defaults, strict=True),
+            ]
+            named = {default: argument.arg for argument, default in pairs}
+        case ast.Call(func=function, args=[ast.Constant(value=str(variable)), default]):
+            named = {default: variable} if re.search(r"environ\.\w+$|getenv$", ast.unparse(function)) else {}
+        case ast.Dict(keys=keys, values=values):
+            # A dict of labels or words may well have a key such as "password". A credential has digits.
+            entries = (pair for pair in zip(keys, values, strict=True) if re.search(r"\d", ast.unparse(pair[1])))
+            named = {value: str(key.value) for key, value in entries if isinstance(key, ast.Constant)}
+    for child in ast.iter_child_nodes(node):
+        yield from _credentials(child, named.get(child, ""))
+
+
+def _is_prose(text: str) -> bool:
+    """Such as a message or a sample of data, which shows the form of a URL."""
+    return len(text.split()) > 3 and "PRIVATE KEY" not in text

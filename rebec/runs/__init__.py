@@ -1,0 +1,1 @@
+"""The run directory: its records and their migrations, its metrics, and which checkpoints it keeps."""

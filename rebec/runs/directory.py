@@ -1,0 +1,253 @@
+"""The run directory: what it holds, and the rules for writing to it."""
+
+import ast
+import contextlib
+import errno
+import fcntl
+import functools
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+import jax
+
+from rebec.core import locks, processes, publishing, redaction, storage
+from rebec.core.errors import ConfigError
+from rebec.core.storage import write_whole
+from rebec.data import tokenizers
+from rebec.runs import records, settings
+from rebec.runs.settings import Change
+from rebec.weights import checkpoints
+
+_LOCK = ".lock"
+
+_log = logging.getLogger(__name__)
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Unlike `RunDirectory`, it refuses no folder."""
+    return any((folder / name).exists() for name in (records.RUN, records.SPARE))
+
+
+class RunDirectory:
+    """Opening one writes nothing. An object store cannot append, so there the logs grow in a local copy."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = storage.as_path(path)
+        self.checkpoints = self.path / "checkpoints"
+        self._scratch = tempfile.TemporaryDirectory(prefix="rebec-") if storage.is_remote(path) else None
+        self.local = Path(self._scratch.name) if self._scratch else self.path
+        self._published: dict[Path, int] = {}
+        self._lock: locks.Lock | None = None
+        if self.path.exists() and not self.path.is_dir():
+            raise ConfigError(f"{self.path} is a file. Name a folder for the run.")
+        if (other := self._first_content()) and not self.has_run and not self._has_own_checkpoints():
+            raise ConfigError(
+                f"{self.path} holds {other} but no Rebec run, so it is left untouched. Choose an empty folder; "
+                "to start from the weights of a Pax run, name that run in INIT_FROM."
+            )
+
+    def _first_content(self) -> str | None:
+        """Leaves out what a first start that was killed early leaves, and what comes with a fresh volume."""
+        for entry in storage.entries(self.path):
+            if entry.name.startswith(".") or entry.name in ("experiment", "logs", "lost+found") or not entry.exists():
+                continue
+            is_checkpoints = entry == self.checkpoints and entry.is_dir()
+            if not is_checkpoints or not all(inner.name.startswith(".") for inner in storage.entries(entry)):
+                return entry.name
+        return records.RUN if records.content_of(self.path / records.RUN) else None
+
+    def _has_own_checkpoints(self) -> bool:
+        found = checkpoints.saved(self.checkpoints) if self.checkpoints.is_dir() else []
+        return any((checkpoint.folder / "manifest" / "metadata").exists() for checkpoint in found)
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self.starts)
+
+    @property
+    def starts(self) -> list[dict[str, Any]]:
+        """What each start of the run was given, oldest first."""
+        record = records.read(self.path, records.RUN)
+        return record["starts"] if record else []
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """What the latest start chose for its device. It is empty before the first start."""
+        return starts[-1]["chosen"] if (starts := self.starts) else {}
+
+    @property
+    def defaults(self) -> dict[str, dict[str, str | None]]:
+        """The defaults of the knobs and fields that the run started with, by class."""
+        return self._read(records.RUN)["defaults"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._read(records.CONFIG)["settings"]
+
+    @property
+    def has_settings(self) -> bool:
+        return records.read(self.path, records.CONFIG) is not None
+
+    @functools.cached_property
+    def kept(self) -> Path:
+        """A local folder with the files that rebuild the run."""
+        return self._fetched("experiment")
+
+    @property
+    def tokenizer(self) -> str:
+        """A value of TOKENIZER that names the run's own copy."""
+        file = self._read(records.RUN)["starts"][-1]["tokenizer"]["file"]
+        return os.path.abspath(self.kept / "tokenizer" / file) if file else tokenizers.BYTES
+
+    def paths_of(self, knob: str) -> list[str]:
+        """Where INIT_FROM or TOKENIZER led at each start since the weights began, newest first."""
+        starts = self.starts
+        first = max((index for index, start in enumerate(starts) if start["step"] == 0), default=0)
+        return [ast.literal_eval(start["paths"][knob]) for start in reversed(starts[first:]) if knob in start["paths"]]
+
+    @property
+    def last_rollback(self) -> dict[str, Any] | None:
+        """The newest start that was given a step to go back to."""
+        return next((start for start in reversed(self.starts) if start["restore_step"] is not None), None)
+
+    def changes(self, new_settings: Mapping[str, Any]) -> list[Change]:
+        return settings.material_changes(self.settings, new_settings) if self.has_settings else []
+
+    def check_same_run(self, new_settings: Mapping[str, Any], allow_change: bool) -> None:
+        if not allow_change:  # Without its records, nothing shows that this is the same run.
+            self._read(records.RUN)
+            self._read(records.CONFIG)
+        changes = self.changes(new_settings)
+        lines = settings.as_lines(changes)
+        if changes and not allow_change:
+            raise ConfigError(
+                f"The run in {self.path} was trained with other settings:{lines}\nPass --allow_config_change to carry "
+                "on with the new ones, give only --job_log_dir to carry on with the old, or choose another folder."
+            )
+        if changes:
+            _log.warning("Carrying on with changed settings:%s", lines)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other jobs out, and copies this process's log here."""
+        with contextlib.ExitStack() as stack:
+            try:
+                (self.local / "logs").mkdir(parents=True, exist_ok=True)
+                log = self._fetched(f"logs/process_{jax.process_index()}.log")
+                log_file = stack.enter_context(open(log, "a", encoding="utf-8", errors="backslashreplace"))
+                self._take_locks(log_file, stack)
+            except OSError as error:
+                cause = error.strerror or error
+                raise ConfigError(f"{self.path} cannot be written: {cause}. Choose another folder.") from None
+            handler = logging.StreamHandler(log_file)
+            handler.addFilter(redaction.hide_in_record)
+            handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            logging.getLogger("rebec").addHandler(handler)
+            stack.callback(logging.getLogger("rebec").removeHandler, handler)
+            try:
+                yield
+            except Exception as error:
+                handler.handle(_log.makeRecord(_log.name, logging.ERROR, "", 0, "%r", (error,), None))
+                with contextlib.suppress(OSError, ConfigError):  # The log of a failure is the one that is read.
+                    self.check_claim()
+                    self.publish()
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise OSError(
+                        f"The disk that holds {self.path} is full; earlier checkpoints are kept. Free some space, "
+                        "and give the same command again."
+                    ) from error
+                raise
+
+    def _take_locks(self, log_file: IO[str], stack: contextlib.ExitStack) -> None:
+        """Where `flock` works, it answers at once, and also speaks for a job that is suspended."""
+        try:
+            fcntl.flock(log_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._refuse_second_job()
+        except OSError:
+            pass
+        if processes.is_leader():
+            lock = locks.Lock(self.path / _LOCK)
+            stack.enter_context(lock.held(when_busy=self._refuse_second_job))
+            self._lock = lock
+            stack.callback(setattr, self, "_lock", None)
+            publishing.settle(self.path)
+
+    def _refuse_second_job(self) -> NoReturn:
+        raise ConfigError(f"Another process is training in {self.path}. Stop it, or choose another folder.") from None
+
+    def check_claim(self) -> None:
+        """Raises if another job has taken the run over, while this one was frozen or cut off."""
+        if self._lock and self._lock.is_lost():
+            raise ConfigError(
+                f"This job no longer holds {self.path / _LOCK}, so it stops without writing. Another job has taken "
+                "the run over, or the folder was removed."
+            )
+
+    def record_start(self, start: Mapping[str, Any], kept: Mapping[str, bytes], table: Mapping[str, Any]) -> None:
+        """The kept files and the records change together, so that a kill cannot mix those of two starts."""
+        starts, files = self.starts, {}
+        earlier = f"experiment/before_start_{len(starts) + 1}"
+        for name, content in kept.items():
+            file = self.path / "experiment" / name
+            old = storage.retried(file.read_bytes) if file.exists() else None
+            if old not in (None, content):
+                files[f"{earlier}/{name}"] = old
+                what = name.partition("/")[2] or name
+                _log.info("%s has changed. The run's earlier copy is now in %s", what, self.path / earlier)
+            if old != content:
+                files[f"experiment/{name}"] = content
+        for name in (records.RUN, records.CONFIG):
+            if records.read(self.path, name) is None and (damaged := records.content_of(self.path / name)):
+                files[f"{earlier}/{Path(name).name}"] = damaged
+        # Each start takes over the defaults of the one before, so one copy of them serves all.
+        latest = {key: value for key, value in start.items() if key != "defaults"}
+        files |= records.as_files({"starts": [*starts, latest], "defaults": start["defaults"]}, {"settings": table})
+        files["config.txt"] = settings.as_text(table).encode(errors="backslashreplace")
+        publishing.write_together(self.path, files)
+
+    def set_aside_after(self, step: int) -> None:
+        """Moves later and unfinished checkpoints out of the run's way, with a copy of the metrics. Deletes nothing."""
+        later = [checkpoint.folder for checkpoint in checkpoints.saved(self.checkpoints) if checkpoint.step > step]
+        later += checkpoints.unfinished(self.checkpoints)
+        metrics = self._fetched("metrics.jsonl")
+        # A start from nothing must not erase the figures of one that saved nothing.
+        if not later and (step or not metrics.exists() or not metrics.stat().st_size):
+            return
+        aside = self.path / "set_aside"
+        numbers = [int(entry.name.split("_")[0]) for entry in storage.entries(aside) if re.match(r"\d+_", entry.name)]
+        folder = aside / f"{max(numbers, default=0) + 1}_after_step_{step}"
+        write_whole(folder / metrics.name, metrics.read_bytes() if metrics.exists() else b"")
+        for path in reversed(later):
+            if os.path.islink(path):  # A relative link would lead nowhere from its new place.
+                (folder / path.name).symlink_to(path.resolve())
+                path.unlink()
+            else:
+                storage.move(path, folder / path.name)
+        _log.warning("Set aside in %s: %s", folder, ", ".join(path.name for path in later or [metrics]))
+
+    def publish(self) -> None:
+        """Brings an object store up to date with the logs."""
+        for file in self.local.rglob("*") if self._scratch else ():
+            name, changed = file.relative_to(self.local), file.stat().st_mtime_ns
+            if file.is_file() and name.parts[0] != "experiment" and self._published.get(file) != changed:
+                storage.copy(file, self.path / name)
+                self._published[file] = changed
+
+    def _fetched(self, name: str) -> Path:
+        if self._scratch:
+            storage.copy(self.path / name, self.local / name)
+        return self.local / name
+
+    def _read(self, name: str) -> dict[str, Any]:
+        if (content := records.read(self.path, name)) is None:
+            raise ConfigError(
+                f"{self.path / name} is missing or damaged. To carry on from the run's checkpoints, give the command "
+                "that started it, with --exp and its flags, and add --allow_config_change."
+            )
+        return content

@@ -1,0 +1,105 @@
+"""Brings the records of an older run up to today's format as they are read. Nothing here writes a file.
+
+Each file carries its own version and is migrated alone, so a run opens even if only one of them has been rewritten.
+"""
+
+import importlib.resources
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rebec.core import redaction
+from rebec.runs import plain_values
+
+VERSION = 2
+
+# The paths and knobs that have moved since format 1, as regular expressions and their replacements. None drops a
+# setting that never had an effect. The default of a knob or a field is matched as `Class.name`.
+RENAMED: Mapping[str, str | None] = {}
+
+_FUNCTION_IN_FORMAT_1 = re.compile(
+    rf"(\w+|<lambda>)( ({plain_values.QUOTED}|True|False|nan|-?inf|(np\.\w+\()?[\d.e+-]+\)?))*"
+)
+_OBJECT_IN_FORMAT_1 = re.compile(rf"[\w.<>]+\(.*\)|<\w+[ .\[].*>|(?=b){plain_values.QUOTED}", re.DOTALL)
+
+# Knobs and fields that are newer than format 1, by class, each with the value that behaves as that format did.
+_IMPLICIT_IN_FORMAT_1 = {
+    "BaseExperiment": {"FIT_SCHEDULE": "False", "DECAY_NORMS_AND_BIASES": "True"},
+    "C4Adam": {"ZERO_MEANS_DEFAULT": "True"},
+    "FromOptax": {"checks_peak": "False", "follows_optax": "False"},
+    "BaseInput": {"takes_seed": "False"},
+    "TextInput": {"hashes_seed": "False", "holds_out_by": "'position'", "refuses_padding": "False"},
+}
+
+_HELD_OUT_IN_FORMAT_1 = {
+    "text": {"rule": "end", "share": 0.01, "at_most": 1_000_000},
+    "examples": {"rule": "end_of_shuffle", "seed": 0, "share": 0.01, "at_most": 1000},
+    "labelled": {"rule": "end_of_shuffle", "seed": 0, "share": 0.05, "at_most": 1000},
+}
+
+
+def migrate_run(content: dict[str, Any]) -> dict[str, Any]:
+    """Takes the content of run.json, and returns it in today's format."""
+    if content["version"] == 1:
+        starts = [_start_of_format_1(start) for start in content["starts"]]
+        content = {"version": 2, "starts": starts, "defaults": _defaults_of_format_1()}
+    return content
+
+
+def migrate_config(content: dict[str, Any]) -> dict[str, Any]:
+    """Takes the content of config.json, and returns it in today's format."""
+    if content["version"] == 1:
+        content = {"version": 2, "settings": _settings_of_format_1(_renamed(content["settings"]))}
+    return content
+
+
+def _settings_of_format_1(table: Mapping[str, Any]) -> dict[str, Any]:
+    """It held credentials, data and captured texts in full, and its checksums of code counted comments."""
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, list):
+            return plain_values.plain([converted(item) for item in value])
+        if isinstance(value, dict):
+            return {key: converted(item) for key, item in value.items()}
+        if not isinstance(value, str):
+            return value
+        if _FUNCTION_IN_FORMAT_1.fullmatch(text := plain_values.CODE_CHECKSUM.sub("", value)):
+            return plain_values.printed_function(text)
+        return plain_values.printed_object(value) if _OBJECT_IN_FORMAT_1.fullmatch(value) else value
+
+    return redaction.hide_within({path: plain_values.shortened(converted(x), path) for path, x in table.items()})
+
+
+def _start_of_format_1(start: dict[str, Any]) -> dict[str, Any]:
+    implicit: dict[str, Any] = {"source_folder": None, "held_out": _HELD_OUT_IN_FORMAT_1, "chosen": {}}
+    suffixes = set(re.findall(r"\.(\w+)['\"]", start["paths"].get("TRAIN_DATA", "").lower()))
+    is_raw = bool(suffixes) and suffixes <= {"npy", "bin", "u16", "uint16"} and not start["tokenizer"]["file"]
+    implicit |= {"positions": None, "raw_ids": is_raw, "replaced": {}}
+    implicit |= {"account": None, "code": None, "source_folders": {}, "imports": []}
+    given = {key: redaction.without_credentials(_renamed(start[key])) for key in ("overrides", "paths")}
+    return implicit | start | given
+
+
+def _defaults_of_format_1() -> dict[str, dict[str, str | None]]:
+    """Those of every class of release 1.0.0, since its records do not say which classes a run derives from."""
+    file = importlib.resources.files("rebec.runs") / "defaults_1.0.0.json"
+    frozen = json.loads(file.read_text(encoding="utf-8"))
+    tables: dict[str, dict[str, str | None]] = {}
+    for old_owner, table in frozen.items():
+        tables.setdefault(old_owner, {})  # A class that set no knob must stay known, in case it sets one now.
+        for path, text in _renamed({f"{old_owner}.{name}": text for name, text in table.items()}).items():
+            owner, _, name = path.rpartition(".")
+            tables.setdefault(owner, {})[name] = text
+    for owner, table in _IMPLICIT_IN_FORMAT_1.items():
+        tables[owner] |= table
+    return tables
+
+
+def _renamed(table: Mapping[str, Any]) -> dict[str, Any]:
+    for pattern, replacement in RENAMED.items():
+        if replacement is None:
+            table = {path: value for path, value in table.items() if not re.search(pattern, path)}
+        else:
+            table = {re.sub(pattern, replacement, path): value for path, value in table.items()}
+    return dict(table)

@@ -1,0 +1,102 @@
+"""Which checkpoints a run keeps, and the removal of the others."""
+
+import datetime
+import json
+import logging
+import math
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rebec.core import storage
+from rebec.runs.directory import RunDirectory
+from rebec.trainer.task import Train, keep_period
+from rebec.weights import checkpoints
+
+# Each setting, and how the name of a flag for it ends.
+_FLAGS = {
+    "train.save_max_to_keep": "max_to_keep",
+    "train.save_keep_interval_duration": "keep_interval_duration",
+}
+_DISCARDED = ".discarded"
+
+_log = logging.getLogger(__name__)
+
+
+def own_settings(run: RunDirectory, new: Mapping[str, Any], start: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored values that a resumed run keeps, because they keep more, and this start does not set them."""
+    # If its record is lost, the run may have been keeping everything.
+    stored, earlier = run.settings if run.has_settings else {"train.save_max_to_keep": None}, run.starts
+
+    def is_set_by(start: Mapping[str, Any], path: str) -> bool:
+        return any(name.lower().endswith(_FLAGS[path]) for name in start["overrides"])
+
+    kept = {}
+    for path in _FLAGS:
+        is_default = new[path] == getattr(Train, path.removeprefix("train."))
+        is_left_out = is_default or any(is_set_by(each, path) for each in earlier)
+        keeps_more = _strictness(path, stored.get(path, new[path])) < _strictness(path, new[path])
+        if keeps_more and is_left_out and not is_set_by(start, path):
+            kept[path] = stored[path]
+            _log.info("The run keeps its own %s=%s. To change that, pass --fdl.%s.", path, stored[path], path)
+    return kept
+
+
+def _strictness(path: str, value: Any) -> float:
+    """The higher it is, the more checkpoints this value of the setting removes."""
+    if path == "train.save_max_to_keep":
+        return -(value or math.inf)
+    period = keep_period(value)
+    return period.total_seconds() if period is not None else math.inf
+
+
+class Pruner:
+    """Keeps the newest checkpoints, one for each period, and any that is a link, since the user has made that."""
+
+    def __init__(self, folder: Path, max_to_keep: int | None, period: datetime.timedelta | None) -> None:
+        self._folder, self._max_to_keep, self._period = folder, max_to_keep, period
+        self._seconds: dict[int, float | None] = {}  # When each step was saved.
+
+    def prune(self) -> None:
+        if self._max_to_keep is None:
+            return
+        try:
+            for checkpoint in self._surplus(self._max_to_keep):
+                self._remove(checkpoint.folder)
+        except OSError as error:
+            _log.warning("An old checkpoint could not be removed, and the next save will try again: %s", error)
+
+    def _surplus(self, max_to_keep: int) -> list[checkpoints.Checkpoint]:
+        surplus, last_kept = [], None
+        for checkpoint in checkpoints.saved(self._folder)[:-max_to_keep]:
+            if os.path.islink(checkpoint.folder):
+                continue
+            if self._period is None:
+                surplus.append(checkpoint)
+            elif (seconds := self._saved_at(checkpoint)) is None:
+                continue  # It may be the one of its period.
+            elif last_kept is None or seconds - last_kept >= self._period.total_seconds():
+                last_kept = seconds
+            else:
+                surplus.append(checkpoint)
+        return surplus
+
+    def _saved_at(self, checkpoint: checkpoints.Checkpoint) -> float | None:
+        if checkpoint.step not in self._seconds:
+            try:
+                metadata = json.loads((checkpoint.folder / "_CHECKPOINT_METADATA").read_bytes())
+                self._seconds[checkpoint.step] = metadata["commit_timestamp_nsecs"] / 1e9
+            except (OSError, ValueError, KeyError, TypeError):
+                return None
+        return self._seconds[checkpoint.step]
+
+    def _remove(self, folder: Path) -> None:
+        """It stops being a checkpoint in one move, so that a kill cannot leave half of one."""
+        if storage.is_remote(folder):
+            (folder / checkpoints.COMMIT_FILE).unlink()
+            storage.remove(folder)
+        else:
+            shutil.rmtree(discarded := self._folder / _DISCARDED, ignore_errors=True)
+            storage.remove(folder.rename(discarded))

@@ -1,0 +1,134 @@
+"""A config as a flat table of dotted paths: to print, to store, and to compare with a stored one."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import fiddle as fdl
+
+from rebec.core import redaction, tags
+from rebec.core.config import HasConfig, config_fields
+from rebec.layers import BaseLayer
+from rebec.runs.plain_values import CODE_CHECKSUM, plain, shortened
+
+_SCHEDULE = "train.learner.optimizer.lr_schedule"
+GONE = "no longer a setting"
+
+
+class Change(NamedTuple):
+    path: str
+    old: Any
+    new: Any
+
+
+def flatten(value: Any, path: str = "") -> dict[str, Any]:
+    """Every setting, defaults included, as JSON values. A config's own entry holds the name of its class.
+
+    The table holds no credential and no data, so it may be stored and printed.
+    """
+    return redaction.hide_within(_flatten(value, path))
+
+
+def _flatten(value: Any, path: str) -> dict[str, Any]:
+    if isinstance(value, fdl.Buildable):
+        table = {path: plain(fdl.get_callable(value))} if path else {}
+        for name, item in config_fields(value).items():
+            table |= _flatten(item, f"{path}.{name}" if path else name)
+        return table
+    if isinstance(value, list | tuple) and any(isinstance(item, fdl.Buildable) for item in value):
+        table = {path: f"{len(value)} configs"}
+        for index, item in enumerate(value):
+            table |= _flatten(item, f"{path}[{index}]")
+        return table
+    return {path: shortened(plain(value), path)}
+
+
+def as_lines(changes: Iterable[Change]) -> str:
+    """To follow the first line of a message."""
+
+    def line(path: str, old: Any, new: Any) -> str:
+        if path.endswith(".fingerprint") and re.fullmatch("[0-9a-f]{64}", str(new)):
+            return f"\n  {path}: other data, or another tokenizer"
+        return f"\n  {path}: {json.dumps(old)} -> {GONE if new is GONE else json.dumps(new)}"
+
+    return "".join(line(*change) for change in changes)
+
+
+def as_text(table: Mapping[str, Any]) -> str:
+    """One line for each setting that is not None."""
+    lines = (
+        f"{path} = {json.dumps(value, ensure_ascii=False)}\n" for path, value in table.items() if value is not None
+    )
+    return "".join(lines)
+
+
+def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    """The differences that make another run. A path that only `new` has came with another class or a newer Rebec."""
+    old, new = _with_decay_end(old), _with_decay_end(new)
+    changes = [Change(path, old[path], x) for path, x in new.items() if path in old and _differ(old[path], x)]
+    changes += [Change(path, value, GONE) for path, value in old.items() if _is_gone(path, old, new)]
+    fitted = _fitted_paths(old, new)
+    return [change for change in changes if not _is_incidental(change.path, old, new) and change.path not in fitted]
+
+
+def _fitted_paths(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
+    """The fields of the schedule that follow the run's length at both starts, and so may change as the length may."""
+    before, now = (set(table.get(f"{_SCHEDULE}.fitted", ())) for table in (old, new))
+    return {f"{_SCHEDULE}.{field}" for field in ("fitted", *(before & now))}
+
+
+def _is_incidental(path: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether a run may change this between starts without becoming another run."""
+    marks = tags_in(new if path in new else old, path)
+    return path.startswith("eval_inputs") or bool(marks & {tags.Layout, tags.Bookkeeping})
+
+
+def bears_on_predictions(table: Mapping[str, Any], path: str) -> bool:
+    """Whether this setting may change what a model predicts from given weights. A field without a tag may."""
+    is_storage = path.rpartition(".")[2] in ("name", "combine_qkv")  # Weights are converted between those forms.
+    return not is_storage and not tags_in(table, path) & {tags.Layout, tags.TrainingOnly, tags.Inert}
+
+
+def tags_in(table: Mapping[str, Any], path: str) -> set[Any]:
+    """The tags of a setting in a table, which has only the names of classes. An unknown one may be any layer."""
+    known = list(_descendants(HasConfig))
+    any_layer = [cls for cls in known if BaseLayer in cls.__mro__]
+
+    def classes_at(owner: str) -> list[type]:
+        return [cls for cls in known if cls.__name__ == table.get(owner)] or (any_layer if owner else known)
+
+    return tags_at(path, classes_at)
+
+
+def tags_at(path: str, classes_at: Callable[[str], Iterable[Any]]) -> set[Any]:
+    """The tags of the field at a path, and of the fields that enclose it."""
+    steps = path.split(".")
+    fields = [(".".join(steps[:index]), step.partition("[")[0]) for index, step in enumerate(steps)]
+    return {tag for owner, name in fields for cls in classes_at(owner) for tag in tags.of_field(cls, name)}
+
+
+def _descendants(cls: Any) -> Iterator[type]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+def _differ(old: Any, new: Any) -> bool:
+    """A function may have been stored without a checksum of its code. The run's copy of that code then decides."""
+    return old != new and json.dumps(old) != CODE_CHECKSUM.sub("", json.dumps(new))
+
+
+def _is_gone(path: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether the same class has lost this field. A fingerprint is no field, and is missing until the data is read."""
+    owner, _, field = path.rpartition(".")
+    return path not in new and field != "fingerprint" and old.get(owner) == new.get(owner)
+
+
+def _with_decay_end(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Where the learning rate decays to the end of the run, another length is another schedule."""
+    follows_length = f"{_SCHEDULE}.decay_start" in table and table.get(f"{_SCHEDULE}.decay_end", 0) is None
+    if not follows_length:
+        return table
+    steps, epochs = table["train.num_train_steps"], table.get("train_input.num_epochs")
+    return {**table, f"{_SCHEDULE}.decay_end": f"{epochs:g} epochs, or step {steps}" if epochs else steps}

@@ -1,0 +1,1 @@
+"""Searches over knobs: which trials to run, training each, and ranking them."""

@@ -1,0 +1,85 @@
+"""The folder of an export. A list of what was written lets a later export replace that, and nothing else."""
+
+import contextlib
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import safetensors
+
+from rebec.core import locks, publishing
+from rebec.core.errors import ConfigError
+from rebec.runs import records
+
+_LIST = ".rebec-export.json"
+_LOCK = ".rebec-lock"
+_BLOCK_BYTES = 2**24
+
+
+def check(to: Path, source: str, rivals: Sequence[str]) -> dict[str, int]:
+    """Refuses a folder that holds another model, and returns the checksums of the files that may be replaced.
+
+    `source` says whose weights these are, and in which format. `rivals` are patterns of the files of such a model.
+    """
+    if any((folder / "_CHECKPOINT_METADATA").exists() for folder in (to.resolve(), *to.resolve().parents)):
+        raise ConfigError(f"{to} lies in a checkpoint, which its run may remove. Choose another --to.")
+    try:
+        listed = json.loads(records.content_of(to / _LIST))
+        earlier, own = listed["source"], dict(listed["files"])
+    except (ValueError, KeyError, TypeError):
+        earlier, own = None, {}
+    own = {name: own[name] for name in own if name == Path(name).name and (to / name).is_file()}
+    if own and earlier != _tag(source):
+        raise ConfigError(f"{to} holds the export of another run, or in another format. Choose another --to.")
+    for file in (file for pattern in rivals for file in to.glob(pattern) if file.exists()):
+        # Beside an export of ours, the user may have added what is not weights, such as a chat template.
+        if file.name not in own and (not own or ".safetensors" in file.name):
+            raise _foreign(file)
+    return own
+
+
+@contextlib.contextmanager
+def drafted(to: Path, source: str, rivals: Sequence[str]) -> Iterator[Path]:
+    """Gives a folder to write in. Its files then take the place of the earlier export's, all in one move."""
+
+    def refuse() -> None:
+        raise ConfigError(f"Another process is exporting to {to}. Wait for it, or choose another --to.")
+
+    try:
+        to.mkdir(parents=True, exist_ok=True)
+        with locks.Lock(to / _LOCK).held(when_busy=refuse):
+            own = check(to, source, rivals)
+            with publishing.replacing(to, stale=own) as draft:
+                yield draft
+                written = {name: _checksum(draft / name) for name in publishing.files_in(draft)}
+                for file in (to / name for name in sorted({*own, *written})):
+                    if (file.exists() or file.is_symlink()) and not _is_unchanged(file, own):
+                        raise _foreign(file)
+                (draft / _LIST).write_text(json.dumps({"source": _tag(source), "files": written}, indent=1))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ConfigError(f"{to} cannot be written ({error}). Choose another folder for --to.") from None
+
+
+def _is_unchanged(file: Path, own: dict[str, int]) -> bool:
+    return file.name in own and _checksum(file) == own[file.name]
+
+
+def _foreign(file: Path) -> ConfigError:
+    return ConfigError(
+        f"{file} is not from an earlier export of this run, or has changed since. Move it, or choose another --to."
+    )
+
+
+def _tag(source: str) -> str:
+    """An export is given to others, who need not see the paths of this machine."""
+    return hashlib.sha256(source.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with open(file, "rb") as stream:
+        while block := stream.read(_BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,134 @@
+"""What is held out, and which files stay out of training."""
+
+import collections
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from data_files import json_lines, segments, text_input, write
+
+from rebec import ConfigError, experiments
+from rebec.core.mesh import Devices
+from rebec.data import chunks, splits
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
+from rebec.trainer import held_out
+from support import captured_log, experiment
+
+
+def words(count, seed=0, length=12):
+    return ["".join(map(chr, row)) for row in np.random.default_rng(seed).integers(97, 123, (count, length))]
+
+
+def labelled(texts):
+    return json_lines({"text": text, "label": n % 2} for n, text in enumerate(texts))
+
+
+def served(paths, part, **fields):
+    return [tuple(labels) for _, labels, _ in segments(text_input(paths, part=part, batch_size=64, **fields))]
+
+
+def spans(source):
+    return [span for each in source.sources for index in range(len(each)) for span in each.row(index).spans]
+
+
+def inputs(base=experiments.BertClassifier, overrides=None, **knobs):
+    model = experiment(base, MAX_SEQ_LEN=16, **knobs)
+    return held_out.for_training(resolve(model, overrides, cache_dir="cache", devices=Devices(1)).job)
+
+
+def texts_of(source):
+    corpus_and_spans = (each.row(index).tokens for each in source.sources for index in range(len(each)))
+    return [source.vocabulary.decode(corpus.read(span.start, span.stop).tokens) for corpus, (span,) in corpus_and_spans]
+
+
+def test_blocks_are_held_out_across_the_corpus_whatever_the_order_of_its_files():
+    big, small = write("big.txt", words(1, length=100_000)[0]), write("small.txt", "0123456789" * 90)
+    held = spans(text_input([big, small], part="held_out", seq_len=128))
+    kept = spans(text_input([big, small], part="kept", seq_len=100))
+    assert sorted(token for span in held + kept for token in span) == list(range(100_902))
+    assert 800 < sum(map(len, held)) <= 1009 and len({span.start // 25_000 for span in held}) > 2
+    assert sum(len(span) for span in kept if span.start > 100_000) > 600
+    assert served([big, small], "held_out") == served([small, big], "held_out")
+
+
+def test_no_epoch_reaches_what_is_held_out():
+    file = write("a.txt", words(1, length=999)[0])
+    held = {token for span in spans(text_input(file, part="held_out")) for token in span}
+    (kept,) = text_input(file, part="kept", seq_len=50).sources
+    for epoch in range(5):
+        trained = [token for index in range(len(kept)) for span in kept.row(index, [epoch]).spans for token in span]
+        assert held and sorted(trained) == sorted(set(range(1000)) - held)
+
+
+@pytest.mark.parametrize("fields", [("text",), ("prompt", "completion")])
+def test_copies_of_a_record_fall_on_one_side_also_across_sources(fields):
+    records = [dict.fromkeys(fields, text) for text in words(300, length=5)]
+    mixture = {write("a.jsonl", json_lines(records * 2)): 1, write("b.jsonl", json_lines(records[::-1][:200])): 1}
+    starts = {}
+    for part in ("kept", "held_out"):
+        source = text_input(mixture, part=part, seq_len=6 if len(fields) == 1 else 11, batch_size=64)
+        starts[part] = {tuple(labels) for _, labels, _ in segments(source)}
+    assert starts["held_out"] and not starts["held_out"] & starts["kept"]
+    assert len(starts["held_out"] | starts["kept"]) == 300
+
+
+def test_a_split_finds_its_blocks_in_a_larger_corpus_that_is_cut_into_other_chunks(monkeypatch):
+    old = write("old.jsonl", json_lines({"text": text} for text in words(20, length=300)))
+    first = text_input(old, part="held_out", seq_len=64)
+    monkeypatch.setattr(chunks, "LEAST_BYTES", 1000)
+    monkeypatch.setattr(splits, "_CANDIDATES", 3)  # So that the old keys are no longer among the lowest.
+    monkeypatch.setattr(splits, "_TOKENS_READ_AT_ONCE", 500)
+    new = write("new.jsonl", json_lines({"text": text} for text in words(200, seed=1, length=300)))
+    for _ in range(2):
+        later = text_input([new, old], part="held_out", seq_len=64)
+        later.split = first.split
+        first.reset()
+        assert segments(later) == segments(first) != []
+        for file in Path("cache").rglob("*.npz"):  # A damaged result is worked out again.
+            file.write_bytes(file.read_bytes()[:-40])
+
+
+def test_too_few_distinct_records_leave_training_without_evaluation():
+    with captured_log() as log:
+        training, evaluation, _ = inputs(TRAIN_DATA=write("reviews.jsonl", labelled(["dull", "fine"] * 100)))
+    assert collections.Counter(texts_of(training)) == {"dull": 100, "fine": 100} and evaluation == {}
+    assert "too few distinct records" in log.getvalue() and "EVAL_DATA" in log.getvalue()
+
+
+def test_evaluation_files_are_left_out_of_training_unless_both_name_the_same():
+    train, test = words(20), words(20, seed=1)
+    write("ds/train.jsonl", labelled(train)), write("ds/test.jsonl", labelled(test))
+    os.symlink("ds/test.jsonl", "link.jsonl")
+    for data in (
+        "ds/test.jsonl",
+        "link.jsonl",
+        write("copy.jsonl", labelled(test)),
+        {"all": "ds", "test": "ds/test.*"},
+    ):
+        assert sorted(texts_of(inputs(TRAIN_DATA="ds", EVAL_DATA=data).training)) == sorted(train)
+    assert sorted(texts_of(inputs(TRAIN_DATA="ds", EVAL_DATA="ds/*").training)) == sorted(train + test)
+    with pytest.raises(ConfigError, match=r"EVAL_DATA names every file of ds/train\.jsonl"):
+        inputs(TRAIN_DATA="ds/train.jsonl", EVAL_DATA="ds")
+    with pytest.raises(ConfigError, match=r"link\.jsonl is in two sources"):
+        inputs(TRAIN_DATA={"ds": 1, "link.jsonl": 1})
+
+
+def test_an_evaluation_during_training_reads_the_same_tokens_at_any_batch_size():
+    file = write("a.txt", words(1, length=20_000)[0])
+    knobs = {"base": experiments.TinyLm, "TRAIN_DATA": file, "EVAL_DATA": file}
+    sets = [inputs(BATCH_SIZE=size, **knobs).evaluation["eval"] for size in (100, 256)]
+    one, other = ([token for _, labels, _ in segments(source) for token in labels] for source in sets)
+    assert one == other and len(one) == 16_384
+
+
+def test_a_run_of_release_1_trains_on_its_files_as_before_and_is_not_scored_on_them():
+    write("ds/train.jsonl", labelled(words(20))), write("ds/test.jsonl", labelled(words(20, seed=1)))
+    pinned = Overrides(defaults={"TextInput": {"holds_out_by": "'position'"}})
+    for knobs, count in [
+        ({"EVAL_DATA": "ds/test.jsonl"}, 40),
+        ({"TRAIN_DATA": {"ds": 1, "ds/test.jsonl": 1}}, 38 + 19),
+    ]:
+        training, evaluation, _ = inputs(overrides=pinned, **{"TRAIN_DATA": "ds"} | knobs)
+        assert len(texts_of(training)) == count and evaluation == {}

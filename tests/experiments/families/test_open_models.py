@@ -1,0 +1,391 @@
+"""Hugging Face's layout in both directions, on tiny random models that are written here without Transformers."""
+
+import io
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import sentencepiece
+
+from rebec import experiments, layers
+from rebec.data import tokenizers
+from rebec.experiments import open_models
+from rebec.experiments.families import sentencepieces, tensors
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import resolve
+from rebec.resolving.user_code import lookup
+from rebec.weights import warm_start
+from support import command, experiment, rows
+
+LLAMA = {"model_type": "llama", "vocab_size": 264, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16, "rope_theta": 500}
+GPT2 = {"model_type": "gpt2", "vocab_size": 264, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 16}
+TINY = {"NUM_LAYERS": 2, "MODEL_DIMS": 16, "HIDDEN_DIMS": 24, "NUM_HEADS": 4, "VOCAB_SIZE": 264, "MAX_SEQ_LEN": 16}
+
+
+def llama_shapes(config):
+    width, hidden, table = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    layer = {"input_layernorm": [width], "post_attention_layernorm": [width], "mlp.down_proj": [width, hidden]}
+    layer |= {f"mlp.{name}_proj": [hidden, width] for name in ("gate", "up")}
+    layer |= {f"self_attn.{name}_proj": [width // (2 if name in "kv" else 1), width] for name in "qkvo"}
+    shapes = {f"model.layers.{n}.{name}": x for n in range(config["num_hidden_layers"]) for name, x in layer.items()}
+    shapes |= {"model.embed_tokens": [table, width], "model.norm": [width], "lm_head": [table, width]}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def gpt2_shapes(config):
+    """Without the prefix, as the original's file has them."""
+    layer = {"ln_1": [16], "ln_2": [16], "attn.c_attn": [16, 48], "attn.c_proj": [16, 16]}
+    layer |= {"mlp.c_fc": [16, 64], "mlp.c_proj": [64, 16]}
+    parts = {f"h.{n}.{name}": shape for n in range(2) for name, shape in layer.items()} | {"ln_f": [16]}
+    shapes = {
+        f"{name}.{kind}": x for name, shape in parts.items() for kind, x in (("weight", shape), ("bias", shape[-1:]))
+    }
+    return shapes | {"wte.weight": [264, 16], "wpe.weight": [16, 16]}
+
+
+def save(folder, config, dtype=np.float32, shards=1):
+    Path(folder).mkdir()
+    for name, content in {**tokenizers.load("bytes").files, "config.json": json.dumps(config).encode()}.items():
+        Path(folder, name).write_bytes(content)
+    shapes, random = (gpt2_shapes if "n_embd" in config else llama_shapes)(config), np.random.default_rng(0)
+    arrays = {name: (0.3 * random.standard_normal(shape, np.float32)).astype(dtype) for name, shape in shapes.items()}
+    files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else [tensors.WHOLE]
+    homes = {name: files[index % shards] for index, name in enumerate(arrays)}
+    for file in files:
+        safetensors.numpy.save_file({k: x for k, x in arrays.items() if homes[k] == file}, Path(folder, file))
+    if shards > 1:
+        Path(folder, tensors.INDEX).write_text(json.dumps({"weight_map": homes}))
+    return {name: x.astype(np.float32) for name, x in arrays.items()}
+
+
+def exported(folder, *flags):
+    assert command("export", *flags, "--format=hf", f"--to={folder}", "--json").json["to"] == folder
+    arrays = {k: x for file in Path(folder).glob("*.safetensors") for k, x in safetensors.numpy.load_file(file).items()}
+    return json.loads(Path(folder, "config.json").read_text()), arrays
+
+
+def knob_flags(**knobs):
+    return [f"--fdl.{name}={value}" for name, value in knobs.items()]
+
+
+def test_a_sharded_bfloat16_llama_comes_back_from_a_mesh_as_it_was(monkeypatch):
+    arrays = save("my model", LLAMA | {"hidden_act": "gelu"}, jnp.bfloat16, shards=3)
+    exported("out", "--exp=hf:my model")
+    monkeypatch.setattr(tensors, "SHARD_BYTES", 20_000)  # So the earlier export's one file has to go.
+    config, written = exported("out", "--exp=hf:my model", "--mesh=1,4,2")
+    chex.assert_trees_all_equal(written, arrays)
+    assert config.items() >= (LLAMA | {"hidden_act": "gelu", "eos_token_id": 1}).items()
+    homes = json.loads(Path("out", tensors.INDEX).read_text())["weight_map"]
+    assert homes.keys() == arrays.keys() and not Path("out", tensors.WHOLE).exists()
+    assert len(set(homes.values())) == len(list(Path("out").glob("*.safetensors"))) > 1
+
+
+def test_gpt2_comes_back_as_it_was_and_can_be_untied():
+    arrays = {f"transformer.{name}": x for name, x in save("gpt2", GPT2).items()}
+    chex.assert_trees_all_equal(exported("out", "--exp=hf:gpt2", "--fdl.USE_REPEATED_LAYER=False")[1], arrays)
+    config, untied = exported("untied", "--exp=hf:out", "--fdl.SEPARATE_EMBEDDING=True")
+    chex.assert_trees_all_equal(untied, arrays | {"lm_head.weight": arrays["transformer.wte.weight"]})
+    assert config["tie_word_embeddings"] is False
+
+
+def test_a_pipeline_takes_the_weights_and_gives_them_back():
+    arrays = save("llama", LLAMA)
+    Path("piped.py").write_text(
+        "from rebec.experiments import Llama, TransformerLmSpmdPipelineAdafactor\n"
+        "class Piped(Llama, TransformerLmSpmdPipelineAdafactor): pass"
+    )
+    flags = ["--exp=piped.py:Piped", *knob_flags(**TINY, INIT_FROM="hf:llama", NORM_EPSILON=1e-6), "--mesh=2,1,2,2"]
+    outcome = command("export", *flags, "--format=hf", "--to=out")
+    assert outcome.status == 2 and "max_timescale: 500.0 -> 10000.0" in outcome.err
+    chex.assert_trees_all_equal(exported("out", *flags, "--fdl.ROTARY_BASE=500")[1], arrays)
+
+
+@pytest.mark.parametrize("setting", ["NORM_POLICY=post", "SOFTMAX_CAP_LOGITS=3", "USE_ROTARY_POSITION_EMB=False"])
+def test_settings_that_config_json_lacks_need_consent_too(setting):
+    save("llama", LLAMA)
+    outcome = command("decode", "--exp=hf:llama", f"--fdl.{setting}")
+    assert outcome.status == 2 and "--allow_config_change" in outcome.err
+
+
+class Hub:
+    """Stands in for `snapshot_download`. The model `lab/llama` has two commits, and the tag `v1` on the first."""
+
+    FIRST, SECOND = "a" * 40, "b" * 40
+
+    def __init__(self):
+        self.main, self.is_reachable = self.FIRST, True
+        self.arrays = save(self.FIRST, LLAMA)
+        save(self.SECOND, LLAMA | {"rope_theta": 900})
+
+    def __call__(self, name, revision, allow_patterns, **_):
+        assert name == "lab/llama"
+        commit = {None: self.main, "v1": self.FIRST}.get(revision, revision)
+        if not Path(commit).exists():
+            raise OSError("Revision Not Found")
+        (snapshot := Path("hub", commit).absolute()).mkdir(parents=True, exist_ok=True)
+        for file in [file for pattern in allow_patterns for file in Path(commit).glob(pattern)]:
+            if not self.is_reachable and not (snapshot / file.name).exists():
+                raise OSError("No network")
+            shutil.copy(file, snapshot)
+        return str(snapshot)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", stand_in := Hub())
+    return stand_in
+
+
+def test_a_revision_names_one_commit_for_every_file(hub):
+    hub.main = hub.SECOND
+    for name, commit, base in (("lab/llama", hub.SECOND, 900), ("lab/llama@v1", hub.FIRST, 500)):
+        shown = command("show", f"--exp=hf:{name}", "--mesh=1,1,1", "--json").json
+        assert (
+            shown["config"]["train.init_from"] == shown["config"]["train_input.tokenizer"] == f"hf:lab/llama@{commit}"
+        )
+        assert shown["knobs"]["ROTARY_BASE"] == base
+    assert "Revision Not Found" in command("show", "--exp=hf:lab/llama@v9").err
+
+
+def test_prepare_fetches_all_that_a_node_without_a_network_needs(hub, text_file):
+    assert command("prepare", "--exp=hf:lab/llama", "--mesh=1,1,1", f"--fdl.TRAIN_DATA={text_file}").status == 0
+    hub.is_reachable = False
+    config, arrays = exported("out", "--exp=hf:lab/llama")
+    chex.assert_trees_all_equal(arrays, hub.arrays)
+    assert config["rebec_init_from"] == f"hf:lab/llama@{hub.FIRST}"
+
+
+@pytest.mark.slow
+def test_launch_fetches_the_weights_and_gives_every_process_their_commit(hub, text_file, monkeypatch):
+    submitted = []
+    monkeypatch.setattr("rebec.cluster.local.run", lambda job: (submitted.append(job) or 0, ""))
+    flags = ["--exp=hf:lab/llama", "--cluster=local", f"--fdl.TRAIN_DATA={text_file}"]
+    assert command("launch", *flags).status == 0 and Path("hub", hub.FIRST, tensors.WHOLE).exists()
+    hub.main = hub.SECOND
+    knobs = command("show", *submitted[0].arguments[1:], "--json").json["knobs"]
+    assert (knobs["INIT_FROM"], knobs["ROTARY_BASE"]) == (f"hf:lab/llama@{hub.FIRST}", 500)
+
+
+@pytest.mark.slow
+def test_all_trials_of_a_sweep_get_one_commit(hub, text_file):
+    flags = ["sweep", "--exp=hf:lab/llama", "--cluster=slurm", "--dry_run", f"--fdl.TRAIN_DATA={text_file}", "--json"]
+    assert f"hf:lab/llama@{hub.FIRST}" in command(*flags, "--vary=SEED=1,2").json["text"]
+    assert "--allow_config_change" in command(*flags, "--vary=ACTIVATION_CLS=GELU").err
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_commit(hub, text_file):
+    flags = ["--exp=hf:lab/llama", "--mesh=1,1,1", *knob_flags(TRAIN_DATA=text_file, EVAL_INTERVAL_STEPS=0)]
+    assert command(*flags, "--fdl.NUM_TRAIN_STEPS=1").status == 0
+    hub.main = hub.SECOND
+    assert command(*flags, "--fdl.NUM_TRAIN_STEPS=2", "--json").json["step"] == 2
+    changes = command("diff", *flags, "--against=runs/lab_llama", "--json").json
+    pinned = [f"hf:lab/llama@{commit}" for commit in (hub.FIRST, hub.SECOND)]
+    assert {"path": "train.init_from", "old": pinned[0], "new": pinned[1]} in changes
+    assert "has weights of its own" in command(*flags, f"--fdl.INIT_FROM={pinned[1]}").err
+
+
+@pytest.mark.slow
+def test_only_the_positions_that_were_trained_are_exported(text_file):
+    flags = ["--exp=Gpt2", "--mesh=1,1,1", *knob_flags(**TINY, TRAIN_DATA=text_file, EVAL_INTERVAL_STEPS=0)]
+    assert command(*flags, "--fdl.NUM_TRAIN_STEPS=1", "--job_log_dir=run").status == 0
+    config, arrays = exported("out", "--job_log_dir=run")
+    assert config["n_positions"] == len(arrays["transformer.wpe.weight"]) == 16
+    # Shorter rows unlearn none, whether the weights come from the run or from an export.
+    assert command("export", "--job_log_dir=run", "--to=file").status == 0
+    assert command(*flags, *knob_flags(NUM_TRAIN_STEPS=1, INIT_FROM="file", MAX_SEQ_LEN=8)).status == 0
+    assert exported("tuned", "--job_log_dir=runs/Gpt2")[0]["n_positions"] == 16
+
+
+@pytest.mark.slow
+def test_a_run_needs_nothing_of_the_model_that_it_started_from(text_file, monkeypatch):
+    arrays = save("llama", LLAMA)
+    flags = ["--exp=hf:llama", "--mesh=1,1,1", *knob_flags(TRAIN_DATA=text_file, LEARNING_RATE=0.01, MAX_SEQ_LEN=12)]
+    before = command("eval", *flags, "--json").json
+    assert command(*flags, "--fdl.NUM_TRAIN_STEPS=2", "--json").json["step"] == 2
+    shutil.rmtree("llama")
+    Path("runs/llama").rename("moved")
+    monkeypatch.chdir("runs")
+
+    run = "--job_log_dir=../moved"
+    assert command(run, "--fdl.NUM_TRAIN_STEPS=8", "--json").json["step"] == rows("../moved")[-1]["step"] == 8
+    assert command("eval", run, "--mesh=1,1,1", "--json").json["loss"] < before["loss"] - 0.05
+    assert len(command("decode", run, "--mesh=1,1,1", "--prompt=3", "--max_tokens=2", "--json").json["ids"]) == 2
+    config, written = exported("out", run)
+    assert config.items() >= LLAMA.items() and written.keys() == arrays.keys()
+    assert not any(np.array_equal(written[name], arrays[name]) for name in arrays)
+    assert tokenizers.load("hf:out").encode("é").tolist() == [0xC3 + 2, 0xA9 + 2]
+
+
+def test_loading_copies_no_more_than_one_weight_on_the_host(monkeypatch):
+    arrays = save("wide", LLAMA | {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4})
+    job = resolve(lookup.find("hf:wide")(), Overrides(mesh="1,4,2")).job
+    program = job.program(job.sample_batch())
+    shards = []
+
+    def one_shard(shape, sharding, read):  # A CPU device would keep the host's copy, which no other device does.
+        shards.append(read(sharding.devices_indices_map(shape)[sharding.mesh.devices.flat[-1]]).nbytes)
+
+    monkeypatch.setattr("jax.make_array_from_callback", one_shard)
+    tracemalloc.start()
+    warm_start.first_weights(program)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert max(shards) == 4 * arrays["model.layers.0.mlp.up_proj.weight"].nbytes / 8 and peak < 1.5 * max(shards)
+
+
+def test_the_settings_of_transformers_5_are_read():
+    save("new", LLAMA | {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 77.0}})
+    assert lookup.find("hf:new").ROTARY_BASE == 77
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_llama_3s_scaling_is_read_and_written(key):
+    numbers = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8}
+    save("llama", LLAMA | {key: {"rope_type": "llama3", **numbers}})
+    assert command("export", "--exp=hf:llama", "--format=hf", "--to=out").status == 0
+    assert json.loads(Path("out/config.json").read_text())["rope_scaling"] == {"rope_type": "llama3", **numbers}
+    for wrong in ({"factor": 8}, numbers | {"high_freq_factor": 1}, numbers | {"more": 1}):
+        outcome = command("show", "--exp=hf:llama", f"--fdl.ROTARY_SCALING={wrong}")
+        assert outcome.status == 2 and "must give factor, low_freq_factor" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "model_type='t5' and architectures=['T5Model']"),
+        (LLAMA | {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling={'type': 'linear'"),
+        (LLAMA | {"rope_parameters": {"rope_type": "llama3"}}, "rope_parameters={'rope_type': 'llama3'"),
+        (LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        (LLAMA | {"sliding_window": 8}, "sliding_window=8"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config="),
+        (LLAMA | {"hidden_act": "mish"}, "hidden_act='mish'"),
+        (LLAMA | {"num_attention_heads": 0}, "num_attention_heads=0"),
+        (GPT2 | {"n_layer": "2"}, "n_layer='2'"),
+        (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
+        (GPT2 | {"scale_attn_weights": False}, "scale_attn_weights=False"),
+        ({"version": 1}, "If it is a run"),
+        ([], "must hold a JSON object"),
+    ],
+)
+def test_a_config_that_rebec_cannot_honour_is_refused_by_name(config, words):
+    Path("config.json").write_text(json.dumps(config))
+    outcome = command("--exp=hf:.")
+    assert outcome.status == 2 and words in outcome.err and not Path("runs").exists()
+
+
+def test_wrong_files_are_named_and_none_is_overwritten():
+    def refusal(*flags, to="out"):
+        outcome = command("export", "--exp=hf:llama", f"--to={to}", *flags)
+        assert outcome.status == 2 and not Path("out").exists()
+        return outcome.err
+
+    arrays, file = save("llama", LLAMA), Path("llama", tensors.WHOLE)
+    assert "choose another --to" in refusal("--format=hf", to="llama")
+    assert "Add --format=hf" in refusal(to="llama")
+    assert "Set INIT_FROM=hf:llama" in refusal("--fdl.INIT_FROM=llama")
+    safetensors.numpy.save_file(arrays | {"score.weight": np.ones(2)}, file)
+    assert "not in the model: score.weight" in refusal()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert "not a whole safetensors file" in refusal()
+    file.rename("llama/pytorch_model.bin")
+    assert "has no model.safetensors" in refusal()
+
+
+def test_an_export_replaces_only_an_export():
+    save("llama", LLAMA)
+    arrays = save("precious", GPT2)
+    exported("out", "--exp=hf:llama")
+    resaved = json.loads(Path("out/config.json").read_text()) | {"transformers_version": "5.0"}
+    Path("out/config.json").write_text(json.dumps(resaved))
+    for folder in ("precious", "out"):
+        outcome = command("export", "--exp=hf:llama", "--format=hf", f"--to={folder}")
+        assert outcome.status == 2 and "is not from an earlier export" in outcome.err
+    chex.assert_trees_all_equal(safetensors.numpy.load_file("precious/model.safetensors"), arrays)
+
+
+def test_an_export_stops_where_decoding_does_and_has_no_tokenizer_that_it_was_not_trained_with():
+    save("llama", LLAMA)
+    Path("llama/chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }}[MASK]{% endfor %}")
+    Path("llama/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    exported("out", "--exp=hf:llama")
+    assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [1, 0]
+    written = json.loads(Path("out/tokenizer_config.json").read_text())
+    assert written["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert written["model_input_names"] == ["input_ids", "attention_mask"]  # Transformers 4 would add token types.
+    np.save("ids.npy", [260, 261])
+    assert exported("out", "--exp=hf:llama", "--fdl.TRAIN_DATA=ids.npy")[0]["eos_token_id"] is None
+    assert not Path("out/tokenizer.json").exists()
+
+
+def test_models_whose_paths_end_alike_have_different_runs():
+    for name in "ab":
+        Path(name, "out").mkdir(parents=True)
+        save(f"{name}/out/final", LLAMA)
+    assert [experiments.open_model(Path(name, "out/final")).__name__ for name in "ab"] == ["a_out_final", "b_out_final"]
+
+
+LAYER = "model.lm_tpl.stacked_transformer_tpl.transformer_layer_params_tpl"
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "words"),
+    [
+        ("TinyLm", "SEED=1", "ATTEN_LOGIT_CAP, at"),
+        ("TinyBert", "SEED=1", "not BertModel"),
+        ("TinyMlp", "SEED=1", "not ClassificationMLPModel"),
+        ("Llama", "SOFTMAX_CAP_LOGITS=30", "SOFTMAX_CAP_LOGITS, at"),
+        ("Llama", "NORM_POLICY=post", "NORM_POLICY, at"),
+        ("Llama", "NORM_CLS=LayerNorm", "NORM_CLS, at"),
+        ("Llama", "ACTIVATION_CLS=CubedReLU", "ACTIVATION_CLS=CubedReLU"),
+        ("Llama", "model.lm_tpl.final_ln_tpl.epsilon=0.1", "final_ln_tpl.epsilon: 0.1"),
+        ("Llama", f"{LAYER}.tr_fflayer_tpl.residual_weight=0.5", "residual_weight: 0.5"),
+        ("Llama", "model.lm_tpl.stacked_transformer_tpl.moe_layers=[0]", "moe_layers"),
+        ("Llama", "model.model_type=BIDIRECTIONAL", "model_type=bidirectional"),
+        ("Gpt2", "NUM_KV_HEADS=4", "NUM_KV_HEADS, at"),
+        ("Gpt2", "USE_ROTARY_POSITION_EMB=True", "USE_ROTARY_POSITION_EMB, at"),
+    ],
+)
+def test_a_model_that_transformers_cannot_express_is_refused_by_name(name, setting, words):
+    outcome = command("export", f"--exp={name}", f"--fdl.{setting}", "--format=hf", "--to=out")
+    assert outcome.status == 2 and words in outcome.err and not Path("out").exists()
+
+
+def test_a_layer_of_the_users_is_refused_whatever_its_name():
+    own = type("ReLU6", (layers.BaseLayer,), {})  # It outlives the test, so no other test may ask for this name.
+    with pytest.raises(layers.ConfigError, match="your own ReLU6"):
+        open_models.describe(experiment(experiments.Llama, ACTIVATION_CLS=own).task().model, 16)
+    Path("config.json").write_text(json.dumps(LLAMA | {"hidden_act": "relu6"}))
+    assert experiments.open_model(".")().ACTIVATION_CLS is layers.activations.ReLU6
+
+
+def test_what_leaves_the_logits_alone_is_no_obstacle():
+    plain = open_models.describe(experiments.Gpt2().task().model, 16)
+    knobs = {"DROPOUT_PROB": 0.1, "COMBINE_QKV": True, "PACKED_INPUT": False, "DIMS_PER_HEAD": 64, "SHARDING": "3d"}
+    knobs |= {"INIT_STDDEV": 1, "FPROP_DTYPE": "float32", "USE_REPEATED_LAYER": True, "ATTEN_LOGIT_CAP": 0}
+    assert open_models.describe(resolve(experiment(experiments.Gpt2, **knobs)).job.task_config.model, 16) == plain
+
+
+@pytest.mark.parametrize("options", [{}, {"model_type": "bpe", "byte_fallback": True, "user_defined_symbols": ["<x>"]}])
+def test_a_sentencepiece_model_keeps_its_ids_as_a_tokenizer_json(text_file, options):
+    def trained(**options):
+        sizes = {"vocab_size": 330, "hard_vocab_limit": False, "num_threads": 1, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            input=text_file, model_writer=(file := io.BytesIO()), **sizes, **options
+        )
+        return file.getvalue()
+
+    model = trained(**options)
+    Path("tokenizer.json").write_text(json.dumps(sentencepieces.as_tokenizer_json(model)))
+    text = text_file.read_text()[:900] + "  日本<x>語 "
+    original = sentencepiece.SentencePieceProcessor(model_proto=model)
+    assert tokenizers.load("tokenizer.json").prompt(text).tolist() == original.encode(text, add_bos=True)
+    with pytest.raises(layers.ConfigError, match="would give other ids"):
+        sentencepieces.as_tokenizer_json(trained(**options, treat_whitespace_as_suffix=True))

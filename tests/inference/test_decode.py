@@ -1,0 +1,176 @@
+"""`rebec decode`, on runs that it has to rebuild from their folders."""
+
+import contextlib
+import io
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import rebec
+from rebec.cli.decode import stream
+from rebec.data import tokenizers
+from rebec.inference.generation import Sampler
+from support import ROOT, SMALL, command, small_flags
+
+BYTES = tokenizers.load("bytes")
+LINE = "où est le café?"
+# It learns its one document by heart. Most of its ids are none of the tokenizer's.
+KNOBS = {"VOCAB_SIZE": 1000, "TRAINABLE_POSITION_EMB": True, "TRAINABLE_PE_MAX_SEQ_LEN": 48, "MAX_SEQ_LEN": 36}
+KNOBS |= {"NUM_TRAIN_STEPS": 150, "LEARNING_RATE": 0.03, "SUMMARY_INTERVAL_STEPS": 150, "EVAL_INTERVAL_STEPS": 0}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("decode")
+    (data := folder / "data").mkdir()
+    for index in range(100):
+        (data / f"{index}.txt").write_text(LINE, encoding="utf-8")
+    assert command(*small_flags(data / "*.txt", **KNOBS), f"--job_log_dir={folder / 'run'}").status == 0
+    shutil.rmtree(data)  # Decoding needs no data.
+    return folder / "run"
+
+
+def decode(run, *flags):
+    return command("decode", f"--job_log_dir={run}", "--json", *flags)
+
+
+def test_greedy_text_follows_the_prompt_and_stops_at_the_end_token(run):
+    rest = LINE.removeprefix("où e")
+    assert decode(run, "--prompt=où e").json == {"text": rest, "ids": BYTES.encode(rest).tolist(), "stop": "end"}
+    assert command("decode", f"--job_log_dir={run}", "--prompt=où e", "--max_tokens=5").out == "st le\n"
+
+
+def test_draws_follow_the_seed_fill_the_trained_positions_and_are_the_tokenizers_ids(run):
+    hot = "--prompt=o", "--temperature=1000"
+    first, again, other = (decode(run, *hot, f"--seed={seed}") for seed in (1, 1, 2))
+    assert first.json == again.json != other.json
+    # One text in six draws the end token, and which does depends on the last bits of the weights.
+    full = next(x for x in (decode(run, *hot, f"--seed={seed}") for seed in range(12)) if x.json["stop"] != "end")
+    assert (len(full.json["ids"]), full.json["stop"]) == (35, "positions") and "36 trained positions" in full.err
+    assert set(first.json["ids"] + other.json["ids"]) <= set(range(2, 258))
+
+
+def test_positions_that_were_never_trained_are_not_used(run, text_file):
+    assert "the model has 36 trained positions" in decode(run, "--prompt=" + "x" * 40).err
+    outcome = command("eval", f"--job_log_dir={run}", f"--fdl.EVAL_DATA={text_file}", "--fdl.MAX_SEQ_LEN=40")
+    assert outcome.status == 2 and "MAX_SEQ_LEN: 36 -> 40" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--exp=TinyMlp"], "ClassificationMLPModel is no LanguageModel"),
+        (["--exp=TinyLm"], "no checkpoint"),
+        (["--exp=TinyLm", "--temperature=nan"], "finite"),
+        (["--exp=TinyLm", "--prompt=caf\udce9"], "not valid UTF-8"),
+        (["--exp=Gpt2", "--fdl.TOKENIZER=bytes", "--prompt=" + "x" * 2000], "2,001 tokens, and the model has 1,024"),
+        (["--exp=TinyBert", "--prompt=no mask"], "[MASK]"),
+        (["--exp=TinyBert", "--prompt=[MASK][MASK]", "--max_tokens=1"], "2 masks"),
+    ],
+)
+def test_mistakes(flags, message):
+    outcome = command("decode", *flags)
+    assert outcome.status == 2 and message in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0, 0, 1, 0]),
+        ({"temperature": 1}, [0.1, 0.2, 0.4, 0.3]),
+        ({"temperature": 0.5}, np.array([1, 4, 16, 9]) / 30),
+        ({"temperature": 1, "top_k": 2}, np.array([0, 0, 4, 3]) / 7),
+        ({"temperature": 1, "top_p": 0.75}, np.array([0, 2, 4, 3]) / 9),
+        ({"temperature": 1, "top_k": 3, "top_p": 0.75}, np.array([0, 0, 4, 3]) / 7),
+        ({"temperature": 1, "top_p": 0}, [0, 0, 1, 0]),
+    ],
+)
+def test_each_id_is_drawn_as_often_as_it_should_be(settings, expected):
+    sampler, logits = Sampler([1, 2, 3, 4], **settings), np.log([99, 1, 2, 4, 3, 99])
+    shares = np.bincount([sampler.choose(logits) for _ in range(4000)], minlength=6) / 4000
+    np.testing.assert_allclose(shares, [0, *expected, 0], atol=0.02)
+    np.testing.assert_array_equal(shares[1:5] == 0, np.equal(expected, 0))
+
+
+def test_every_end_token_of_a_model_stops_a_text_and_in_a_chat_so_does_what_closes_a_turn(tmp_path):
+    for name, content in BYTES.files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 12]}))
+    (tmp_path / "chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }}[MASK]{% endfor %}")
+    tokenizer = tokenizers.load(tmp_path)
+    assert (tokenizer.stop_ids(in_chat=False), tokenizer.stop_ids(in_chat=True)) == ([1, 12], [1, 12, 0])
+
+
+def test_a_stream_shows_whole_characters_once_and_spells_out_controls():
+    screen, seen = io.StringIO(), []
+
+    def tokens():
+        for token in [*BYTES.encode("é\x1b€"), *BYTES.encode("€")[:1]]:
+            yield token
+            seen.append(screen.getvalue())
+
+    stream(tokens(), BYTES.decode, screen)
+    assert seen == ["", "é", *[r"é\x1b"] * 3, *[r"é\x1b€"] * 2]
+    assert screen.getvalue() == "é\\x1b€\N{REPLACEMENT CHARACTER}\n"
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_the_text_once(run):
+    ours, theirs = pty.openpty()
+    line = [sys.executable, ROOT / "main.py", "decode", f"--job_log_dir={run}", "--prompt=o"]
+    subprocess.run(line, stdout=theirs, check=True)
+    os.close(theirs)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):  # Which is how a terminal ends.
+        while more := terminal.read(100):
+            shown += more
+    assert shown.decode() == f"{LINE[1:]}\r\n"
+
+
+@pytest.mark.slow
+def test_chat_is_the_prompt_within_the_template(run):
+    drawn = "--temperature=3", "--max_tokens=8"
+    chat, plain = decode(run, "--chat", "--prompt=où", *drawn), decode(run, "--prompt=où", *drawn)
+    assert chat.json == decode(run, "--prompt=user:\noù\nassistant:\n", *drawn).json != plain.json
+
+
+@pytest.mark.slow
+def test_initial_weights_decode_on_another_mesh_in_another_stacked_form(run):
+    flags = small_flags("absent.txt", **KNOBS, INIT_FROM=run, USE_REPEATED_LAYER=True)
+    assert command("decode", *flags, "--mesh=2,2,2", "--json").json["text"] == LINE
+
+
+@pytest.mark.slow
+def test_a_pipelined_run_writes_the_text_of_its_own_model(text_file):
+    knobs = {"NUM_LAYERS": 2, "ICI_MESH_SHAPE": [2, 1, 1, 1], "EVAL_INTERVAL_STEPS": 0}
+    assert command(*small_flags(text_file, **knobs), "--exp=TinyPipelineLm", "--job_log_dir=run").status == 0
+    ids = decode("run", "--prompt=12 t", "--max_tokens=8").json["ids"]
+    row = [*BYTES.prompt("12 t"), *ids]
+    assert len(ids) == 8 and ids == (1 + logits_of("run", row)[4:-1, 1:258].argmax(-1)).tolist()
+
+
+@pytest.mark.slow
+def test_bert_fills_each_mask_with_its_likeliest_byte(text_file):
+    knobs = {name: value for name, value in SMALL.items() if "MESH" not in name and name != "DIMS_PER_HEAD"}
+    flags = [f"--fdl.{name}={value}" for name, value in (knobs | {"TRAIN_DATA": text_file}).items()]
+    assert command("--exp=TinyBert", *flags, "--mesh=1,1,1", "--job_log_dir=run").status == 0
+    result = decode("run", "--prompt=2 t[MASK]me[MASK]").json
+    row = [*BYTES.encode("2 t"), 0, *BYTES.encode("me"), 0]
+    row[3], row[6] = expected = (2 + logits_of("run", row)[np.array([3, 6]), 2:258].argmax(-1)).tolist()
+    assert result == {"text": BYTES.decode(expected), "ids": expected, "filled": BYTES.decode(row)}
+
+
+def logits_of(run, row):
+    task, params = rebec.load(run)
+    ids, ones = np.tile(row, (2, 1)), np.ones((2, len(row)), np.int32)
+    batch = rebec.NestedMap(ids=ids, labels=ids, weights=ones, paddings=1 - ones, masked_ids=ids, masked_pos=ones)
+    batch.update(segment_ids=ones, segment_pos=ones.cumsum(axis=1) - 1)
+    with rebec.layers.evaluating():
+        return jax.jit(lambda p: task.model.apply({"params": p}, batch, method="compute_predictions").logits[0])(params)

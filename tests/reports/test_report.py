@@ -1,0 +1,114 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pytest
+
+from rebec.reports import charts, history
+from rebec.runs.directory import RunDirectory
+from support import command, rows, small_flags
+
+NAME = "<img src=x>"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, text_file):
+    folder = tmp_path_factory.mktemp("runs")
+    command(*small_flags(text_file, NUM_TRAIN_STEPS=3), f"--job_log_dir={folder / NAME}")
+    command(*small_flags(text_file), f"--job_log_dir={folder / NAME}")
+    command(*small_flags(text_file, SEED=77), f"--job_log_dir={folder / 'other'}")
+    return folder
+
+
+@pytest.fixture
+def run(trained):
+    return Path(shutil.copytree(trained / "other", "run"))
+
+
+def page(*paths):
+    assert command("report", *paths, "--to=page.html", "--json").json["to"] == "page.html"
+    return Path("page.html").read_text()
+
+
+def test_a_folder_stands_for_its_runs_and_the_page_needs_nothing_else(trained):
+    html = page(trained)
+    assert html == page(trained / NAME, trained / "other", trained / "other")
+    assert f"{rows(trained / 'other')[-1]['eval_loss']:.5g}" in html and "NUM_TRAIN_STEPS=6" in html
+    assert "random_seed" in html and "num_layers" not in html
+    assert not re.search(r"<img|<script|<link|https?:|url\(", html)
+
+
+def test_a_long_run_makes_a_small_page_that_keeps_its_spikes(run):
+    lines = [{"step": step, "loss": 2 + step % 7 / 100, "max_loss": 2.1} for step in range(1, 60_001)]
+    lines[1234]["loss"], lines[55_555]["loss"], lines[777]["max_loss"] = 987.0, 0.5, 5.0
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    series = history.read(RunDirectory(run), buckets=100).series
+    assert len(series["loss"]) <= 202 and series["spikes"].tolist() == [[778, 5]]
+    assert {(1235, 987), (55_556, 0.5), (60_000, 2.03)} <= set(map(tuple, series["loss"].round(2)))
+    assert len(html := page(run)) < 50_000 and "the highest is 987" in html
+
+
+def test_a_killed_run_is_drawn_as_far_as_it_came_and_its_code_is_never_run(run):
+    record = run / "experiment" / "run.json"
+    record.write_text(record.read_text().replace("rebec.experiments.TinyLm", "absent.py:Lm"))
+    with open(run / "metrics.jsonl", "a") as file:
+        file.write('{"step": 7, "loss": null, "grad_norm": null}\n{"step": 8, "lo')
+    assert re.search(r'7 of 6\s*<td class="number">not finite', page(run))
+    (run / "metrics.jsonl").unlink()
+    assert "0 of 6" in page(run)
+
+
+@pytest.mark.parametrize("values", [[3], [0, 0], [-5, -1], [1e-30, 1e30], [1, 9], [2, 2 + 1e-12], [0, 1e6]])
+def test_an_axis_holds_its_values_and_has_a_few_different_labels(values):
+    axis = charts.value_axis([np.array([[0, value] for value in values], float)])
+    labels = list(map(charts.short, axis.ticks()))
+    assert axis.low <= min(values) <= max(values) <= axis.high and 2 <= len(set(labels)) == len(labels) <= 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--to=page.html"], "needs run directories"),
+        (["run", "--to=run/metrics.jsonl"], "--to=a.html"),
+        (["absent", "--to=page.html"], "no folder absent"),
+        (["run/logs", "--to=page.html"], "holds no run"),
+        (["run", "--to=run/config.txt/page.html"], "cannot be written"),
+    ],
+)
+def test_mistakes(run, arguments, message):
+    outcome = command("report", *arguments)
+    assert outcome.status == 2 and message in outcome.err
+
+
+PROBE = """<iframe src="page.html" width="1200" height="1200"></iframe><script>onload = () => {
+  const page = frames[0].document, all = query => [...page.querySelectorAll(query)];
+  const drawn = () => all("g .train").filter(path => path.getBoundingClientRect().width > 100).length;
+  const seen = {images: page.images.length, names: all("#runs label").map(label => label.innerText), lines: drawn(),
+    restarts: all("#loss g .restart").map(path => path.getBBox().height > 0), devices: all(".mesh b").length};
+  all("input")[0].click();
+  document.body.textContent = encodeURIComponent(JSON.stringify({...seen, lines_of_one: drawn()}));
+}</script>"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_draws_the_page_and_a_name_stays_text(trained, tmp_path):
+    page(trained)
+    (probe := tmp_path / "probe.html").write_text(PROBE)
+    flags = ["--headless", "--no-first-run", "--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'user'}"]
+    flags += [f"--disable-{what}" for what in ("gpu", "quic", "background-networking", "component-update", "sync")]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    shown = subprocess.run(["chromium", *flags, "--dump-dom", probe.as_uri()], capture_output=True, timeout=300)
+    assert json.loads(unquote(re.search(rb"<body>(.*)</body>", shown.stdout)[1])) == {
+        "images": 0,
+        "names": [f"A {NAME}", "B other"],
+        "lines": 8,
+        "lines_of_one": 4,
+        "restarts": [True, False],
+        "devices": 1,
+    }

@@ -1,1 +1,0 @@
-"""Inputs: from files, through the token cache, to batches."""
