@@ -5,20 +5,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rebec.core.config import Config, declarations, walk
-from rebec.core.errors import ConfigError
+from rebec.core.config import Config, walk
 from rebec.core.hints import Natural
 from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import optimization, schedule_fitting, values
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.knobs import is_set_by_user, is_shipped, knob_owner, knob_rank, raw_knob, reads
+from rebec.experiments.knobs import is_set_by_user, knob_owner, knob_rank, raw_knob, reads
 from rebec.layers import layouts
-from rebec.resolving.overrides import Overrides
-from rebec.runs import settings
 from rebec.trainer import SingleTask
 
 # Those that are simply a field of `task.train`.
-_TRAIN_FIELDS = {
+TRAIN_FIELDS = {
     "NUM_TRAIN_STEPS": "num_train_steps",
     "SEED": "random_seed",
     "SUMMARY_INTERVAL_STEPS": "summary_interval_steps",
@@ -29,69 +26,23 @@ _TRAIN_FIELDS = {
     "FREEZE": "freeze",
     "GRAD_ACCUM_STEPS": "grad_accum_steps",
 }
-_LAYOUT_KNOBS = ("SHARDING", "ATTENTION_KERNEL")
-_TASK_KNOBS = (*_TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", "DECAY_NORMS_AND_BIASES", *_LAYOUT_KNOBS)
+LAYOUT_KNOBS = ("SHARDING", "ATTENTION_KERNEL")
+TASK_KNOBS = (*TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", "DECAY_NORMS_AND_BIASES", *LAYOUT_KNOBS)
 
 
 def apply(experiment: BaseExperiment, task: Config[SingleTask]) -> Config[SingleTask]:
     """The last step of a shipped `task()`, so that a subclass's edits come after it."""
     schedule_fitting.mark_defaults(task.train.learner.optimizer.lr_schedule)
     # Pax's files have an LR_SCHEDULE of their own. If none reads it, `apply_remaining` refuses it.
-    knobs = [knob for knob in _TASK_KNOBS if not optimization.is_unknown_name(knob, raw_knob(experiment, knob))]
-    return _write(experiment, task, knobs)
+    knobs = [knob for knob in TASK_KNOBS if not optimization.is_unknown_name(knob, raw_knob(experiment, knob))]
+    return write(experiment, task, knobs)
 
 
-def apply_remaining(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> None:
-    """After any `task()`. A flag or a later class wins over it. Any other knob fills only what it left unset."""
-    due = [knob for knob in _TASK_KNOBS if _is_due(experiment, knob, task) and not _is_its_own(experiment, knob)]
-    _write(experiment, task, [knob for knob in due if not _was_left_out(experiment, knob, task, overrides)])
-
-
-def _is_due(experiment: BaseExperiment, knob: str, task: Config[SingleTask]) -> bool:
-    owner, lineage = knob_owner(experiment, knob), type(experiment).__mro__
-    if owner is BaseExperiment:
-        return False
-    builder = next(cls for cls in lineage if "task" in vars(cls))
-    if owner is None or lineage.index(owner) < lineage.index(builder):
-        return True
-    if knob in _TRAIN_FIELDS:
-        return _TRAIN_FIELDS[knob] not in task.train.__arguments__
-    if knob == "WARMUP_STEPS":  # A new optimizer comes with the default.
-        schedule = getattr(task.train.learner.optimizer, "lr_schedule", None)
-        return getattr(schedule, "warmup_steps", None) == BaseExperiment.WARMUP_STEPS
-    # Every task has an optimizer and a layout. The knob replaces them, unless `apply` did before the user's edits.
-    return knob in _LAYOUT_KNOBS or knob not in reads(experiment).by_rebec
-
-
-def _is_its_own(experiment: BaseExperiment, knob: str) -> bool:
-    """Whether a Pax file has a knob of this name with a meaning of its own, as c4's LR_SCHEDULE has."""
-    if knob not in reads(experiment).by_class:
-        return False
-    value, lineage = raw_knob(experiment, knob), type(experiment).__mro__
-    if knob in optimization.NAMES:  # "cosine" may stand for the file's own schedule.
-        builders = lineage[next(index for index, cls in enumerate(lineage) if "task" in vars(cls)) :]
-        is_declared = any(vars(cls).get(knob) is not None for cls in builders if not is_shipped(cls))
-        return is_declared or optimization.is_unknown_name(knob, value)
-    try:
-        values.convert(value, declarations(BaseExperiment)[knob][1], knob)
-    except ConfigError:
-        return True
-    return False
-
-
-def _was_left_out(experiment: BaseExperiment, knob: str, task: Config[SingleTask], overrides: Overrides) -> bool:
-    """Whether the run began with what its `task()` made of the knob, and so must carry on with that."""
-    if overrides.run is None or knob not in reads(experiment).by_class or knob in overrides.new_settings:
-        return False
-    before, after = settings.flatten(task), settings.flatten(_write(experiment, task.clone(), [knob]))
-    return all(overrides.has_stored(path, value) for path, value in before.items() if after.get(path) != value)
-
-
-def _write(experiment: BaseExperiment, task: Config[SingleTask], knobs: Sequence[str]) -> Config[SingleTask]:
+def write(experiment: BaseExperiment, task: Config[SingleTask], knobs: Sequence[str]) -> Config[SingleTask]:
     """Doing so again changes nothing."""
-    for knob in filter(_TRAIN_FIELDS.__contains__, knobs):
+    for knob in filter(TRAIN_FIELDS.__contains__, knobs):
         value = experiment._added(knob)
-        setattr(task.train, _TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
+        setattr(task.train, TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
     _write_to_learner(experiment, task.train.learner, knobs)
     _write_to_model(experiment, task.model, [x for x in knobs if knob_owner(experiment, x) is not BaseExperiment])
     return task

@@ -8,7 +8,7 @@ from rebec.core.config import config_fields
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
 from rebec.data import labelled
-from rebec.experiments import values
+from rebec.experiments import init_from, values
 from rebec.experiments.families.configs import KNOB_PATHS
 from rebec.experiments.knobs import is_set_by_user, is_shipped
 from rebec.experiments.presets import TinyBert
@@ -16,7 +16,6 @@ from rebec.experiments.registry import register
 from rebec.layers import BaseLayer, Config
 from rebec.layers.classifier import BertClassifierModel
 from rebec.layers.stacks import innermost_stack
-from rebec.resolving import pretrained
 from rebec.runs import provenance, settings
 from rebec.runs.plain_values import plain
 from rebec.runs.provenance import Provenance
@@ -45,7 +44,7 @@ class BertClassifier(TinyBert):
 
     def task(self) -> Config[SingleTask]:
         # Knobs that are set on the instance are kept with the run, which so outlives the files that they came from.
-        found = pretrained.origin_of(self)
+        found = init_from.origin_of(self)
         if found and found.settings:
             knobs = _knobs_of(found)
             knobs["MAX_SEQ_LEN"] = max(knobs["MAX_SEQ_LEN"], self._added("MAX_SEQ_LEN"))

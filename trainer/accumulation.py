@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
 from rebec.data.base import num_rows
 from rebec.layers.models import Metrics
-from rebec.trainer.learner import Arrays
 
 
 class Pass(NamedTuple):

@@ -11,11 +11,11 @@ import jax
 from rebec.core import processes
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
 from rebec.data.base import BaseInput
 from rebec.data.text import TextInput
 from rebec.layers.nested_map import NestedMap
 from rebec.trainer.job import Job
-from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
 
 MAX_OWN_BATCHES = 10_000  # A user's input that gives more is taken to be endless.

@@ -7,19 +7,17 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import ArrayLike
 
 from rebec.core.config import Configurable
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Lacking
+from rebec.core.hints import Amount, Arrays, Lacking
 from rebec.core.tags import Inert
 from rebec.layers.weights import Weight
 from rebec.trainer import freezing
 from rebec.trainer.optimizers import BaseOptimizer
 from rebec.trainer.optimizers.base import updates_made
 from rebec.trainer.optimizers.per_layer import per_layer
-
-Arrays = dict[str, Array]  # By path.
 
 
 class Learner(Configurable):

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from rebec.core import hardware, processes
+from rebec.core.hints import Arrays
 from rebec.core.signals import StopRequest
 from rebec.core.terminal import ProgressDisplay
 from rebec.data.feed import Feed
@@ -24,10 +25,10 @@ from rebec.runs.metrics import MetricsLog
 from rebec.runs.retention import Pruner
 from rebec.trainer import evaluation
 from rebec.trainer.endings import DivergedError, InputEndedError, SkippedSteps
-from rebec.trainer.learner import Arrays
 from rebec.trainer.profiling import Profiler
-from rebec.trainer.program import Program, TrainState
+from rebec.trainer.program import Program
 from rebec.weights.checkpoints import Progress, Saver
+from rebec.weights.state import TrainState
 
 _log = logging.getLogger(__name__)
 

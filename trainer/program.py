@@ -3,40 +3,27 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from rebec.core import mesh as meshes
 from rebec.core import runtime, sharding
 from rebec.core.errors import ConfigError, did_you_mean
+from rebec.core.hints import Arrays
 from rebec.data.base import count_tokens, num_rows
 from rebec.layers.kernels.operands import Case
 from rebec.layers.models import Metrics
 from rebec.trainer.accumulation import Pass, in_microbatches
-from rebec.trainer.learner import Arrays
 from rebec.trainer.optimizers import trees
 from rebec.trainer.task import SingleTask
 from rebec.weights import random_keys
 from rebec.weights.bound_model import FlatModel
-
-HALTED = -1
-
-
-class TrainState(NamedTuple):
-    step: Array  # How many steps are done, skipped ones included. It is HALTED after a step that halts the run.
-    weights: Arrays  # By path, trained or not.
-    optimizer: Any
-
-    @property
-    def params(self) -> dict[str, Any]:
-        """The weights as a tree."""
-        return traverse_util.unflatten_dict(self.weights, sep="/")
+from rebec.weights.state import HALTED, TrainState
 
 
 class Program:

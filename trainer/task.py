@@ -1,7 +1,5 @@
 """The task: a model, and how to train it."""
 
-import datetime
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -9,6 +7,7 @@ from rebec.core.config import Configurable, instance_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Lacking, Natural, Seed, SplitDims
 from rebec.core.tags import Bookkeeping, Inert, Layout
+from rebec.runs import retention
 from rebec.trainer.learner import Learner
 
 
@@ -31,9 +30,11 @@ class Train(Configurable):
     eval_interval_steps: Annotated[Natural | None, Bookkeeping] = 100  # 0 or None: never.
     eval_skip_train: Annotated[bool, Bookkeeping] = False  # Leaves out the evaluation of the next training batch.
     save_interval_steps: Annotated[Count, Bookkeeping] = 5000
-    save_max_to_keep: Annotated[Count | None, Bookkeeping] = 10
+    save_max_to_keep: Annotated[Count | None, Bookkeeping] = retention.DEFAULTS["train.save_max_to_keep"]
     # One older checkpoint is kept for each such period.
-    save_keep_interval_duration: Annotated[str | None, Bookkeeping] = "12h"
+    save_keep_interval_duration: Annotated[str | None, Bookkeeping] = retention.DEFAULTS[
+        "train.save_keep_interval_duration"
+    ]
 
     # Records a profile, from this many steps after the start.
     profiler_capture_step: Annotated[Natural | None, Bookkeeping] = None
@@ -56,19 +57,7 @@ class Train(Configurable):
     def __post_init__(self) -> None:
         assert self.learner.optimizer is not None and self.learner.optimizer.lr_schedule is not None
         self.learner.optimizer.lr_schedule.fit_to(self.num_train_steps)
-        self.keep_period = keep_period(self.save_keep_interval_duration)
-
-
-def keep_period(duration: str | None) -> datetime.timedelta | None:
-    """Reads `save_keep_interval_duration`."""
-    if not duration:
-        return None
-    if not (match := re.fullmatch(r"(\d{1,8})([smhd]?)", duration)):
-        raise ConfigError(
-            f"save_keep_interval_duration={duration!r} must be a whole number and s, m, h or d, such as '12h'."
-        )
-    seconds = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-    return datetime.timedelta(seconds=int(match[1]) * seconds)
+        self.keep_period = retention.keep_period(self.save_keep_interval_duration)
 
 
 class SingleTask(Configurable):

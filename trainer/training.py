@@ -20,14 +20,15 @@ from rebec.data.text import TextInput
 from rebec.runs import retention, trial_save
 from rebec.runs.directory import RunDirectory
 from rebec.runs.metrics import MetricsLog
-from rebec.trainer import held_out, memory
+from rebec.trainer import held_out, out_of_memory
 from rebec.trainer.job import Job
 from rebec.trainer.kernels import selection
 from rebec.trainer.loop import Loop
-from rebec.trainer.program import Program, TrainState
+from rebec.trainer.program import Program
 from rebec.trainer.task import Train
 from rebec.weights import checkpoints, warm_start
 from rebec.weights.checkpoints import Progress
+from rebec.weights.state import TrainState
 
 _LAPTOP_PARAMETERS = 50_000_000
 
@@ -85,16 +86,16 @@ def train(
     code_record, code_files = review_code(program)
     start, kept = {**start, **code_record}, {**kept, **code_files}
     _introduce(job, program, source, epochs_end)
-    memory.check(program)
+    out_of_memory.check(program)
     start |= {"chosen": _choose_kernels(job, program, run.chosen if resumes else {})}
-    with memory.explained(program):
+    with out_of_memory.explained(program):
         given = {} if resumes else warm_start.first_weights(program)
     if given:
         _log.info("Weights only: the step count and the optimizer start afresh.")
     lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
     last_step = min(limit for limit in (job.task.train.num_train_steps, options.stop_after) if limit is not None)
 
-    with memory.explained(program), run.claimed():
+    with out_of_memory.explained(program), run.claimed():
         processes.wait_for_all()
         if _saved_steps(run) != steps:
             raise ConfigError(f"Another process has just trained in {run.path}. Give the same command again.")
@@ -106,12 +107,12 @@ def train(
                 feed.seek(progress.step, progress.input_positions)
                 if has_work := progress.step < last_step and feed.batch is not None:
                     _log.info("Resuming from step %s in %s. Compiling...", f"{progress.step:,}", run.path)
-                    memory.check(program, pool.submit(lowered.compile).result())
+                    out_of_memory.check(program, pool.submit(lowered.compile).result())
             else:
                 _log.info("Starting in %s. Compiling...", run.path)
                 compiled, has_work = pool.submit(lowered.compile), True
                 state, progress = program.initial_state(given), Progress()
-                memory.check(program, compiled.result())
+                out_of_memory.check(program, compiled.result())
 
         processes.wait_for_all()
         if processes.is_leader():

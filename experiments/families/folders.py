@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from rebec import __version__
+from rebec.core import tensor_files
 from rebec.data.tokenizers import Tokenizer
 from rebec.experiments.families import sentencepieces, tensors
 from rebec.experiments.families.architectures import POSITIONS, Architecture
 
 # The files of another model that Transformers would read beside ours, or in their place.
 PATTERNS = (
-    *(tensors.WHOLE, tensors.INDEX, tensors.SHARDS, "generation_config.json", "chat_template.jinja"),
+    *(tensor_files.WHOLE, tensors.INDEX, tensors.SHARDS, "generation_config.json", "chat_template.jinja"),
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
 _MARK = "rebec_version"

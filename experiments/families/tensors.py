@@ -10,10 +10,11 @@ import numpy as np
 
 from rebec.core import hub, tensor_files
 from rebec.core.errors import ConfigError
+from rebec.core.tensor_files import WHOLE
 from rebec.experiments.families import configs
 from rebec.experiments.families.architectures import EMBEDDING, OUTPUT, Architecture
 
-WHOLE, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"
+INDEX, SHARDS = "model.safetensors.index.json", "model-*-of-*.safetensors"
 SHARD_BYTES = 5 * 10**9
 
 _BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # Constants that older files hold.

@@ -18,7 +18,7 @@ from rebec.inference.decoder import Decoder, position_limit
 from rebec.inference.generation import Sampler, continuation
 from rebec.layers import BertModel, LanguageModel
 from rebec.resolving import pretrained
-from rebec.trainer import memory
+from rebec.trainer import out_of_memory
 
 MASK = "[MASK]"
 _DEFAULT_MAX_TOKENS = 128
@@ -49,7 +49,7 @@ def run(invocation: Invocation) -> Output:
         prompt = _masked_prompt(flags, tokenizer, model) if isinstance(model, BertModel) else _prompt(flags, tokenizer)
         _check_fits(prompt, model, limit)
         program = job.built_on(job.mesh, job.sample_batch())
-        with memory.explained(program):
+        with out_of_memory.explained(program):
             decoder = Decoder(program, read_weights(invocation, folder, job, program).arrays)
             if isinstance(model, BertModel):
                 return _fill(flags, tokenizer, decoder, prompt)

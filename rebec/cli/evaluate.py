@@ -8,7 +8,7 @@ from rebec.cli.target import Output, open_target, read_weights, reads_init_from
 from rebec.core import processes, terminal
 from rebec.core.errors import ConfigError
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import evaluation, held_out, memory
+from rebec.trainer import evaluation, held_out, out_of_memory
 from rebec.trainer.kernels import selection
 
 _ALREADY_SAID = ("total_loss", "avg_xent", "log_pplx", "num_predictions")
@@ -29,7 +29,7 @@ def run(invocation: Invocation) -> Output:
         processes.wait_for_all()  # One may still be tokenising.
         program = job.built_on(job.mesh, first)
         selection.choose(program, refit="ATTENTION_KERNEL" not in invocation.settings)
-        with memory.explained(program):
+        with out_of_memory.explained(program):
             weights = read_weights(invocation, folder, job, program)
             scores = {name: evaluation.score(program, weights.arrays, batches) for name, batches in passes.items()}
 

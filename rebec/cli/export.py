@@ -12,7 +12,7 @@ from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.experiments import open_models
-from rebec.experiments.families import folders, tensors
+from rebec.experiments.families import folders
 from rebec.resolving import pretrained
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory
@@ -34,23 +34,23 @@ def run(invocation: Invocation) -> Output:
 
 def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
     flags = invocation.flags
-    if (to / "config.json").exists() and (to / tensors.WHOLE).exists():
+    if (to / "config.json").exists() and (to / tensor_files.WHOLE).exists():
         raise ConfigError(f"{to} holds a model for Transformers. Add --format=hf, or choose another folder for --to.")
     if flags.job_log_dir and not flags.exp and not invocation.settings:  # The weights alone need no code and no data.
-        exports.check(to, source := _source(invocation, flags.job_log_dir), [tensors.WHOLE])
+        exports.check(to, source := _source(invocation, flags.job_log_dir), [tensor_files.WHOLE])
         run, step = RunDirectory(flags.job_log_dir), flags.restore_checkpoint_step
         checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
         step, metadata = checkpoint.step, provenance.as_metadata(provenance.of_checkpoint(run, checkpoint.step))
     else:
         with open_target(invocation, reads_weights=True) as ((experiment, job), _, folder):
-            exports.check(to, source := _source(invocation, folder, job), [tensors.WHOLE])
+            exports.check(to, source := _source(invocation, folder, job), [tensor_files.WHOLE])
             program = job.built_on(job.mesh, job.sample_batch())
             placed, step, _ = read_weights(invocation, folder, job, program)
             metadata = pretrained.as_metadata(experiment, job, find_provenance(invocation, folder, job))
         arrays = {path: np.asarray(array) for path, array in placed.items()}
-    with exports.drafted(to, source, [tensors.WHOLE]) as draft:
-        tensor_files.write(draft / tensors.WHOLE, arrays.items(), {"step": str(step), **metadata})
-    return step, f"Wrote the {len(arrays)} weights of step {step:,} to {to / tensors.WHOLE}"
+    with exports.drafted(to, source, [tensor_files.WHOLE]) as draft:
+        tensor_files.write(draft / tensor_files.WHOLE, arrays.items(), {"step": str(step), **metadata})
+    return step, f"Wrote the {len(arrays)} weights of step {step:,} to {to / tensor_files.WHOLE}"
 
 
 def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:

@@ -12,7 +12,7 @@ from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, open_experiment
 from rebec.cluster import kubernetes, local, slurm
 from rebec.cluster.submission import Submission
-from rebec.core import accelerators, redaction, storage
+from rebec.core import accelerators, memory, redaction, storage
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.experiments.knobs import raw_knob
@@ -22,7 +22,7 @@ from rebec.resolving.resolve import resolve
 from rebec.resolving.user_code import lookup, snapshot, trust
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import TextInput, memory, training
+from rebec.trainer import TextInput, training
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints, warm_start
 

@@ -12,6 +12,7 @@ import fiddle as fdl
 
 from rebec.cli.invocation import Invocation
 from rebec.cli.target import Output, Target, open_target
+from rebec.core import memory
 from rebec.core.config import walk
 from rebec.core.errors import ConfigError
 from rebec.core.sharding import axes_of
@@ -22,7 +23,6 @@ from rebec.layers import Config
 from rebec.resolving import pinning
 from rebec.resolving.resolve import Resolved
 from rebec.runs import settings
-from rebec.trainer import memory
 from rebec.trainer.job import Job
 
 

@@ -11,6 +11,7 @@ from rebec import api
 from rebec.cli.invocation import Invocation
 from rebec.core import storage
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
 from rebec.resolving import pretrained, stored_experiment
@@ -24,7 +25,6 @@ from rebec.runs.provenance import Provenance
 from rebec.trainer.job import Job
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine
-from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
 from rebec.weights import checkpoints, warm_start
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import jax
 
 from rebec.core import backend as kernels
-from rebec.core import processes
+from rebec.core import memory, processes
 from rebec.core.errors import ConfigError, did_you_mean
-from rebec.trainer import memory
 
 GIB = 2**30
 USABLE_SHARE = 0.85  # Of a device's memory. The command lets JAX take 90%, and an estimate needs some room.

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+from jaxtyping import Array
+
 
 @dataclasses.dataclass(frozen=True)
 class Range:
@@ -34,3 +36,6 @@ DType = Annotated[Any, IsDType]
 
 # One entry per dimension of an array: None or -1 (not split), a mesh axis by name or by index, or several of those.
 SplitDims = Sequence[str | int | Sequence[str | int] | None] | None
+
+
+Arrays = dict[str, Array]  # Weights or metrics, by path.

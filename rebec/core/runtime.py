@@ -7,7 +7,6 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from rebec.core import backend, storage
-from rebec.data import cache
 
 SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
 
@@ -30,7 +29,7 @@ def compiler_options(deterministic: bool) -> dict[str, Any]:
 def use_compilation_cache() -> None:
     """Keeps compiled programs in the user's cache folder, unless JAX has been given another."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", storage.for_jax(cache.default_folder() / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", storage.for_jax(storage.cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         compilation_cache.reset_cache()  # JAX looks for a cache only once.
 

@@ -1,5 +1,6 @@
 """Files that may lie on a disk or in Google Cloud Storage, which is the object store that Orbax supports."""
 
+import contextlib
 import os
 import shutil
 import sysconfig
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar, cast
 
+import platformdirs
 from etils import epath
 
 from rebec.core.errors import ConfigError
@@ -119,3 +121,21 @@ def copy(source: Path, target: Path) -> None:
             copy(entry, target / entry.name)
     elif source.exists():
         write_whole(target, source.read_bytes())
+
+
+def cache_folder() -> Path:
+    """Only its owner may enter it, since tokens give the text away. It is made so if it is missing or open."""
+    folder = platformdirs.user_cache_path("rebec")
+    with contextlib.suppress(OSError):  # Whoever writes there reports that.
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
+    return folder
+
+
+def content_of(file: Path) -> bytes:
+    """It is empty if there is no such file."""
+    try:
+        return retried(file.read_bytes)
+    except ABSENT:
+        return b""

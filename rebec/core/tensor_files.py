@@ -11,6 +11,8 @@ import safetensors.numpy
 
 from rebec.core.errors import ConfigError
 
+WHOLE = "model.safetensors"  # The name of a file that holds all of a model's weights.
+
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "BOOL": "bool", "C": "complex"}
 _LENGTH_BYTES = 8  # The file starts with the length of its JSON header.
 

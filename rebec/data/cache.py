@@ -21,7 +21,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from rich import filesize
 
 from rebec.core import locks, storage
@@ -42,22 +41,12 @@ _MOST_DEFAULT_WORKERS = 16  # One thread reads for all, and cannot feed more.
 _log = logging.getLogger(__name__)
 
 
-def default_folder() -> Path:
-    """Only its owner may enter it, since tokens give the text away. It is made so if it is missing or open."""
-    folder = platformdirs.user_cache_path("rebec")
-    with contextlib.suppress(OSError):  # Whoever writes there reports that.
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        if folder.stat().st_mode & 0o077:
-            folder.chmod(0o700)
-    return folder
-
-
 class Entry:
     """The part of the cache that holds some files. Making one reads no data, and writes nothing."""
 
     def __init__(self, files: Sequence[Path], reader: DocumentReader, cache_dir: str | None) -> None:
         self._reader = reader
-        self._root = Path(cache_dir or default_folder()).expanduser() / "tokens" / f"v{VERSION}"
+        self._root = Path(cache_dir or storage.cache_folder()).expanduser() / "tokens" / f"v{VERSION}"
         self._drafts = self._root / "unfinished" / self._key([str(file) for file in files])
         self._stats = {file: file.stat() for file in files}
         # A cache that others share shows them no data that they could not read anyway.

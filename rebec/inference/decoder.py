@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from rebec.core.config import walk
+from rebec.core.hints import Arrays
 from rebec.layers import LanguageModelType, NestedMap, context
 from rebec.layers.cache import Cache
-from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
 
 MAX_POSITIONS = 2**17  # Of a model without a table of positions.

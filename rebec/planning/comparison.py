@@ -20,10 +20,11 @@ from rebec.core.config import walk
 from rebec.core.errors import ConfigError
 from rebec.data.reader import as_arrays
 from rebec.planning import collectives, search
-from rebec.trainer import memory
+from rebec.trainer import out_of_memory
 from rebec.trainer.job import Job
-from rebec.trainer.program import Program, TrainState
+from rebec.trainer.program import Program
 from rebec.weights import warm_start
+from rebec.weights.state import TrainState
 
 NUM_STEPS = 3
 # An array passes if its largest gap is within these shares of its own largest value and of the largest of its kind.
@@ -63,7 +64,7 @@ class _Runner:
             raise ConfigError(problem)
         self.program = program = Program(job.task, meshes.create(job.mesh_shape, job.axis_names), batch)
         state, placed = program.abstract_state, program.state_shardings
-        memory.check(program)
+        out_of_memory.check(program)
         self._placed = {path: placed.weights[path] for path in program.trained}
         gradients = jax.jit(program.gradients, out_shardings=(self._placed, None, None))
         update = jax.jit(lambda state, grads: program.update(state, grads, {})[0], out_shardings=placed)

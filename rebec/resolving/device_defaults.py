@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rebec.core import hardware, processes
+from rebec.core import hardware, memory, processes
 from rebec.core.config import walk
 from rebec.core.hardware import Hardware
 from rebec.core.mesh import Devices
@@ -19,7 +19,6 @@ from rebec.layers import AutodiffCheckpointType as Policy
 from rebec.layers import StackedTransformerRepeated
 from rebec.planning import search
 from rebec.resolving.overrides import Overrides
-from rebec.trainer import memory
 from rebec.trainer.job import Job
 
 # For each knob, its values for 32 and for 16 bits, and what each puts in the model's `fprop_dtype`.

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from typing import Any
 
 from rebec.core import hub, processes, storage
@@ -12,7 +11,7 @@ from rebec.data import tokenizers
 from rebec.experiments import inputs, open_models
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.families import configs, tensors
-from rebec.experiments.families.architectures import POSITIONS
+from rebec.experiments.init_from import origin_of, path_in, without_skipped
 from rebec.experiments.knobs import is_set_by_user, raw_knob, reads
 from rebec.runs import provenance, settings
 from rebec.runs.directory import RunDirectory
@@ -22,7 +21,6 @@ from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
 _HUB_KNOBS = ("INIT_FROM", "TOKENIZER")
-_HEAD = "classifier/logits_ffn/linear/w"
 _BYTE_IDS = range(258, 513)  # How many ids a model of bytes has, with padding. Any other had another tokenizer.
 
 _log = logging.getLogger(__name__)
@@ -35,41 +33,22 @@ def adopt(experiment: BaseExperiment, run: RunDirectory | None) -> None:
     """
     own = vars(experiment)
     own["_run"] = run
-    source = _path_in(experiment, "INIT_FROM")
+    source = path_in(experiment, "INIT_FROM")
     if source and hub.is_on_hub(source):
         own["INIT_FROM"] = source = _pinned(source, run)
         open_models.follow(experiment, source)
     found = None if is_set_by_user(experiment, "TOKENIZER") else origin_of(experiment)
     if found and found.tokenizer not in (None, raw_knob(experiment, "TOKENIZER")):
         own["TOKENIZER"] = found.tokenizer
-    name = _path_in(experiment, "TOKENIZER")
+    name = path_in(experiment, "TOKENIZER")
     if name and hub.is_on_hub(name):
         own["TOKENIZER"] = source if name == hub.without_revision(source or "") else _pinned(name, run)
-
-
-def _path_in(experiment: BaseExperiment, knob: str) -> str | None:
-    """A value of the wrong kind is refused where the knob is read."""
-    value = raw_knob(experiment, knob)
-    return os.fspath(value) if isinstance(value, str | os.PathLike) else None
 
 
 def _pinned(source: str, run: RunDirectory | None) -> str:
     """A run keeps the commit that it started with."""
     recorded = [name for knob in _HUB_KNOBS for name in run.paths_of(knob)] if run else []
     return next((x for x in recorded if source in (x, hub.without_revision(x))), None) or hub.pinned(source)
-
-
-def origin_of(experiment: BaseExperiment) -> Provenance | None:
-    """What is known of the weights in INIT_FROM, or of the run that has started from them."""
-    source, run = _path_in(experiment, "INIT_FROM"), vars(experiment).get("_run")
-    if run and (source or run.paths_of("INIT_FROM")):
-        return provenance.of_run(run)
-    if not source:
-        return None
-    if source.startswith(hub.PREFIX):
-        return Provenance(source, tokenizer=source if tokenizers.is_in(source) else None)
-    found = provenance.read(source)
-    return found and _without_skipped(found, experiment._added("INIT_SKIP"))
 
 
 def of_first_weights(job: Job) -> Provenance | None:
@@ -84,21 +63,7 @@ def of_first_weights(job: Job) -> Provenance | None:
         is_untied = getattr(getattr(job.task_config.model, "lm_tpl", None), "separate_embedding_tpl", None) is not None
         table = open_models.settings_of(source, is_untied)
         found = Provenance(source, table, source if tokenizers.is_in(source) else None)
-    return found and _without_skipped(found, train.init_skip)
-
-
-def _without_skipped(found: Provenance, skip: Any) -> Provenance:
-    """A head or a table of positions that is drawn afresh has no past."""
-
-    def is_skipped(path: str) -> bool:
-        try:
-            return any(re.search(pattern, path) for pattern in ([skip] if isinstance(skip, str) else skip))
-        except re.error:  # It is refused when the weights are read.
-            return False
-
-    if is_skipped(_HEAD):
-        found = found._replace(settings={path: x for path, x in found.settings.items() if path != "model.class_names"})
-    return found._replace(positions=0) if is_skipped(POSITIONS) else found
+    return found and without_skipped(found, train.init_skip)
 
 
 def has_weights(run: RunDirectory) -> bool:
@@ -178,7 +143,7 @@ def _tokenizer_name(experiment: BaseExperiment, job: Job) -> str:
     """That of the training text; for a user's own input, what TOKENIZER names."""
     if issubclass(job.train_input.cls, TextInput):
         return os.fspath(job.train_input.tokenizer)
-    return _path_in(experiment, "TOKENIZER") or tokenizers.BYTES
+    return path_in(experiment, "TOKENIZER") or tokenizers.BYTES
 
 
 def _is_left_at_bytes(experiment: BaseExperiment, name: str) -> bool:

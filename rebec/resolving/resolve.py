@@ -25,11 +25,11 @@ from rebec.core.backend import current as current_device
 from rebec.core.config import Config, whole_mesh_shape
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
-from rebec.experiments import added_knobs, schedule_fitting
+from rebec.experiments import schedule_fitting
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, is_shipped, knob_rank, own_knobs, raw_knob, reads
 from rebec.planning import search
-from rebec.resolving import device_defaults, lost_knobs, pinning, pretrained
+from rebec.resolving import added_knobs, device_defaults, lost_knobs, pinning, pretrained
 from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.user_code.lookup import blaming_users_code

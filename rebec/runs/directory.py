@@ -59,7 +59,7 @@ class RunDirectory:
             is_checkpoints = entry == self.checkpoints and entry.is_dir()
             if not is_checkpoints or not all(inner.name.startswith(".") for inner in storage.entries(entry)):
                 return entry.name
-        return records.RUN if records.content_of(self.path / records.RUN) else None
+        return records.RUN if storage.content_of(self.path / records.RUN) else None
 
     def _has_own_checkpoints(self) -> bool:
         found = checkpoints.saved(self.checkpoints) if self.checkpoints.is_dir() else []
@@ -203,7 +203,7 @@ class RunDirectory:
             if old != content:
                 files[f"experiment/{name}"] = content
         for name in (records.RUN, records.CONFIG):
-            if records.read(self.path, name) is None and (damaged := records.content_of(self.path / name)):
+            if records.read(self.path, name) is None and (damaged := storage.content_of(self.path / name)):
                 files[f"{earlier}/{Path(name).name}"] = damaged
         # Each start takes over the defaults of the one before, so one copy of them serves all.
         latest = {key: value for key, value in start.items() if key != "defaults"}

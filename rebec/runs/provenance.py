@@ -16,7 +16,6 @@ from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.data.tokenizers import Tokenizer
-from rebec.experiments.families import tensors
 from rebec.runs import settings
 from rebec.runs.directory import RunDirectory, holds_a_run
 from rebec.runs.settings import Change
@@ -51,7 +50,7 @@ def read(source: str) -> Provenance | None:
         return of_checkpoint(_remote_run(source) if storage.is_remote(source) else RunDirectory(path), None)
     if storage.is_remote(source) or not path.exists():
         return None
-    if (file := path / tensors.WHOLE if path.is_dir() else path).is_file():
+    if (file := path / tensor_files.WHOLE if path.is_dir() else path).is_file():
         return _of_file(source, file)
     folders = path.resolve().parents if (path / "manifest").is_dir() else ()  # A checkpoint lies within its run.
     run = next(filter(holds_a_run, folders), None)

@@ -33,20 +33,12 @@ def as_files(run: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, byt
 
 def read(folder: Path, name: str) -> dict[str, Any] | None:
     """A record in today's format; None if neither it nor its spare is whole. A read that fails is raised."""
-    stored, spare = content_of(folder / name), _spare(folder).get(name, "").encode()
+    stored, spare = storage.content_of(folder / name), _spare(folder).get(name, "").encode()
     content = _parsed(folder, name, stored)
     if spare and (content is None or _differ_by_one_bit(stored, spare)):
         _warn_once(os.fspath(storage.absolute(folder / name)))
         return _parsed(folder, name, spare)
     return content
-
-
-def content_of(file: Path) -> bytes:
-    """It is empty if there is no such file."""
-    try:
-        return storage.retried(file.read_bytes)
-    except storage.ABSENT:
-        return b""
 
 
 def _checksum(texts: Mapping[str, str]) -> int:
@@ -55,7 +47,7 @@ def _checksum(texts: Mapping[str, str]) -> int:
 
 def _spare(folder: Path) -> dict[str, str]:
     try:
-        stored = json.loads(content_of(folder / SPARE))
+        stored = json.loads(storage.content_of(folder / SPARE))
         return stored["files"] if stored["checksum"] == _checksum(stored["files"]) else {}
     except (ValueError, KeyError, TypeError):
         return {}

@@ -5,15 +5,18 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rebec.core import storage
+from rebec.core.errors import ConfigError
 from rebec.runs.directory import RunDirectory
-from rebec.trainer.task import Train, keep_period
 from rebec.weights import checkpoints
+
+DEFAULTS: Mapping[str, Any] = {"train.save_max_to_keep": 10, "train.save_keep_interval_duration": "12h"}
 
 # Each setting, and how the name of a flag for it ends.
 _FLAGS = {
@@ -35,7 +38,7 @@ def own_settings(run: RunDirectory, new: Mapping[str, Any], start: Mapping[str, 
 
     kept = {}
     for path in _FLAGS:
-        is_default = new[path] == getattr(Train, path.removeprefix("train."))
+        is_default = new[path] == DEFAULTS[path]
         is_left_out = is_default or any(is_set_by(each, path) for each in earlier)
         keeps_more = _strictness(path, stored.get(path, new[path])) < _strictness(path, new[path])
         if keeps_more and is_left_out and not is_set_by(start, path):
@@ -100,3 +103,15 @@ class Pruner:
         else:
             shutil.rmtree(discarded := self._folder / _DISCARDED, ignore_errors=True)
             storage.remove(folder.rename(discarded))
+
+
+def keep_period(duration: str | None) -> datetime.timedelta | None:
+    """Reads `save_keep_interval_duration`."""
+    if not duration:
+        return None
+    if not (match := re.fullmatch(r"(\d{1,8})([smhd]?)", duration)):
+        raise ConfigError(
+            f"save_keep_interval_duration={duration!r} must be a whole number and s, m, h or d, such as '12h'."
+        )
+    seconds = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    return datetime.timedelta(seconds=int(match[1]) * seconds)

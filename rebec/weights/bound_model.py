@@ -15,11 +15,11 @@ from jaxtyping import Array, PRNGKeyArray
 
 from rebec.core import mesh as meshes
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
 from rebec.layers import context
 from rebec.layers.kernels.operands import Case
 from rebec.layers.models import Metrics
 from rebec.layers.weights import fold_in, name_hash
-from rebec.trainer.learner import Arrays
 from rebec.trainer.task import SingleTask
 from rebec.weights import inventory, nnx_modules
 

@@ -22,8 +22,8 @@ from jaxtyping import Array
 
 from rebec.core import processes, storage, waits
 from rebec.core.errors import ConfigError
-from rebec.trainer.learner import Arrays
-from rebec.trainer.program import TrainState
+from rebec.core.hints import Arrays
+from rebec.weights.state import TrainState
 
 VERSION = 1
 COMMIT_FILE = "commit_success.txt"

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import safetensors
 
-from rebec.core import locks, publishing
+from rebec.core import locks, publishing, storage
 from rebec.core.errors import ConfigError
-from rebec.runs import records
 
 _LIST = ".rebec-export.json"
 _LOCK = ".rebec-lock"
@@ -26,7 +25,7 @@ def check(to: Path, source: str, rivals: Sequence[str]) -> dict[str, int]:
     if any((folder / "_CHECKPOINT_METADATA").exists() for folder in (to.resolve(), *to.resolve().parents)):
         raise ConfigError(f"{to} lies in a checkpoint, which its run may remove. Choose another --to.")
     try:
-        listed = json.loads(records.content_of(to / _LIST))
+        listed = json.loads(storage.content_of(to / _LIST))
         earlier, own = listed["source"], dict(listed["files"])
     except (ValueError, KeyError, TypeError):
         earlier, own = None, {}

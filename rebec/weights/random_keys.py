@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, PRNGKeyArray
 
+from rebec.core.hints import Arrays
 from rebec.data.base import num_rows
 from rebec.layers.weights import Weight, fold_in, name_hash
-from rebec.trainer.learner import Arrays
 from rebec.weights.bound_model import FlatModel
 
 _GENERATOR = "threefry2x32"  # Its draws do not depend on how their array is split.

@@ -11,11 +11,11 @@ import numpy as np
 
 from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
 from rebec.experiments.families import configs, tensors
 from rebec.experiments.families.architectures import EMBEDDING
 from rebec.layers.weights import Weight, place, unrolled_paths
 from rebec.runs.directory import holds_a_run
-from rebec.trainer.learner import Arrays
 from rebec.trainer.program import Program
 from rebec.weights import checkpoints, pax_checkpoints
 

@@ -6,8 +6,7 @@ import jax
 import pytest
 from jax._src.pallas.mosaic import tpu_info
 
-from rebec.core import hardware
-from rebec.trainer import memory
+from rebec.core import hardware, memory
 from support import command
 
 

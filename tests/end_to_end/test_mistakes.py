@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rebec.trainer import memory
+from rebec.core import memory
 from support import command, process, small_flags
 
 LAYER = "model.lm_tpl.stacked_transformer_tpl.transformer_layer_params_tpl"

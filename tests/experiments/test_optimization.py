@@ -9,12 +9,13 @@ import pytest
 
 import rebec
 from rebec import Config, ConfigError, experiments
+from rebec.core import memory
 from rebec.experiments.optimization import NAMES
 from rebec.pax import catalogue
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.runs import settings
-from rebec.trainer import memory, optimizers, schedules
+from rebec.trainer import optimizers, schedules
 from rebec.trainer.program import Program
 from support import SMALL, assert_close, captured_log, command, experiment, flat, restack, rows, small, small_flags
 

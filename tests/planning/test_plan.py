@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from rebec.core import hardware
+from rebec.core import hardware, memory
 from rebec.core.mesh import Devices
 from rebec.experiments import TinyLm, TinyPipelineLm
 from rebec.planning import search
 from rebec.resolving.resolve import resolve
-from rebec.trainer import memory
 from rebec.trainer.job import Job
 from support import ROOT, SMALL, command, experiment, small, small_flags
 

@@ -5,12 +5,12 @@ import pytest
 
 import rebec
 from rebec import experiments
+from rebec.core import memory
 from rebec.core.backend import Hardware
 from rebec.experiments.open_models import OpenLlama
 from rebec.resolving import resolve as resolving
 from rebec.resolving.overrides import Overrides
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import memory
 from support import command, experiment
 
 CPU, T4, L4, TPU = Hardware("cpu", ""), Hardware("gpu", "7.5"), Hardware("gpu", "8.9"), Hardware("tpu", "")

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from rebec import experiments
+from rebec.core import memory
 from rebec.core.mesh import Devices
 from rebec.layers.kernels import blockwise
 from rebec.planning import collectives
 from rebec.resolving.resolve import resolve
-from rebec.trainer import memory
 from rebec.trainer.program import Program
 from support import ROOT, SMALL, assert_close, experiment, restack
 

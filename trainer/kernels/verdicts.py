@@ -18,7 +18,6 @@ import jax
 
 from rebec.core import accelerators, backend, runtime, storage
 from rebec.core.backend import Hardware
-from rebec.data import cache
 from rebec.layers.kernels import choice, trial
 from rebec.layers.kernels.operands import Case
 
@@ -86,7 +85,7 @@ def get(name: str, case: Case, machine: Machine, gpu: int | None = None, afresh:
     if obstacle := choice.obstacle_here(name, case, machine.device):
         return Verdict(reason=obstacle)
     key = _key(name, case, machine)
-    file = cache.default_folder() / "kernels" / f"{key}.json"
+    file = storage.cache_folder() / "kernels" / f"{key}.json"
     if key in _known and not afresh:
         return _known[key]
     if not afresh:

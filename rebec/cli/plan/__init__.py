@@ -11,6 +11,7 @@ from rebec.cli.target import Output, open_experiment
 from rebec.core import hardware
 from rebec.core.errors import ConfigError
 from rebec.core.hardware import Hardware
+from rebec.core.memory import in_units
 from rebec.core.mesh import Devices
 from rebec.layers.kernels import choice
 from rebec.planning import costs, recipes, search
@@ -21,7 +22,6 @@ from rebec.resolving import device_defaults
 from rebec.resolving.recipe_flags import Levers
 from rebec.resolving.resolve import draft
 from rebec.trainer import TextInput
-from rebec.trainer.memory import in_units
 
 
 def run(invocation: Invocation) -> Output:

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rebec.core.memory import in_units
 from rebec.core.terminal import table
 from rebec.planning import search
-from rebec.trainer.memory import in_units
 
 _SHOWN = 8  # Meshes in the table. --json has all.
 MEMORY = {

@@ -14,6 +14,7 @@ import safetensors.numpy
 import sentencepiece
 
 from rebec import experiments, layers
+from rebec.core import tensor_files
 from rebec.data import tokenizers
 from rebec.experiments import open_models
 from rebec.experiments.families import sentencepieces, tensors
@@ -56,7 +57,9 @@ def save(folder, config, dtype=np.float32, shards=1):
         Path(folder, name).write_bytes(content)
     shapes, random = (gpt2_shapes if "n_embd" in config else llama_shapes)(config), np.random.default_rng(0)
     arrays = {name: (0.3 * random.standard_normal(shape, np.float32)).astype(dtype) for name, shape in shapes.items()}
-    files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else [tensors.WHOLE]
+    files = (
+        [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else [tensor_files.WHOLE]
+    )
     homes = {name: files[index % shards] for index, name in enumerate(arrays)}
     for file in files:
         safetensors.numpy.save_file({k: x for k, x in arrays.items() if homes[k] == file}, Path(folder, file))
@@ -83,7 +86,7 @@ def test_a_sharded_bfloat16_llama_comes_back_from_a_mesh_as_it_was(monkeypatch):
     chex.assert_trees_all_equal(written, arrays)
     assert config.items() >= (LLAMA | {"hidden_act": "gelu", "eos_token_id": 1}).items()
     homes = json.loads(Path("out", tensors.INDEX).read_text())["weight_map"]
-    assert homes.keys() == arrays.keys() and not Path("out", tensors.WHOLE).exists()
+    assert homes.keys() == arrays.keys() and not Path("out", tensor_files.WHOLE).exists()
     assert len(set(homes.values())) == len(list(Path("out").glob("*.safetensors"))) > 1
 
 
@@ -167,7 +170,7 @@ def test_launch_fetches_the_weights_and_gives_every_process_their_commit(hub, te
     submitted = []
     monkeypatch.setattr("rebec.cluster.local.run", lambda job: (submitted.append(job) or 0, ""))
     flags = ["--exp=hf:lab/llama", "--cluster=local", f"--fdl.TRAIN_DATA={text_file}"]
-    assert command("launch", *flags).status == 0 and Path("hub", hub.FIRST, tensors.WHOLE).exists()
+    assert command("launch", *flags).status == 0 and Path("hub", hub.FIRST, tensor_files.WHOLE).exists()
     hub.main = hub.SECOND
     knobs = command("show", *submitted[0].arguments[1:], "--json").json["knobs"]
     assert (knobs["INIT_FROM"], knobs["ROTARY_BASE"]) == (f"hf:lab/llama@{hub.FIRST}", 500)
@@ -287,7 +290,7 @@ def test_wrong_files_are_named_and_none_is_overwritten():
         assert outcome.status == 2 and not Path("out").exists()
         return outcome.err
 
-    arrays, file = save("llama", LLAMA), Path("llama", tensors.WHOLE)
+    arrays, file = save("llama", LLAMA), Path("llama", tensor_files.WHOLE)
     assert "choose another --to" in refusal("--format=hf", to="llama")
     assert "Add --format=hf" in refusal(to="llama")
     assert "Set INIT_FROM=hf:llama" in refusal("--fdl.INIT_FROM=llama")

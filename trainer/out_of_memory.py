@@ -1,43 +1,16 @@
 """Whether a program fits its devices, and what to say when it does not."""
 
 import contextlib
-import math
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 
+from rebec.core import memory
 from rebec.core.errors import ConfigError
+from rebec.core.memory import bytes_per_device, in_units
 from rebec.data.base import num_rows
 from rebec.trainer.program import Program
-
-_OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-
-
-def bytes_per_device(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def in_units(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
-
-
-def capacity(num_devices: int) -> int:
-    """Of each device. Virtual CPU devices share the machine's memory."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit or _host_memory() * jax.process_count() // num_devices
-
-
-def _host_memory() -> int:
-    """Slurm and containers set a limit on one of this process's control groups, and kill what exceeds it."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError):
-        own = Path(_OWN_GROUP.read_text().strip().rpartition(":/")[2])
-        files = [_GROUPS / group / "memory.max" for group in (own, *own.parents)]
-        limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"]
-    return min(limits)
 
 
 def check(program: Program, compiled: Any = None) -> None:
@@ -45,7 +18,9 @@ def check(program: Program, compiled: Any = None) -> None:
     state, usage = program.abstract_state, compiled and compiled.memory_analysis()
     temporaries = usage.temp_size_in_bytes if usage else None
     gradients = bytes_per_device([state.weights[path] for path in program.trained])
-    if bytes_per_device(state) + (temporaries or gradients // 2) > capacity(program.mesh.size):  # Half, in bfloat16.
+    if bytes_per_device(state) + (temporaries or gradients // 2) > memory.capacity(
+        program.mesh.size
+    ):  # Half, in bfloat16.
         raise _out_of_memory(program, temporaries)
 
 
@@ -73,7 +48,7 @@ def _out_of_memory(program: Program, temporaries: int | None) -> ConfigError:
         else "more for gradients and activations"
     )
     return ConfigError(
-        f"Out of memory: each device has {in_units(capacity(program.mesh.size))}, and needs "
+        f"Out of memory: each device has {in_units(memory.capacity(program.mesh.size))}, and needs "
         f"{in_units(bytes_per_device(state.weights))} for weights, {in_units(bytes_per_device(state.optimizer))} for "
         f"optimizer state, and {rest}, with {num_rows(program.abstract_batch)} rows in a batch.\n"
         "For fewer activations, raise GRAD_ACCUM_STEPS or set USE_REPEATED_LAYER=True; `rebec plan` finds what fits.\n"
