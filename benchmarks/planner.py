@@ -54,11 +54,11 @@ def compiled_state_bytes(flags, devices):
     import jax
 
     from rebec.cli.invocation import parse
-    from rebec.cli.target import open_target
+    from rebec.resolving.target import open_target
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
-    with open_target(parse(["--exp=Gpt3_175B", *flags])) as ((_, job), _, _):
+    with open_target(parse(["--exp=Gpt3_175B", *flags]).request) as ((_, job), _, _):
         program = job.program(job.sample_batch())
     step = program.train_step.lower(program.abstract_state, program.abstract_batch).compile()
     return step.memory_analysis().alias_size_in_bytes

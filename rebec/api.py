@@ -17,6 +17,7 @@ from rebec.experiments.base import BaseExperiment
 from rebec.resolving import pretrained, stand_in_data, stored_experiment
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import Resolved, attention_needs, resolve
+from rebec.resolving.target import default_folder
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory
@@ -78,10 +79,6 @@ def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:
     if not (run := RunDirectory(job_log_dir)).has_run:
         raise ConfigError(f"{run.path} holds no run. Name the folder of one.")
     return tokenizers.load(run.tokenizer)
-
-
-def default_folder(name: str) -> str:
-    return os.path.join("runs", name)
 
 
 def start(resolved: Resolved, overrides: Overrides, run: RunDirectory, options: training.Options) -> training.Result:

@@ -2,15 +2,15 @@
 
 import jax
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_target
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import mesh as meshes
 from rebec.core import terminal
 from rebec.planning.comparison import compare_meshes
+from rebec.resolving.target import open_target
 
 
 def run(invocation: Invocation) -> Output:
-    with open_target(invocation) as ((_, job), _, _):
+    with open_target(invocation.request) as ((_, job), _, _):
         others = [meshes.parse_shape(text, job.axis_names, jax.device_count()) for text in invocation.flags.mesh[1:]]
         verdicts = compare_meshes(job, [job.mesh_shape, *others], add_more=not invocation.flags.mesh)
     rows, faults = [["Mesh", "Largest gap", "Verdict", "Collectives in a step"]], []

@@ -106,10 +106,12 @@ def _print(result: str) -> None:
 
 
 def _survey_kernels(invocation: Invocation) -> tuple[Cases, Machine]:
-    from rebec.cli import sweep, target
+    from rebec.cli import sweep
+    from rebec.resolving import target
 
     is_trial = invocation.flags.trial is not None
-    return target.survey_kernels(sweep.named_trial(invocation).invocation if is_trial else invocation)
+    request = (sweep.named_trial(invocation).invocation if is_trial else invocation).request
+    return target.survey_kernels(request, "score" if invocation.command == "eval" else "train")
 
 
 def _own_gpu() -> int | None:

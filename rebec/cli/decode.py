@@ -8,8 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, find_provenance, open_target, read_weights
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import terminal
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
@@ -18,6 +17,7 @@ from rebec.inference.decoder import Decoder, position_limit
 from rebec.inference.generation import Sampler, continuation
 from rebec.layers import BertModel, LanguageModel
 from rebec.resolving import pretrained
+from rebec.resolving.target import find_provenance, open_target, read_weights
 from rebec.trainer import out_of_memory
 
 MASK = "[MASK]"
@@ -32,14 +32,14 @@ def run(invocation: Invocation) -> Output:
         raise ConfigError("--temperature and --top_p must be finite numbers.")
     if re.search("[\ud800-\udfff]", flags.prompt or ""):  # Python's stand-ins for bytes that it could not decode.
         raise ConfigError("--prompt is not valid UTF-8. Convert it, for example with iconv.")
-    with open_target(invocation, reads_weights=True) as (resolved, _, folder):
+    with open_target(invocation.request, "read") as (resolved, _, folder):
         job, model = resolved.job, resolved.job.task.model
         if not isinstance(model, LanguageModel | BertModel):
             raise ConfigError(
                 f"{job.name} cannot decode: its {type(model).__name__} is no LanguageModel, which continues a text, "
                 "and no BertModel, which fills in masks. To score it, use rebec eval."
             )
-        found = find_provenance(invocation, folder, job)
+        found = find_provenance(invocation.request, folder, job)
         if (name := pretrained.tokenizer_of(*resolved, found)) is None:
             raise ConfigError(
                 "Nothing says what this model's ids stand for, since it was trained on raw ids or by another program. "
@@ -50,7 +50,7 @@ def run(invocation: Invocation) -> Output:
         _check_fits(prompt, model, limit)
         program = job.built_on(job.mesh, job.sample_batch())
         with out_of_memory.explained(program):
-            decoder = Decoder(program, read_weights(invocation, folder, job, program).arrays)
+            decoder = Decoder(program, read_weights(invocation.request, folder, job, program).arrays)
             if isinstance(model, BertModel):
                 return _fill(flags, tokenizer, decoder, prompt)
             return _continue(flags, tokenizer, decoder, prompt, limit)

@@ -5,12 +5,12 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_target
+from rebec.cli.invocation import Invocation, Output
 from rebec.core.config import walk
 from rebec.core.errors import ConfigError
 from rebec.resolving import differences
 from rebec.resolving.differences import as_text
+from rebec.resolving.target import open_target
 from rebec.resolving.user_code import lookup
 from rebec.runs.directory import RunDirectory
 from rebec.runs.settings import Change
@@ -61,7 +61,7 @@ def _stored(folder: str) -> _Side:
 
 
 def _built(invocation: Invocation) -> _Side:
-    with open_target(invocation) as ((experiment, job), _, _):
+    with open_target(invocation.request) as ((experiment, job), _, _):
         for module in lookup.modules_of(type(experiment)):  # The other side may have modules of the same names.
             sys.modules.pop(module.name, None)
         first: dict[int, str] = {}

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rebec import __version__
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, survey_kernels
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import accelerators
 from rebec.layers.kernels import choice
 from rebec.layers.kernels.operands import Case
+from rebec.resolving.target import survey_kernels
 from rebec.trainer.kernels import ahead, selection, verdicts
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine, Verdict
@@ -33,7 +33,7 @@ def run(invocation: Invocation) -> Output:
     problem, machine = ahead.apart(_look)
     cases: Cases = [(case, "auto") for case in _default_cases(machine)] if machine else []
     if machine and (flags.exp or flags.job_log_dir or invocation.settings):
-        cases, machine = ahead.apart(lambda: survey_kernels(invocation))
+        cases, machine = ahead.apart(lambda: survey_kernels(invocation.request, "inspect"))
     tried = {case: _try_each(case, machine) for case in dict(cases) if machine}
     faults = [problem] if problem else []
     faults += [fault for case, asked in cases if machine for fault in _faults(case, asked, tried[case], machine)]

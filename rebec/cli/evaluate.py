@@ -3,10 +3,10 @@
 import itertools
 import math
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_target, read_weights, reads_init_from
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import processes, terminal
 from rebec.core.errors import ConfigError
+from rebec.resolving.target import open_target, read_weights, reads_init_from
 from rebec.runs.directory import RunDirectory
 from rebec.trainer import evaluation, held_out, out_of_memory
 from rebec.trainer.kernels import selection
@@ -15,12 +15,14 @@ _ALREADY_SAID = ("total_loss", "avg_xent", "log_pplx", "num_predictions")
 
 
 def run(invocation: Invocation) -> Output:
-    with open_target(invocation, reads_weights=True) as ((_, job), _, folder):
+    with open_target(invocation.request, "score") as ((_, job), _, folder):
         if not job.eval_inputs:
             raise ConfigError(f"{job.name} has no evaluation input. Add one with is_training=False to its datasets().")
         sources = {config.name: evaluation.whole_input(job, config) for config in job.eval_inputs}
         run = RunDirectory(folder)
-        trained_sets = held_out.for_scoring(job, None if reads_init_from(invocation, run, job) else run, sources)
+        trained_sets = held_out.for_scoring(
+            job, None if reads_init_from(invocation.request, run, job) else run, sources
+        )
         passes = {}
         for name, source in sources.items():
             batches = job.reader(source).one_pass()
@@ -30,7 +32,7 @@ def run(invocation: Invocation) -> Output:
         program = job.built_on(job.mesh, first)
         selection.choose(program, refit="ATTENTION_KERNEL" not in invocation.settings)
         with out_of_memory.explained(program):
-            weights = read_weights(invocation, folder, job, program)
+            weights = read_weights(invocation.request, folder, job, program)
             scores = {name: evaluation.score(program, weights.arrays, batches) for name, batches in passes.items()}
 
     unit = getattr(job.task.model, "scored_unit", "token")

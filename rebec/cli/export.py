@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, find_provenance, open_target, read_weights, reads_init_from
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.experiments import open_models
 from rebec.experiments.families import folders
 from rebec.resolving import pretrained
+from rebec.resolving.target import find_provenance, open_target, read_weights, reads_init_from
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory
 from rebec.trainer.job import Job
@@ -42,11 +42,11 @@ def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
         checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
         step, metadata = checkpoint.step, provenance.as_metadata(provenance.of_checkpoint(run, checkpoint.step))
     else:
-        with open_target(invocation, reads_weights=True) as ((experiment, job), _, folder):
+        with open_target(invocation.request, "read") as ((experiment, job), _, folder):
             exports.check(to, source := _source(invocation, folder, job), [tensor_files.WHOLE])
             program = job.built_on(job.mesh, job.sample_batch())
-            placed, step, _ = read_weights(invocation, folder, job, program)
-            metadata = pretrained.as_metadata(experiment, job, find_provenance(invocation, folder, job))
+            placed, step, _ = read_weights(invocation.request, folder, job, program)
+            metadata = pretrained.as_metadata(experiment, job, find_provenance(invocation.request, folder, job))
         arrays = {path: np.asarray(array) for path, array in placed.items()}
     with exports.drafted(to, source, [tensor_files.WHOLE]) as draft:
         tensor_files.write(draft / tensor_files.WHOLE, arrays.items(), {"step": str(step), **metadata})
@@ -54,12 +54,12 @@ def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
 
 
 def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
-    with open_target(invocation, reads_weights=True) as (resolved, _, folder):
+    with open_target(invocation.request, "read") as (resolved, _, folder):
         job = resolved.job
         if (to / "experiment").is_dir():
             raise ConfigError(f"{to} holds a run, which this would spoil. Choose another --to.")
         exports.check(to, source := _source(invocation, folder, job), folders.PATTERNS)
-        batch, found = job.sample_batch(), find_provenance(invocation, folder, job)
+        batch, found = job.sample_batch(), find_provenance(invocation.request, folder, job)
         length = batch.get("ids", np.empty(0)).shape[-1]
         architecture, config = open_models.describe(job.task_config.model, length, found.positions if found else None)
         if hub.is_on_hub(job.task.train.init_from):
@@ -68,7 +68,7 @@ def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
         if (tokenizer := tokenizers.load(name) if name else None) is None:
             _log.warning("The ids come from your own input or arrays, so no tokenizer is written. TOKENIZER names one.")
         program = job.built_on(job.mesh, batch)
-        arrays, step, _ = read_weights(invocation, folder, job, program)
+        arrays, step, _ = read_weights(invocation.request, folder, job, program)
     unrolled: dict[str, np.ndarray] = {}
     for path, weight in program.weights.items():
         slices = np.asarray(arrays.pop(path)).reshape(-1, *weight.hparams.shape)
@@ -81,7 +81,7 @@ def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
 def _source(invocation: Invocation, folder: str, job: Job | None = None) -> str:
     """Names the format and the run. A copy of a run is another, and so is a fresh start in its folder."""
     run = RunDirectory(folder)
-    if job and reads_init_from(invocation, run, job):
+    if job and reads_init_from(invocation.request, run, job):
         path = os.path.expanduser(str(job.task.train.init_from).removeprefix(hub.PREFIX))
         return f"{invocation.flags.format} {os.path.realpath(path) if os.path.exists(path) else path}"
     began = max((start["time"] for start in run.starts if start["step"] == 0), default=None)

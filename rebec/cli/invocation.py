@@ -5,12 +5,15 @@ import dataclasses
 import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from absl import flags
 
 from rebec.cli.flags import COMMANDS, NOTES, REFUSALS, define
 from rebec.core import redaction
+
+if TYPE_CHECKING:
+    from rebec.resolving.target import Request
 
 _OTHER_WORDS = {"resume": "train", "run": "train", "generate": "decode", "sample": "decode", "submit": "launch"}
 # A later flag replaces an earlier one. But whoever repeats one of these expects a result for each.
@@ -25,6 +28,14 @@ class UsageError(Exception):
         return redaction.hide(super().__str__())
 
 
+class Output(NamedTuple):
+    """What a command gives back."""
+
+    document: Any  # For --json.
+    text: str  # For a person.
+    status: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Invocation:
     command: str
@@ -36,6 +47,23 @@ class Invocation:
     def given(self) -> list[str]:
         """The names of the flags on the command line."""
         return [name for name in self.flags if self.flags[name].present]
+
+    @property
+    def request(self) -> "Request":
+        """What the command works on."""
+        # These import JAX, which parsing must not wait for.
+        from rebec.resolving.overrides import Overrides
+        from rebec.resolving.target import Request
+
+        return Request(
+            experiment=self.flags.exp,
+            job_log_dir=self.flags.job_log_dir,
+            overrides=Overrides(self.settings, next(iter(self.flags.mesh), None)),
+            step=self.flags.restore_checkpoint_step,
+            cache_dir=self.flags.cache_dir,
+            allow_config_change=self.flags.allow_config_change,
+            trust_remote_code=self.flags.trust_remote_code,
+        )
 
     def changed(self, settings: dict[str, str], **values: Any) -> "Invocation":
         """With these settings in place of its own, and other values for some flags."""

@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from rebec.cli import sweep
 from rebec.cli.flags import CLUSTER_FLAGS
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_experiment
+from rebec.cli.invocation import Invocation, Output
 from rebec.cluster import kubernetes, local, slurm
 from rebec.cluster.submission import Submission
 from rebec.core import accelerators, memory, redaction, storage
@@ -19,6 +18,7 @@ from rebec.experiments.knobs import raw_knob
 from rebec.resolving import pretrained, stand_in_data
 from rebec.resolving.overrides import absolute_paths
 from rebec.resolving.resolve import resolve
+from rebec.resolving.target import open_experiment
 from rebec.resolving.user_code import lookup, snapshot, trust
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs.directory import RunDirectory
@@ -37,7 +37,7 @@ def run(invocation: Invocation) -> Output:
 
 
 def _train(invocation: Invocation, devices: Devices) -> Output:
-    with open_experiment(invocation) as (experiment, overrides, folder):
+    with open_experiment(invocation.request, "train") as (experiment, overrides, folder):
         experiment, job = resolve(experiment, overrides, invocation.flags.cache_dir, devices=devices)
         stand_in_data.check(job, overrides, invocation.flags.tfds_data_dir)
         program, run = job.check(devices), RunDirectory(folder)

@@ -2,8 +2,7 @@
 
 import inspect
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import terminal
 from rebec.experiments import registry
 

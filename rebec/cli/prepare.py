@@ -1,15 +1,15 @@
 """`rebec prepare`: fills the token cache ahead of a run, and checks the data as the run would."""
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_target
+from rebec.cli.invocation import Invocation, Output
 from rebec.core.errors import ConfigError
 from rebec.resolving import pretrained
+from rebec.resolving.target import open_target
 from rebec.runs.directory import RunDirectory
 from rebec.trainer import TextInput
 
 
 def run(invocation: Invocation) -> Output:
-    with open_target(invocation) as target:
+    with open_target(invocation.request) as target:
         job = target.resolved.job
         configs = [config for config in (job.train_input, *job.eval_inputs) if issubclass(config.cls, TextInput)]
         inputs = [source for source in map(job.open_input, configs) if isinstance(source, TextInput)]

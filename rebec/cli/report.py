@@ -10,8 +10,7 @@ from typing import Any
 
 import jinja2
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import storage, terminal
 from rebec.core.errors import ConfigError
 from rebec.reports import charts, history

@@ -10,8 +10,7 @@ from typing import Any
 
 import fiddle as fdl
 
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, Target, open_target
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import memory
 from rebec.core.config import walk
 from rebec.core.errors import ConfigError
@@ -22,12 +21,13 @@ from rebec.experiments.knobs import knob_names, knob_owner, raw_knob
 from rebec.layers import Config
 from rebec.resolving import pinning
 from rebec.resolving.resolve import Resolved
+from rebec.resolving.target import Target, open_target
 from rebec.runs import settings
 from rebec.trainer.job import Job
 
 
 def run(invocation: Invocation) -> Output:
-    with open_target(invocation) as target:
+    with open_target(invocation.request) as target:
         if invocation.flags.graph:
             _draw(target.resolved.job, Path(invocation.flags.graph).expanduser())
         document = _describe(target.resolved)

@@ -6,15 +6,14 @@ import logging
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 
-from rebec import api
 from rebec.cli import FAILURE
 from rebec.cli.flags import CLUSTER_FLAGS
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, find_experiment
+from rebec.cli.invocation import Invocation, Output
 from rebec.core import storage, terminal
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.resolving.overrides import Overrides, set_knobs
+from rebec.resolving.target import default_folder, find_experiment
 from rebec.resolving.user_code import lookup, snapshot
 from rebec.runs.directory import holds_a_run
 from rebec.sweeps import child, search
@@ -83,7 +82,7 @@ def _listed(invocation: Invocation) -> list[Trial]:
         )
     if both := [knob for knob in space if knob in invocation.settings]:
         raise ConfigError(f"The sweep varies {both[0]}, which --fdl sets too. To fix it, pass --vary={both[0]}=VALUE.")
-    folder = flags.job_log_dir or api.default_folder(f"{name}_sweep")
+    folder = flags.job_log_dir or default_folder(f"{name}_sweep")
     if holds_a_run(storage.as_path(folder)):
         raise ConfigError(f"{folder} holds a run. A sweep needs a folder of its own: choose another --job_log_dir.")
     count = flags.trials or with_flags._added("SWEEP_TRIALS")

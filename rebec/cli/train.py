@@ -5,10 +5,10 @@ import dataclasses
 import jax
 
 from rebec import api
-from rebec.cli.invocation import Invocation
-from rebec.cli.target import Output, open_experiment
+from rebec.cli.invocation import Invocation, Output
 from rebec.resolving import stand_in_data, stored_experiment
 from rebec.resolving.resolve import resolve
+from rebec.resolving.target import open_experiment
 from rebec.runs.directory import RunDirectory
 from rebec.trainer import training
 
@@ -21,7 +21,7 @@ def run(invocation: Invocation) -> Output:
         save_checkpoints=flags.enable_checkpoint_saving,
         write_summaries=flags.enable_summary_writer,
     )
-    with open_experiment(invocation) as (experiment, overrides, folder):
+    with open_experiment(invocation.request, "train") as (experiment, overrides, folder):
         overrides = stored_experiment.with_kept_tokenizer(experiment, overrides, directory := RunDirectory(folder))
         resolved = resolve(experiment, overrides, flags.cache_dir)
         stand_in_data.check(resolved.job, overrides, flags.tfds_data_dir)

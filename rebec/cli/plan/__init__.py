@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rebec.cli.invocation import Invocation
+from rebec.cli.invocation import Invocation, Output
 from rebec.cli.plan.text import MEMORY, TRAFFIC, as_text, commas, seconds
-from rebec.cli.target import Output, open_experiment
 from rebec.core import hardware
 from rebec.core.errors import ConfigError
 from rebec.core.hardware import Hardware
@@ -21,6 +20,7 @@ from rebec.planning.workload import Workload
 from rebec.resolving import device_defaults
 from rebec.resolving.recipe_flags import Levers
 from rebec.resolving.resolve import draft
+from rebec.resolving.target import open_experiment
 from rebec.trainer import TextInput
 
 
@@ -28,7 +28,7 @@ def run(invocation: Invocation) -> Output:
     flags, mesh = invocation.flags, next(iter(invocation.flags.mesh), None)
     kind = hardware.named(flags.device) if flags.device else hardware.DEFAULT
     devices = _devices(flags.devices or flags.cpu_devices, flags.gpus_per_node, kind)
-    with devices.assumed(), open_experiment(invocation) as (given, overrides, _):
+    with devices.assumed(), open_experiment(invocation.request) as (given, overrides, _):
         overrides = dataclasses.replace(overrides, mesh=mesh or "auto")
         experiment, job = draft(given, overrides, flags.cache_dir, False, devices)
         if job.mesh_shape and (size := math.prod(job.mesh_shape)) != devices.count:

@@ -1,0 +1,169 @@
+"""Decides which experiment, run directory and weights a command or a Python call works on."""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from rebec.core import storage
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import raw_knob
+from rebec.resolving import pretrained, stored_experiment
+from rebec.resolving.overrides import Overrides, set_knobs
+from rebec.resolving.resolve import Resolved, attention_needs, resolve
+from rebec.resolving.user_code import lookup, snapshot
+from rebec.resolving.user_code.code_changes import Code
+from rebec.runs import provenance
+from rebec.runs.directory import RunDirectory, holds_a_run
+from rebec.runs.provenance import Provenance
+from rebec.trainer.job import Job
+from rebec.trainer.kernels.selection import Cases
+from rebec.trainer.kernels.verdicts import Machine
+from rebec.trainer.program import Program
+from rebec.weights import checkpoints, warm_start
+
+_log = logging.getLogger(__name__)
+
+# What the caller will do with the experiment: only look at it, train it, read its weights, or read and score them.
+Purpose = Literal["inspect", "train", "read", "score"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the user asked to work on. It needs an experiment, a run directory, or both."""
+
+    experiment: BaseExperiment | str | None = None  # Text is a registered name, module.Class, file.py:Class or hf:NAME.
+    job_log_dir: str | None = None  # None stands for the experiment's default folder.
+    overrides: Overrides = dataclasses.field(default_factory=Overrides)  # The user's own, without the run's.
+    step: int | None = None  # The checkpoint to read. None stands for the newest.
+    cache_dir: str | None = None
+    allow_config_change: bool = False
+    trust_remote_code: bool = False
+
+
+class Target(NamedTuple):
+    resolved: Resolved
+    overrides: Overrides
+    folder: str  # The run directory, which need not exist.
+
+
+class Weights(NamedTuple):
+    arrays: Arrays
+    step: int
+    source: str
+
+
+def default_folder(name: str) -> str:
+    return os.path.join("runs", name)
+
+
+def find_experiment(experiment: BaseExperiment | str) -> BaseExperiment:
+    """Returns the experiment, after importing it if it is given by name."""
+    if isinstance(experiment, BaseExperiment):
+        return experiment
+    with lookup.blaming_users_code():
+        return lookup.find(experiment, snapshot.folder())()
+
+
+@contextlib.contextmanager
+def open_target(request: Request, purpose: Purpose = "inspect") -> Iterator[Target]:
+    """Resolves the request to a job. If weights will be read, it checks that they mean the same to that job."""
+    reads_weights = purpose in ("read", "score")
+    with open_experiment(request, purpose) as (experiment, overrides, folder):
+        resolved = resolve(experiment, overrides, request.cache_dir, refit=reads_weights)
+        if purpose == "score":
+            pretrained.check_same_commits(resolved.job)
+        if reads_weights and (found := find_provenance(request, folder, resolved.job)):
+            scored = list(resolved.job.eval_inputs) if purpose == "score" else []
+            pretrained.check(*resolved, found, request.allow_config_change, scored, trains=False)
+            Code(resolved.job).check(found, request.allow_config_change)
+        yield Target(resolved, overrides, folder)
+
+
+@contextlib.contextmanager
+def open_experiment(request: Request, purpose: Purpose = "inspect") -> Iterator[tuple[BaseExperiment, Overrides, str]]:
+    """Yields the experiment that the request names, or else the run's own, with its overrides and its folder."""
+    with contextlib.ExitStack() as stack:
+        if request.experiment:
+            experiment = find_experiment(request.experiment)
+        elif request.job_log_dir:
+            run = RunDirectory(request.job_log_dir)
+            experiment = stack.enter_context(stored_experiment.rebuilt(run, request.trust_remote_code))
+        else:
+            raise ConfigError("Name an experiment, such as --exp=TinyLm, or an existing run with --job_log_dir.")
+        folder = request.job_log_dir or default_folder(type(experiment).__name__)
+        yield experiment, _overrides(request, purpose, experiment, folder), folder
+
+
+def _overrides(request: Request, purpose: Purpose, experiment: BaseExperiment, folder: str) -> Overrides:
+    """Returns the user's overrides, together with those of the run that apply."""
+    reads_weights = purpose in ("read", "score")
+    # To train, the experiment and its overrides say everything. To read weights, the model must be the run's.
+    if reads_weights or not request.experiment:
+        run = RunDirectory(folder)
+        if run.has_run and run.starts[-1]["name"] == type(experiment).__name__:
+            stored = stored_experiment.stored_overrides(run, with_paths=not request.experiment)
+            merged = request.overrides.over(dataclasses.replace(stored, mesh=None) if reads_weights else stored)
+            # A run that only happens to lie in the default folder has no say over other weights.
+            if not request.job_log_dir and pretrained.is_foreign(_init_from(experiment, merged), run):
+                return request.overrides
+            return merged
+    # A command that only looks at an experiment gives today's, unless it is pointed at a run.
+    if (request.job_log_dir or purpose == "train") and holds_a_run(storage.as_path(folder)):
+        return stored_experiment.with_pinned_defaults(request.overrides, RunDirectory(folder))
+    return request.overrides
+
+
+def _init_from(experiment: BaseExperiment, overrides: Overrides) -> Any:
+    set_knobs(experiment := copy.copy(experiment), overrides)
+    return raw_knob(experiment, "INIT_FROM")
+
+
+def survey_kernels(request: Request, purpose: Purpose) -> tuple[Cases, Machine]:
+    """Returns the attention cases that the experiment's kernels must be tried for, and the machine to try them on."""
+    with open_experiment(request, purpose) as (experiment, overrides, folder):
+        if purpose != "score":
+            overrides = stored_experiment.with_kept_tokenizer(experiment, overrides, RunDirectory(folder))
+        return attention_needs(experiment, overrides, request.cache_dir)
+
+
+def find_provenance(request: Request, folder: str, job: Job) -> Provenance | None:
+    """What is known of the weights that `read_weights` would read; None if there are none."""
+    run = RunDirectory(folder)
+    if reads_init_from(request, run, job):
+        return pretrained.of_first_weights(job)
+    return provenance.of_checkpoint(run, request.step) if run.has_run else None
+
+
+def reads_init_from(request: Request, run: RunDirectory, job: Job) -> bool:
+    """It does unless a run was named, or the default folder holds one that began from the same weights."""
+    source = job.task_config.train.init_from
+    if request.job_log_dir or request.step is not None:
+        if pretrained.has_weights(run):
+            pretrained.refuse_foreign(job, run)
+        return False
+    if not source or not pretrained.has_weights(run) or pretrained.is_foreign(source, run):
+        return bool(source)
+    if "INIT_FROM" in request.overrides.settings:
+        raise ConfigError(
+            f"The run in {run.path} began from INIT_FROM={source}, so this may mean either's weights. For the run's, "
+            f"pass --job_log_dir={run.path}. For those of INIT_FROM, give the command in another working directory."
+        )
+    return False
+
+
+def read_weights(request: Request, folder: str, job: Job, program: Program) -> Weights:
+    """From the run or from INIT_FROM. `open_target` has checked that they mean the same to this job."""
+    run, step = RunDirectory(folder), request.step
+    if reads_init_from(request, run, job):
+        return Weights(program.initial_weights(warm_start.first_weights(program)), 0, str(job.task.train.init_from))
+    abstract = program.abstract_state.weights
+    checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, lambda found: found.read("weights", abstract))
+    if not request.job_log_dir:
+        _log.info("Taking the weights of step %s from %s", f"{checkpoint.step:,}", folder)
+    return Weights(arrays, checkpoint.step, str(checkpoint.folder))
