@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch_parts
 
-from rebec.core import backend
+from rebec.core import hardware
 from rebec.layers import AttentionMask
 from rebec.layers.kernels import choice
 from rebec.layers.kernels.operands import Case, Operands
@@ -72,7 +72,7 @@ def main():
         peer = time_flex(case, arrays, ids)
         print(f"{rows} rows ({case})\n  {'FlexAttention':15}{peer:.3f} ms", flush=True)
         for name in ("blockwise", *choice.FUSED):
-            if not choice.obstacle_here(name, case, backend.current()):
+            if not choice.obstacle_here(name, case, hardware.current()):
                 ours = time_kernel(name, case, arrays, ids)
                 print(f"  {name:15}{ours:.3f} ms, {peer / ours:.2f}x as fast", flush=True)
 

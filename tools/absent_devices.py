@@ -27,7 +27,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
-from rebec.core import backend
+from rebec.core import hardware
 from rebec.core.mesh import Devices
 from rebec.experiments import BaseExperiment
 from rebec.layers.kernels import choice
@@ -134,7 +134,7 @@ class Machine:
             batch = job.sample_batch()
         program = Program(job.task, self.mesh(job.mesh_shape, job.axis_names), batch)
         cases = program.inventory.attention_cases
-        program.use_kernels({case: choice.expected(asked, case, backend.current()) for case, asked in cases})
+        program.use_kernels({case: choice.expected(asked, case, hardware.current()) for case, asked in cases})
         return program
 
     def lower(self, program: Program) -> jax.stages.Lowered:

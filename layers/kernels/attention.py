@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from rebec.core import backend, sharding
+from rebec.core import hardware, sharding
 from rebec.layers import context
 from rebec.layers.kernels import choice
 from rebec.layers.kernels.choice import KernelName
@@ -48,7 +48,7 @@ def attend(
 
 def _choose(asked: KernelName, case: Case) -> str:
     """A fused kernel runs only by name, or once the trainer has proved it. It refuses a name that cannot serve."""
-    current, device = context.current(), backend.current()
+    current, device = context.current(), hardware.current()
     if current.is_decoding:
         return "plain"
     current.survey.attention_cases.add((case, asked))

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from rebec.core import backend
+from rebec.core import hardware
 from rebec.layers.kernels.matmul import einsum
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.kernels.plain import repeat_heads, soft_cap
@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def suiting(cls, operands: Operands) -> "Tiling":
-        side, budget = _CPU_TILE if backend.current().platform == "cpu" else _ACCELERATOR_TILE
+        side, budget = _CPU_TILE if hardware.current().platform == "cpu" else _ACCELERATOR_TILE
         (batch, length, heads, _), key_length = operands.query.shape, operands.key.shape[1]
         queries, keys = (math.ceil(size / math.ceil(size / side)) for size in (length, key_length))
         most_rows = max(1, min(batch, budget // (heads * queries * keys)))

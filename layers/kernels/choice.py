@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 from jaxtyping import Array
 
-from rebec.core.backend import Hardware
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels.operands import Case, Operands
 
 PORTABLE = {"plain": "rebec.layers.kernels.plain", "blockwise": "rebec.layers.kernels.blockwise"}

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from rebec.core import backend, sharding
+from rebec.core import hardware, sharding
 
 _CPU_BUDGET, ACCELERATOR_BUDGET = 2**22, 2**28  # Numbers in a device's chunk: for a CPU's cache, a GPU's memory.
 
@@ -20,7 +20,7 @@ Summand = Callable[[Any, Any, Any], tuple[Array, Any]]
 def chunk_length(rows: int, width: int, input_width: int) -> int:
     """How many positions a chunk may have, if a matmul widens each position of each row to `width` numbers."""
     budget = ACCELERATOR_BUDGET
-    if backend.current().platform == "cpu":
+    if hardware.current().platform == "cpu":
         # Each chunk streams the weight and the sum of its gradients, so it should be no smaller than they are.
         budget = max(_CPU_BUDGET, input_width * width)
     return max(1, budget * max(1, sharding.current_mesh().size) // (rows * width))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from rebec.core import backend, sharding
+from rebec.core import hardware, sharding
 from rebec.layers.kernels.plain import soft_cap
 
 _SAFE_EXPONENT = 60  # Float32 holds the sum of 10^12 terms of exp(60), and exp(-60) to full precision.
@@ -52,7 +52,7 @@ def _jvp(
     """The slope is softmax - targets, in one pass. Autodiff would keep the exponentials, and sum over them again."""
     logits, labels = primals
     forward, classes = _forward(logits, labels, off_label, cap), logits.shape[-1]
-    if backend.current().platform == "gpu":
+    if hardware.current().platform == "gpu":
         logits = jax.lax.optimization_barrier(logits)  # There, capping them again costs less than storing the result.
     capped, capped_tangent = jax.jvp(lambda x: _capped(x, cap), (logits,), (tangents[0],))
     targets = jnp.where(jax.nn.one_hot(labels, classes, dtype=bool), 1 - off_label * (classes - 1), off_label)
@@ -64,7 +64,7 @@ def _sum_of_exponentials(capped: Array, cap: float | None) -> tuple[Array | floa
     """A shift, and Σ exp(capped - shift). On a GPU, it takes one pass."""
     if cap and 0 < cap <= _SAFE_EXPONENT:
         return 0.0, jnp.exp(capped).sum(axis=-1, keepdims=True)
-    if backend.current().platform != "gpu":
+    if hardware.current().platform != "gpu":
         shift = jax.lax.stop_gradient(capped).max(axis=-1, keepdims=True)
         return shift, jnp.exp(capped - shift).sum(axis=-1, keepdims=True)
 
@@ -87,7 +87,7 @@ def _capped(logits: Array, cap: float | None) -> Array:
 def argmax(logits: Float[Array, "... V"]) -> Int[Array, "..."]:
     """XLA vectorises a maximum on a CPU, but not an argmax. So there it looks only in the block with the maximum."""
     *rows, classes = logits.shape
-    if backend.current().platform != "cpu" or sharding.current_mesh().size > 1 or classes <= _BLOCK:
+    if hardware.current().platform != "cpu" or sharding.current_mesh().size > 1 or classes <= _BLOCK:
         return logits.argmax(axis=-1)
     padding = [(0, 0)] * len(rows) + [(0, -classes % _BLOCK)]
     blocks = jnp.pad(jax.lax.stop_gradient(logits), padding, constant_values=-jnp.inf).reshape(*rows, -1, _BLOCK)

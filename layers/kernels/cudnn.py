@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from rebec.core import backend
-from rebec.core.backend import Hardware
+from rebec.core import hardware
 from rebec.core.errors import ConfigError
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels import segments
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.kernels.plain import repeat_heads
@@ -33,7 +33,7 @@ def missing() -> str | None:
 
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
-    return _attend(operands, case, _takes_offsets(case, backend.current()))
+    return _attend(operands, case, _takes_offsets(case, hardware.current()))
 
 
 def _takes_offsets(case: Case, device: Hardware) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
-from rebec.core import backend, sharding
+from rebec.core import hardware, sharding
 from rebec.core.errors import ConfigError
 
 _WIDE = 8  # Outputs for each input, as in a softmax. In a feed-forward layer, transposing first gains nothing.
@@ -18,7 +18,7 @@ _WIDE = 8  # Outputs for each input, as in a softmax. In a feed-forward layer, t
 def einsum(equation: str, a: Array, b: Array, dtype: Any = None) -> Array:
     """A product of two arrays, by default in the type of the first."""
     dtype = dtype or a.dtype
-    if backend.current().platform == "cpu":
+    if hardware.current().platform == "cpu":
         # Most CPUs lack 16-bit arithmetic, and XLA's emulation of it can be 20 times slower. The sums are the same.
         a, b = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (a, b))
         return jnp.einsum(equation, a, b).astype(dtype)
@@ -33,7 +33,7 @@ def matmul(x: Array, w: Array, *, dims: int = 1, flip: bool = False) -> Array:
     flat = x.reshape(-1, width)
     if flip:
         y = einsum("mk,nk->mn", flat, w.reshape(-1, width))
-    elif backend.current().platform == "cpu" and math.prod(features) >= _WIDE * width:
+    elif hardware.current().platform == "cpu" and math.prod(features) >= _WIDE * width:
         y = _widening_matmul(flat, w.reshape(width, -1))
     else:
         y = einsum("mk,kn->mn", flat, w.reshape(width, -1))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from rebec.core import backend
+from rebec.core import hardware
 
 
 def normalize(
@@ -14,7 +14,7 @@ def normalize(
 ) -> Float[Array, "... D"]:
     """Divides x, less its mean if `centers`, by its root mean square in `inner_dtype`, then scales it in `dtype`."""
     is_narrow = x.dtype.itemsize < 4  # The backward pass takes the variance from raw moments, which needs spare bits.
-    function = _two_pass if scale is not None and is_narrow and backend.current().platform == "gpu" else _plain
+    function = _two_pass if scale is not None and is_narrow and hardware.current().platform == "gpu" else _plain
     return function(centers, epsilon, inner_dtype, dtype, x, scale)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
-from rebec.core import backend
-from rebec.core.backend import Hardware
+from rebec.core import hardware
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels import segments
 from rebec.layers.kernels.operands import Case, Operands
 
@@ -28,7 +28,7 @@ def missing() -> str | None:
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
     """Without a TPU, Pallas interprets the kernel, which is how tests run it."""
-    return _attend(operands, case, backend.current().platform != "tpu")
+    return _attend(operands, case, hardware.current().platform != "tpu")
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

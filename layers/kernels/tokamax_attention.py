@@ -7,8 +7,8 @@ import logging
 import jax
 from jaxtyping import Array, Float
 
-from rebec.core import backend
-from rebec.core.backend import Hardware
+from rebec.core import hardware
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels import segments
 from rebec.layers.kernels.operands import Case, Operands
 
@@ -39,7 +39,7 @@ def _suits_mosaic(case: Case, device: Hardware) -> bool:
 
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
-    return _attend(operands, case, _suits_mosaic(case, backend.current()))
+    return _attend(operands, case, _suits_mosaic(case, hardware.current()))
 
 
 # Without the jit, Tokamax would trace and lower its kernels again for each layer.

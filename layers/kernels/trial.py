@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from rebec.core import backend
+from rebec.core import hardware
 from rebec.layers.kernels import plain
 from rebec.layers.kernels.choice import Kernel
 from rebec.layers.kernels.operands import Case, Operands
@@ -36,7 +36,7 @@ def run(kernel: Kernel, case: Case, compiler_options: Mapping[str, Any], must_re
     """Returns the seconds of a forward and a backward pass on packed rows, or raises WrongResultError."""
     if case.length > _LONGEST:
         case = case._replace(length=_LONGEST - -case.length % 128)  # Still as far from a whole number of blocks.
-    tokens = _CPU_TOKENS if backend.current().platform == "cpu" else _ACCELERATOR_TOKENS
+    tokens = _CPU_TOKENS if hardware.current().platform == "cpu" else _ACCELERATOR_TOKENS
     rows, random = max(2, tokens // case.length), np.random.default_rng(0)
     arrays = _draw(case, rows, random)
     step = jax.jit(functools.partial(_differentiate, kernel.attend, case), compiler_options=dict(compiler_options))

@@ -1,11 +1,10 @@
-"""The accelerators that Rebec knows, in their makers' figures."""
+"""The kind of device that a program runs on, and a table of the accelerators whose specifications Rebec knows."""
 
 import re
 from typing import NamedTuple
 
 import jax
 
-from rebec.core import backend as kernels
 from rebec.core import memory, processes
 from rebec.core.errors import ConfigError, did_you_mean
 
@@ -16,23 +15,33 @@ _UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2
 
 
 class Hardware(NamedTuple):
-    """One device. Rates are per second, and links count one direction."""
+    """One kind of device. Kernels read its platform and generation, and the planner reads its memory and speeds.
 
-    name: str
-    kind: str  # What JAX calls it, without the brand.
-    memory: float
-    flops: float  # Dense, in bfloat16 with float32 sums. A T4 has no bfloat16, and computes it as float32.
-    memory_rate: float
-    node_rate: float  # To the rest of its node: NVLink, PCIe, or one axis of a TPU slice.
-    network_rate: float  # Its share of the links between nodes, as these are usually built.
-    node_size: int  # The most devices in a node. A TPU's node is its slice.
-    platform: str  # "gpu" or "tpu".
-    compute_capability: str = ""  # Of an NVIDIA GPU, such as "9.0". It is empty for a TPU or an unknown device.
+    Rates are per second, and links count one direction. A size or a rate that is not known is 0.
+    """
+
+    platform: str  # "cpu", "gpu" or "tpu".
+    compute_capability: str = ""  # For an NVIDIA GPU, a version such as "9.0". Other devices have none.
+    name: str = ""  # The name that `--device` takes.
+    kind: str = ""  # What JAX calls it, without the brand.
+    memory: float = 0
+    flops: float = 0  # Dense, in bfloat16 with float32 sums. A T4 has no bfloat16, and computes it as float32.
+    memory_rate: float = 0
+    node_rate: float = 0  # To the rest of its node: NVLink, PCIe, or one axis of a TPU slice.
+    network_rate: float = 0  # Its share of the links between nodes, as these are usually built.
+    node_size: int = 0  # The most devices in a node. A TPU's node is its slice.
 
     @property
-    def device(self) -> kernels.Hardware:
-        """What the kernels ask of it."""
-        return kernels.Hardware(self.platform, self.compute_capability)
+    def generation(self) -> int:
+        """An NVIDIA GPU's major version: 8 for Ampere and Ada, 9 for Hopper, 10 and up for Blackwell. Otherwise 0."""
+        major = self.compute_capability.partition(".")[0]
+        return int(major) if major.isdigit() else 0
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """A CPU counts as lacking it, since XLA's bfloat16 gains nothing on most, and is far slower on some."""
+        is_old_nvidia = 0 < self.generation < 8
+        return self.platform != "cpu" and not is_old_nvidia
 
     @property
     def usable_memory(self) -> int:
@@ -47,33 +56,33 @@ class Hardware(NamedTuple):
 KNOWN = {
     hardware.name: hardware
     for hardware in (
-        Hardware("b200", "B200", 179 * GIB, 2250e12, 7.7e12, 900e9, 50e9, 8, "gpu", "10.0"),
-        Hardware("h100", "H100", 80 * GIB, 989e12, 3.35e12, 450e9, 50e9, 8, "gpu", "9.0"),
-        Hardware("h100-pcie", "H100 PCIe", 80 * GIB, 756e12, 2.0e12, 64e9, 25e9, 8, "gpu", "9.0"),
-        Hardware("h100-nvl", "H100 NVL", 93 * GIB, 835e12, 3.9e12, 64e9, 25e9, 8, "gpu", "9.0"),
-        Hardware("h200", "H200", 140 * GIB, 989e12, 4.8e12, 450e9, 50e9, 8, "gpu", "9.0"),
-        Hardware("h200-nvl", "H200 NVL", 140 * GIB, 835e12, 4.8e12, 64e9, 25e9, 8, "gpu", "9.0"),
-        Hardware("gh200", "GH200 480GB", 96 * GIB, 989e12, 4.0e12, 150e9, 25e9, 4, "gpu", "9.0"),
-        Hardware("h800", "H800", 80 * GIB, 989e12, 3.35e12, 200e9, 50e9, 8, "gpu", "9.0"),
-        Hardware("h800-pcie", "H800 PCIe", 80 * GIB, 756e12, 2.0e12, 64e9, 25e9, 8, "gpu", "9.0"),
-        Hardware("a100", "A100-SXM4-80GB", 80 * GIB, 312e12, 2.0e12, 300e9, 25e9, 8, "gpu", "8.0"),
-        Hardware("a100-40gb", "A100-SXM4-40GB", 40 * GIB, 312e12, 1.55e12, 300e9, 25e9, 8, "gpu", "8.0"),
-        Hardware("a100-pcie", "A100 80GB PCIe", 80 * GIB, 312e12, 1.94e12, 32e9, 12.5e9, 8, "gpu", "8.0"),
-        Hardware("a100-pcie-40gb", "A100-PCIE-40GB", 40 * GIB, 312e12, 1.55e12, 32e9, 12.5e9, 8, "gpu", "8.0"),
+        Hardware("gpu", "10.0", "b200", "B200", 179 * GIB, 2250e12, 7.7e12, 900e9, 50e9, 8),
+        Hardware("gpu", "9.0", "h100", "H100", 80 * GIB, 989e12, 3.35e12, 450e9, 50e9, 8),
+        Hardware("gpu", "9.0", "h100-pcie", "H100 PCIe", 80 * GIB, 756e12, 2.0e12, 64e9, 25e9, 8),
+        Hardware("gpu", "9.0", "h100-nvl", "H100 NVL", 93 * GIB, 835e12, 3.9e12, 64e9, 25e9, 8),
+        Hardware("gpu", "9.0", "h200", "H200", 140 * GIB, 989e12, 4.8e12, 450e9, 50e9, 8),
+        Hardware("gpu", "9.0", "h200-nvl", "H200 NVL", 140 * GIB, 835e12, 4.8e12, 64e9, 25e9, 8),
+        Hardware("gpu", "9.0", "gh200", "GH200 480GB", 96 * GIB, 989e12, 4.0e12, 150e9, 25e9, 4),
+        Hardware("gpu", "9.0", "h800", "H800", 80 * GIB, 989e12, 3.35e12, 200e9, 50e9, 8),
+        Hardware("gpu", "9.0", "h800-pcie", "H800 PCIe", 80 * GIB, 756e12, 2.0e12, 64e9, 25e9, 8),
+        Hardware("gpu", "8.0", "a100", "A100-SXM4-80GB", 80 * GIB, 312e12, 2.0e12, 300e9, 25e9, 8),
+        Hardware("gpu", "8.0", "a100-40gb", "A100-SXM4-40GB", 40 * GIB, 312e12, 1.55e12, 300e9, 25e9, 8),
+        Hardware("gpu", "8.0", "a100-pcie", "A100 80GB PCIe", 80 * GIB, 312e12, 1.94e12, 32e9, 12.5e9, 8),
+        Hardware("gpu", "8.0", "a100-pcie-40gb", "A100-PCIE-40GB", 40 * GIB, 312e12, 1.55e12, 32e9, 12.5e9, 8),
         # Error correction takes a sixteenth of the memory of these three.
-        Hardware("l40s", "L40S", 45 * GIB, 362e12, 864e9, 32e9, 6.25e9, 8, "gpu", "8.9"),
-        Hardware("l4", "L4", 22.5 * GIB, 121e12, 300e9, 32e9, 1.5625e9, 8, "gpu", "8.9"),
-        Hardware("t4", "T4", 15 * GIB, 8.1e12, 320e9, 16e9, 1.5625e9, 8, "gpu", "7.5"),
-        Hardware("rtx-5090", "RTX 5090", 32 * GIB, 209.5e12, 1.79e12, 64e9, 1.25e9, 8, "gpu", "12.0"),
-        Hardware("rtx-4090", "RTX 4090", 24 * GIB, 165e12, 1.01e12, 32e9, 1.25e9, 8, "gpu", "8.9"),
-        Hardware("rtx-3090", "RTX 3090", 24 * GIB, 71e12, 936e9, 32e9, 1.25e9, 8, "gpu", "8.6"),
-        Hardware("rtx-a6000", "RTX A6000", 48 * GIB, 155e12, 768e9, 32e9, 1.25e9, 8, "gpu", "8.6"),
-        Hardware("tpu-v4", "TPU v4", 32 * GIB, 275e12, 1.2e12, 100e9, 6.25e9, 4096, "tpu"),
-        Hardware("tpu-v5e", "TPU v5e", 16 * GIB, 197e12, 0.8e12, 100e9, 3.125e9, 256, "tpu"),
-        Hardware("tpu-v5p", "TPU v5p", 95 * GIB, 459e12, 2.77e12, 200e9, 6.25e9, 6144, "tpu"),
-        Hardware("tpu-v6e", "TPU v6e", 32 * GIB, 918e12, 1.6e12, 200e9, 12.5e9, 256, "tpu"),
+        Hardware("gpu", "8.9", "l40s", "L40S", 45 * GIB, 362e12, 864e9, 32e9, 6.25e9, 8),
+        Hardware("gpu", "8.9", "l4", "L4", 22.5 * GIB, 121e12, 300e9, 32e9, 1.5625e9, 8),
+        Hardware("gpu", "7.5", "t4", "T4", 15 * GIB, 8.1e12, 320e9, 16e9, 1.5625e9, 8),
+        Hardware("gpu", "12.0", "rtx-5090", "RTX 5090", 32 * GIB, 209.5e12, 1.79e12, 64e9, 1.25e9, 8),
+        Hardware("gpu", "8.9", "rtx-4090", "RTX 4090", 24 * GIB, 165e12, 1.01e12, 32e9, 1.25e9, 8),
+        Hardware("gpu", "8.6", "rtx-3090", "RTX 3090", 24 * GIB, 71e12, 936e9, 32e9, 1.25e9, 8),
+        Hardware("gpu", "8.6", "rtx-a6000", "RTX A6000", 48 * GIB, 155e12, 768e9, 32e9, 1.25e9, 8),
+        Hardware("tpu", "", "tpu-v4", "TPU v4", 32 * GIB, 275e12, 1.2e12, 100e9, 6.25e9, 4096),
+        Hardware("tpu", "", "tpu-v5e", "TPU v5e", 16 * GIB, 197e12, 0.8e12, 100e9, 3.125e9, 256),
+        Hardware("tpu", "", "tpu-v5p", "TPU v5p", 95 * GIB, 459e12, 2.77e12, 200e9, 6.25e9, 6144),
+        Hardware("tpu", "", "tpu-v6e", "TPU v6e", 32 * GIB, 918e12, 1.6e12, 200e9, 12.5e9, 256),
         # JAX makes two devices of each of these chips, so the figures are half a chip's.
-        Hardware("tpu7x", "TPU7x", 96 * GIB, 1153.5e12, 3.69e12, 100e9, 6.25e9, 18432, "tpu"),
+        Hardware("tpu", "", "tpu7x", "TPU7x", 96 * GIB, 1153.5e12, 3.69e12, 100e9, 6.25e9, 18432),
     )
 }
 _SAME_KINDS = {
@@ -109,16 +118,25 @@ def of_kind(device_kind: str) -> Hardware | None:
     return next((hardware for hardware in KNOWN.values() if hardware.kind == _SAME_KINDS.get(kind, kind)), None)
 
 
-def at_hand() -> Hardware:
-    """The same in every process of a job, so that all choose one mesh."""
+def current() -> Hardware:
+    """The kind of device that programs are traced for. If the table lacks it, its memory and speeds are not known."""
     device = jax.devices()[0]
-    if known := of_kind(device.device_kind):
-        return known
+    return of_kind(device.device_kind) or Hardware(device.platform, getattr(device, "compute_capability", ""))
+
+
+def for_planning() -> Hardware:
+    """The current device, with a memory and speeds even if the table lacks it.
+
+    Every process of a job must call this. They all get the same answer, so that they choose the same mesh.
+    """
+    device = current()
+    if device.name in KNOWN:
+        return device
     capacities = processes.gather(memory.capacity(jax.local_device_count()))
-    unknown = _of_memory(device.device_kind, min(capacities.values()))
+    measured = _of_memory(jax.devices()[0].device_kind, min(capacities.values()))
     if device.platform == "cpu":  # Virtual devices rehearse a job on GPUs.
-        return unknown
-    return unknown._replace(platform=device.platform, compute_capability=getattr(device, "compute_capability", ""))
+        return measured
+    return measured._replace(platform=device.platform, compute_capability=device.compute_capability)
 
 
 def _of_memory(name: str, size: float) -> Hardware:

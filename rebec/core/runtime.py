@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from rebec.core import backend, storage
+from rebec.core import hardware, storage
 
 SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
 
@@ -22,7 +22,7 @@ def compiler_options(deterministic: bool) -> dict[str, Any]:
         # Without it, XLA copies every weight and all of the optimizer's state in each step.
         "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
     }
-    options = by_platform.get(backend.current().platform, {})
+    options = by_platform.get(hardware.current().platform, {})
     return {name: x for name, x in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 

@@ -56,7 +56,7 @@ class Estimate(NamedTuple):
 
 def kernel(attention: Attention, hardware: Hardware) -> str:
     """The one that a run is likely to get."""
-    return choice.expected(attention.kernel, attention.case, hardware.device)
+    return choice.expected(attention.kernel, attention.case, hardware)
 
 
 def estimate(work: Workload, hardware: Hardware, mesh: Placement, recipe: Recipe) -> Estimate:

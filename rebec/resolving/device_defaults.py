@@ -74,7 +74,7 @@ def _with_margin(kind: Hardware | None) -> Hardware:
         return kind._replace(memory=_ACCELERATOR_SHARE * kind.memory)
     share = _CPU_SHARE if jax.default_backend() == "cpu" else _ACCELERATOR_SHARE
     capacities = processes.gather(memory.capacity(jax.device_count()))  # The user may have lowered JAX's share.
-    return hardware.at_hand()._replace(memory=share * min(capacities.values()))
+    return hardware.for_planning()._replace(memory=share * min(capacities.values()))
 
 
 def _is_open(experiment: BaseExperiment, knob: str) -> bool:

@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 from rebec.core import accelerators, hardware
 from rebec.core import mesh as meshes
-from rebec.core.backend import current as current_device
 from rebec.core.config import Config, whole_mesh_shape
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
@@ -60,13 +59,13 @@ def resolve(
     given, devices = devices, devices or Devices.at_hand()
     with given.assumed() if given else contextlib.nullcontext():
         experiment, job = draft(experiment, overrides, cache_dir, refit, devices)
-        job = device_defaults.with_dtype(job, experiment, overrides, current_device().has_bfloat16)
+        job = device_defaults.with_dtype(job, experiment, overrides, hardware.current().has_bfloat16)
         kind = hardware.DEFAULT if given else None
         if not refit:  # Without a backward pass, nothing is recomputed.
             job = device_defaults.with_recomputation(job, experiment, overrides, devices, kind)
         shape = job.mesh_shape or [1] * len(job.axis_names)
         if not job.mesh_shape and devices.count > 1:
-            shape = search.first_choice(job.workload(job.sample_batch()), kind or hardware.at_hand(), devices)
+            shape = search.first_choice(job.workload(job.sample_batch()), kind or hardware.for_planning(), devices)
     return Resolved(experiment, job.on_mesh(shape))
 
 
@@ -78,7 +77,7 @@ def attention_needs(
     def on(devices: Devices) -> tuple[Cases, Machine]:
         with devices.assumed():
             drafted, job = _configure(experiment, overrides, cache_dir, False, devices)
-            job = device_defaults.with_dtype(job, drafted, overrides, current_device().has_bfloat16)
+            job = device_defaults.with_dtype(job, drafted, overrides, hardware.current().has_bfloat16)
             return job.attention_cases(), Machine.at_hand(job.task_config.train.deterministic)
 
     accelerators.devices()

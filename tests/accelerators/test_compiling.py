@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from rebec import experiments
-from rebec.core import backend
+from rebec.core import hardware
 from support import experiment
 
 pytestmark = pytest.mark.cuda
@@ -22,9 +22,9 @@ def test_rebec_and_tokamax_see_the_absent_device_and_then_the_real_one():
     from tokamax._src import gpu_utils
 
     with absent_devices.assumed("b200"):
-        assert (backend.current().platform, backend.current().compute_capability) == ("gpu", "10.0")
+        assert (hardware.current().platform, hardware.current().compute_capability) == ("gpu", "10.0")
         assert gpu_utils.is_sm100()
-    assert backend.current().platform == jax.devices()[0].platform == "cpu"
+    assert hardware.current().platform == jax.devices()[0].platform == "cpu"
     assert not gpu_utils.is_sm100()
 
 

@@ -1,7 +1,7 @@
 import os
 
-from rebec.core import backend
-from rebec.core.backend import Hardware
+from rebec.core import hardware
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels import choice
 from rebec.trainer.kernels import verdicts
 from rebec.trainer.kernels.verdicts import Verdict
@@ -19,7 +19,7 @@ def test_it_checks_and_times_the_kernels_of_an_experiment(text_file):
 
 
 def test_it_says_what_to_install_and_shows_no_secret(monkeypatch):
-    monkeypatch.setattr(backend, "current", lambda: Hardware("gpu", "10.0"))
+    monkeypatch.setattr(hardware, "current", lambda: Hardware("gpu", "10.0"))
     monkeypatch.setattr(choice.load("tokamax"), "missing", lambda: "the extra")
     monkeypatch.setattr(verdicts, "_try_apart", lambda name, *_: Verdict(len(name) / 1000, lasts=False))
     monkeypatch.setattr(verdicts, "_known", {})

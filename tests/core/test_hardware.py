@@ -77,7 +77,7 @@ def test_an_unknown_gpu_is_planned_with_its_own_memory_and_capability(monkeypatc
     gpu = SimpleNamespace(device_kind="NVIDIA H100 80GB HBM3 MIG 1g.10gb", platform="gpu", compute_capability="9.0")
     monkeypatch.setattr(jax, "devices", lambda: [gpu])
     monkeypatch.setattr(memory, "capacity", lambda _: 9 * 2**30)
-    found = hardware.at_hand()
+    found = hardware.for_planning()
     assert (found.memory, found.compute_capability) == (9 * 2**30, "9.0")
 
 

@@ -128,7 +128,7 @@ def test_an_open_mesh_is_the_planners_choice_and_one_device_needs_no_plan(text_f
 
 
 def test_an_open_mesh_splits_the_weights_that_one_device_cannot_hold(monkeypatch):
-    monkeypatch.setattr(hardware, "at_hand", lambda: hardware.named("16GiB"))
+    monkeypatch.setattr(hardware, "for_planning", lambda: hardware.named("16GiB"))
     meshes = [command("show", f"--exp={name}", "--json").json["mesh"] for name in ("BertBase", "Gpt3_1p3B")]
     assert meshes[0]["replica"] == 8 and meshes[1]["replica"] == 1
 

@@ -5,8 +5,8 @@ import pytest
 
 import rebec
 from rebec import experiments
-from rebec.core import memory
-from rebec.core.backend import Hardware
+from rebec.core import hardware, memory
+from rebec.core.hardware import Hardware
 from rebec.experiments.open_models import OpenLlama
 from rebec.resolving import resolve as resolving
 from rebec.resolving.overrides import Overrides
@@ -23,7 +23,7 @@ def settings_of(given, **flags):
 
 
 def use(monkeypatch, device):
-    monkeypatch.setattr(resolving, "current_device", lambda: device)
+    monkeypatch.setattr(hardware, "current", lambda: device)
 
 
 @pytest.mark.parametrize("base", [OpenLlama, experiments.TinyBert, experiments.BertClassifier, experiments.BertBase])

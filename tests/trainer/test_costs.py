@@ -5,7 +5,7 @@ import os
 import jax
 import pytest
 
-from rebec.core import backend, runtime
+from rebec.core import hardware, runtime
 from rebec.resolving.resolve import resolve
 from support import process, small, small_flags
 
@@ -39,7 +39,7 @@ def test_a_restart_takes_its_programs_from_the_users_cache(text_file, tmp_path):
 
 
 def test_the_compiler_knows_our_gpu_options_and_a_users_own_win(monkeypatch):
-    monkeypatch.setattr(backend, "current", lambda: backend.Hardware("gpu", "9.0"))
+    monkeypatch.setattr(hardware, "current", lambda: hardware.Hardware("gpu", "9.0"))
     options = runtime.compiler_options(deterministic=True)
     assert options["xla_gpu_deterministic_ops"] and jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Collection, Mapping
 
-from rebec.core import backend, processes
-from rebec.core.backend import Hardware
+from rebec.core import hardware, processes
 from rebec.core.errors import ConfigError
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels import choice
 from rebec.layers.kernels.operands import Case
 from rebec.trainer.kernels import verdicts
@@ -36,7 +36,7 @@ def choose(program: Program, earlier: Mapping[str, str] | None = None, refit: bo
 
     `earlier` is what it returned before a restart. With `refit`, a named kernel that cannot serve here gives way.
     """
-    cases, device = program.inventory.attention_cases, backend.current()
+    cases, device = program.inventory.attention_cases, hardware.current()
     deterministic = program.task.train.deterministic
     tried = _tried_by_all(cases, device, deterministic)
     if refit and (unfit := [each for each in cases if refusal(*each, tried[each], device)]):

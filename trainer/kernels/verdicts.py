@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
-from rebec.core import accelerators, backend, runtime, storage
-from rebec.core.backend import Hardware
+from rebec.core import accelerators, hardware, runtime, storage
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels import choice, trial
 from rebec.layers.kernels.operands import Case
 
@@ -57,7 +57,7 @@ class Machine(NamedTuple):
             for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
         }
         precision = jax.config.values["jax_default_matmul_precision"]
-        return cls(backend.current(), device.device_kind, versions, options, variables, precision, deterministic)
+        return cls(hardware.current(), device.device_kind, versions, options, variables, precision, deterministic)
 
 
 def installed_versions() -> dict[str, str]:

@@ -7,7 +7,7 @@ outside its segments, and each result is summed by one warpgroup in one order, s
 import jax
 from jaxtyping import Array, Float
 
-from rebec.core.backend import Hardware
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels.operands import Case, Operands
 
 _OLDEST_JAX = (0, 11, 2)

@@ -33,7 +33,7 @@ def run(invocation: Invocation) -> Output:
         experiment, job = draft(given, overrides, flags.cache_dir, False, devices)
         if job.mesh_shape and (size := math.prod(job.mesh_shape)) != devices.count:
             raise ConfigError(f"--mesh={mesh} has {size:,} devices, not {devices.count:,}. Change either.")
-        job = device_defaults.with_dtype(job, experiment, overrides, kind.device.has_bfloat16)
+        job = device_defaults.with_dtype(job, experiment, overrides, kind.has_bfloat16)
         job = device_defaults.with_recomputation(job, experiment, overrides, devices, kind)
         work = job.workload(job.sample_batch())
 

@@ -17,7 +17,7 @@ import fiddle as fdl
 import jax
 
 from rebec import __version__
-from rebec.core import backend, hub, storage
+from rebec.core import hardware, hub, storage
 from rebec.core.errors import ConfigError
 from rebec.resolving import pretrained
 from rebec.resolving.user_code import definitions, modules
@@ -120,10 +120,12 @@ class Code:
     def _conditions(self) -> str:
         """A checksum of all but the user's code that the trace depends on."""
         table = settings.flatten(self._alone.task_config)
+        device = hardware.current()
         conditions = [
             {path: value for path, value in table.items() if not _OUTSIDE_THE_TRACE.search(path)},
             repr(jax.tree.map(lambda entry: (entry.shape, entry.dtype), self._batch)),
-            [__version__, *map(importlib.metadata.version, ("jax", "flax")), repr(backend.current())],
+            [__version__, *map(importlib.metadata.version, ("jax", "flax"))],
+            [device.platform, device.compute_capability],
         ]
         return plain_values.checksum(plain_values.CODE_CHECKSUM.sub("", json.dumps(conditions)))
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rebec.core import backend
-from rebec.core.backend import Hardware
+from rebec.core import hardware
+from rebec.core.hardware import Hardware
 from rebec.layers import AttentionMask, context
 from rebec.layers.kernels import attention, blockwise, choice, cudnn, plain, segments, splash, trial
 from rebec.layers.kernels.operands import Case, Operands
@@ -41,7 +41,7 @@ def test_only_kernels_that_can_serve_are_offered(device, case, names):
 
 
 def test_auto_takes_a_fused_kernel_only_once_it_is_proved(monkeypatch):
-    monkeypatch.setattr(backend, "current", lambda: TPU)
+    monkeypatch.setattr(hardware, "current", lambda: TPU)
     x = jnp.zeros((1, 128, 2, 64))
     operands = Operands(x, x, x, AttentionMask(jnp.ones((1, 128), int)))
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from rebec.core import backend
+from rebec.core import hardware
 from rebec.layers import AttentionMask
 from rebec.layers.kernels import choice, flash
 from rebec.layers.kernels.flash.blocks import STRIP, TILE, block_bounds, tiles_by_cost
 from rebec.layers.kernels.operands import Case, Operands
 
-OBSTACLE = choice.obstacle_here("pallas", Case("bfloat16", 128, 1, 1, 128, True), backend.current())
+OBSTACLE = choice.obstacle_here("pallas", Case("bfloat16", 128, 1, 1, 128, True), hardware.current())
 needs_hopper = pytest.mark.skipif(OBSTACLE is not None, reason=str(OBSTACLE))
 
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 from rebec import layers
-from rebec.core import backend
+from rebec.core import hardware
 from rebec.layers.kernels import cross_entropy, matmul
 from rebec.layers.kernels.plain import soft_cap
 
@@ -17,7 +17,7 @@ RANDOM = np.random.default_rng(0)
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize(("off_label", "cap", "size"), [(0, None, 500), (0.02, 60, 90), (0, 60, -200), (0, 200, 200)])
 def test_cross_entropy_and_its_gradient(monkeypatch, platform, off_label, cap, size):
-    monkeypatch.setattr(backend, "current", lambda: backend.Hardware(platform, ""))
+    monkeypatch.setattr(hardware, "current", lambda: hardware.Hardware(platform, ""))
     logits = np.float32(size * RANDOM.uniform(0.9, 1, (5, 7)))
     labels, weights = np.array([0, 6, 3, -1, 7]), RANDOM.random(5, np.float32)  # The last two are no classes.
     targets = np.where(np.arange(7) == labels[:, None], 1 - 6 * off_label, off_label)
@@ -32,7 +32,7 @@ def test_cross_entropy_and_its_gradient(monkeypatch, platform, off_label, cap, s
 
 
 def test_the_gpus_one_pass_takes_split_classes_and_banned_ones(monkeypatch):
-    monkeypatch.setattr(backend, "current", lambda: backend.Hardware("gpu", ""))
+    monkeypatch.setattr(hardware, "current", lambda: hardware.Hardware("gpu", ""))
     logits, labels = 50 * RANDOM.standard_normal((2, 64), np.float32), np.array([40, 63])
     logits[0, :33] = -np.inf
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:8], (2, 4)), ("data", "mdl"))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rebec import layers
-from rebec.core import backend
+from rebec.core import hardware
 
 
 @pytest.mark.parametrize("norm", [layers.LayerNorm, layers.RmsNorm])
@@ -25,7 +25,7 @@ def test_the_gradients_on_a_gpu(monkeypatch, norm, dtype, mean, tolerance):
         return jax.tree.leaves(backward(params, x.astype(dtype), grad.astype(dtype)))
 
     expected = gradients(jnp.float32)
-    monkeypatch.setattr(backend, "current", lambda: backend.Hardware("gpu", ""))
+    monkeypatch.setattr(hardware, "current", lambda: hardware.Hardware("gpu", ""))
     for found, wanted in zip(gradients(dtype), expected, strict=True):
         error = np.linalg.norm(np.float32(found) - wanted, axis=-1)
         np.testing.assert_array_less(error, tolerance * np.linalg.norm(wanted, axis=-1))

@@ -12,8 +12,8 @@ import pytest
 
 import rebec
 import stand_in_kernels
-from rebec.core import backend, runtime
-from rebec.core.backend import Hardware
+from rebec.core import hardware, runtime
+from rebec.core.hardware import Hardware
 from rebec.layers.kernels import choice
 from rebec.layers.kernels.operands import Case
 from rebec.resolving.resolve import resolve
@@ -73,7 +73,7 @@ def test_a_kernel_that_hangs_is_passed_over(monkeypatch):
     hung = verdicts.get("hanging", CASE, Machine.at_hand(False))
     assert hung.reason == "it did not finish within 5 s"
     assert (
-        selection.best(CASE, {"hanging": hung, "blockwise": Verdict(1.0)}, backend.current(), False)[0] == "blockwise"
+        selection.best(CASE, {"hanging": hung, "blockwise": Verdict(1.0)}, hardware.current(), False)[0] == "blockwise"
     )
 
 
@@ -120,7 +120,7 @@ def test_a_verdict_is_kept_by_device_versions_and_options(trials):
 
 
 def test_joining_a_job_voids_no_verdict(monkeypatch):
-    monkeypatch.setattr(backend, "current", lambda: Hardware("gpu", "9.0"))
+    monkeypatch.setattr(hardware, "current", lambda: Hardware("gpu", "9.0"))
     monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"])  # So that it is put back.
     before = Machine.at_hand(False)
     runtime.autotune_in_each_process()
