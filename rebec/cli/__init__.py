@@ -9,15 +9,17 @@ from collections.abc import Sequence
 from rebec import __version__
 from rebec.cli import flags
 from rebec.cli.invocation import UsageError, parse
+from rebec.core.errors import INTERRUPTED, PREEMPTED, USER_ERROR
 
-USER_ERROR, FAILURE, PREEMPTED, INTERRUPTED = 2, 1, 75, 130
+_HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    if not arguments or {"-h", "--help", "--helpfull"} & set(arguments) or arguments[0] == "help":
-        print(flags.usage())
+    if not arguments or _HELP & set(arguments) or arguments[0] == "help":
+        command = next((word for word in arguments if word in flags.COMMANDS), None)
+        print(flags.help_of(command) if command else flags.overview())
         return 0 if arguments else USER_ERROR
     if "--version" in arguments:
         print(f"rebec {__version__}")

@@ -15,12 +15,11 @@ from typing import Any
 import jax
 
 from rebec import pax
-from rebec.cli import FAILURE, INTERRUPTED, PREEMPTED, USER_ERROR
 from rebec.cli.flags import NOTES
 from rebec.cli.invocation import Invocation
 from rebec.cluster import membership
 from rebec.core import accelerators, heap, hub, processes, runtime, signals, terminal
-from rebec.core.errors import ConfigError
+from rebec.core.errors import FAILURE, INTERRUPTED, PREEMPTED, USER_ERROR, ConfigError
 from rebec.runs import metrics
 from rebec.trainer.endings import DivergedError, InputEndedError
 from rebec.trainer.kernels import ahead

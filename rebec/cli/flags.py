@@ -1,49 +1,42 @@
-"""The commands and their flags, and the help that lists them. Nothing here imports JAX."""
+"""The commands, their flags and their help. absl parses the flags, as it does for Pax. Nothing here imports JAX.
 
-from typing import Any, NamedTuple
+To add a flag, add a line to `_groups`, under the commands that take it.
+"""
+
+import shutil
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
 
 from absl import flags
 
-
-class Command(NamedTuple):
-    about: str
-    flags: tuple[str, ...]  # Beside --json. "fdl." stands for every setting.
-
-
-_EXPERIMENT = ("exp", "job_log_dir", "fdl.", "mesh", "cpu_devices", "cache_dir", "trust_remote_code")
-_CHECKPOINT = (*_EXPERIMENT, "restore_checkpoint_step", "allow_config_change")
-_PROCESSES = ("multiprocess_gpu", "server_addr", "num_hosts", "host_idx")
-_PAX_TRAINING = ("eval_on_test", "enable_checkpoint_saving", "enable_summary_writer", "jax_profiler_port")
-_TRIAL = ("profile", "deterministic", *_PAX_TRAINING)
-_CLUSTER = ("cluster", "nodes", "gpus_per_node", "dry_run")
-_SLURM = (*_CLUSTER, "time", "partition", "account", "sbatch")
-_KUBERNETES = (*_CLUSTER, "image", "namespace", "volume_claim")
-_SAMPLING = ("prompt", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed")
-
-CLUSTER_FLAGS = {"local": _CLUSTER, "slurm": _SLURM, "kubernetes": _KUBERNETES}
 COMMANDS = {
-    "train": Command("Trains, or resumes. The default.", (*_CHECKPOINT, *_TRIAL, *_PROCESSES)),
-    "eval": Command("Scores a checkpoint on all of the evaluation data.", (*_CHECKPOINT, *_PROCESSES)),
-    "decode": Command("Continues a prompt; with BERT, fills in masks.", (*_CHECKPOINT, *_SAMPLING)),
-    "export": Command("Writes a checkpoint's weights for other programs.", (*_CHECKPOINT, "to", "format")),
-    "prepare": Command("Tokenises the data ahead of a run.", (*_EXPERIMENT, "workers")),
-    "list": Command("Lists the registered experiments.", ()),
-    "show": Command("Prints the knobs, the config, and what each device holds.", (*_EXPERIMENT, "origins", "graph")),
-    "diff": Command("Prints what differs between two experiments or runs.", (*_EXPERIMENT, "against")),
-    "check": Command("Proves that several meshes give the same run.", _EXPERIMENT),
-    "plan": Command("Ranks the meshes for some devices.", (*_EXPERIMENT, "devices", "device", "gpus_per_node")),
-    "doctor": Command(
-        "Reports the devices, and checks and times each attention kernel on them.",
-        ("exp", "job_log_dir", "fdl.", "cache_dir", "deterministic", "trust_remote_code"),
-    ),
-    "launch": Command(
-        "Trains on several processes, Slurm or Kubernetes.", (*_CHECKPOINT, *_TRIAL, *_SLURM, *_KUBERNETES)
-    ),
-    "sweep": Command(
-        "Trains the trials of a search over knobs, and ranks them.",
-        (*_EXPERIMENT, *_TRIAL, "allow_config_change", "vary", "trials", "trial", *_SLURM),
-    ),
-    "report": Command("Draws runs on one HTML page: rebec report RUN... --to=FILE.html", ("to",)),
+    "train": "Trains an experiment, or resumes its run. This is the default command.",
+    "eval": "Scores a checkpoint on all of the evaluation data.",
+    "decode": "Continues a prompt or, with BERT, fills in its masks.",
+    "export": "Writes a checkpoint's weights for other programs.",
+    "prepare": "Tokenises the data ahead of a run.",
+    "list": "Lists the registered experiments.",
+    "show": "Prints the knobs, the config, and what each device holds.",
+    "diff": "Prints what differs between two experiments or runs.",
+    "check": "Checks that several meshes give the same run.",
+    "plan": "Ranks the meshes for a number and kind of devices.",
+    "doctor": "Reports the devices, and checks and times each attention kernel on them.",
+    "launch": "Trains on several processes, on Slurm or on Kubernetes.",
+    "sweep": "Trains the trials of a search over knobs, and ranks them.",
+    "report": "Draws runs on one HTML page.",
+}
+_TAKE_AN_EXPERIMENT = [name for name in COMMANDS if name not in ("list", "report")]
+_TAKE_A_MESH = [name for name in _TAKE_AN_EXPERIMENT if name != "doctor"]
+_READ_A_CHECKPOINT = ["train", "eval", "decode", "export", "launch"]
+_TRAIN = ["train", "launch", "sweep"]
+
+SETTINGS = "fdl."  # The prefix of every flag that sets a knob or a path.
+
+_ANY_CLUSTER = ("cluster", "nodes", "gpus_per_node", "dry_run")
+CLUSTER_FLAGS = {
+    "local": _ANY_CLUSTER,
+    "slurm": (*_ANY_CLUSTER, "time", "partition", "account", "sbatch"),
+    "kubernetes": (*_ANY_CLUSTER, "image", "namespace", "volume_claim"),
 }
 
 # Pax's flags that have nothing left to do, with the reason.
@@ -64,109 +57,185 @@ REFUSALS = {
     "enable_auto_sharding": "pass --mesh=auto, or choose a layout with --fdl.SHARDING",
     "restore_checkpoint_dir": "name a run with --job_log_dir, or initial weights with --fdl.INIT_FROM",
 }
+_UNLISTED = {"mode", *NOTES, *REFUSALS}  # The help leaves these out, since only Pax's users need them.
 
 
-def _flag(define: Any, default: Any, about: str = "", **limits: Any) -> tuple[Any, Any, str, dict[str, Any]]:
-    return define, default, about, limits
+def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
+    """Returns new flags, in groups with the commands that take them."""
+    experiment = [
+        _text("exp", "The experiment: a registered name, module.Class, file.py:Class or hf:NAME."),
+        _text("job_log_dir", "The run directory, runs/<Class> by default. An existing run needs no --exp."),
+        _text("cache_dir", "The folder for token caches. The default is the user's cache folder."),
+        _switch("trust_remote_code", "Executes the code in a run that another account wrote."),
+    ]
+    mesh = [
+        _texts("mesh", "The size of each mesh axis, such as 1,4,2 or 1,-1,2, or auto. check takes several meshes."),
+        _whole("cpu_devices", "Runs on this many virtual CPU devices.", 1, 4096),
+    ]
+    step = _whole("restore_checkpoint_step", "Uses this step's checkpoint, not the newest. Training rolls back.", 0)
+    consent = _switch("allow_config_change", "Uses the weights although the settings, code or data have changed.")
+    deterministic = _switch("deterministic", "Gives the same bits every time on a GPU, at some cost in speed.")
+    training = [
+        _switch("profile", "Records a profile of a few steps under the run's summaries."),
+        _whole("jax_profiler_port", "Starts JAX's profiler server on this port.", 1, 65535),
+        _switch("eval_on_test", "Turns off evaluation during training.", default=True),
+        _switch("enable_checkpoint_saving", "Turns off checkpoints.", default=True),
+        _switch("enable_summary_writer", "Turns off TensorBoard summaries.", default=True),
+    ]
+    processes = [
+        _text("server_addr", "The HOST:PORT of process 0, for processes that you start yourself."),
+        _whole("num_hosts", "The number of processes that you start yourself.", 1),
+        _whole("host_idx", "The index of this process among those that you start yourself, from 0.", 0),
+        _switch("multiprocess_gpu", "Joins the job of several processes that JAX detects."),
+    ]
+    decode = [
+        _text("prompt", "The text to continue."),
+        _switch("chat", "Puts the prompt in the tokenizer's chat template."),
+        _whole("max_tokens", "The largest number of tokens to generate.", 0),
+        _real("temperature", "The temperature for sampling. The default, 0, takes the likeliest token.", 0, default=0),
+        _whole("top_k", "Samples from only this many of the likeliest tokens.", 1),
+        _real("top_p", "Samples from the likeliest tokens whose probabilities add up to this.", 0, 1),
+        _whole("seed", "The seed for sampling.", 0, 2**32 - 1, default=0),
+    ]
+    to = _text("to", "The folder that export writes, or the HTML file that report writes.")
+    export = [
+        _choice("format", "The format: safetensors, or hf for Transformers.", ["safetensors", "hf"], "safetensors"),
+    ]
+    prepare = [
+        _whole("workers", "The number of cores that tokenise. The default is all of them.", 1, 1024),
+    ]
+    show = [
+        _switch("origins", "Says which class or flag set each knob."),
+        _text("graph", "Draws the config in this .dot, .svg, .png or .pdf file."),
+    ]
+    diff = [
+        _text("against", "The experiment or run directory to compare with."),
+    ]
+    plan = [
+        _whole("devices", "The number of devices to plan for.", 1, 2**20),
+        _text("device", "The kind of device to plan for, such as h100, or its memory, such as 24GiB."),
+    ]
+    cluster = [
+        _choice("cluster", "The kind of cluster: local, slurm or kubernetes. A sweep takes slurm.", CLUSTER_FLAGS),
+        _whole("nodes", "The number of machines or, with --cluster=local, of processes.", 1, 2**16, default=1),
+        _switch("dry_run", "Prints what would be run, and runs nothing."),
+        _text("time", "Slurm's time limit, such as 4:00:00. The job saves and requeues itself before it."),
+        _text("partition", "The Slurm partition to run in."),
+        _text("account", "The Slurm account to charge."),
+        _texts("sbatch", "A further option of sbatch, as in --sbatch=--qos=high. It may be repeated."),
+    ]
+    gpus_per_node = _whole("gpus_per_node", "The number of GPUs in each node.", 0, 256)
+    kubernetes = [
+        _text("image", "The container image for Kubernetes."),
+        _text("namespace", "The Kubernetes namespace. The default is kubectl's own."),
+        _text("volume_claim", "The Kubernetes volume for the run, as CLAIM or CLAIM:MOUNT. The default is rebec-runs."),
+    ]
+    sweep = [
+        _texts("vary", "A knob and its values, as in --vary=LEARNING_RATE=1e-3,3e-3. It may be repeated."),
+        _whole("trials", "Draws this many trials at random, instead of training the whole grid.", 1),
+        _whole("trial", "Trains only the trial with this index, from 0.", 0),
+    ]
+    every_command = [
+        _switch("json", "Prints the result as one JSON document."),
+        _choice("mode", "Names the command, as Pax does.", ["train", "eval", "decode", "decode_once"]),
+        *(_text(name, "") if name.endswith("_dir") else _switch(name, "") for name in (*NOTES, *REFUSALS)),
+    ]
+    return [
+        (_TAKE_AN_EXPERIMENT, experiment),
+        (_TAKE_A_MESH, mesh),
+        (_READ_A_CHECKPOINT, [step]),
+        ([*_READ_A_CHECKPOINT, "sweep"], [consent]),
+        ([*_TRAIN, "doctor"], [deterministic]),
+        (_TRAIN, training),
+        (["train", "eval"], processes),
+        (["decode"], decode),
+        (["export", "report"], [to]),
+        (["export"], export),
+        (["prepare"], prepare),
+        (["show"], show),
+        (["diff"], diff),
+        (["plan"], plan),
+        (["sweep"], sweep),
+        (["launch", "sweep"], cluster),
+        (["plan", "launch", "sweep"], [gpus_per_node]),
+        (["launch"], kubernetes),
+        (COMMANDS, every_command),
+    ]
 
 
-_text, _texts, _switch = flags.DEFINE_string, flags.DEFINE_multi_string, flags.DEFINE_bool
-_whole, _real, _choice = flags.DEFINE_integer, flags.DEFINE_float, flags.DEFINE_enum
+def _text(name: str, about: str) -> flags.Flag:
+    return flags.Flag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, about)
 
-# By heading in the help, which leaves out those without a description.
-_FLAGS = {
-    "Experiments and runs": {
-        "exp": _flag(_text, None, "A registered name, module.Class, file.py:Class or hf:NAME."),
-        "job_log_dir": _flag(_text, None, "The run directory; runs/<Class> by default. Enough alone for a run."),
-        "mesh": _flag(_texts, [], "The size of each mesh axis, such as 1,4,2 or 1,-1,2; or auto. check takes several."),
-        "cpu_devices": _flag(_whole, None, "Runs on this many virtual CPU devices.", lower_bound=1, upper_bound=4096),
-        "cache_dir": _flag(_text, None, "Where token caches live; the user's cache folder by default."),
-        "restore_checkpoint_step": _flag(_whole, None, "This step, not the newest. train rolls back.", lower_bound=0),
-        "allow_config_change": _flag(_switch, False, "Uses weights although settings, code or data have changed."),
-        "trust_remote_code": _flag(_switch, False, "Executes the code in a run that another account wrote."),
-        "json": _flag(_switch, False, "Prints the result as one JSON document."),
-    },
-    "train": {
-        "profile": _flag(_switch, False, "Records a profile of a few steps under the run's summaries."),
-        "deterministic": _flag(_switch, False, "On a GPU, gives the same bits every time, at some cost."),
-        "server_addr": _flag(_text, None, "HOST:PORT of process 0, for processes that you start yourself."),
-        "num_hosts": _flag(_whole, None, "How many those are.", lower_bound=1),
-        "host_idx": _flag(_whole, None, "Which of them this is, from 0.", lower_bound=0),
-    },
-    "decode": {
-        "prompt": _flag(_text, None, "The text to continue."),
-        "chat": _flag(_switch, False, "Puts the prompt in the tokenizer's chat template."),
-        "max_tokens": _flag(_whole, None, "The most tokens to write.", lower_bound=0),
-        "temperature": _flag(_real, 0.0, "0, the default, takes the likeliest token.", lower_bound=0),
-        "top_k": _flag(_whole, None, "Draws from only this many of the likeliest tokens.", lower_bound=1),
-        "top_p": _flag(
-            _real, None, "Draws from the likeliest tokens that add up to this.", lower_bound=0, upper_bound=1
-        ),
-        "seed": _flag(_whole, 0, "Of the draws.", lower_bound=0, upper_bound=2**32 - 1),
-    },
-    "export, report, prepare": {
-        "to": _flag(_text, None, "The folder to export to, or the report's file."),
-        "format": _flag(
-            _choice, "safetensors", "safetensors, or hf for Transformers.", enum_values=["safetensors", "hf"]
-        ),
-        "workers": _flag(_whole, None, "How many cores tokenise; all by default.", lower_bound=1, upper_bound=1024),
-    },
-    "show, diff, plan": {
-        "origins": _flag(_switch, False, "Says which class or flag set each knob."),
-        "graph": _flag(_text, None, "Draws the config in this .dot, .svg or .png file."),
-        "against": _flag(_text, None, "The experiment or run directory to compare with."),
-        "devices": _flag(_whole, None, "How many devices to plan for.", lower_bound=1, upper_bound=2**20),
-        "device": _flag(_text, None, "Their kind, such as h100, or their memory, such as 24GiB."),
-    },
-    "launch": {
-        "cluster": _flag(_choice, None, "local, slurm or kubernetes.", enum_values=list(CLUSTER_FLAGS)),
-        "nodes": _flag(
-            _whole, 1, "How many machines; with local, how many processes.", lower_bound=1, upper_bound=2**16
-        ),
-        "gpus_per_node": _flag(
-            _whole, None, "How many GPUs each has. plan takes it too.", lower_bound=0, upper_bound=256
-        ),
-        "dry_run": _flag(_switch, False, "Prints what would be submitted."),
-        "time": _flag(_text, None, "Slurm's time limit, such as 4:00:00. The job saves and requeues before it."),
-        "partition": _flag(_text, None, "Slurm's partition."),
-        "account": _flag(_text, None, "Slurm's account."),
-        "sbatch": _flag(_texts, [], "Any further option, such as --sbatch=--qos=high. May be repeated."),
-        "image": _flag(_text, None, "The container image for Kubernetes."),
-        "namespace": _flag(_text, None, "Its namespace; kubectl's own by default."),
-        "volume_claim": _flag(_text, None, "CLAIM or CLAIM:MOUNT of the volume for the run; rebec-runs by default."),
-    },
-    "sweep": {
-        "vary": _flag(_texts, [], "A knob and its values, such as --vary=LEARNING_RATE=1e-3,3e-3. May be repeated."),
-        "trials": _flag(_whole, None, "Draws this many trials at random, instead of the whole grid.", lower_bound=1),
-        "trial": _flag(_whole, None, "Trains only this trial, from 0.", lower_bound=0),
-    },
-    "Pax's": {
-        "mode": _flag(_choice, None, enum_values=["train", "eval", "decode", "decode_once"]),
-        "jax_profiler_port": _flag(_whole, None, lower_bound=1, upper_bound=65535),
-        "multiprocess_gpu": _flag(_switch, False),
-        **dict.fromkeys(("eval_on_test", "enable_checkpoint_saving", "enable_summary_writer"), _flag(_switch, True)),
-        **{name: _flag(_text if name.endswith("_dir") else _switch, None) for name in (*NOTES, *REFUSALS)},
-    },
-}
+
+def _texts(name: str, about: str) -> flags.Flag:
+    flag = flags.MultiFlag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, [], about)
+    flag.help = about  # absl would add that it may be repeated, which not every command allows.
+    return flag
+
+
+def _switch(name: str, about: str, default: bool = False) -> flags.Flag:
+    return flags.BooleanFlag(name, default, about)
+
+
+def _choice(name: str, about: str, choices: Iterable[str], default: str | None = None) -> flags.Flag:
+    return flags.Flag(flags.EnumParser(list(choices)), flags.ArgumentSerializer(), name, default, about)
+
+
+def _whole(name: str, about: str, least: int, most: int | None = None, default: int | None = None) -> flags.Flag:
+    return flags.Flag(flags.IntegerParser(least, most), flags.ArgumentSerializer(), name, default, about)
+
+
+def _real(name: str, about: str, least: float, most: float | None = None, default: float | None = None) -> flags.Flag:
+    return flags.Flag(flags.FloatParser(least, most), flags.ArgumentSerializer(), name, default, about)
+
+
+# The commands that take each flag.
+TAKEN_BY = {flag.name: commands for commands, group in _groups() for flag in group} | {SETTINGS: _TAKE_AN_EXPERIMENT}
 
 
 def define() -> flags.FlagValues:
+    """Returns every command's flags, ready to parse one command line."""
     values = flags.FlagValues()
-    for group in _FLAGS.values():
-        for name, (add, default, about, limits) in group.items():
-            add(name, default, help=about, flag_values=values, module_name=__name__, **limits)
-    flags.DEFINE_alias("fdl_config", "exp", flag_values=values)
+    for _, group in _groups():
+        for flag in group:
+            values[flag.name] = flag
+    flags.DEFINE_alias("fdl_config", "exp", flag_values=values, module_name=__name__)
     return values
 
 
-def usage() -> str:
-    lines = ["Usage: rebec [COMMAND] --exp=EXPERIMENT [flags]", "       rebec --help | --version"]
-    lines += ["Try:   rebec --exp=TinyLm", "", "Commands:"]
-    lines += [f"  {name:<9}{command.about}" for name, command in COMMANDS.items()]
-    lines += ["", "Settings:", f"  {'--fdl.KNOB=V':<27}Sets a knob, such as --fdl.NUM_LAYERS=4."]
-    lines += [f"  {'--fdl.a.b=V':<27}Edits the built task, such as --fdl.train.random_seed=7."]
-    for heading, group in _FLAGS.items():
-        if described := [f"  --{name:<25}{about}" for name, (_, _, about, _) in group.items() if about]:
-            lines += ["", f"{heading}:", *described]
-    statuses = "Exit status: 0 done, 2 your mistake, 1 any other failure; after saving, 75 SIGTERM, 130 Ctrl-C."
-    return "\n".join([*lines, "", statuses])
+def overview() -> str:
+    """Returns the text of `rebec --help`."""
+    lines = [
+        "Usage: rebec [COMMAND] --exp=EXPERIMENT [flags]",
+        "       rebec --version",
+        "Try:   rebec --exp=TinyLm",
+        "",
+        "Commands:",
+        *_columns(list(COMMANDS.items())),
+        "",
+        "`rebec COMMAND --help` lists the flags of a command.",
+        "Exit status: 0 done, 2 your mistake, 1 any other failure; after saving, 75 SIGTERM, 130 Ctrl-C.",
+    ]
+    return "\n".join(lines)
+
+
+def help_of(command: str) -> str:
+    """Returns the text of `rebec COMMAND --help`."""
+    arguments = "RUN... --to=FILE.html [flags]" if command == "report" else "[flags]"
+    rows = []
+    for commands, group in _groups():
+        for flag in group:
+            if command in commands and flag.name not in _UNLISTED:
+                rows.append((f"--no{flag.name}" if flag.default is True else f"--{flag.name}", flag.help))
+    if command in TAKEN_BY[SETTINGS]:
+        rows.append(("--fdl.KNOB=VALUE", "Sets a knob, as in --fdl.NUM_LAYERS=4."))
+        rows.append(("--fdl.PATH=VALUE", "Edits the built task, as in --fdl.train.random_seed=7."))
+    rows.append(("--flagfile", "Reads more flags from this file, one on each line."))
+    return "\n".join([f"Usage: rebec {command} {arguments}", "", COMMANDS[command], "", "Flags:", *_columns(rows)])
+
+
+def _columns(rows: Sequence[tuple[str, str]]) -> list[str]:
+    indent = max(len(name) for name, _ in rows) + 4
+    width = max(shutil.get_terminal_size((120, 24)).columns, 2 * indent)
+    wrapper = textwrap.TextWrapper(width, subsequent_indent=" " * indent, break_on_hyphens=False)
+    return [wrapper.fill(f"  {name}".ljust(indent) + about) for name, about in rows]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from absl import flags
 
-from rebec.cli.flags import COMMANDS, NOTES, REFUSALS, define
+from rebec.cli.flags import COMMANDS, REFUSALS, SETTINGS, TAKEN_BY, define
 from rebec.core import redaction
 
 if TYPE_CHECKING:
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 _OTHER_WORDS = {"resume": "train", "run": "train", "generate": "decode", "sample": "decode", "submit": "launch"}
 # A later flag replaces an earlier one. But whoever repeats one of these expects a result for each.
-_ONLY_ONE = ("prompt", "against")
+_ONLY_ONE = ("prompt", "against", "mesh")
 _OF_SAMPLING = ("top_k", "top_p", "seed")
+_SETTING = re.compile(r"--?fdl\.(?P<name>[^=]*)(=(?P<value>.*))?", re.DOTALL)
 
 
 class UsageError(Exception):
@@ -46,7 +47,7 @@ class Invocation:
     @property
     def given(self) -> list[str]:
         """The names of the flags on the command line."""
-        return [name for name in self.flags if self.flags[name].present]
+        return [name for name in TAKEN_BY if name != SETTINGS and self.flags[name].present]
 
     @property
     def request(self) -> "Request":
@@ -80,60 +81,77 @@ class Invocation:
 
 
 def parse(arguments: Sequence[str]) -> Invocation:
-    values, settings, others = define(), {}, []
-    for argument in arguments:
-        name, has_value, value = argument.removeprefix("--fdl.").partition("=")
-        if not argument.startswith("--fdl."):
-            others.append(argument)
-        elif has_value:
-            settings[name] = value
-        else:
-            raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
-    redaction.learn(settings)
+    """Parses a command line. Flags may come before the command, and without a command it trains."""
+    values = define()
     try:
+        settings, others = _split_off_settings(values.read_flags_from_files(arguments))
         _, *words = values(["rebec", *others])
     except flags.UnrecognizedFlagError as error:
-        if error.flagname.isupper() or "." in error.flagname:  # A setting, with its prefix left out or mistyped.
-            advice = " Did you mean --fdl." + re.sub(r"^f\w{1,3}\.", "", error.flagname) + "?"
-        else:
-            advice = _nearest(f"--{error.flagname}", [f"--{name}" for name in values])
-        raise UsageError(f"There is no flag --{error.flagname}.{advice}") from None
-    except flags.Error as error:
-        raise UsageError(f"{str(error).removeprefix('flag ').rstrip('.')}. See rebec --help.") from None
+        raise UsageError(f"There is no flag --{error.flagname}.{_flag_advice(error.flagname)}") from None
+    except (flags.Error, ValueError) as error:
+        cause = str(error).removeprefix("flag ").removeprefix("ERROR:: ").rstrip(".")
+        raise UsageError(f"{cause}. See rebec COMMAND --help.") from None
 
-    mode = values.mode and values.mode.removesuffix("_once")
-    command, *paths = words or [mode or "train"]
+    command, paths = _command(words, values.mode)
+    invocation = Invocation(command, values, settings, paths)
+    for name in invocation.given:
+        _check_flag(command, values[name])
+    if settings:
+        _check_is_taken(command, SETTINGS)
+    if "deterministic" in invocation.given:  # It becomes a setting, so that the run keeps it.
+        settings["train.deterministic"] = str(values.deterministic)
+    if values.temperature == 0 and (idle := [name for name in _OF_SAMPLING if name in invocation.given]):
+        raise UsageError(f"--{idle[0]} has no effect when the likeliest token is taken. Add --temperature=1.")
+    return invocation
+
+
+def _split_off_settings(arguments: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """Returns the settings, whose names absl cannot know beforehand, and the other arguments."""
+    settings, others = {}, []
+    for argument in arguments:
+        if not (setting := _SETTING.fullmatch(argument)):
+            others.append(argument)
+        elif setting["value"] is None:
+            raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
+        else:
+            settings[setting["name"]] = setting["value"]
+    redaction.learn(settings)
+    return settings, others
+
+
+def _command(words: Sequence[str], mode: str | None) -> tuple[str, list[str]]:
+    """Returns the command that the words or Pax's --mode name, and the words after it."""
+    of_mode = mode and mode.removesuffix("_once")
+    command, *paths = words or [of_mode or "train"]
     if command not in COMMANDS:
         advice = _nearest(_OTHER_WORDS.get(command, command), list(COMMANDS))
         advice = advice if command.islower() else f" Did you mean --exp={command}?"
         raise UsageError(f"There is no command {command}.{advice}")
-    if (paths and command != "report") or mode not in (None, command):
-        extra = paths[0] if paths else f"--mode={values.mode}"
+    if (paths and command != "report") or of_mode not in (None, command):
+        extra = paths[0] if paths else f"--mode={mode}"
         raise UsageError(f"{extra} is one argument too many. Write flags as --name=value, and quote globs and spaces.")
-    for name in _ONLY_ONE:
-        if values[name].present > 1:
-            raise UsageError(f"{command} takes one --{name}, and was given {values[name].present}. Run it for each.")
-    for name in _OF_SAMPLING:
-        if values[name].present and command == "decode" and values.temperature == 0:
-            raise UsageError(f"--{name} has no effect when the likeliest token is taken. Add --temperature=1.")
-    if len(values.mesh) > 1 and command != "check":
-        raise UsageError(f"{command} takes one --mesh, and was given {len(values.mesh)}.")
-    invocation = Invocation(command, values, settings, paths)
-    for name in invocation.given + ["fdl."] * bool(settings):
-        _check_flag(command, name, values[name].value if name in values else None)
-    if "deterministic" in invocation.given:  # As a setting, so that the run keeps it.
-        settings["train.deterministic"] = str(values.deterministic)
-    return invocation
+    return command, paths
 
 
-def _check_flag(command: str, name: str, value: Any) -> None:
-    if name in REFUSALS and value is not False:
-        raise UsageError(f"Pax's --{name} is not supported: {REFUSALS[name]}.")
-    if name not in (*COMMANDS[command].flags, "json", "mode", "fdl_config", *NOTES, *REFUSALS):
-        takers = ", ".join(other for other in COMMANDS if name in COMMANDS[other].flags)
-        raise UsageError(f"{command} does not take --{name}, which is for {takers}.")
-    if value in ("", [""]) and name != "prompt":
-        raise UsageError(f"--{name} needs a value.")
+def _check_flag(command: str, flag: flags.Flag) -> None:
+    if flag.name in REFUSALS and flag.value is not False:
+        raise UsageError(f"Pax's --{flag.name} is not supported: {REFUSALS[flag.name]}.")
+    _check_is_taken(command, flag.name)
+    if flag.value in ("", [""]) and flag.name != "prompt":
+        raise UsageError(f"--{flag.name} needs a value.")
+    if flag.present > 1 and flag.name in _ONLY_ONE and (command, flag.name) != ("check", "mesh"):
+        raise UsageError(f"{command} takes one --{flag.name}, and was given {flag.present}. Run it for each.")
+
+
+def _check_is_taken(command: str, name: str) -> None:
+    if command not in TAKEN_BY[name]:
+        raise UsageError(f"{command} does not take --{name}, which is for {', '.join(TAKEN_BY[name])}.")
+
+
+def _flag_advice(name: str) -> str:
+    if name.isupper() or "." in name:  # It is a setting, with its prefix left out or mistyped.
+        return " Did you mean --fdl." + re.sub(r"^f\w{1,3}\.", "", name) + "?"
+    return _nearest(f"--{name}", [f"--{known}" for known in (*define(), "flagfile")])
 
 
 def _nearest(word: str, choices: Sequence[str]) -> str:

@@ -6,11 +6,10 @@ import logging
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 
-from rebec.cli import FAILURE
 from rebec.cli.flags import CLUSTER_FLAGS
 from rebec.cli.invocation import Invocation, Output
 from rebec.core import storage, terminal
-from rebec.core.errors import ConfigError
+from rebec.core.errors import FAILURE, ConfigError
 from rebec.core.mesh import Devices
 from rebec.resolving.overrides import Overrides, set_knobs
 from rebec.resolving.target import default_folder, find_experiment

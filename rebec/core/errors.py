@@ -1,4 +1,4 @@
-"""The error that stands for a user's mistake."""
+"""The error that stands for a user's mistake, and the program's exit statuses."""
 
 import difflib
 import importlib
@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from types import ModuleType
 
 from rebec.core import redaction
+
+FAILURE = 1
+USER_ERROR = 2
+PREEMPTED = 75
+INTERRUPTED = 130
 
 
 class ConfigError(ValueError):

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rebec import cli
-from rebec.core import signals
+from rebec.core import errors, signals
 
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from rebec.cli.sweep import child; child.main()"
 
@@ -28,9 +28,9 @@ def run(arguments: Sequence[str], environment: Mapping[str, str]) -> int:
     child = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=env, process_group=0)
     with child, signals.handled(signals.stopping(), pass_on):
         status = child.wait()
-    if signal.SIGINT in received or status in (cli.INTERRUPTED, -signal.SIGINT):
+    if signal.SIGINT in received or status in (errors.INTERRUPTED, -signal.SIGINT):
         raise KeyboardInterrupt
-    if received or status in (cli.PREEMPTED, -signal.SIGTERM):
+    if received or status in (errors.PREEMPTED, -signal.SIGTERM):
         raise signals.Preempted
     return status
 

@@ -43,10 +43,11 @@ def test_classes_have_their_bases_knobs_fields_and_methods():
 
 
 def test_commands_take_their_flags():
-    taken = {name: set(each.flags) for name, each in flags.COMMANDS.items()}
-    taken["every command"] = set(flags.define()) - set().union(*taken.values()) - set(flags.REFUSALS)
     for name, listed in SURFACE["flags"].items():
-        assert set(listed) - taken[name] - taken["every command"] == set(), name
+        commands = set(flags.COMMANDS) if name == "every command" else {name}
+        for flag in listed:
+            assert flag in ("fdl.", *flags.define()) and flag not in flags.REFUSALS, flag
+            assert flag == "fdl_config" or commands <= set(flags.TAKEN_BY[flag]), (name, flag)
 
 
 def test_paxs_names_resolve():
