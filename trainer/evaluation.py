@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,9 +17,9 @@ from rebec.layers.nested_map import NestedMap
 from rebec.trainer.job import Job
 from rebec.trainer.program import Program
 
-MAX_OWN_BATCHES = 10_000  # A user's input that gives more is taken to be endless.
-
-_log = logging.getLogger(__name__)
+# Only reading a user's input shows whether it ends. These are the batches to read in search of that end.
+SHORT_SEARCH = 1000
+LONG_SEARCH = 10_000  # For an input that `must_end`.
 
 
 class Score(NamedTuple):
@@ -29,24 +28,28 @@ class Score(NamedTuple):
     metrics: dict[str, float]
 
 
-def whole_input(job: Job, config: Config[BaseInput]) -> BaseInput:
-    """Opens an evaluation input so that one pass reads all of it, if it has an end."""
-    if issubclass(config.cls, TextInput):
-        return job.open_input(config.clone().set(eval_loop_num_batches=None, reads_sample=False))
+def must_end(config: Config[BaseInput]) -> bool:
+    """Whether a user's input says that it is finite. As in Pax, `reset_for_eval` does, unless a limit comes with it."""
     limit = config.eval_loop_num_batches
     has_own_limit = "eval_loop_num_batches" in config.__arguments__ or limit != BaseInput.eval_loop_num_batches
-    if limit in (None, -1) or (has_own_limit and not config.reset_for_eval):
-        return job.open_input(config)
-    _log.info("Looking for the end of %s, within %s batches.", config.name, f"{MAX_OWN_BATCHES:,}")
-    rest = itertools.islice(job.open_input(config), MAX_OWN_BATCHES, None)
+    return limit in (None, -1) or (config.reset_for_eval and not has_own_limit)
+
+
+def whole_input(job: Job, config: Config[BaseInput]) -> BaseInput:
+    """Opens an evaluation input so that one pass reads all of it. Only one whose end is not found keeps its limit."""
+    whole = config.clone().set(eval_loop_num_batches=None)
+    if issubclass(config.cls, TextInput):
+        return job.open_input(whole.set(reads_sample=False))
+    if config.eval_loop_num_batches in (None, -1):
+        return job.open_input(whole)
+    rest = itertools.islice(job.open_input(config), LONG_SEARCH if must_end(config) else SHORT_SEARCH, None)
     if any(processes.gather(next(rest, None) is None).values()):
-        return job.open_input(config.clone().set(eval_loop_num_batches=None))
-    if config.reset_for_eval and not has_own_limit:
+        return job.open_input(whole)
+    if must_end(config):
         raise ConfigError(
-            f"The evaluation input {config.name} has not ended after {MAX_OWN_BATCHES:,} batches. Set its "
+            f"The evaluation input {config.name} has not ended after {LONG_SEARCH:,} batches. Set its "
             "eval_loop_num_batches: to the number to score, or to None if it does end."
         )
-    _log.info("%s seems endless, so its eval_loop_num_batches=%s limits the score.", config.name, limit)
     return job.open_input(config)
 
 

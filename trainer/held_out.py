@@ -1,9 +1,11 @@
 """Keeps a run's training data out of its scores, across its starts and for `rebec eval`.
 
-A run records the keys of the blocks that it has held out in all of its starts, and a hash of the path of each file
-that it has trained on. The record holds none of the data.
+A run records the keys of the blocks that it has held out in all of its starts, the keys of the evaluation records
+that it has left out, and hashes of the path and the content of each file that it has trained on. The record holds none
+of the data.
 """
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -30,10 +32,12 @@ class Record(NamedTuple):
     split: splits.Split
     identity: str | None  # Of the held-out data. None if the run has trained on all of its data.
     trained_files: frozenset[str]
+    spared: frozenset[int] = frozenset()  # The keys of the evaluation records that it has never trained on.
 
     def encode(self) -> bytes:
         content = {"block_length": self.split.block_length, "keys": [f"{key:016x}" for key in self.split.keys]}
-        return json.dumps(content | {"identity": self.identity, "trained_files": sorted(self.trained_files)}).encode()
+        content |= {"trained_files": sorted(self.trained_files), "spared": [f"{x:016x}" for x in sorted(self.spared)]}
+        return json.dumps(content | {"identity": self.identity}).encode()
 
 
 class Inputs(NamedTuple):
@@ -59,7 +63,10 @@ def for_training(job: Job, run: RunDirectory | None = None) -> Inputs:
     # A block that this start lacks is forgotten, since its text may be there in another form, and be trained on.
     keys = sorted(set(training.held_out_keys)) if identity else []
     found = training.split._replace(keys=tuple(keys))
-    record = Record(found, identity, _names(training) | (earlier.trained_files if earlier else frozenset()))
+    trained_files = _names(training) | (earlier.trained_files if earlier else frozenset())
+    # A record that an earlier start has trained on stays so, even if this one leaves it out.
+    seen = _trained_records(training, training.spared_keys, earlier) if earlier else set()
+    record = Record(found, identity, trained_files, frozenset(training.spared_keys) - seen)
 
     for name, source in texts.items():
         if _is_other_side(source, training) and not identity:
@@ -70,6 +77,8 @@ def for_training(job: Job, run: RunDirectory | None = None) -> Inputs:
                 raise ConfigError(_trained_on(file))
             _log.warning("%s Training goes on without the set %s.", _trained_on(file), name)
             del evaluation[name]
+        elif seen and source.part == "all" and not training.is_same_as(source) and seen & source.record_keys:
+            raise ConfigError(_trained_on_records(source, seen))
         elif source.truncate and not any(source.sources):
             raise ConfigError(f"TRUNCATE leaves no answer to score in the set {name}. Raise MAX_SEQ_LEN.")
     return Inputs(training, evaluation, {FILE: record.encode()})
@@ -100,6 +109,8 @@ def for_scoring(job: Job, run: RunDirectory | None, evaluation: Mapping[str, Bas
             if not training.names_all_of(source):
                 raise ConfigError(_trained_on(file))
             trained_sets.append(name)
+        elif record and source.part == "all" and (seen := _trained_records(training, source.record_keys, record)):
+            raise ConfigError(_trained_on_records(source, seen))
     return trained_sets
 
 
@@ -110,7 +121,8 @@ def _read(run: RunDirectory | None, training: TextInput) -> Record | None:
     try:
         content = json.loads((run.kept / FILE).read_text(encoding="utf-8"))
         split = splits.Split(content["block_length"], tuple(int(key, 16) for key in content["keys"]))
-        return Record(split, content["identity"], frozenset(content["trained_files"]))
+        spared = frozenset(int(key, 16) for key in content["spared"])
+        return Record(split, content["identity"], frozenset(content["trained_files"]), spared)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return _inferred(run.settings if run.has_settings else {}, training)
 
@@ -121,11 +133,11 @@ def _inferred(settings: Mapping[str, Any], training: TextInput) -> Record:
         trained_files = _names(training)
     except ConfigError:  # They are not at hand, so none of them can be scored.
         return Record(splits.NOTHING, None, frozenset())
-    if settings.get("train_input.part") != "kept":
+    is_split = settings.get("train_input.part") == "kept"
+    if not (is_split or training.spared_keys) or settings.get("train_input.fingerprint") != training.fingerprint:
         return Record(splits.NOTHING, None, trained_files)
-    if settings.get("train_input.fingerprint") != training.fingerprint:
-        return Record(splits.NOTHING, None, trained_files)
-    return Record(training.split, training.held_out_identity, trained_files)
+    split, identity = (training.split, training.held_out_identity) if is_split else (splits.NOTHING, None)
+    return Record(split, identity, trained_files, frozenset(training.spared_keys))
 
 
 def _follow(record: Record, training: TextInput, sources: Iterable[TextInput]) -> None:
@@ -145,18 +157,60 @@ def _why_nothing_is_held_out(record: Record | None) -> str:
 
 
 def _trained_file(source: TextInput, record: Record) -> Path | None:
-    return next((file for found in source.found_files for file in found if _name(file) in record.trained_files), None)
+    scored = (file for found in source.found_files for file in found)
+    return next((file for file in scored if _names_of(file) & record.trained_files), None)
+
+
+def _trained_records(training: TextInput, keys: Iterable[int], record: Record) -> set[int]:
+    """Those of the keys whose records are in the files that the run has trained on, as far as those are at hand."""
+    unknown, seen = sorted(set(keys) - record.spared), set()
+    if not unknown or training.holds_out_by == "position":
+        return set()
+    try:
+        found_files = training.found_files
+    except ConfigError:
+        return set()
+    for found in found_files:
+        if trained := [file for file in found if _content_name(file) in record.trained_files]:
+            seen |= training.keys_among(trained, unknown)
+    if seen and record.identity:
+        seen -= set(record.split.keys)  # An example that was held out has the same key.
+    return seen
+
+
+def _trained_on_records(source: TextInput, seen: set[int]) -> str:
+    found = [(corpus, splits.records(corpus, source.is_labelled, sorted(seen))["start"]) for corpus in source.corpora]
+    corpus, starts = next((corpus, starts) for corpus, starts in found if len(starts))
+    document = int(corpus.offsets().searchsorted(starts.min(), "right")) - 1
+    where = corpus.chunks[0].where if source.reads_only_ids() else corpus.where(document)
+    return (
+        f"The run has trained on {sum(len(starts) for _, starts in found):,} of the records in EVAL_DATA, such as "
+        f"{where}, so it cannot be scored on them. Remove them, or name other files."
+    )
 
 
 def _trained_on(file: Path) -> str:
-    return f"The run has trained on {file}, so it cannot be scored on it. Name other files in EVAL_DATA."
+    return (
+        f"The run has trained on {file} or a copy of it, so it cannot be scored on it. Name other files in EVAL_DATA."
+    )
 
 
 def _names(training: TextInput) -> frozenset[str]:
     if training.paths is None:
         return frozenset()
-    return frozenset(_name(file) for found in training.found_files for file in found)
+    return frozenset(name for found in training.found_files for file in found for name in _names_of(file))
 
 
-def _name(file: Path) -> str:
-    return hashlib.sha256(files.real_path(file)).hexdigest()[:16]
+def _names_of(file: Path) -> set[str]:
+    """A file that was moved or copied is known by its content, and one that was edited by its path."""
+    return {name for name in (_hash(files.real_path(file)), _content_name(file)) if name}
+
+
+def _content_name(file: Path) -> str | None:
+    with contextlib.suppress(OSError):  # Reading it as data will name the cause.
+        return _hash(files.sample(file)) if file.stat().st_size else None
+    return None
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -97,7 +97,7 @@ class Job:
             return source
         if source.is_training or source.part != "all":
             texts = [x for x in (*self.eval_inputs, *self.unscored_inputs) if issubclass(x.cls, TextInput)]
-            source.evaluated = [x.paths for x in texts if x.part == "all" and x.paths is not None]
+            source.evaluated = [instantiate(x) for x in texts if x.part == "all" and x.paths is not None]
         limit = source.id_limit = getattr(self.task.model, "vocab_limit", None)
         if limit is not None and limit < source.vocabulary.needed_ids:
             knob = "VOCAB_SIZE" if hasattr(self.task_config.model, "lm_tpl") else "INPUT_DIM and OUTPUT_DIM"

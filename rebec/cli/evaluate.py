@@ -35,10 +35,13 @@ def run(invocation: Invocation) -> Output:
             weights = read_weights(invocation.request, folder, job, program)
             scores = {name: evaluation.score(program, weights.arrays, batches) for name, batches in passes.items()}
 
+    limits = {name: x.eval_loop_num_batches for name, x in sources.items() if x.eval_loop_num_batches is not None}
     unit = getattr(job.task.model, "scored_unit", "token")
     lines = [f"Step {weights.step:,}, from {weights.source}"]
     for name, (loss, tokens, metrics) in scores.items():
         title = f"{name}, which the run has trained on" if name in trained_sets else name
+        if name in limits:
+            title += f", in part (eval_loop_num_batches={limits[name]}; None reads to the end)"
         lines.append(
             f"{title}: loss {loss:.4f} nats per {unit} ({loss / math.log(2):.4f} bits), over {tokens:,.0f} {unit}s"
         )
@@ -50,6 +53,8 @@ def run(invocation: Invocation) -> Output:
         "source": weights.source,
         "sets": {name: {**score.metrics, "loss": score.loss, "tokens": score.tokens} for name, score in scores.items()},
     }
+    if limits:
+        document["partial"] = limits
     if all("accuracy" in score.metrics for score in scores.values()):
         document["accuracy"] = evaluation.weighted_mean([(x.metrics["accuracy"], x.tokens) for x in scores.values()])
     return Output(document, "\n".join(lines))

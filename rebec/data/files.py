@@ -19,6 +19,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Mixture = Mapping[Paths, Amount]  # The share of rows that each source gives, in any unit.
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
+_SAMPLE_BYTES = 2**14
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -68,6 +69,16 @@ def copies(candidates: Sequence[Path], originals: Sequence[Path]) -> list[Path]:
         return False
 
     return [file for file in candidates if any(is_copy(file, other) for other in by_size[file.stat().st_size])]
+
+
+def sample(file: Path) -> bytes:
+    """Its size, start, middle and end. They tell a file from others wherever it lies, without reading all of it."""
+    with file.open("rb") as stream:
+        size, parts = stream.seek(0, os.SEEK_END), []
+        for start in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
+            stream.seek(start)
+            parts.append(stream.read(_SAMPLE_BYTES))
+    return size.to_bytes(8) + b"".join(parts)
 
 
 def real_path(file: Path) -> bytes:

@@ -65,8 +65,8 @@ class LabelledTextInput(TextInput):
     @functools.cached_property
     def sources(self) -> list[Any]:
         return [
-            LabelledExamples(corpus, splits.examples(corpus, self.part, held_out, True), labels, self)
-            for labels, corpus, held_out in zip(self._labels, self.corpora, self.held_out, strict=True)
+            LabelledExamples(corpus, splits.examples(corpus, part, blocks, True), labels, self)
+            for labels, (corpus, part, blocks) in zip(self._labels, self._selections(), strict=True)
         ]
 
     @property

@@ -30,6 +30,7 @@ MAX_BLOCK_SHARE = 0.1  # Training cannot spare a block whose copies make up more
 _BLOCK = np.dtype([("key", "<u8"), ("start", "<i8"), ("stop", "<i8")])
 _CANDIDATES = 2 * MAX_BLOCKS
 _TOKENS_READ_AT_ONCE = 2**22
+_LONGEST_BLOCK = 8192
 
 
 class Split(NamedTuple):
@@ -57,7 +58,7 @@ def draw(corpora: Sequence[Corpus], is_labelled: bool) -> Split:
     """Holds out a share of each corpus. The lengths of rows and batches, and the seed, have no say."""
     largest = max((corpus.size for corpus in corpora if not (is_labelled or corpus.holds_examples)), default=0)
     tokens = _share_of(largest, SHARE, MAX_TOKENS)
-    length = min(max(tokens // 16, min(tokens, 128), 8), 8192)
+    length = min(max(tokens // 16, min(tokens, 128), 8), _LONGEST_BLOCK)
     length = 2 ** (length.bit_length() - 1)  # So that a little more data is still cut in the same places.
     keys: set[int] = set()
     for corpus in corpora:
@@ -91,6 +92,17 @@ def find(corpus: Corpus, split: Split, is_labelled: bool) -> np.ndarray:
     if len(np.unique(lowest["key"])) < _CANDIDATES or keys.max() <= lowest["key"].max():
         return held_out(lowest)
     return _scan(corpus, length, held_out, purpose=split.keys)
+
+
+def records(corpus: Corpus, is_labelled: bool, keys: Sequence[int] | None = None) -> np.ndarray:
+    """Like `find`, for all of the records or those with these keys. Only a very long document counts as several."""
+    length = None if is_labelled or corpus.holds_examples else _LONGEST_BLOCK
+    if keys is None:
+        return _scan(corpus, length, lambda blocks: blocks, purpose="all")
+    if not keys:
+        return np.zeros(0, _BLOCK)
+    wanted = np.array(keys, "<u8")
+    return _scan(corpus, length, lambda blocks: blocks[np.isin(blocks["key"], wanted)], purpose=tuple(keys))
 
 
 def spans(corpus: Corpus, part: Part, held_out: np.ndarray | None) -> list[range]:

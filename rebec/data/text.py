@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -66,7 +66,7 @@ class TextInput(BaseInput):
         self.shape = self.batch_size, self.seq_len
         self.id_limit: int | None = None  # The size of the model's vocabulary, once that is known.
         self.workers: int | None = None  # How many threads tokenise.
-        self.evaluated: list[files.Paths | files.Mixture] = []  # The evaluation sets, whose files it leaves out.
+        self.evaluated: list[TextInput] = []  # The evaluation sets, whose files and records it leaves out.
         self.read_only(range(self.batch_size))
         self._next_row = 0
 
@@ -77,19 +77,12 @@ class TextInput(BaseInput):
     @functools.cached_property
     def found_files(self) -> list[list[Path]]:
         """Those of each source of the mixture."""
-        found = [files.find(paths) for paths, _ in self._shares]
+        found = self._named_by_source
         if self.holds_out_by == "position":
             return found
         _refuse_overlap(found)
-        if self.paths is None or not self.evaluated:
-            return found
-        own, left_out = list(itertools.chain(*found)), set()
-        for paths in self.evaluated:
-            scored = [file for entry in files.entries(paths) for file in files.find(entry)]
-            shared = files.copies(own, scored)
-            # A set with just the same files is meant to score the training data.
-            if len(shared) < len(own) or len(files.copies(scored, own)) < len(scored):
-                left_out.update(shared)
+        own = list(itertools.chain(*found))
+        left_out = {file for other in self._spared_sets for file in files.copies(own, other._named_files)}
         found = [[file for file in source if file not in left_out] for source in found]
         if emptied := [paths for (paths, _), source in zip(self._shares, found, strict=True) if not source]:
             raise ConfigError(
@@ -97,6 +90,53 @@ class TextInput(BaseInput):
                 "Name other files in one of them, or leave EVAL_DATA out to hold a share out."
             )
         return found
+
+    @functools.cached_property
+    def _named_by_source(self) -> list[list[Path]]:
+        return [files.find(paths) for paths, _ in self._shares]
+
+    @property
+    def _named_files(self) -> list[Path]:
+        return list(itertools.chain(*self._named_by_source))
+
+    @functools.cached_property
+    def _spared_sets(self) -> list["TextInput"]:
+        """The sets that stay out of training. One with just the same files is meant to score the training data."""
+        if self.paths is None or self.holds_out_by == "position":
+            return []
+
+        def is_within(some: list[Path], others: list[Path]) -> bool:
+            return len(files.copies(some, others)) == len(some)
+
+        own, sets = self._named_files, [(other, other._named_files) for other in self.evaluated]
+        return [other for other, theirs in sets if not (is_within(own, theirs) and is_within(theirs, own))]
+
+    @functools.cached_property
+    def record_keys(self) -> frozenset[int]:
+        """A hash of each distinct record."""
+        found = (splits.records(corpus, self.is_labelled)["key"].tolist() for corpus in self.corpora)
+        return frozenset(itertools.chain(*found))
+
+    @functools.cached_property
+    def spared_keys(self) -> list[int]:
+        """The keys of the evaluation records, none of which is trained on."""
+        sets = self._spared_sets if self.is_training else []
+        for other in sets:
+            other.workers = self.workers
+        return sorted({key for other in sets for key in other.record_keys})
+
+    @functools.cached_property
+    def _spared(self) -> list[np.ndarray]:
+        """The blocks of each source that repeat an evaluation record."""
+        spared = [splits.records(corpus, self.is_labelled, self.spared_keys) for corpus in self.corpora]
+        if count := sum(map(len, spared)):
+            _log.info("Records that EVAL_DATA also holds are left out of training: %s in all.", f"{count:,}")
+        return spared
+
+    def keys_among(self, chosen: Sequence[Path], keys: Sequence[int]) -> set[int]:
+        """Those of the keys whose records are in these files, which belong to one source."""
+        corpus = cache.Entry(chosen, self._reader, self.cache_dir).corpus(self.workers)
+        return set(splits.records(corpus, self.is_labelled, keys)["key"].tolist())
 
     def is_same_as(self, other: "TextInput") -> bool:
         """Whether the two name just the same files."""
@@ -114,10 +154,13 @@ class TextInput(BaseInput):
                 named |= own if (own := files.identities(entry)) <= theirs else set()
         return named == theirs
 
+    @property
+    def _reader(self) -> documents.DocumentReader:
+        return documents.DocumentReader(self.vocabulary, self.text_field, self.refuses_padding)
+
     @functools.cached_property
     def _entries(self) -> list[cache.Entry]:
-        reader = documents.DocumentReader(self.vocabulary, self.text_field, self.refuses_padding)
-        return [cache.Entry(found, reader, self.cache_dir) for found in self.found_files]
+        return [cache.Entry(found, self._reader, self.cache_dir) for found in self.found_files]
 
     def reads_only_ids(self) -> bool:
         """False if its files are not at hand."""
@@ -139,8 +182,13 @@ class TextInput(BaseInput):
                 f"{highest.where} holds the id {highest.highest_id}, which the model's vocabulary of {self.id_limit} "
                 f"lacks. Set VOCAB_SIZE={highest.highest_id + 1} or more."
             )
-        if self.is_training and self.text_field != "text" and all(corpus.holds_examples for corpus in corpora):
-            _log.warning("No training record has TEXT_FIELD=%r. They are read as examples.", self.text_field)
+        if self.is_training and self.text_field != "text" and self.holds_out_by == "content":
+            everything = itertools.chain(corpora, (corpus for other in self.evaluated for corpus in other.corpora))
+            if not self.is_labelled and all(corpus.holds_examples for corpus in everything):
+                raise ConfigError(
+                    f"No record has TEXT_FIELD={self.text_field!r}. Name the field that holds the text, or set "
+                    "TEXT_FIELD='text' to read the records as examples with answers."
+                )
         return corpora
 
     @functools.cached_property
@@ -173,21 +221,30 @@ class TextInput(BaseInput):
             identity = [chunks.digest(corpus.chunks) for corpus in self.corpora] if max(counts) > 1 else []
         return hashlib.sha256(repr(identity).encode()).hexdigest() if identity else None
 
+    def _selections(self) -> Iterator[tuple[Corpus, splits.Part, np.ndarray | None]]:
+        """Each corpus, with the part of it that is served and the blocks that divide it."""
+        for corpus, held_out, spared in zip(self.corpora, self.held_out, self._spared, strict=True):
+            if held_out is None or not len(spared) or self.part == "held_out":
+                yield corpus, self.part, held_out
+            else:
+                yield corpus, "kept", spared if self.part == "all" else np.concatenate([held_out, spared])
+
     @functools.cached_property
     def sources(self) -> list[rows.Windows | rows.Examples]:
         return [
-            rows.Examples(corpus, splits.examples(corpus, self.part, held_out, False), self.seq_len, self.truncate)
+            rows.Examples(corpus, splits.examples(corpus, part, blocks, False), self.seq_len, self.truncate)
             if corpus.holds_examples
-            else rows.Windows(corpus, splits.spans(corpus, self.part, held_out), self.seq_len)
-            for corpus, held_out in zip(self.corpora, self.held_out, strict=True)
+            else rows.Windows(corpus, splits.spans(corpus, part, blocks), self.seq_len)
+            for corpus, part, blocks in self._selections()
         ]
 
     @property
     def fingerprint(self) -> str:
-        """Of the tokenizer, the tokens and the mixture's weights, wherever the files lie."""
+        """Of the tokenizer, the tokens, the mixture's weights and the records left out, wherever the files lie."""
         digests = [chunks.digest(corpus.chunks) for corpus in self.corpora]
         identity = self.vocabulary.fingerprint, digests, [f"{share:.6g}" for _, share in self._shares]
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
+        spared = b"".join(blocks["key"].tobytes() for blocks in self._spared)
+        return hashlib.sha256(repr(identity).encode() + spared).hexdigest()
 
     def describe(self) -> str:
         if isinstance(self.paths, Mapping):
@@ -228,7 +285,10 @@ class TextInput(BaseInput):
         if not all(self.sources) and self.truncate:
             raise ConfigError(f"At MAX_SEQ_LEN={self.seq_len}, TRUNCATE leaves no answer to learn. Raise the length.")
         if not all(self.sources):
-            raise ConfigError("A source of TRAIN_DATA has only copies of what is held out. Leave it out.")
+            raise ConfigError(
+                "A source of TRAIN_DATA has only copies of what is held out or in EVAL_DATA. Leave it out, or "
+                "evaluate on other records."
+            )
         seed = self.input_random_seed or 0
         if self.hashes_seed:  # Grain adds the epoch to a seed, so seeds must lie far apart.
             seeds = np.random.SeedSequence(seed).generate_state(len(self.sources)).tolist()

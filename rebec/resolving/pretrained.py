@@ -184,7 +184,15 @@ def record(experiment: BaseExperiment, job: Job, run: RunDirectory, found: Prove
         positions = max(earlier, batch.ids.shape[-1])
     changes = settings.material_changes(found.settings, job.settings()) if found and has_weights(run) else []
     replaced = {path: old for path, old, _ in changes if path.partition(".")[0] == "model"}
-    return {"positions": positions, "raw_ids": tokenizer_of(experiment, job, None) is None, "replaced": replaced}
+    raw_ids = tokenizer_of(experiment, job, None) is None
+    return {"positions": positions, "raw_ids": raw_ids, "replaced": replaced, "commits": _commits(job, run)}
+
+
+def _commits(job: Job, run: RunDirectory) -> dict[str, str]:
+    """What each name on the Hub that this start reads stands for, also if `task()` or `datasets()` wrote it."""
+    names = [None if has_weights(run) else job.task_config.train.init_from]
+    names += [x.tokenizer for x in (job.train_input, *job.eval_inputs) if issubclass(x.cls, TextInput)]
+    return {name: hub.pinned(name) for name in map(str, names) if hub.is_on_hub(name)}
 
 
 def as_metadata(experiment: BaseExperiment, job: Job, found: Provenance | None) -> dict[str, str]:

@@ -203,7 +203,7 @@ class RunDirectory:
             if old != content:
                 files[f"experiment/{name}"] = content
         for name in (records.RUN, records.CONFIG):
-            if records.read(self.path, name) is None and (damaged := storage.content_of(self.path / name)):
+            if damaged := records.damaged_content(self.path, name):
                 files[f"{earlier}/{Path(name).name}"] = damaged
         # Each start takes over the defaults of the one before, so one copy of them serves all.
         latest = {key: value for key, value in start.items() if key != "defaults"}

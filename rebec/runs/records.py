@@ -33,29 +33,44 @@ def as_files(run: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, byt
 
 def read(folder: Path, name: str) -> dict[str, Any] | None:
     """A record in today's format; None if neither it nor its spare is whole. A read that fails is raised."""
-    stored, spare = storage.content_of(folder / name), _spare(folder).get(name, "").encode()
-    content = _parsed(folder, name, stored)
-    if spare and (content is None or _differ_by_one_bit(stored, spare)):
+    stored = storage.content_of(folder / name)
+    if (content := _parsed(folder, name, stored)) is not None:
+        _refuse_flipped_bit(storage.absolute(folder), name, stored)
+        return content
+    if spare := _spare(folder, name):
         _warn_once(os.fspath(storage.absolute(folder / name)))
-        return _parsed(folder, name, spare)
-    return content
+    return _parsed(folder, name, spare)
+
+
+def damaged_content(folder: Path, name: str) -> bytes:
+    """What the file holds, if that is no record. It may be an edit that went wrong, so it is worth keeping."""
+    stored = storage.content_of(folder / name)
+    return stored if _parsed(folder, name, stored) is None else b""
 
 
 def _checksum(texts: Mapping[str, str]) -> int:
     return zlib.crc32(json.dumps(texts, sort_keys=True).encode())
 
 
-def _spare(folder: Path) -> dict[str, str]:
+def _spare(folder: Path, name: str) -> bytes:
     try:
         stored = json.loads(storage.content_of(folder / SPARE))
-        return stored["files"] if stored["checksum"] == _checksum(stored["files"]) else {}
+        return stored["files"][name].encode() if stored["checksum"] == _checksum(stored["files"]) else b""
     except (ValueError, KeyError, TypeError):
-        return {}
+        return b""
 
 
-def _differ_by_one_bit(one: bytes, other: bytes) -> bool:
-    """Any greater difference in a record that is still well formed is taken for the user's edit."""
-    return len(one) == len(other) and (int.from_bytes(one) ^ int.from_bytes(other)).bit_count() == 1
+@functools.lru_cache(maxsize=64)  # A record is read many times, and is compared with its spare only once.
+def _refuse_flipped_bit(folder: Path, name: str, stored: bytes) -> None:
+    """A greater difference in a well-formed record is an edit. One bit may be an edit too, as from 2 to 3."""
+    spare = _spare(folder, name)
+    if len(stored) == len(spare) and (int.from_bytes(stored) ^ int.from_bytes(spare)).bit_count() == 1:
+        lines = enumerate(zip(stored.splitlines(), spare.splitlines(), strict=False), 1)
+        number = next((number for number, (ours, theirs) in lines if ours != theirs), 1)
+        raise ConfigError(
+            f"Line {number} of {folder / name} differs by one bit from what Rebec wrote. If you edited it, delete "
+            f"{folder / SPARE}. Otherwise it is damaged: delete {folder / name}, and its spare copy will be read."
+        )
 
 
 @functools.cache
@@ -73,6 +88,7 @@ def _parsed(folder: Path, name: str, stored: bytes) -> dict[str, Any] | None:
             return content if is_whole and content["version"] == migrations.VERSION else None
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
+    _refuse_flipped_bit(storage.absolute(folder), name, stored)
     raise ConfigError(f"{folder} was written by a newer Rebec. Upgrade to read it.")
 
 

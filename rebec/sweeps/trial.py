@@ -26,7 +26,7 @@ from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance, settings
 from rebec.runs.directory import RunDirectory
 from rebec.sweeps.search import Knobs
-from rebec.trainer import BaseInput, TextInput, held_out, training
+from rebec.trainer import BaseInput, TextInput, evaluation, held_out, training
 from rebec.trainer.endings import DivergedError
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints, warm_start
@@ -218,6 +218,5 @@ def _identity(source: BaseInput, config: Config[BaseInput]) -> Any:
         data = source.held_out_identity if source.part == "held_out" else source.fingerprint
         return data, sum(each.tokens for each in source.sources)
     # The size of a user's batches matters where a pass ends after a number of them.
-    is_whole = config.reset_for_eval or config.eval_loop_num_batches in (None, -1)
     sizes = {path: size for path, size in settings.flatten(config).items() if path.endswith("batch_size")}
-    return None if is_whole else (sizes, config.eval_loop_num_batches)
+    return None if evaluation.must_end(config) else (sizes, config.eval_loop_num_batches)

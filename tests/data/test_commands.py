@@ -48,7 +48,7 @@ def test_prepare_finds_a_wrong_path_in_any_set_before_it_tokenises():
 
 def test_a_text_field_that_misses_its_aim_is_pointed_out():
     assert "TEXT_FIELD" not in command("prepare", *small_flags(write("a.jsonl", PAIRS))).err
-    assert "No training record has TEXT_FIELD" in command("prepare", *small_flags("a.jsonl", TEXT_FIELD="body")).err
+    assert "No record has TEXT_FIELD" in command("prepare", *small_flags("a.jsonl", TEXT_FIELD="body")).err
 
 
 def test_ids_that_the_model_lacks_are_refused_before_compiling(compilations):

@@ -115,6 +115,17 @@ def test_evaluation_files_are_left_out_of_training_unless_both_name_the_same():
         inputs(TRAIN_DATA={"ds": 1, "link.jsonl": 1})
 
 
+def test_evaluation_records_are_left_out_of_other_training_files():
+    train, test = words(20), words(5, seed=1)
+    knobs = {"TRAIN_DATA": write("all.jsonl", labelled(test[:3] + train + test[:1]))}
+    training = inputs(EVAL_DATA=write("test.jsonl", labelled(test)), **knobs).training
+    assert sorted(texts_of(training)) == sorted(train)
+    assert (
+        training.fingerprint != inputs(EVAL_DATA=write("few.jsonl", labelled(test[1:])), **knobs).training.fingerprint
+    )
+    assert inputs(experiments.TinyLm, EVAL_DATA="test.jsonl", **knobs).training.sources[0].tokens == 20 * 13
+
+
 def test_an_evaluation_during_training_reads_the_same_tokens_at_any_batch_size():
     file = write("a.txt", words(1, length=20_000)[0])
     knobs = {"base": experiments.TinyLm, "TRAIN_DATA": file, "EVAL_DATA": file}

@@ -1,6 +1,8 @@
 """Models and inputs of the user's own, and the slips that are made in writing them."""
 
 import functools
+import inspect
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -108,10 +110,24 @@ def test_a_score_reads_an_input_to_its_end():
     assert (
         batches(count=10, reset_for_eval=True) == batches(count=10, reset_for_eval=True, eval_loop_num_batches=2) == 10
     )
-    assert (batches(count=10), batches(count=10, eval_loop_num_batches=2), batches()) == (10, 2, 1)
+    assert (batches(count=1000), batches(count=10, eval_loop_num_batches=2), batches()) == (1000, 10, 1)
+    assert batches(count=1001, reset_for_eval=True) == batches(count=1001, eval_loop_num_batches=None) == 1001
     assert batches(reset_for_eval=True, eval_loop_num_batches=2) == 2  # It is endless.
     with pytest.raises(ConfigError, match="other has not ended after 10,000 batches"):
         batches(reset_for_eval=True)
+
+
+def test_the_score_of_a_part_says_so():
+    Path("parts.py").write_text(
+        f"import rebec\nfrom rebec import Config, layers, trainer\nfrom rebec.experiments import set_default_adam\n"
+        f"import jax.numpy as jnp\nimport numpy as np\n{''.join(map(inspect.getsource, (Numbers, Mean, own)))}\n"
+        "class Long(own()): pass\nclass Short(own(count=3)): pass"
+    )
+    assert command("--exp=parts.py:Long", "--job_log_dir=run", "--mesh=1,1,1").status == 0
+    assert "other, in part (eval_loop_num_batches=1" in command("eval", "--job_log_dir=run").out
+    assert command("eval", "--job_log_dir=run", "--json").json["partial"] == {"other": 1}
+    whole = command("eval", "--exp=parts.py:Short", "--job_log_dir=run", "--json").json
+    assert "partial" not in whole and whole["tokens"] == 24
 
 
 def test_a_text_input_may_keep_a_state_of_its_own(text_file):

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import tensorstore
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rebec
@@ -273,18 +274,21 @@ def test_init_skip_never_skips_more_or_less_than_it_says(finished, text_file, sk
         rebec.train(small(text_file, INIT_FROM=finished[0], INIT_SKIP=skip, NUM_LAYERS=2, USE_REPEATED_LAYER=True))
 
 
-def largest_file(folder):
-    return max(
-        (path for path in folder.rglob("*") if path.is_file() and path.parent.name == "d"),
-        key=lambda p: p.stat().st_size,
-    )
-
-
 def flip_a_bit(step):
-    file = largest_file(step / "weights")
-    content = bytearray(file.read_bytes())
+    """Through the store, since its files also hold old nodes of its index that no read reaches."""
+    store = tensorstore.KvStore.open(
+        {"driver": "ocdbt", "base": {"driver": "file", "path": f"{step}/weights/"}}
+    ).result()
+    key = max(store.list().result(), key=lambda key: (not key.endswith(b".zarray"), len(store[key])))
+    content = bytearray(store[key])
     content[len(content) // 2] ^= 4
-    file.write_bytes(content)
+    store[key] = bytes(content)
+
+
+def cut_short(step):
+    """All of the data files, since which of them a read reaches depends on how the writes were timed."""
+    for file in (step / "optimizer").rglob("d/*"):
+        file.write_bytes(b"cut short")
 
 
 def miscount_tokens(step):
@@ -296,7 +300,7 @@ def miscount_tokens(step):
     "damage",
     [
         flip_a_bit,
-        lambda step: largest_file(step / "optimizer").write_bytes(b"cut short"),
+        cut_short,
         lambda step: shutil.rmtree(step / "manifest"),
         miscount_tokens,
         lambda step: step.rename(f"{step}.orbax-checkpoint-tmp"),

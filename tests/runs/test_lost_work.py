@@ -13,8 +13,10 @@ import pytest
 from etils import epath
 from etils.epath import gpath
 
+from rebec import ConfigError
 from rebec.core import locks, storage
-from rebec.runs import retention
+from rebec.runs import retention, trial_save
+from rebec.runs.directory import RunDirectory
 from rebec.weights import checkpoints
 from support import command, one_weight, rows, steps_saved
 
@@ -141,6 +143,19 @@ def test_a_store_that_cannot_rename_stops_the_run_before_compiling(monkeypatch, 
     assert os.listdir("mounted") == ["logs"]
 
 
+def test_a_trial_save_leaves_nothing_behind(monkeypatch):
+    before = sorted(os.listdir("run/checkpoints"))
+    Path("run/checkpoints/.trial-killed/draft").mkdir(parents=True)
+    trial_save.run(Path("run/checkpoints"))
+    assert sorted(os.listdir("run/checkpoints")) == before
+
+    Path("new").mkdir()
+    monkeypatch.setattr(checkpoints, "restore_arrays", lambda *_: {})
+    with pytest.raises(ConfigError, match="does not give back a checkpoint"):
+        trial_save.run(Path("new/checkpoints"))
+    assert os.listdir("new") == []
+
+
 def test_orbax_gives_a_save_days_and_not_minutes(monkeypatch):
     limits, writer = [], ocp.AsyncCheckpointer
 
@@ -178,16 +193,27 @@ def flip(key):
     ("name", "damage"),
     [
         ("config.json", lambda _: b""),
-        ("config.json", flip(b"train.random_seed")),
         ("experiment/run.json", flip(b"overrides")),
         ("experiment/run.json", lambda _: b'["of another tool"]'),
     ],
 )
 def test_a_run_resumes_with_a_damaged_record_and_mends_it(name, damage):
     file = Path("run", name)
-    file.write_bytes(damage(file.read_bytes()))
+    file.write_bytes(damaged := damage(file.read_bytes()))
     assert command("--job_log_dir=run", "--fdl.NUM_TRAIN_STEPS=3", "--json").json["step"] == 3
     assert file.read_text() == json.loads(Path("run/experiment/spare.json").read_text())["files"][name]
+    assert not damaged or Path("run/experiment/before_start_2", file.name).read_bytes() == damaged
+
+
+@pytest.mark.parametrize(("deleted", "steps"), [("experiment/spare.json", 3), ("config.json", 2)])
+def test_one_changed_bit_is_neither_undone_nor_believed_unasked(deleted, steps):
+    file, setting = Path("run/config.json"), '"train.num_train_steps": '
+    file.write_text(file.read_text().replace(f"{setting}2", f"{setting}3"))
+    refused = command("--job_log_dir=run")
+    assert refused.status == 2 and f"delete {Path('run', deleted).absolute()}" in refused.err
+    Path("run", deleted).unlink()
+    assert RunDirectory("run").settings["train.num_train_steps"] == steps
+    assert command("--job_log_dir=run", "--fdl.NUM_TRAIN_STEPS=3", "--json").json["step"] == 3
 
 
 @pytest.mark.parametrize("name", ["config.json", "experiment/run.json"])

@@ -25,14 +25,15 @@ def evaluate(*more):
     return command("eval", "--job_log_dir=run", "--json", *more)
 
 
+def keys():
+    return set(json.loads(Path("run/experiment", held_out.FILE).read_text())["keys"])
+
+
 def is_refused(outcome, message):
     return outcome.status == 2 and message in outcome.err
 
 
 def test_a_run_scores_what_it_held_out_after_its_data_has_changed():
-    def keys():
-        return set(json.loads(Path("run/experiment", held_out.FILE).read_text())["keys"])
-
     write("ds/b.jsonl", sums(range(400))), write("ds/c.jsonl", sums(range(400, 800)))
     train()
     first = keys()
@@ -46,16 +47,34 @@ def test_a_run_scores_what_it_held_out_after_its_data_has_changed():
 
 
 @pytest.mark.slow
+def test_a_run_holds_out_the_same_blocks_after_its_records_were_damaged():
+    write("ds/b.jsonl", sums(range(400)))
+    train()
+    first = keys()
+    Path("run/experiment/spare.json").unlink()
+    Path("run/experiment/run.json").write_text("")
+    write("ds/a.jsonl", sums(range(1000, 3000)))
+    resumed = command(*small_flags("ds", NUM_TRAIN_STEPS=2), "--job_log_dir=run", "--allow_config_change")
+    assert "Resuming from step 1" in resumed.err and keys() == first and len(first) == 4
+
+
+@pytest.mark.slow
 def test_eval_refuses_what_the_run_has_trained_on():
-    for name, start in {"train": 0, "val": 100, "test": 200}.items():
+    for name, start in {"train": 0, "val": 100, "test": 115}.items():
         write(f"ds/{name}.jsonl", sums(range(start, start + 20)))
     train(EVAL_DATA="ds/test.jsonl")
+    assert evaluate().json["tokens"] == 20 * 4  # The five records that val.jsonl repeats were left out.
+    some = f"--fdl.EVAL_DATA={write('some.jsonl', sums([115, 7, 300]))}"
+    for outcome in (evaluate(some), command("--job_log_dir=run", some, "--allow_config_change")):
+        assert is_refused(outcome, "trained on 1 of the records in EVAL_DATA, such as") and "line 2" in outcome.err
     assert is_refused(evaluate("--fdl.EVAL_DATA=None"), "has held out none of this data")
     assert is_refused(evaluate("--fdl.EVAL_DATA=ds/val.jsonl"), "has trained on")
     resumed = command("--job_log_dir=run", "--fdl.EVAL_DATA=ds/val.jsonl", "--allow_config_change")
     assert is_refused(resumed, "has trained on")
     later = write("ds/later.jsonl", sums([500]))
     assert evaluate(f"--fdl.EVAL_DATA={later}").json["tokens"] == 4
+    os.rename("ds", "moved")
+    assert is_refused(evaluate("--fdl.EVAL_DATA=moved/val.jsonl"), "or a copy of it")
 
 
 @pytest.mark.slow

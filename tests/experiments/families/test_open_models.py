@@ -18,11 +18,13 @@ from rebec.core import tensor_files
 from rebec.data import tokenizers
 from rebec.experiments import open_models
 from rebec.experiments.families import sentencepieces, tensors
+from rebec.resolving import pretrained
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.resolving.user_code import lookup
+from rebec.runs.directory import RunDirectory
 from rebec.weights import warm_start
-from support import command, experiment, rows
+from support import command, experiment, rows, small
 
 LLAMA = {"model_type": "llama", "vocab_size": 264, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16, "rope_theta": 500}
@@ -155,6 +157,17 @@ def test_a_revision_names_one_commit_for_every_file(hub):
         )
         assert shown["knobs"]["ROTARY_BASE"] == base
     assert "Revision Not Found" in command("show", "--exp=hf:lab/llama@v9").err
+
+
+def test_a_name_that_task_writes_gets_its_commit_recorded(hub, text_file):
+    class Mine(type(small(text_file))):
+        def task(self):
+            task = super().task()
+            task.train.init_from = "hf:lab/llama"
+            return task
+
+    record = pretrained.record(*resolve(Mine(), Overrides(mesh="1,1,1")), RunDirectory("run"), None)
+    assert record["commits"] == {"hf:lab/llama": f"hf:lab/llama@{hub.FIRST}"}
 
 
 def test_prepare_fetches_all_that_a_node_without_a_network_needs(hub, text_file):
