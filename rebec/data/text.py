@@ -314,8 +314,9 @@ class TextInput(BaseInput):
         return self._batch([self._rows[start + i] if start + i < end else None for i in self._own_rows])
 
     def blank_batch(self) -> NestedMap:
-        """A whole batch of padding, which has the right shapes and needs no file."""
-        return self._batch([None] * self.shape[0])
+        """Returns a whole batch of padding, for its shapes. It needs no file, and the memory of only one row."""
+        row = self._batch([None])
+        return NestedMap({name: np.broadcast_to(x, (self.shape[0], *x.shape[1:])) for name, x in row.items()})
 
     def _batch(self, chosen: Sequence[Any]) -> NestedMap:
         return rows.pack(chosen, self.seq_len)

@@ -55,12 +55,10 @@ def as_lines(changes: Iterable[Change]) -> str:
     return "".join(line(*change) for change in changes)
 
 
-def as_text(table: Mapping[str, Any]) -> str:
-    """One line for each setting that is not None."""
-    lines = (
-        f"{path} = {json.dumps(value, ensure_ascii=False)}\n" for path, value in table.items() if value is not None
-    )
-    return "".join(lines)
+def as_text(table: Mapping[str, Any], with_none: bool = False) -> str:
+    """Returns one line for each setting. Those that are None are left out, unless `with_none` is true."""
+    shown = {path: value for path, value in table.items() if with_none or value is not None}
+    return "".join(f"{path} = {json.dumps(value, ensure_ascii=False)}\n" for path, value in shown.items())
 
 
 def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:

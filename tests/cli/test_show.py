@@ -1,10 +1,11 @@
 import shutil
+import tracemalloc
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from support import command
+from support import command, small_flags
 
 
 def test_origins_name_the_class_or_flag_that_set_each_knob():
@@ -13,6 +14,20 @@ def test_origins_name_the_class_or_flag_that_set_each_knob():
     expected = {"HIDDEN_DIM": "Mine", "NUM_LAYER": "TinyMlp", "BATCH_SIZE": "BaseExperiment"}
     expected |= {"SEED": "--fdl.SEED", "mesh": "--mesh"}
     assert expected.items() <= command("show", *flags).json["origins"].items()
+
+
+def test_a_field_that_is_none_can_be_found():
+    assert "\ntrain.init_from = null\n" in command("show", "--exp=TinyMlp").out
+
+
+def test_the_largest_batch_is_never_held_in_memory(text_file):
+    tracemalloc.start(1)
+    try:
+        outcome = command("show", *small_flags(text_file, BATCH_SIZE=2**23, MAX_SEQ_LEN=16))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert outcome.status == 0 and peak < 2**27  # That is less than one byte for each token.
 
 
 def test_without_graphviz_only_its_source_can_be_written(monkeypatch):

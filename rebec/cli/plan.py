@@ -1,26 +1,31 @@
-"""A plan, for a person."""
+"""`rebec plan`: the meshes for a number and kind of devices, best first."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
+from rebec.cli.invocation import Invocation, Output
 from rebec.core.memory import in_units
 from rebec.core.terminal import table
 from rebec.planning import search
+from rebec.planning.notes import commas, seconds
+from rebec.resolving import plans
 
 _SHOWN = 8  # Meshes in the table. --json has all.
-MEMORY = {
+_MEMORY = {
     "Weights": "weight_bytes",
     "Optimizer": "optimizer_bytes",
     "Gradients": "gradient_bytes",
     "Activations": "activation_bytes",
     "Total": "total_bytes",
 }
-TRAFFIC = {"Within": "bytes_within_nodes", "Between": "bytes_between_nodes"}
+_TRAFFIC = {"Within": "bytes_within_nodes", "Between": "bytes_between_nodes"}
 
 
-def as_text(document: dict[str, Any], searched: bool) -> str:
-    return "\n".join([*_summary(document), "", _conclusion(document, searched)])
+def run(invocation: Invocation) -> Output:
+    flags = invocation.flags
+    document = plans.plan(invocation.request, flags.devices or flags.cpu_devices, flags.device, flags.gpus_per_node)
+    return Output(document, "\n".join([*_summary(document), "", _conclusion(document, searched=not flags.mesh)]))
 
 
 def _summary(document: dict[str, Any]) -> Iterator[str]:
@@ -32,7 +37,7 @@ def _summary(document: dict[str, Any]) -> Iterator[str]:
     )
     if candidates:
         name, unit = ("GiB", 2**30) if candidates[0]["total_bytes"] >= 2**30 else ("MiB", 2**20)
-        header = ["Mesh", "Keeps", "Microbatches", *MEMORY, "Fits", *TRAFFIC, "Step"]
+        header = ["Mesh", "Keeps", "Microbatches", *_MEMORY, "Fits", *_TRAFFIC, "Step"]
         yield "\n" + table([header, *(_row(each, unit) for each in candidates[:_SHOWN])])
         if len(candidates) > _SHOWN:
             yield f"... and {len(candidates) - _SHOWN} more, which --json lists."
@@ -65,16 +70,8 @@ def _row(candidate: dict[str, Any], unit: int) -> list[str]:
         commas(candidate["mesh"]),
         (candidate["checkpoint_policy"] or "all").removeprefix("SAVE_").lower(),
         " x ".join(str(part) for part in parts if part > 1) or "1",
-        *sizes(MEMORY),
+        *sizes(_MEMORY),
         "yes" if candidate["fits"] else "no",
-        *sizes(TRAFFIC),
+        *sizes(_TRAFFIC),
         seconds(candidate["step_s"]),
     ]
-
-
-def commas(mesh: Sequence[int]) -> str:
-    return ",".join(map(str, mesh))
-
-
-def seconds(time: float) -> str:
-    return f"{time:,.2f} s" if time >= 1 else f"{1000 * time:.3g} ms"

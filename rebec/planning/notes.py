@@ -1,0 +1,47 @@
+"""The sentences that go with a ranking of meshes: what it leaves out, and what to try."""
+
+from collections.abc import Iterator, Sequence
+
+from rebec.core import hardware
+from rebec.core.hardware import Hardware
+from rebec.core.memory import in_units
+from rebec.core.mesh import Devices
+from rebec.layers.kernels import choice
+from rebec.planning import costs, recipes, search
+from rebec.planning.costs import Estimate
+from rebec.planning.placement import Placement
+from rebec.planning.workload import Workload
+
+
+def caveats(work: Workload, kind: Hardware) -> Iterator[str]:
+    if kind.name not in hardware.KNOWN:
+        yield f"Only the memory is known, so the speeds are an {hardware.DEFAULT.kind}'s."
+    for name, case in sorted({(costs.kernel(each, kind), str(each.case)) for each in work.attentions}):
+        if name in choice.PORTABLE:
+            yield f"Attention ({case}) would use the {name} kernel, which is slower than a fused one."
+    if work.has_experts:
+        yield "Routing tokens to experts is left out. Its time and memory grow with the tokens in a group."
+
+
+def advice(
+    work: Workload, kind: Hardware, devices: Devices, asked: Sequence[int], ranking: list[Estimate]
+) -> Iterator[str]:
+    if asked and not ranking:
+        problem = search.obstacle(work, Placement(asked, work.axis_names, devices.nodes))
+        yield f"The mesh {commas(asked)} is left out: {problem or 'its devices cannot share each microbatch evenly'}."
+    elif not ranking:
+        yield f"No mesh of {devices.count:,} devices splits this model and its {work.rows:,} rows evenly."
+    elif not asked and ranking[0].fits and ranking[0].recipe != recipes.own(work):
+        for auto in search.rank(work, kind, devices)[:1]:
+            outcome = f"{seconds(auto.step_s)} a step" if auto.fits else f"{in_units(auto.total_bytes)}, too much"
+            yield f"--mesh=auto changes nothing but the mesh, and would take {commas(auto.mesh)}: {outcome}."
+    if work.rows < devices.count:
+        yield f"With {work.rows:,} rows in a batch, devices must share rows. A larger BATCH_SIZE may suit them better."
+
+
+def commas(mesh: Sequence[int]) -> str:
+    return ",".join(map(str, mesh))
+
+
+def seconds(time: float) -> str:
+    return f"{time:,.2f} s" if time >= 1 else f"{1000 * time:.3g} ms"

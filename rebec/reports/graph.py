@@ -1,0 +1,40 @@
+"""Draws a job's configs as a graph, with Fiddle and Graphviz."""
+
+import copy
+import shutil
+from pathlib import Path
+
+import fiddle as fdl
+
+from rebec.core.config import walk
+from rebec.core.errors import ConfigError
+from rebec.core.storage import write_whole
+from rebec.layers import Config
+from rebec.runs import settings
+from rebec.trainer.job import Job
+
+
+def draw(job: Job, file: Path) -> None:
+    """Writes the graph to a file, in the format that its suffix names."""
+    from fiddle import graphviz
+
+    if (kind := file.suffix.lower()[1:]) not in ("dot", "gv", "svg", "png", "pdf"):
+        raise ConfigError(f"--graph={file} must end in .dot, .svg, .png or .pdf.")
+    is_source = kind in ("dot", "gv")
+    if not is_source and not shutil.which("dot"):
+        raise ConfigError(f"A .{kind} graph needs Graphviz's program dot. Install that, or ask for a .dot file.")
+    configs = copy.deepcopy({"task": job.task_config, "train_input": job.train_input, "eval_inputs": job.eval_inputs})
+    for _, config in list(walk(configs["task"])):  # Each layer has two mappings, and most say nothing.
+        for name, value in fdl.ordered_arguments(config).items():
+            if str(name).endswith("_split_dims_mapping") and isinstance(value, Config) and not value.__arguments__:
+                delattr(config, str(name))
+    for _, config in list(walk(configs)):  # Fiddle would draw each value in full, credentials and data included.
+        for name, value in fdl.ordered_arguments(config).items():
+            if isinstance(name, str) and not any(walk(value)):
+                config.__arguments__[name] = settings.flatten(value, name)[name]
+    graph = graphviz.render(configs)
+    graph.attr(rankdir="LR")
+    try:
+        write_whole(file, graph.source.encode(errors="backslashreplace") if is_source else graph.pipe(format=kind))
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be written ({error}). Choose another file for --graph.") from None

@@ -1,0 +1,64 @@
+"""Compares the settings of two experiments or runs."""
+
+import dataclasses
+import os
+import re
+import sys
+from typing import Any, NamedTuple
+
+from rebec.core.config import walk
+from rebec.core.errors import ConfigError
+from rebec.resolving import differences
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.target import Request, open_target
+from rebec.resolving.user_code import lookup
+from rebec.runs.directory import RunDirectory
+from rebec.runs.settings import Change
+
+
+class _Side(NamedTuple):
+    table: dict[str, Any]
+    shared: dict[str, str]  # For a config that stands in several places: from each later path to the first.
+
+
+def compare(request: Request, against: str) -> list[Change]:
+    """Returns the changes that lead from `against`, which names an experiment or a run, to what is requested."""
+    if request.job_log_dir and not request.experiment and request.overrides == Overrides():
+        new = _stored(request.job_log_dir)
+    else:
+        new = _built(request)
+    if _names_a_run(against):
+        old = _stored(against)
+    else:
+        old = _built(dataclasses.replace(request, experiment=against, job_log_dir=None, overrides=Overrides()))
+    return _without_repeats(differences.between(old.table, new.table), old.shared | new.shared)
+
+
+def _without_repeats(changes: list[Change], shared: dict[str, str]) -> list[Change]:
+    """A change of a shared config is listed where that first stands."""
+
+    def is_repeat(change: Change) -> bool:
+        owner, _, field = change.path.rpartition(".")
+        return owner in shared and change._replace(path=f"{shared[owner]}.{field}") in changes
+
+    return [change for change in changes if not is_repeat(change)]
+
+
+def _names_a_run(text: str) -> bool:
+    is_path = "/" in text and not re.search(r"^hf:|\.py(:\w*)?$", text, re.IGNORECASE)
+    return is_path or os.path.isdir(os.path.join(text, "experiment"))
+
+
+def _stored(folder: str) -> _Side:
+    if not (run := RunDirectory(folder)).has_run:
+        raise ConfigError(f"{folder} holds no run. Name a run directory, or an experiment.")
+    return _Side(run.settings, {})
+
+
+def _built(request: Request) -> _Side:
+    with open_target(request) as ((experiment, job), _, _):
+        for module in lookup.modules_of(type(experiment)):  # The other side may have modules of the same names.
+            sys.modules.pop(module.name, None)
+        first: dict[int, str] = {}
+        places = {path: first.setdefault(id(config), path) for path, config in walk(job.task_config)}
+        return _Side(job.settings(), {path: at for path, at in places.items() if path != at})

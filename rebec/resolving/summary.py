@@ -1,0 +1,56 @@
+"""Describes a resolved experiment from shapes alone: its knobs, config and weights, and who set what."""
+
+import math
+from typing import Any
+
+from rebec.core import memory
+from rebec.experiments.knobs import knob_names, knob_owner, raw_knob
+from rebec.resolving import pinning
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.resolve import Resolved
+from rebec.resolving.target import Target
+from rebec.runs import settings
+
+
+def describe(resolved: Resolved) -> dict[str, Any]:
+    """Returns the description as a JSON document."""
+    experiment, job = resolved
+    batch = job.sample_batch()
+    program = job.built_on(job.abstract_mesh, batch)
+    state, devices = program.abstract_state, math.prod(job.mesh_shape)
+    notes = [*program.inventory.notes, *filter(None, [job.uneven_batch(batch)])]
+    if job.chosen:
+        chosen = ", ".join(f"{knob}={value}" for knob, value in job.chosen.items())
+        notes.append(f"Left to the device, and shown as for a CPU unless a run has chosen them: {chosen}.")
+    if devices > 1:
+        notes.append(f"The mesh needs {devices:,} devices. To try it without them, pass --cpu_devices={devices}.")
+    weights = [
+        {
+            "path": path,
+            "shape": list(weight.shape),
+            "spec": list(weight.spec),
+            "device_shape": list(state.weights[path].sharding.shard_shape(weight.shape)),
+        }
+        for path, weight in program.weights.items()
+    ]
+    return {
+        "name": job.name,
+        "knobs": {name: settings.flatten(raw_knob(experiment, name), name)[name] for name in knob_names(experiment)},
+        "config": job.settings(),
+        "mesh": dict(job.abstract_mesh.shape),
+        "parameters": program.inventory.parameters,
+        "flops_per_token": program.inventory.flops_per_token,
+        "weights": weights,
+        "weight_bytes": memory.bytes_per_device(state.weights),
+        "optimizer_bytes": memory.bytes_per_device(state.optimizer),
+        "notes": notes,
+    }
+
+
+def origins(target: Target, given: Overrides) -> dict[str, str]:
+    """Returns who set each knob, each edited path and an overridden mesh. `given` are the user's own overrides."""
+    experiment, overrides = target.resolved.experiment, target.overrides
+    found = {name: (knob_owner(experiment, name) or type(experiment)).__name__ for name in knob_names(experiment)}
+    found |= dict.fromkeys(pinning.held_back(experiment), "the run")
+    found |= {name: f"--fdl.{name}" if name in given.settings else "the run" for name in overrides.settings}
+    return found | ({"mesh": "--mesh" if given.mesh else "the run"} if overrides.mesh else {})
