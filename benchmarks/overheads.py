@@ -44,14 +44,25 @@ def host_seconds(folder):
 
     from rebec.experiments import TransformerLmSpmdAdafactor
     from rebec.resolving.resolve import resolve
+    from rebec.runs.directory import RunDirectory
     from rebec.runs.metrics import MetricsLog
+    from rebec.trainer.callbacks import Run
+    from rebec.trainer.callbacks.tensorboard import TensorBoard
     from rebec.weights.checkpoints import Progress, Saver
 
     job = resolve(TransformerLmSpmdAdafactor()).job
-    source, log = job.open_input(job.train_input), MetricsLog(Path(folder), 0, tensorboard=True)
+    source, log = job.open_input(job.train_input), MetricsLog(Path(folder), 0)
     program = job.program(source.get_next())
     state, saver = jax.block_until_ready(program.initial_state()), Saver(Path(folder, "checkpoints"))
     step = program.train_step.lower(program.abstract_state, program.abstract_batch).compile()
+
+    run, events = Run(program, RunDirectory(folder), 0, {}, False, False, False), TensorBoard()
+    events.on_start(run)
+
+    def write_row(index):
+        row = {"step": index, **{name: float(value) for name, value in metrics.items()}}
+        log.write(row)
+        events.on_metrics(run, row)
 
     def timed(action, times):
         start = time.perf_counter()
@@ -60,11 +71,10 @@ def host_seconds(folder):
 
     input_s, batch = timed(lambda _: program.put(source.get_next()), STEPS)
     state, _ = jax.block_until_ready(step(state, batch))
-    step_s, (state, figures) = timed(lambda _: jax.block_until_ready(step(state, batch)), 1)
-    log_s, _ = timed(lambda index: log.write({"step": index, **{k: float(x) for k, x in figures.items()}}), STEPS)
+    step_s, (state, metrics) = timed(lambda _: jax.block_until_ready(step(state, batch)), 1)
+    log_s, _ = timed(write_row, STEPS)
     save_s, _ = timed(lambda _: saver.save(state, Progress(2)), 1)
     saver.close()
-    log.close()
     train = job.task.train
     return step_s, input_s, log_s / train.summary_interval_steps, save_s / train.save_interval_steps
 

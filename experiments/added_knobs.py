@@ -1,5 +1,6 @@
 """Writes the knobs that Rebec adds into a task, so that they also reach a Pax file that never reads them."""
 
+import copy
 import functools
 import os
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_set_by_user, knob_owner, knob_rank, raw_knob, reads
 from rebec.layers import layouts
 from rebec.trainer import SingleTask
+from rebec.trainer.callbacks.base import check_configs
 
 # Those that are simply a field of `task.train`.
 TRAIN_FIELDS = {
@@ -25,6 +27,7 @@ TRAIN_FIELDS = {
     "INIT_SKIP": "init_skip",
     "FREEZE": "freeze",
     "GRAD_ACCUM_STEPS": "grad_accum_steps",
+    "CALLBACKS": "callbacks",
 }
 LAYOUT_KNOBS = ("SHARDING", "ATTENTION_KERNEL")
 TASK_KNOBS = (*TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", "DECAY_NORMS_AND_BIASES", *LAYOUT_KNOBS)
@@ -40,8 +43,10 @@ def apply(experiment: BaseExperiment, task: Config[SingleTask]) -> Config[Single
 
 def write(experiment: BaseExperiment, task: Config[SingleTask], knobs: Sequence[str]) -> Config[SingleTask]:
     """Doing so again changes nothing."""
+    if "CALLBACKS" in knobs:
+        check_configs(raw_knob(experiment, "CALLBACKS"), "CALLBACKS")
     for knob in filter(TRAIN_FIELDS.__contains__, knobs):
-        value = experiment._added(knob)
+        value = copy.deepcopy(experiment._added(knob))  # An edit of the task must not reach the class's own configs.
         setattr(task.train, TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
     _write_to_learner(experiment, task.train.learner, knobs)
     _write_to_model(experiment, task.model, [x for x in knobs if knob_owner(experiment, x) is not BaseExperiment])

@@ -12,7 +12,7 @@ from rebec.core.hints import Amount, Count, Natural, Seed
 from rebec.experiments import inputs, optimization, values
 from rebec.experiments.knobs import is_knob, is_shipped, knob_declarations, raw_knob, reads
 from rebec.layers.kernels.choice import KernelName
-from rebec.trainer import BaseInput, SingleTask
+from rebec.trainer import BaseInput, Callback, SingleTask
 
 
 class BaseExperiment:
@@ -30,6 +30,7 @@ class BaseExperiment:
     SUMMARY_INTERVAL_STEPS: Count = 100  # Steps between rows of metrics.
     EVAL_INTERVAL_STEPS: Natural | None = 100  # Steps between evaluations; 0 or None for none.
     CHECKPOINT_EVERY_N_STEPS: Count = 5000  # Steps between checkpoints. The last step is always saved.
+    CALLBACKS: Sequence[Config[Callback]] = ()  # Configs of `rebec.Callback`s, which watch the run and may stop it.
     SHARDING: Literal["1d", "2d", "3d"] = "2d"  # How a transformer is split over the mesh.
     ATTENTION_KERNEL: KernelName = "auto"  # Or plain, blockwise, tokamax, cudnn, pallas or splash.
     INIT_FROM: str | os.PathLike[str] | None = None  # Initial weights: a run, Pax checkpoint, safetensors or hf:NAME.

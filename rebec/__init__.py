@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rebec.api import load, load_tokenizer, train
     from rebec.experiments import BaseExperiment, register
     from rebec.layers import BaseLayer, BaseModel, Config, ConfigError, NestedMap, instantiate
-    from rebec.trainer import BaseInput
+    from rebec.trainer import BaseInput, Callback
 
 __version__ = "1.0.0"
 
@@ -19,7 +19,7 @@ _HOMES = {
     "rebec.experiments": ("BaseExperiment", "register"),
     "rebec.api": ("load", "load_tokenizer", "train"),
     "rebec.layers": ("BaseLayer", "BaseModel", "Config", "ConfigError", "NestedMap", "instantiate"),
-    "rebec.trainer": ("BaseInput",),
+    "rebec.trainer": ("BaseInput", "Callback"),
 }
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "BaseInput",
     "BaseLayer",
     "BaseModel",
+    "Callback",
     "Config",
     "ConfigError",
     "NestedMap",

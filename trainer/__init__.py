@@ -4,6 +4,7 @@ from rebec.core.signals import Preempted
 from rebec.data.base import BaseInput
 from rebec.data.text import TextInput
 from rebec.trainer import optimizers, schedules
+from rebec.trainer.callbacks import Callback
 from rebec.trainer.endings import DivergedError, InputEndedError
 from rebec.trainer.learner import Learner
 from rebec.trainer.task import SingleTask
@@ -11,6 +12,7 @@ from rebec.weights.checkpoints import CheckpointError
 
 __all__ = [
     "BaseInput",
+    "Callback",
     "CheckpointError",
     "DivergedError",
     "InputEndedError",

@@ -1,14 +1,13 @@
-"""The training loop."""
+"""The training loop. `Loop._train_until` is the loop itself, and the methods after it are its steps, in order."""
 
 import collections
 import contextlib
 import dataclasses
-import enum
 import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +16,15 @@ from jaxtyping import Array
 from rebec.core import hardware, processes
 from rebec.core.hints import Arrays
 from rebec.core.signals import StopRequest
-from rebec.core.terminal import ProgressDisplay
 from rebec.data.feed import Feed
 from rebec.data.reader import Reader
 from rebec.runs.directory import RunDirectory
 from rebec.runs.metrics import MetricsLog
 from rebec.runs.retention import Pruner
 from rebec.trainer import evaluation
+from rebec.trainer.callbacks import Metrics, Run
+from rebec.trainer.callbacks.group import CallbackGroup
 from rebec.trainer.endings import DivergedError, InputEndedError, SkippedSteps
-from rebec.trainer.profiling import Profiler
 from rebec.trainer.program import Program
 from rebec.weights.checkpoints import Progress, Saver
 from rebec.weights.state import TrainState
@@ -33,24 +32,19 @@ from rebec.weights.state import TrainState
 _log = logging.getLogger(__name__)
 
 
-@jax.jit
-def _are_finite(arrays: Arrays) -> Array:
-    return jnp.stack([jnp.isfinite(array).all() for array in arrays.values()]).all()
+class StepInFlight(NamedTuple):
+    """A step that was sent to the devices, and whose metrics have not been read."""
+
+    step: int
+    position: str  # The input's position before the step.
+    metrics: Arrays
 
 
-class RunningMode(enum.Flag):
-    """What a task's `early_stopping_fn` is told has just run."""
+class WishToStop(NamedTuple):
+    """What a process that has a reason to stop tells the others."""
 
-    TRAIN = enum.auto()
-    EVAL = enum.auto()
-
-    @property
-    def has_train(self) -> bool:
-        return RunningMode.TRAIN in self
-
-    @property
-    def has_eval(self) -> bool:
-        return RunningMode.EVAL in self
+    is_interrupted: bool  # Whether it has had a signal, or one of its callbacks has failed.
+    stopper: str | None  # The name of a callback that has asked to stop.
 
 
 @dataclasses.dataclass
@@ -63,105 +57,264 @@ class Window:
     max_loss: float = -math.inf
     skipped_steps: int = 0
 
+    def add(self, tokens: int, loss: float, is_skipped: bool) -> None:
+        self.steps += 1
+        self.tokens += tokens
+        self.max_loss = max(self.max_loss, math.inf if math.isnan(loss) else loss)
+        self.skipped_steps += is_skipped
+
+    def per_second(self, count: int) -> float:
+        return count / (time.perf_counter() - self.started)
+
 
 @dataclasses.dataclass
 class Loop:
+    """One start of a run. Every process runs its own loop, and all take the same turns at the same steps."""
+
     program: Program
     state: TrainState
     progress: Progress
     feed: Feed
     eval_inputs: Mapping[str, Reader]
     run_directory: RunDirectory
-    metrics: MetricsLog
+    metrics_log: MetricsLog
+    callbacks: CallbackGroup
+    stop_request: StopRequest
     saves_checkpoints: bool
     ends_with_input: bool  # Whether the run was asked to last as long as its input does.
 
     def __post_init__(self) -> None:
         self._train = self.program.task.train
-        # Each step that is under way, with the input's position before it.
-        self._in_flight: collections.deque[tuple[int, str, Arrays]] = collections.deque()
-        self._skipped = SkippedSteps(self.progress.skipped_steps)
-        self._saved_step = self.progress.step
-        self._has_stopped_early = False
         self._first_step = self.progress.step + 1
+        self._saved_step = self.progress.step
+        self._evaluated_step: int | None = None
+        self._is_last_step = False
+        self._has_stopped_early = False
         self._position = self.feed.position()
+        self._in_flight: collections.deque[StepInFlight] = collections.deque()
+        self._skipped = SkippedSteps(self.progress.skipped_steps)
         self._saver = Saver(self.run_directory.checkpoints)
         self._pruner = Pruner(self.run_directory.checkpoints, self._train.save_max_to_keep, self._train.keep_period)
-        self._profiler = Profiler(self._train, self.run_directory.local / "summaries" / "train")
-        self._display = ProgressDisplay(self.progress.step, self._train.num_train_steps)
 
-    def run(self, last_step: int, stop: StopRequest) -> None:
-        """Trains until `last_step`, a signal or the end of the input, and saves. Raises if the run has failed."""
-        if self.progress.step >= last_step or self.feed.batch is None:
+    def run(self, last_step: int) -> None:
+        """Trains until `last_step`, a request to stop or the end of the input, and saves. Raises if the run fails."""
+        has_work = self.progress.step < last_step and self.feed.batch is not None
+        self._is_last_step = not has_work
+        with self._with_callbacks():
+            self._agree_on_stopping()  # A callback may have asked for that as it started.
+            if not self._is_last_step:
+                with contextlib.closing(self._saver):
+                    self._train_until(last_step)
+                self._log_save()
+            self.callbacks.raise_if_failed()
             self._check_ending(last_step)
-            state, advice = "already finished, at", "Raise NUM_TRAIN_STEPS"
-            if self.feed.batch is None:
-                advice = "Its input has ended. If NUM_EPOCHS is set, raise it"
-            elif self.progress.step < self._train.num_train_steps:
-                state, advice = "already at", "Raise stop_after"
-            _log.info("The run is %s step %s. %s to train on.", state, f"{self.progress.step:,}", advice)
-            return
+        if not has_work:
+            self._log_nothing_to_do()
+
+    def _train_until(self, last_step: int) -> None:
+        self._skip_earlier_evaluations()
+        self._window = Window()
+        while not self._is_last_step:
+            self._start_step()
+            step = self.progress.step
+            # This step stays in flight, so that the devices have work while the host reads the one before.
+            if len(self._in_flight) > 1:
+                self._finish_step()
+
+            is_interrupted = self._agree_on_stopping() or self._skipped.are_too_many
+            self._is_last_step |= is_interrupted or self._is_finished or step == last_step
+
+            evaluates = self._is_evaluation_due() and not is_interrupted
+            saves = step % self._train.save_interval_steps == 0
+            logs = step % self._train.summary_interval_steps == 0 or step == self._first_step
+            if not (evaluates or saves or logs or self._is_last_step):
+                continue
+
+            # Only now does the loop wait for the step in flight.
+            row = self._row(self._finish_step())
+            if evaluates:
+                row |= self._evaluate()
+            self._write(row)
+
+            self._agree_on_stopping()
+            self._is_last_step |= self._skipped.are_too_many
+            self._saver.raise_if_failed()
+            if saves or self._is_last_step:
+                self._save(prunes=step not in self._skipped.steps)  # After a skipped step, the way back is older.
+                self._agree_on_stopping()
+            self._window = Window()
+
+    def _skip_earlier_evaluations(self) -> None:
+        """Moves each evaluation input past the batches that earlier starts have scored."""
+        interval = self._train.eval_interval_steps
         for reader in self.eval_inputs.values():
-            reader.skip_passes(self.progress.step // interval if (interval := self._train.eval_interval_steps) else 0)
-        with contextlib.closing(self._saver), contextlib.closing(self._profiler), self._display:
-            self._train_until(last_step, stop)
-        if self.saves_checkpoints:
-            _log.info("Saved step %s in %s", f"{self.progress.step:,}", self.run_directory.path)
-        self._check_ending(last_step)
+            reader.skip_passes(self.progress.step // interval if interval else 0)
+
+    def _start_step(self) -> None:
+        """Sends the next step to the devices, and reads the batch after it. It waits for no result."""
+        assert self.feed.batch is not None
+        self.callbacks.before_step(self._snapshot())
+        with self._saving_on_failure(can_tell_others=False):
+            self.state, metrics = self.program.train_step(self.state, self.feed.batch)
+        step = self.progress.step + 1
+        self._in_flight.append(StepInFlight(step, self._position, jax.copy_to_host_async(metrics)))
+        self.progress = self.progress._replace(step=step)
+        self._position = self.feed.position()
+        with self._saving_on_failure():
+            self.feed.advance()
+
+    def _finish_step(self) -> dict[str, float]:
+        """Waits for the oldest step in flight, counts it, and returns its metrics."""
+        step, position, on_device = self._in_flight.popleft()
+        if on_device.pop("halted"):
+            self._halt(step, position)
+        tokens = int(on_device.pop("batch_tokens"))
+        is_skipped = bool(on_device.pop("skipped"))
+        metrics = {name: float(value) for name, value in on_device.items()}
+
+        self.progress = self.progress._replace(tokens=self.progress.tokens + tokens)
+        self._window.add(tokens, metrics["loss"], is_skipped)
+        self._skipped.note(step, is_skipped, metrics["grad_norm"])
+        if is_skipped:
+            _log.warning("Skipped step %d, whose gradient norm is %g.", step, metrics["grad_norm"])
+
+        speeds = {
+            "tokens_per_s": self._window.per_second(self._window.tokens),
+            "steps_per_s": self._window.per_second(self._window.steps),
+        }
+        self.callbacks.on_step(self._snapshot(), {**metrics, **speeds, "step": step})
+        return metrics
+
+    def _agree_on_stopping(self) -> bool:
+        """Makes this the last step of all processes if any of them has a reason to stop.
+
+        Returns whether the run is interrupted, by a signal or a callback's fault, and so should save without delay.
+        """
+        is_interrupted = self.stop_request.is_received or self.callbacks.has_failed
+        stopper = self.callbacks.stopper()
+        wish = WishToStop(is_interrupted, stopper) if is_interrupted or stopper else None
+        with self._saving_on_failure():  # Here the others also hear of a fault in one process's input.
+            wishes = processes.gather(wish).values()
+        for wish in wishes:
+            self._is_last_step = True
+            if wish.stopper and not self._has_stopped_early:
+                self._has_stopped_early = True
+                _log.info("The callback %s ends the run at step %s.", wish.stopper, f"{self.progress.step:,}")
+        return any(wish.is_interrupted for wish in wishes)
+
+    @property
+    def _is_finished(self) -> bool:
+        has_all_steps = self.progress.step >= self._train.num_train_steps
+        return has_all_steps or self.feed.batch is None or self._has_stopped_early
+
+    def _is_evaluation_due(self) -> bool:
+        interval = self._train.eval_interval_steps
+        if not interval:
+            return False
+        return self.progress.step % interval == 0 or self._is_finished
+
+    def _row(self, metrics: dict[str, float]) -> dict[str, float | None]:
+        """Returns the row of metrics for this step: the loop's own first, and then the rest of the model's."""
+        tokens_per_s = self._window.per_second(self._window.tokens)
+        return {
+            "step": self.progress.step,
+            **{name: metrics.pop(name) for name in ("loss", "learning_rate", "grad_norm")},
+            "tokens_per_s": tokens_per_s,
+            "mfu": self._mfu(tokens_per_s),
+            "time": time.time(),
+            "tokens": self.progress.tokens,
+            "max_loss": self._window.max_loss,
+            "skipped_steps": self._window.skipped_steps,
+            **{name: value for name, value in metrics.items() if name not in ("step", "time", "tokens")},
+        }
+
+    def _mfu(self, tokens_per_s: float) -> float | None:
+        """Returns the share of the devices' peak FLOP/s that this speed means, if that peak is known."""
+        known = hardware.of_kind(jax.devices()[0].device_kind)
+        if known is None or not known.flops:
+            return None
+        return tokens_per_s * self.program.inventory.flops_per_token / (known.flops * self.program.mesh.size)
+
+    def _evaluate(self) -> dict[str, float]:
+        program, weights = self.program, self.state.weights
+        with self._saving_on_failure(can_tell_others=False):
+            passes = {name: reader.one_pass() for name, reader in self.eval_inputs.items()}
+            scores = {name: evaluation.score(program, weights, batches) for name, batches in passes.items()}
+            row = {"eval_loss": evaluation.pooled_loss(scores.values())} if scores else {}
+        if scores:
+            _log.info("step %s  eval_loss %.4f", f"{self.progress.step:,}", row["eval_loss"])
+        if not self._train.eval_skip_train and self.feed.batch is not None:
+            scores["train"] = evaluation.score(program, weights, [self.feed.batch])
+        self._evaluated_step = self.progress.step
+        return row | evaluation.as_row(scores)
+
+    def _write(self, row: Metrics) -> None:
+        """Lets the callbacks add to the row, writes it, and shows it to them."""
+        row = self.callbacks.add_metrics(self._snapshot(), row)
+        self.run_directory.check_claim()
+        with self._saving_on_failure(can_tell_others=False):
+            self.metrics_log.write(row)
+        self.callbacks.on_metrics(self._snapshot(), row)
+
+    def _save(self, prunes: bool) -> None:
+        """Starts to write a checkpoint. With `prunes`, older ones may be removed once it is whole."""
+        if not _are_finite({path: self.state.weights[path] for path in self.program.trained}):
+            raise DivergedError(
+                f"The weights are not finite at step {self.progress.step}, so they are not saved. Lower LEARNING_RATE, "
+                "or look at the data."
+            )
+        if not self.saves_checkpoints:
+            return
+        self._saver.wait()
+        callback_states = self.callbacks.on_save(self._snapshot())
+        self.run_directory.check_claim()
+        self.run_directory.publish()
+        progress = self.progress._replace(
+            input_positions=list(processes.gather(self._position).values()),
+            skipped_steps=self._skipped.steps,
+            callback_states=callback_states,
+        )
+        self._saver.save(self.state, progress, then=self._pruner.prune if prunes else None)
+        self._saved_step = progress.step
+
+    # The rest is about how a run begins and ends.
+
+    @contextlib.contextmanager
+    def _with_callbacks(self) -> Iterator[None]:
+        """Starts the callbacks, and ends them however the block ends."""
+        try:
+            self.callbacks.on_start(self._snapshot(), self.progress.callback_states)
+            self.callbacks.raise_if_failed()
+            yield
+        except BaseException as error:
+            self._is_last_step = True
+            self.callbacks.on_end(self._snapshot(), error)
+            raise
+        self.callbacks.on_end(self._snapshot(), None)
+        self.callbacks.raise_if_failed()
+
+    def _snapshot(self) -> Run:
+        return Run(
+            program=self.program,
+            directory=self.run_directory,
+            step=self.progress.step,
+            weights=dict(self.state.weights),
+            has_evaluated=self._evaluated_step == self.progress.step,
+            is_last_step=self._is_last_step,
+            is_finished=self._is_finished,
+        )
 
     def _check_ending(self, last_step: int) -> None:
-        step, has_input_ended = self.progress.step, self.feed.batch is None
-        is_finished = step >= self._train.num_train_steps or has_input_ended or self._has_stopped_early
-        self._skipped.check(step, is_finished)
-        if has_input_ended and step < last_step and not self._has_stopped_early:
+        """Raises if the run has stopped without learning, or before it should have."""
+        step = self.progress.step
+        self._skipped.check(step, self._is_finished)
+        if self.feed.batch is None and step < last_step and not self._has_stopped_early:
             if not self.ends_with_input:
                 raise InputEndedError(
                     f"The training input ended at step {step:,} of {self._train.num_train_steps:,}. Make it repeat, "
                     f"or set NUM_TRAIN_STEPS={step}."
                 )
             _log.info("The training input ended at step %d, and so does the run.", step)
-
-    def _train_until(self, last_step: int, stop: StopRequest) -> None:
-        self._window, is_last = Window(), False
-        while not is_last:
-            self._start_step()
-            # This step stays in flight, so that the device has work while the host reads the figures of the last.
-            while len(self._in_flight) > 1:
-                self._finish_step(is_last=False)
-
-            is_finished = self.progress.step == self._train.num_train_steps or self.feed.batch is None
-            with self._saving_on_failure():  # Here the others hear of a fault in one process's input.
-                is_stopped = stop.poll() is not None or self._skipped.are_too_many
-            is_last = is_finished or self.progress.step == last_step or is_stopped
-            evaluates = self._is_due(self._train.eval_interval_steps, is_finished) and not is_stopped
-            logs = self._is_due(self._train.summary_interval_steps, is_last or self.progress.step == self._first_step)
-            saves = self._is_due(self._train.save_interval_steps, is_last)
-            if logs or evaluates or saves:
-                row = self._row(self._finish_step(is_last)) | (self._evaluate() if evaluates else {})
-                self.run_directory.check_claim()
-                with self._saving_on_failure(can_tell_others=False):
-                    self.metrics.write(row)
-                with self._saving_on_failure():
-                    self._has_stopped_early = evaluates and self._stops_early(row, is_finished)
-                is_last = is_last or self._has_stopped_early or self._skipped.are_too_many
-                self._saver.raise_if_failed()
-                if saves or is_last:  # After a skipped step, an older checkpoint may be the way back.
-                    self._save(prunes=self.progress.step not in self._skipped.steps)
-                self._window = Window()
-
-    def _is_due(self, interval: int | None, anyway: bool) -> bool:
-        return bool(interval) and (anyway or self.progress.step % (interval or 1) == 0)
-
-    def _start_step(self) -> None:
-        assert self.feed.batch is not None
-        step = self.progress.step + 1
-        with self._saving_on_failure(can_tell_others=False):
-            self._profiler.before_step(step - self._first_step, self.state)
-            self.state, figures = self.program.train_step(self.state, self.feed.batch)
-        self._in_flight.append((step, self._position, jax.copy_to_host_async(figures)))
-        self.progress, self._position = self.progress._replace(step=step), self.feed.position()
-        with self._saving_on_failure():
-            self.feed.advance()
 
     @contextlib.contextmanager
     def _saving_on_failure(self, can_tell_others: bool = True) -> Iterator[None]:
@@ -183,14 +336,17 @@ class Loop:
     def _save_after(self, error: BaseException) -> None:
         if not isinstance(error, processes.PeerError):
             processes.tell_of_failure()
+        self._is_last_step = True
         while self._in_flight:
-            self._finish_step(is_last=True)
+            self._finish_step()
         self._save_unsaved_steps()
 
     def _halt(self, step: int, position: str) -> NoReturn:
         """The state is still that of the step before, since a step that halts the run stops all updates."""
+        self._is_last_step = True
         self._in_flight.clear()
-        self.progress, self._position = self.progress._replace(step=step - 1), position
+        self.progress = self.progress._replace(step=step - 1)
+        self._position = position
         self._save_unsaved_steps()
         raise evaluation.unknown_label(f"The batch of step {step:,}")
 
@@ -198,83 +354,22 @@ class Loop:
         if self.saves_checkpoints and self.progress.step > self._saved_step:
             self._save(prunes=False)
             self._saver.wait()
+            self._log_save()
+
+    def _log_save(self) -> None:
+        if self.saves_checkpoints:
             _log.info("Saved step %s in %s", f"{self.progress.step:,}", self.run_directory.path)
 
-    def _finish_step(self, is_last: bool) -> dict[str, float]:
-        step, position, on_device = self._in_flight.popleft()
-        if on_device.pop("halted"):
-            self._halt(step, position)
-        tokens = int(on_device.pop("batch_tokens"))
-        self.progress = self.progress._replace(tokens=self.progress.tokens + tokens)
-        figures = {name: float(value) for name, value in on_device.items()}
-        window = self._window
-        window.steps, window.tokens = window.steps + 1, window.tokens + tokens
-        window.max_loss = max(window.max_loss, math.inf if math.isnan(figures["loss"]) else figures["loss"])
-        if is_skipped := bool(figures.pop("skipped")):
-            window.skipped_steps += 1
-            _log.warning("Skipped step %d, whose gradient norm is %g.", step, figures["grad_norm"])
-        self._skipped.note(step, is_skipped, figures["grad_norm"])
-        seconds = time.perf_counter() - window.started
-        interval = self._train.log_train_output_interval_steps or self._train.summary_interval_steps
-        as_line = step % interval == 0 or step == self._first_step or is_last
-        self._display.update(step, figures["loss"], window.tokens / seconds, seconds / window.steps, as_line)
-        return figures
+    def _log_nothing_to_do(self) -> None:
+        if self.feed.batch is None:
+            state, advice = "already finished, at", "Its input has ended. If NUM_EPOCHS is set, raise it"
+        elif self.progress.step < self._train.num_train_steps:
+            state, advice = "already at", "Raise stop_after"
+        else:
+            state, advice = "already finished, at", "Raise NUM_TRAIN_STEPS"
+        _log.info("The run is %s step %s. %s to train on.", state, f"{self.progress.step:,}", advice)
 
-    def _row(self, figures: dict[str, float]) -> dict[str, Any]:
-        tokens_per_s = self._window.tokens / (time.perf_counter() - self._window.started)
-        known = hardware.of_kind(jax.devices()[0].device_kind)
-        peak = known and known.flops
-        return {
-            "step": self.progress.step,
-            **{name: figures.pop(name) for name in ("loss", "learning_rate", "grad_norm")},
-            "tokens_per_s": tokens_per_s,
-            "mfu": peak and tokens_per_s * self.program.inventory.flops_per_token / (peak * self.program.mesh.size),
-            "time": time.time(),
-            "tokens": self.progress.tokens,
-            "max_loss": self._window.max_loss,
-            "skipped_steps": self._window.skipped_steps,
-        } | {name: value for name, value in figures.items() if name not in ("step", "time", "tokens")}
 
-    def _evaluate(self) -> dict[str, float]:
-        program, weights = self.program, self.state.weights
-        with self._saving_on_failure(can_tell_others=False):
-            passes = {name: reader.one_pass() for name, reader in self.eval_inputs.items()}
-            scores = {name: evaluation.score(program, weights, batches) for name, batches in passes.items()}
-            row = {"eval_loss": evaluation.pooled_loss(scores.values())} if scores else {}
-        if scores:
-            _log.info("step %s  eval_loss %.4f", f"{self.progress.step:,}", row["eval_loss"])
-        if not self._train.eval_skip_train and self.feed.batch is not None:
-            scores["train"] = evaluation.score(program, weights, [self.feed.batch])
-        return row | evaluation.as_row(scores)
-
-    def _stops_early(self, row: Mapping[str, Any], is_finished: bool) -> bool:
-        should_stop = self.program.task.early_stopping_fn
-        if should_stop is None:
-            return False
-        as_in_pax = {
-            f"eval_test_{name}/metrics/{key.removeprefix(f'eval/{name}/')}": value
-            for name in self.eval_inputs
-            for key, value in row.items()
-            if key.startswith(f"eval/{name}/")
-        }
-        mode, step = RunningMode.TRAIN | RunningMode.EVAL, self.progress.step
-        verdict = should_stop({**row, **as_in_pax}, mode, step, is_finished, str(self.run_directory.checkpoints))
-        stops = any(processes.gather(bool(verdict)).values())
-        if stops:
-            _log.info("The task's early_stopping_fn ends the run at step %d.", step)
-        return stops
-
-    def _save(self, prunes: bool) -> None:
-        if not _are_finite({path: self.state.weights[path] for path in self.program.trained}):
-            raise DivergedError(
-                f"The weights are not finite at step {self.progress.step}, so they are not saved. Lower LEARNING_RATE, "
-                "or look at the data."
-            )
-        if self.saves_checkpoints:
-            self._saver.wait()
-            self.run_directory.check_claim()
-            self.run_directory.publish()
-            positions = list(processes.gather(self._position).values())
-            progress = self.progress._replace(input_positions=positions, skipped_steps=self._skipped.steps)
-            self._saver.save(self.state, progress, then=self._pruner.prune if prunes else None)
-            self._saved_step = progress.step
+@jax.jit
+def _are_finite(arrays: Arrays) -> Array:
+    return jnp.stack([jnp.isfinite(array).all() for array in arrays.values()]).all()

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from rebec.core.config import Configurable, instance_field
+from rebec.core.config import Config, Configurable, instance_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Lacking, Natural, Seed, SplitDims
 from rebec.core.tags import Bookkeeping, Inert, Layout
 from rebec.runs import retention
+from rebec.trainer.callbacks.base import Callback, check_configs
 from rebec.trainer.learner import Learner
 
 
@@ -35,6 +36,8 @@ class Train(Configurable):
     save_keep_interval_duration: Annotated[str | None, Bookkeeping] = retention.DEFAULTS[
         "train.save_keep_interval_duration"
     ]
+    # They stay configs until a run starts, so that using a trained model builds none of them.
+    callbacks: Annotated[Sequence[Config[Callback]], Bookkeeping] = ()
 
     # Records a profile, from this many steps after the start.
     profiler_capture_step: Annotated[Natural | None, Bookkeeping] = None
@@ -57,6 +60,7 @@ class Train(Configurable):
     def __post_init__(self) -> None:
         assert self.learner.optimizer is not None and self.learner.optimizer.lr_schedule is not None
         self.learner.optimizer.lr_schedule.fit_to(self.num_train_steps)
+        check_configs(self.callbacks, "train.callbacks")
         self.keep_period = retention.keep_period(self.save_keep_interval_duration)
 
 

@@ -1,7 +1,6 @@
 """From a job to a running loop. Every check comes before the first write, and before compiling."""
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import logging
 import time
@@ -21,6 +20,7 @@ from rebec.runs import retention, trial_save
 from rebec.runs.directory import RunDirectory
 from rebec.runs.metrics import MetricsLog
 from rebec.trainer import held_out, out_of_memory
+from rebec.trainer.callbacks import group
 from rebec.trainer.job import Job
 from rebec.trainer.kernels import selection
 from rebec.trainer.loop import Loop
@@ -83,6 +83,7 @@ def train(
     if epochs_end := _end_of_epochs(source, run if resumes else None, restore_step):
         job = job.ending_by(epochs_end)
     program = job.program(feed.first)
+    callbacks = group.for_task(program.task, list(eval_inputs), options.write_summaries)
     code_record, code_files = review_code(program)
     start, kept = {**start, **code_record}, {**kept, **code_files}
     _introduce(job, program, source, epochs_end)
@@ -121,13 +122,15 @@ def train(
         if processes.is_leader() and (has_work or restore_step is not None):  # The record says how it was trained.
             run.record_start({"step": progress.step, "time": time.time(), **start}, kept, settings)
         with StopRequest() as stop:
-            with contextlib.closing(MetricsLog(run.local, progress.step, options.write_summaries)) as metrics:
-                # A run that was given no length lasts as long as its input.
-                ends_with_input = bool(epochs_end) or job.task.train.num_train_steps == Train.num_train_steps
-                saves = options.save_checkpoints
-                loop = Loop(program, state, progress, feed, eval_readers, run, metrics, saves, ends_with_input)
-                processes.wait_for_all()
-                loop.run(last_step, stop)
+            metrics = MetricsLog(run.local, progress.step)
+            # A run that was given no length lasts as long as its input.
+            ends_with_input = bool(epochs_end) or job.task.train.num_train_steps == Train.num_train_steps
+            saves = options.save_checkpoints
+            loop = Loop(
+                program, state, progress, feed, eval_readers, run, metrics, callbacks, stop, saves, ends_with_input
+            )
+            processes.wait_for_all()
+            loop.run(last_step)
             run.publish()
     return Result(loop.progress.step, loop.state, metrics.last_row)
 

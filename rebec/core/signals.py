@@ -44,6 +44,11 @@ class StopRequest:
         self._received: int | None = None
         self._handlers = contextlib.ExitStack()
 
+    @property
+    def is_received(self) -> bool:
+        """Whether this process has had a signal."""
+        return self._received is not None
+
     def poll(self) -> int | None:
         """The signal that any process has had. All must ask at the same point, and so they stop at the same step."""
         return max(processes.gather(self._received).values(), default=None)

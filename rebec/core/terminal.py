@@ -1,21 +1,18 @@
 """What a person sees while a command runs. It all goes to standard error, which leaves standard output for results."""
 
 import contextlib
-import datetime
 import logging
-import math
 import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
 from rebec.core import processes, redaction
 
-_LONGEST_SILENCE_S = 30
+LONGEST_SILENCE_S = 30
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -61,7 +58,7 @@ class _Console(Console):
         return Forgiving(super().file)
 
 
-_console = _Console(stderr=True)
+console = _Console(stderr=True)
 
 
 def printable(text: str) -> str:
@@ -80,10 +77,10 @@ class _Handler(logging.Handler):
         label, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
             record.levelno, ("", None)
         )
-        is_in_bar = getattr(record, "is_in_bar", False) and _console.is_terminal
+        is_in_bar = getattr(record, "is_in_bar", False) and console.is_terminal
         is_heard = processes.is_leader() or record.levelno >= logging.ERROR or hasattr(record, "is_from_any_process")
         if is_heard and not is_in_bar:
-            _console.out(label + printable(record.getMessage()), style=style, highlight=False)
+            console.out(label + printable(record.getMessage()), style=style, highlight=False)
 
 
 def show_log() -> None:
@@ -106,35 +103,7 @@ def counted(batches: Iterable[T], name: str) -> Iterator[T]:
     """Says now and then how far a long evaluation is."""
     last_line = time.monotonic()
     for index, batch in enumerate(batches):
-        if time.monotonic() - last_line > _LONGEST_SILENCE_S:
+        if time.monotonic() - last_line > LONGEST_SILENCE_S:
             _log.info("Scored %s batches of %s", f"{index:,}", name)
             last_line = time.monotonic()
         yield batch
-
-
-class ProgressDisplay:
-    """A bar on a terminal; plain lines anywhere else."""
-
-    def __init__(self, first_step: int, last_step: int) -> None:
-        columns = TextColumn("step {task.completed:,}/{task.total:,}"), BarColumn(24), TextColumn("{task.description}")
-        self._is_shown = _console.is_terminal and processes.is_leader()
-        self._bar = Progress(*columns, console=_console, disable=not self._is_shown, refresh_per_second=2)
-        self._task = self._bar.add_task("", completed=first_step, total=last_step)
-        self._last_step, self._last_line = last_step, time.monotonic()
-
-    def __enter__(self) -> Self:
-        if self._is_shown:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        if self._is_shown:
-            self._bar.stop()
-
-    def update(self, step: int, loss: float, tokens_per_s: float, step_s: float, as_line: bool) -> None:
-        left = datetime.timedelta(seconds=math.ceil(min((self._last_step - step) * step_s, 1e12)))
-        text = f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  {left} left"
-        self._bar.update(self._task, completed=step, description=text)
-        if as_line or time.monotonic() - self._last_line > _LONGEST_SILENCE_S:
-            _log.info("step %s/%s  %s", f"{step:,}", f"{self._last_step:,}", text, extra={"is_in_bar": True})
-            self._last_line = time.monotonic()

@@ -16,7 +16,8 @@ from rebec.experiments import registry
 from rebec.layers import checkpoint_policy, context
 from rebec.layers.models import Metrics
 from rebec.pax import asserts, catalogue, synthetic
-from rebec.trainer import loop, optimizers, schedules
+from rebec.trainer import optimizers, schedules
+from rebec.trainer.callbacks import early_stopping_fn
 
 __all__ = ["ALIASES", "install"]
 
@@ -63,7 +64,7 @@ ALIASES: dict[str, dict[str, Any]] = {
     "paxml.experiment_registry": _take(registry, "register get get_all get_registry_tags"),
     "paxml.learners": _take(trainer, "Learner"),
     "paxml.tasks_lib": _take(trainer, "SingleTask"),
-    "paxml.trainer_lib": _take(loop, "RunningMode"),
+    "paxml.trainer_lib": _take(early_stopping_fn, "RunningMode"),
     "paxml.tasks.lm.input_generator": _take(synthetic, "SyntheticLmData"),
     "paxml.tasks.lm.model_params": _take(layers, "NestedMap WeightInit")
     | _take(

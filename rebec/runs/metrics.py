@@ -1,6 +1,7 @@
-"""The record of a run's figures: `metrics.jsonl`, and the same for TensorBoard."""
+"""The record of a run's metrics: `metrics.jsonl`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,27 +32,16 @@ class MetricsLog:
     Only the leader writes.
     """
 
-    def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
+    def __init__(self, folder: Path, step: int) -> None:
         self._path = folder / "metrics.jsonl"
         self.last_row: dict[str, Any] = {}
         if processes.is_leader():
             lines, self.last_row = _up_to(step, self._path.read_bytes() if self._path.exists() else b"")
             write_whole(self._path, b"".join(line.rstrip(b"\r\n") + b"\n" for line in lines))
-        self._board = None
-        if tensorboard and processes.is_leader():
-            from rebec.runs.tensorboard import Board  # Other commands are spared its import.
 
-            self._board = Board(folder / "summaries" / "train", step)
-
-    def write(self, row: dict[str, Any]) -> None:
-        self.last_row = row
+    def write(self, row: Mapping[str, Any]) -> None:
+        self.last_row = dict(row)
         if not processes.is_leader():
             return
         with open(self._path, "a", encoding="utf-8") as file:
-            print(as_json(row), file=file)
-        if self._board:
-            self._board.write(row)
-
-    def close(self) -> None:
-        if self._board:
-            self._board.close()
+            print(as_json(self.last_row), file=file)

@@ -58,6 +58,7 @@ class Progress(NamedTuple):
     tokens: int = 0
     input_positions: Sequence[str] = ()  # One for each process.
     skipped_steps: Sequence[int] = ()  # Only the latest.
+    callback_states: Mapping[str, str] = {}  # Python literals, by the name of the callback.
 
 
 @jax.jit

@@ -55,6 +55,16 @@ class Mean(rebec.BaseModel):
         return {"total_loss": (jnp.mean(x) + 0 * self.theta.w[0], len(x))}, {}
 
 
+class StopsOne(rebec.Callback):
+    def on_metrics(self, run, row):
+        if jax.process_index() == 1 and run.step == 3:
+            self.stop_run()
+
+    def on_step(self, run, metrics):
+        if jax.process_index() == 1 and metrics["step"] == 5:
+            raise KeyError("the first cause")
+
+
 class Shares(rebec.BaseExperiment):
     NUM_TRAIN_STEPS = 2
     SUMMARY_INTERVAL_STEPS = CHECKPOINT_EVERY_N_STEPS = 1
@@ -80,3 +90,9 @@ class Shares(rebec.BaseExperiment):
             rebec.Config(Numbers, is_training=True, fails_at=self.FAILS_AT, **each),
             *(rebec.Config(Numbers, name=f"of_{count}", count=count, **each) for count in (101, 1)),
         ]
+
+
+class Watched(Shares):
+    NUM_TRAIN_STEPS = CHECKPOINT_EVERY_N_STEPS = 9
+    EVAL_INTERVAL_STEPS = None
+    CALLBACKS = [rebec.Config(StopsOne)]

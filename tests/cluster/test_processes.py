@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, command, free_port, process, rows, small_flags, start_process, wait_for
+from support import ROOT, command, free_port, process, rows, small_flags, start_process, steps_saved, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +109,14 @@ def test_a_failure_in_one_ends_all_and_is_told_once():
     assert "Process 1: " in errors and "KeyError: 'the first cause'" in errors
     assert "the first cause" in Path("run/logs/process_1.log").read_text()
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["checkpoint_00000003"]
+
+
+def test_a_callback_that_stops_or_fails_in_one_process_ends_both_at_that_step():
+    watched = SHARES.replace(":Shares", ":Watched")
+    statuses, errors = endings(start_pair(watched))
+    assert statuses == [0, 0] and "StopsOne ends the run at step 3" in errors and steps_saved() == [3]
+    statuses, errors = endings(start_pair(watched))
+    assert statuses == [1, 1] and errors.count("StopsOne raised KeyError") == 1 and steps_saved() == [3, 5]
 
 
 def test_hosts_that_share_no_folder_are_refused_before_compiling():

@@ -21,7 +21,7 @@ from rebec.experiments import TinyLm
 from rebec.pax.catalogue import SyntheticDataset
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
-from support import ROOT, SMALL, captured_log, command, experiment, rows, small, small_flags
+from support import ROOT, SMALL, captured_log, command, experiment, one_weight, rows, small, small_flags
 
 TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(20))
 PAIRS = json_lines({"prompt": f"{n}+1=", "completion": str(n + 1)} for n in range(30))
@@ -151,15 +151,16 @@ def test_no_source_of_data_and_no_log_loads_another_framework():
     for framework in ("tensorflow", "torch"):  # So that a library which merely tries to import one is caught too.
         write(f"{framework}/__init__.py", "Tensor = None")
     script = f"""
-import pathlib, sys
+import sys
+from rebec import cli
 from rebec.trainer import TextInput
-from rebec.runs import metrics
 for name in {names}:
     for is_training in (False, True):
         TextInput(paths=dict.fromkeys({data}, 1), tokenizer=name, is_training=is_training, batch_size=8).get_next()
-metrics.MetricsLog(pathlib.Path(), 0, True).write(dict(step=1, loss=1.0, time=0.0))
+assert cli.main({one_weight(1)}) == 0
 assert "tensorflow" not in sys.modules and "torch" not in sys.modules
-import torch
+import tensorflow, torch
+assert tensorflow.Tensor is torch.Tensor is None, "The stand-ins were not within reach."
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert any(Path("summaries").rglob("events*"))
+    assert any(Path("run/summaries").rglob("events*"))

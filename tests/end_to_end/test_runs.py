@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -59,7 +58,6 @@ def test_a_run_records_its_steps(finished, text_file):
     assert "Saved step 6" in (folder / "logs" / "process_0.log").read_text()
     events = EventAccumulator(str(folder / "summaries" / "train")).Reload().Scalars("loss")
     assert [(event.step, event.value) for event in events] == [(row["step"], row["loss"]) for row in logged]
-    assert "tensorflow" not in sys.modules
 
 
 def test_resuming_changes_nothing_and_a_finished_run_says_so(finished, text_file):
@@ -234,7 +232,7 @@ def test_launch_refuses_what_resuming_would(run, flags, message):
 )
 def test_resuming_drops_only_later_metrics_and_what_a_crash_left(stored, kept):
     Path("metrics.jsonl").write_bytes(stored)
-    assert MetricsLog(Path(), 2, tensorboard=False).last_row == {"step": 2}
+    assert MetricsLog(Path(), 2).last_row == {"step": 2}
     assert Path("metrics.jsonl").read_bytes() == kept
 
 

@@ -4,6 +4,7 @@ Two things can tell. The traced model is exact, but is comparable only under the
 Otherwise checksums of the definitions that the config leads to decide, and they count any edit but a remark.
 """
 
+import copy
 import functools
 import hashlib
 import importlib.metadata
@@ -29,7 +30,8 @@ from rebec.trainer.job import Job
 from rebec.trainer.program import Program
 
 _OUTSIDE_THE_TRACE = re.compile(
-    r"^(early_stopping_fn|train\.(learner\.optimizer|num_train_steps|init_|save_|profiler_|\w+_interval_steps))"
+    r"^(early_stopping_fn|train\.(learner\.optimizer|callbacks|"
+    r"num_train_steps|init_|save_|profiler_|\w+_interval_steps))"
 )
 
 _log = logging.getLogger(__name__)
@@ -40,11 +42,14 @@ class Code:
 
     def __init__(self, job: Job, batch: Any = None) -> None:
         self._job, self._given_batch, task = job, batch, job.task_config
+        train = copy.copy(task.train)
+        train.callbacks = ()  # Their code is kept with the run, but an edit of it changes no weight.
         self._roots = {
             "model": definitions.roots(task.model),
-            "training": definitions.roots([fdl.get_callable(task), task.train, job.train_input]),
+            "training": definitions.roots([fdl.get_callable(task), train, job.train_input]),
         }
-        names = {root.module for roots in self._roots.values() for root in roots}
+        kept = [*self._roots.values(), definitions.roots(task.train.callbacks)]
+        names = {root.module for roots in kept for root in roots}
         self.modules = sorted(x.name for x in map(modules.loaded, names) if x and not x.is_script)
 
     def record(self) -> dict[str, Any]:

@@ -1,0 +1,98 @@
+"""The interface of a callback, and what a callback is told about the run."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+from rebec.core.config import Config, Configurable
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
+from rebec.runs.directory import RunDirectory
+
+if TYPE_CHECKING:
+    from rebec.trainer.program import Program
+
+Metrics = Mapping[str, Any]  # Numbers by name. "step" is a whole number, and "mfu" may be None.
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The run at the moment of one call to a callback."""
+
+    program: "Program"  # The task, its mesh and its compiled steps.
+    directory: RunDirectory
+    step: int  # The latest step that was sent to the devices.
+    weights: Arrays  # The weights after that step, by path. The next step reuses their memory, so copy any to keep.
+    has_evaluated: bool  # Whether those weights have just been evaluated, so that the row holds their scores.
+    is_last_step: bool  # Whether this start is known to train no further.
+    is_finished: bool  # Whether the run has reached its length or the end of its input, or a callback has stopped it.
+
+
+class Callback(Configurable):
+    """Watches a run, and may add metrics to it or stop it. Subclasses declare fields, and override what they need.
+
+    Every process of a job calls every callback. If a method raises, the run saves its steps and then fails.
+
+        class StopWhenLow(rebec.Callback):
+            goal: float = 2.0
+
+            def on_metrics(self, run, row):
+                if row["loss"] < self.goal:
+                    self.stop_run()
+    """
+
+    wants_to_stop = False
+
+    def stop_run(self) -> None:
+        """Asks the run to save and end. One process's wish stops all processes at the same step."""
+        self.wants_to_stop = True
+
+    def on_start(self, run: Run) -> None:
+        """Called each time the run starts or resumes, even if it has nothing left to train."""
+
+    def before_step(self, run: Run) -> None:
+        """Called before the step after `run.step` is sent to the devices. Reading `run.weights` makes them idle."""
+
+    def on_step(self, run: Run, metrics: Metrics) -> None:
+        """Called when the metrics of a step arrive. `run.step` and `run.weights` are usually one step further."""
+
+    def add_metrics(self, run: Run, row: Metrics) -> Mapping[str, SupportsFloat]:
+        """Returns numbers to add to a row of metrics, under names that it does not have yet."""
+        return {}
+
+    def on_metrics(self, run: Run, row: Metrics) -> None:
+        """Called with each row of metrics, once it is complete and in `metrics.jsonl`."""
+
+    def on_save(self, run: Run) -> None:
+        """Called just before the checkpoint of `run.step` is written."""
+
+    def on_end(self, run: Run, error: BaseException | None) -> None:
+        """Called when this start ends, after its last checkpoint is written. `error` is what made it fail, if any."""
+
+    def get_state(self) -> object:
+        """Returns what each checkpoint should keep of this callback, as Python literals. Process 0's is kept."""
+        return None
+
+    def set_state(self, state: Any) -> None:
+        """Takes back what `get_state` returned, before `on_start` of a run that resumes."""
+
+
+def check_configs(given: object, name: str) -> None:
+    """Refuses anything but a list of configs of callbacks. `name` is the knob or the field that holds it."""
+    expected = f"{name} must be a list of configs of subclasses of rebec.Callback, such as [rebec.Config(MyCallback)]"
+    if not isinstance(given, list | tuple):
+        raise ConfigError(f"{expected}, but it is {_describe(given)}.")
+    for item in given:
+        if not (isinstance(item, Config) and inspect.isclass(item.cls) and issubclass(item.cls, Callback)):
+            raise ConfigError(f"{expected}, but it holds {_describe(item)}.")
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Config):
+        return f"a config of {getattr(value.cls, '__name__', value.cls)}"
+    if inspect.isclass(value):
+        return f"the class {value.__name__}"
+    if isinstance(value, Callback):
+        return f"an instance of {type(value).__name__}"
+    return f"{value!r:.60}"

@@ -1,0 +1,44 @@
+"""Calls a task's `early_stopping_fn` as Pax does."""
+
+import enum
+from collections.abc import Callable, Sequence
+
+from rebec.trainer.callbacks.base import Callback, Metrics, Run
+
+
+class RunningMode(enum.Flag):
+    """What a task's `early_stopping_fn` is told has just run."""
+
+    TRAIN = enum.auto()
+    EVAL = enum.auto()
+
+    @property
+    def has_train(self) -> bool:
+        return RunningMode.TRAIN in self
+
+    @property
+    def has_eval(self) -> bool:
+        return RunningMode.EVAL in self
+
+
+class EarlyStoppingFn(Callback):
+    """Calls `fn` after each evaluation, and stops the run if it returns True."""
+
+    fn: Callable[..., bool]
+    eval_names: Sequence[str]  # The names of the evaluation inputs.
+
+    def on_metrics(self, run: Run, row: Metrics) -> None:
+        if not run.has_evaluated:
+            return
+        metrics = {**row, **self._under_paxs_names(row)}
+        mode = RunningMode.TRAIN | RunningMode.EVAL
+        if self.fn(metrics, mode, run.step, run.is_finished, str(run.directory.checkpoints)):
+            self.stop_run()
+
+    def _under_paxs_names(self, row: Metrics) -> Metrics:
+        return {
+            f"eval_test_{name}/metrics/{key.removeprefix(f'eval/{name}/')}": value
+            for name in self.eval_names
+            for key, value in row.items()
+            if key.startswith(f"eval/{name}/")
+        }

@@ -1,0 +1,157 @@
+"""Calls a run's callbacks in order, and keeps a fault in one of them from costing any step."""
+
+import ast
+import contextlib
+import itertools
+import logging
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rebec.core import processes
+from rebec.core.config import instantiate
+from rebec.core.errors import ConfigError
+from rebec.trainer.callbacks.base import Callback, Metrics, Run
+from rebec.trainer.callbacks.display import ProgressDisplay
+from rebec.trainer.callbacks.early_stopping_fn import EarlyStoppingFn
+from rebec.trainer.callbacks.profiler import Profiler
+from rebec.trainer.callbacks.tensorboard import TensorBoard
+from rebec.trainer.task import SingleTask
+
+_log = logging.getLogger(__name__)
+
+
+def for_task(task: SingleTask, eval_names: Sequence[str], write_summaries: bool) -> "CallbackGroup":
+    """Builds the callbacks of a run: first those that the task lists, and then those that its settings imply."""
+    callbacks: list[Callback] = [instantiate(config) for config in task.train.callbacks]
+    callbacks.append(ProgressDisplay())
+    if task.train.profiler_capture_step is not None:
+        callbacks.append(Profiler(capture_step=task.train.profiler_capture_step))
+    if write_summaries and processes.is_leader():
+        callbacks.append(TensorBoard())
+    if task.early_stopping_fn is not None:
+        callbacks.append(EarlyStoppingFn(name="early_stopping_fn", fn=task.early_stopping_fn, eval_names=eval_names))
+    return CallbackGroup(callbacks)
+
+
+class CallbackGroup:
+    """The callbacks of one process.
+
+    An error in a callback is held back, so that this process stays in step with the others until all have saved.
+    `raise_if_failed` then raises it.
+    """
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks = _by_name(callbacks)
+        self._states: dict[str, str] = {}
+        self._error: BaseException | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def stopper(self) -> str | None:
+        """Returns the name of a callback that has asked to stop the run, if one has."""
+        return next((name for name, callback in self._callbacks.items() if callback.wants_to_stop), None)
+
+    def raise_if_failed(self) -> None:
+        """Raises in every process if a callback has failed in any. All processes must call this together."""
+        failed = processes.gather(self.has_failed or None)
+        if self._error is not None:
+            raise self._error
+        if failed:
+            raise processes.PeerError(f"Process {min(failed)} has failed.")
+
+    def on_start(self, run: Run, states: Mapping[str, str]) -> None:
+        """Gives each callback its state from the checkpoint, if that has one for it, and then starts it."""
+        self._states = {name: text for name, text in states.items() if name in self._callbacks}
+        waiting, self._callbacks = self._callbacks, {}
+        for name, callback in waiting.items():
+            with self._guarding(name, run):
+                if name in self._states:
+                    callback.set_state(ast.literal_eval(self._states[name]))
+                callback.on_start(run)
+                self._callbacks[name] = callback  # One that could not start is not called again.
+                _as_text(callback.get_state(), name)  # A state that cannot be saved is refused before any step.
+
+    def before_step(self, run: Run) -> None:
+        for name, callback in self._callbacks.items():
+            with self._guarding(name, run):
+                callback.before_step(run)
+
+    def on_step(self, run: Run, metrics: Metrics) -> None:
+        for name, callback in self._callbacks.items():
+            with self._guarding(name, run):
+                callback.on_step(run, types.MappingProxyType(metrics))
+
+    def add_metrics(self, run: Run, row: Metrics) -> dict[str, Any]:
+        """Returns the row with the metrics that the callbacks add. Each sees those of the callbacks before it."""
+        row = dict(row)
+        for name, callback in self._callbacks.items():
+            with self._guarding(name, run):
+                added = callback.add_metrics(run, types.MappingProxyType(row))
+                row |= _as_new_metrics(added, row, name)
+        return row
+
+    def on_metrics(self, run: Run, row: Metrics) -> None:
+        for name, callback in self._callbacks.items():
+            with self._guarding(name, run):
+                callback.on_metrics(run, types.MappingProxyType(row))
+
+    def on_save(self, run: Run) -> dict[str, str]:
+        """Returns the states for the checkpoint to keep. A callback that fails here keeps its last saved state."""
+        for name, callback in self._callbacks.items():
+            with self._guarding(name, run):
+                callback.on_save(run)
+                self._states[name] = _as_text(callback.get_state(), name)
+        return {name: text for name, text in self._states.items() if text != "None"}
+
+    def on_end(self, run: Run, error: BaseException | None) -> None:
+        for name, callback in self._callbacks.items():
+            with self._guarding(name, run):
+                callback.on_end(run, error)
+
+    @contextlib.contextmanager
+    def _guarding(self, name: str, run: Run) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            _log.error("The callback %s raised %s at step %s.", name, type(error).__name__, f"{run.step:,}")
+            if self._error is None:  # The first error is the cause.
+                self._error = error
+
+
+def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Names each callback by its `name` or else its class. One whose name is taken also gets a number."""
+    named: dict[str, Callback] = {}
+    for callback in callbacks:
+        name = callback.name or type(callback).__name__
+        candidates = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
+        named[next(candidate for candidate in candidates if candidate not in named)] = callback
+    return named
+
+
+def _as_text(state: object, name: str) -> str:
+    text = repr(state)
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise ConfigError(
+            f"{name}.get_state must return Python literals, such as finite numbers, lists and dicts, so that loading a "
+            f"checkpoint runs no code. It returned {text[:80]}."
+        ) from None
+    return text
+
+
+def _as_new_metrics(added: object, row: Metrics, name: str) -> dict[str, float]:
+    if not isinstance(added, Mapping) or not all(isinstance(key, str) for key in added):
+        raise ConfigError(f"{name}.add_metrics must return a dict of numbers by name, not {added!r:.60}.")
+    metrics = {}
+    for key, value in added.items():
+        if key in row:
+            raise ConfigError(f"{name}.add_metrics returned {key!r}, which the row already has. Choose another name.")
+        try:
+            metrics[key] = float(value)
+        except (TypeError, ValueError):
+            raise ConfigError(f"{name}.add_metrics must return one number for {key!r}, not {value!r:.60}.") from None
+    return metrics
