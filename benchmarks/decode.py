@@ -13,7 +13,7 @@ from rebec.inference.decoder import Decoder
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.resolving.user_code import lookup
-from rebec.trainer.program import Program
+from rebec.weights.initial_values import initial_weights
 
 TIMED = 30  # Tokens at each place. Their median counts.
 
@@ -30,8 +30,8 @@ def milliseconds(read, ids, ends):
 def measure(name, positions, repeated):
     knobs = {"USE_REPEATED_LAYER": str(repeated), "FPROP_DTYPE": "float32"}
     job = resolve(lookup.find(name)(), Overrides(knobs), refit=True).job
-    program = Program(job.task, job.mesh, job.sample_batch())
-    decoder, ids = Decoder(program, program.initial_weights()), [2 + index % 256 for index in range(positions)]
+    model = job.bound_model(job.sample_batch())
+    decoder, ids = Decoder(model, initial_weights(model, seed=0)), [2 + index % 256 for index in range(positions)]
     early, late = range(2, 2 + TIMED), range(positions - TIMED, positions)
     short, long = decoder.reader(1, early.stop), decoder.reader(1, positions)
     return [

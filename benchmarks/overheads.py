@@ -69,7 +69,7 @@ def host_seconds(folder):
         results = [action(index) for index in range(times)]
         return (time.perf_counter() - start) / times, results[-1]
 
-    input_s, batch = timed(lambda _: program.put(source.get_next()), STEPS)
+    input_s, batch = timed(lambda _: program.model.put(source.get_next()), STEPS)
     state, _ = jax.block_until_ready(step(state, batch))
     step_s, (state, metrics) = timed(lambda _: jax.block_until_ready(step(state, batch)), 1)
     log_s, _ = timed(write_row, STEPS)

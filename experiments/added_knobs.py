@@ -12,7 +12,7 @@ from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import optimization, schedule_fitting, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_set_by_user, knob_owner, knob_rank, raw_knob, reads
-from rebec.layers import layouts
+from rebec.layers import any_model, layouts
 from rebec.trainer import SingleTask
 from rebec.trainer.callbacks.base import check_configs
 
@@ -70,8 +70,8 @@ def _write_to_learner(experiment: BaseExperiment, learner: Any, knobs: Sequence[
 
 
 def _write_to_model(experiment: BaseExperiment, model: Any, knobs: Sequence[str]) -> None:
-    if "SHARDING" in knobs and hasattr(model, "lm_tpl"):
-        layouts.use(model.lm_tpl, experiment._added("SHARDING"), *AXIS_NAMES)
+    if "SHARDING" in knobs and (lm := any_model.language_model(model)) is not None:
+        layouts.use(lm, experiment._added("SHARDING"), *AXIS_NAMES)
     if "ATTENTION_KERNEL" in knobs:
         for _, config in walk(model):
             if hasattr(config, "atten_logit_cap") and hasattr(config, "kernel"):

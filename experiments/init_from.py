@@ -1,16 +1,25 @@
-"""What is known of the weights that an experiment names in INIT_FROM."""
+"""The weights that an experiment names in INIT_FROM: how to read them, and what is known of them."""
 
+import functools
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from rebec.core import hub
+import numpy as np
+
+from rebec.core import hub, storage, tensor_files
+from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.families.architectures import POSITIONS
+from rebec.experiments.families import configs, tensors
+from rebec.experiments.families.architectures import EMBEDDING, POSITIONS
 from rebec.experiments.knobs import raw_knob
+from rebec.layers.weights import Weight
 from rebec.runs import provenance
+from rebec.runs.directory import holds_a_run
 from rebec.runs.provenance import Provenance
+from rebec.weights import checkpoints, pax_checkpoints, warm_start
 
 _HEAD = "classifier/logits_ffn/linear/w"
 
@@ -46,3 +55,48 @@ def without_skipped(found: Provenance, skip: Any) -> Provenance:
     if is_skipped(_HEAD):
         found = found._replace(settings={path: x for path, x in found.settings.items() if path != "model.class_names"})
     return found._replace(positions=0) if is_skipped(POSITIONS) else found
+
+
+def source(name: str | None) -> warm_start.Source | None:
+    """Returns the source that a value of INIT_FROM names. It reads nothing yet."""
+    if name is None:
+        return None
+    if name.startswith(hub.PREFIX):
+        return warm_start.Source(name, functools.partial(_read_open_model, name))
+    return warm_start.Source(name, lambda _: read(name))
+
+
+def check_exists(source: str | None) -> None:
+    """Reads no weights."""
+    if source and source.startswith(hub.PREFIX):
+        configs.read(source)
+    elif source and not storage.as_path(source).exists():
+        raise ConfigError(
+            f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint, a .safetensors file or hf:NAME."
+        )
+
+
+def read(source: str) -> dict[str, np.ndarray]:
+    """The weights at a path, by parameter path. No format that is read here can hold code."""
+    path = storage.as_path(source)
+    if holds_a_run(path):
+        return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
+    if storage.is_remote(source):
+        raise ConfigError(f"INIT_FROM={source!r} holds no run. Name a run's folder, or copy other weights to a disk.")
+    check_exists(source)
+    if (path / "config.json").exists():
+        raise ConfigError(f"{source} is laid out for Transformers. Set INIT_FROM={hub.PREFIX}{source}.")
+    path = path / "model.safetensors" if (path / "model.safetensors").exists() else path
+    if path.is_file():
+        return tensor_files.read(path)
+    if (path / "manifest").is_dir():
+        return checkpoints.Checkpoint(path.resolve()).weights_on_host()
+    return pax_checkpoints.read(path)
+
+
+def _read_open_model(name: str, weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
+    architecture, knobs = configs.read(name)
+    stored = tensors.read(name, architecture, knobs)
+    if not knobs["SEPARATE_EMBEDDING"] and EMBEDDING not in weights:
+        stored.pop(EMBEDDING, None)
+    return stored

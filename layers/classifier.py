@@ -17,7 +17,7 @@ from rebec.layers.transformer_lm import TransformerLm
 class BertClassifierModel(BaseModel):
     """Predicts each row's entry of `labels` from the mean of its tokens' outputs. `lm` has BertModel's weights."""
 
-    new_weights: ClassVar[Sequence[str]] = ("^classifier/",)  # INIT_FROM may lack them.
+    new_weights: ClassVar[Sequence[str]] = ("^classifier/",)
     scored_unit: ClassVar[str] = "example"
 
     lm_tpl: Config[Any] = template_field(TransformerLm)

@@ -1,15 +1,20 @@
 """Models: from a batch to metrics. Each metric is a mean with its weight, so that batches can be combined."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+import enum
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from flax import linen as nn
+from flax.typing import VariableDict
+from jaxtyping import Array, PRNGKeyArray
 
 from rebec.core.config import Config, Settings, template_field
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Fraction, Natural
+from rebec.core.hints import Batch, Fraction, Natural
 from rebec.core.tags import Inert, TrainingOnly
+from rebec.layers import context
 from rebec.layers.base import BaseLayer, filled
 from rebec.layers.linears import MLPBlock
 from rebec.layers.nested_map import NestedMap
@@ -20,8 +25,27 @@ from rebec.layers.transformer_lm import LanguageModelType, TransformerLm
 Metrics = dict[str, tuple[Any, Any]]
 
 
+_log = logging.getLogger(__name__)
+
+
+class DecodingTask(enum.Enum):
+    """What a model does with a prompt."""
+
+    CONTINUE_TEXT = enum.auto()
+    FILL_MASKS = enum.auto()  # Such a model has a `mask_token_id`.
+
+
 class BaseModel(BaseLayer):
-    """Subclasses implement the two steps; calling the model chains them."""
+    """All that the trainer, the planner and inference ask of a model.
+
+    A subclass implements `compute_predictions` and `compute_loss`, and calling the model chains them. The other members
+    describe the model. Their defaults suit one that keeps its language model, if it has any, in the field `lm_tpl`.
+    """
+
+    scored_unit: ClassVar[str] = "token"  # What the loss is a mean over.
+    new_weights: ClassVar[Sequence[str]] = ()  # Patterns of the weights that INIT_FROM may lack, such as a new head's.
+    vocab_knobs: ClassVar[str] = "VOCAB_SIZE"  # The knobs that an error names if `vocab_limit` is too small.
+    decoding_task: ClassVar[DecodingTask | None] = None  # None means that the model cannot decode.
 
     def compute_predictions(self, input_batch: NestedMap) -> Any:
         raise NotImplementedError
@@ -37,10 +61,52 @@ class BaseModel(BaseLayer):
             raise ConfigError(f"{type(self).__name__}.compute_loss must return two dicts, as in: return metrics, {{}}")
         return result
 
+    @nn.nowrap
+    def apply_for_metrics(
+        self,
+        variables: VariableDict,
+        batch: Batch,
+        rngs: dict[str, PRNGKeyArray],
+        mutable: Sequence[str],
+        loss_name: str | None,
+    ) -> tuple[Metrics, VariableDict]:
+        """Returns the scalar metrics and summaries of a batch, and the new values of the `mutable` collections.
+
+        In training, `loss_name` names the metric to which the layers' auxiliary losses are added.
+        """
+        with context.enter() as notes:
+            (metrics, _), updated = self.linen_module.apply(variables, batch, rngs=rngs, mutable=mutable)
+        scalars = _scalars(metrics, notes.summaries)
+        if loss_name is None:
+            return scalars, updated
+        if left_out := ", ".join(name for name in metrics if name not in scalars):
+            _log.warning(
+                "A metric must be a pair of scalars, a mean and its weight. So these are left out: %s", left_out
+            )
+        if notes.aux_losses and loss_name in scalars:  # The trainer refuses a loss name that is missing.
+            scalars = _with_aux_losses(scalars, loss_name, notes.aux_losses)
+        return scalars, updated
+
+    @property
+    def linen_module(self) -> nn.Module:
+        """The module to initialise and apply. Weight paths start there."""
+        return self
+
+    @classmethod
+    def language_model_in(cls, fields: Mapping[str, Any]) -> Config[Any] | None:
+        """Given the fields of this model or of its config, returns the config of its language model, if it has one."""
+        return fields.get("lm_tpl")
+
     @property
     def vocab_limit(self) -> int | None:
         """How many token ids the model can read, if it reads any and knows."""
-        return getattr(vars(self).get("lm_tpl"), "vocab_size", None)
+        return getattr(self.language_model_in(vars(self)), "vocab_size", None)
+
+    @property
+    def position_limit(self) -> int | None:
+        """How many rows the model's table of learned positions has, if it has such a table."""
+        positions = getattr(self.language_model_in(vars(self)), "position_emb_tpl", None)
+        return getattr(positions, "max_seq_length", None)
 
 
 class DecoderHParams(Settings):
@@ -52,6 +118,8 @@ class DecoderHParams(Settings):
 
 class LanguageModel(BaseModel):
     """Predicts `labels` from `ids`. The input has already shifted one against the other."""
+
+    decoding_task: ClassVar[DecodingTask | None] = DecodingTask.CONTINUE_TEXT
 
     lm_tpl: Config[Any] = template_field(TransformerLm)
     model_type: LanguageModelType = LanguageModelType.CAUSAL
@@ -93,6 +161,8 @@ class LanguageModel(BaseModel):
 
 class BertModel(BaseModel):
     """Predicts the tokens of `labels` at masked positions. It masks them itself, unless the batch has `masked_ids`."""
+
+    decoding_task: ClassVar[DecodingTask | None] = DecodingTask.FILL_MASKS
 
     lm_tpl: Config[Any] = template_field(TransformerLm)
     mask_token_id: Natural = 0
@@ -141,6 +211,8 @@ class BertModel(BaseModel):
 class ClassificationMLPModel(BaseModel):
     """Classifies each id alone. It minimises cross-entropy; Pax's minimises its accuracy, and so never learns."""
 
+    vocab_knobs: ClassVar[str] = "INPUT_DIM and OUTPUT_DIM"
+
     mlp_tpl: Config[Any] = template_field(MLPBlock)
     softmax_tpl: Config[Any] = template_field(SharedEmbeddingSoftmax)
 
@@ -165,6 +237,20 @@ class ClassificationMLPModel(BaseModel):
         xent = predictions.avg_xent, predictions.total_weight
         accuracy = _share(predictions.per_example_argmax == input_batch.labels, input_batch.weights)
         return NestedMap(total_loss=xent, avg_xent=xent, accuracy=accuracy), NestedMap()
+
+
+def _scalars(metrics: Mapping[str, Any], summaries: Mapping[str, Array]) -> Metrics:
+    pairs = {name: pair for name, pair in metrics.items() if isinstance(pair, tuple | list) and jnp.size(pair[0]) == 1}
+    pairs |= {f"summaries/{name}": (value, 1) for name, value in summaries.items()}
+    return {name: (jnp.float32(value).sum(), jnp.float32(weight).sum()) for name, (value, weight) in pairs.items()}
+
+
+def _with_aux_losses(metrics: Metrics, loss_name: str, aux_losses: Sequence[Array]) -> Metrics:
+    """Adds the auxiliary losses that remain. A TransformerLm has already added those of the layers within it."""
+    aux_loss = sum(map(jnp.sum, aux_losses))
+    loss, weight = metrics[loss_name]
+    earlier, aux_weight = metrics.get("aux_loss", (0, weight))
+    return metrics | {"aux_loss": (earlier + aux_loss, aux_weight), loss_name: (loss + aux_loss, weight)}
 
 
 def _token_metrics(predictions: NestedMap, **others: tuple[Array, Array]) -> NestedMap:

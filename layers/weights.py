@@ -75,6 +75,14 @@ class Survey:
         return tuple(axis for end in range(len(path)) for axis in self.stacks.get(path[:end], ()))
 
 
+class Role(enum.StrEnum):
+    """What training does to a weight."""
+
+    TRAINED = enum.auto()  # The optimizer updates it.
+    FROZEN = enum.auto()  # It is a parameter that gets no gradient and no optimizer state.
+    STATE = enum.auto()  # The model itself updates it, as a batch norm does its running mean.
+
+
 @dataclasses.dataclass(frozen=True)
 class Weight:
     """The record of one weight. `hparams` describes one layer's slice; `shape` and `spec` include the stacking axes."""
@@ -83,8 +91,9 @@ class Weight:
     hparams: WeightHParams
     stack: tuple[StackAxis, ...]
     spec: PartitionSpec
-    collection: str  # Linen's: "params", or another for a variable that is not trained.
+    collection: str  # The Linen collection that holds it, such as "params".
     unrolled_paths: tuple[str, ...]  # What each slice is called when the layers are not stacked.
+    role: Role = Role.TRAINED
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
@@ -101,10 +110,6 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return self.size * np.dtype(self.hparams.dtype).itemsize
-
-    @property
-    def trainable(self) -> bool:
-        return self.collection == "params"
 
 
 def place(path: str) -> str:

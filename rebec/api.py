@@ -1,6 +1,7 @@
 """Training and loading from Python. These raise, and never exit."""
 
 import dataclasses
+import functools
 import os
 from typing import Any
 
@@ -14,14 +15,14 @@ from rebec.core.mesh import Devices
 from rebec.data import tokenizers
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
-from rebec.resolving import pretrained, stand_in_data, stored_experiment
+from rebec.resolving import pretrained, stand_in_data, stored_experiment, target
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import Resolved, attention_needs, resolve
 from rebec.resolving.target import default_folder
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import SingleTask, training
+from rebec.trainer import SingleTask, evaluation, training
 from rebec.trainer.kernels import ahead
 from rebec.trainer.program import Program
 from rebec.weights import checkpoints
@@ -72,6 +73,18 @@ def load(
         task = job.task
     _, weights = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
     return task, jax.device_put(traverse_util.unflatten_dict(weights, sep="/"))
+
+
+def evaluate(request: target.Request) -> evaluation.Evaluation:
+    """Scores the weights that the request names on all of the experiment's evaluation data, as `rebec eval` does."""
+    with target.open_target(request, "score") as ((_, job), _, folder):
+        run = RunDirectory(folder)
+        return evaluation.evaluate(
+            job,
+            None if target.reads_init_from(request, run, job) else run,
+            functools.partial(target.read_weights, request, folder, job),
+            refit_kernels="ATTENTION_KERNEL" not in request.overrides.settings,
+        )
 
 
 def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:

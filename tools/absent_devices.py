@@ -134,7 +134,7 @@ class Machine:
             batch = job.sample_batch()
         program = Program(job.task, self.mesh(job.mesh_shape, job.axis_names), batch)
         cases = program.inventory.attention_cases
-        program.use_kernels({case: choice.expected(asked, case, hardware.current()) for case, asked in cases})
+        program.model.kernels = {case: choice.expected(asked, case, hardware.current()) for case, asked in cases}
         return program
 
     def lower(self, program: Program) -> jax.stages.Lowered:

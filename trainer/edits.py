@@ -157,7 +157,7 @@ def _shown(value: Any) -> Any:
 
 def _trace_optimizer(program: Program) -> None:
     """On one weight, which is enough to read its fields."""
-    path, weight = max(program.trained.items(), key=lambda item: item[1].size)
+    path, weight = max(program.model.trained_of(program.weights).items(), key=lambda item: item[1].size)
 
     def update(params: Any) -> Any:
         state = program.learner.transformation({path: weight}).init(params)
@@ -176,4 +176,4 @@ def _trace_training(program: Program) -> None:
 
 def _trace_evaluation(program: Program) -> None:
     weights, batch = program.abstract_state.weights, program.abstract_batch
-    jax.eval_shape(lambda *args: program._eval_step(*args), weights, batch)
+    jax.eval_shape(lambda *args: program.scorer._eval_step(*args), weights, batch)

@@ -1,31 +1,74 @@
-"""Scores weights on batches."""
+"""Evaluates a model on a job's evaluation inputs."""
 
-import collections
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
-import jax
-
-from rebec.core import processes
+from rebec.core import processes, terminal
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Arrays
 from rebec.data.base import BaseInput
 from rebec.data.text import TextInput
-from rebec.layers.nested_map import NestedMap
+from rebec.runs.directory import RunDirectory
+from rebec.trainer import held_out, out_of_memory
 from rebec.trainer.job import Job
-from rebec.trainer.program import Program
+from rebec.trainer.kernels import selection
+from rebec.trainer.scoring import Score, Scorer, weighted_mean
+from rebec.weights.bound_model import BoundModel
+from rebec.weights.state import StoredWeights
 
 # Only reading a user's input shows whether it ends. These are the batches to read in search of that end.
 SHORT_SEARCH = 1000
 LONG_SEARCH = 10_000  # For an input that `must_end`.
 
 
-class Score(NamedTuple):
-    loss: float  # Per scored token, without label smoothing or auxiliary losses.
-    tokens: float
-    metrics: dict[str, float]
+class Evaluation(NamedTuple):
+    """The scores of one set of weights on all of a job's evaluation data."""
+
+    step: int
+    source: str  # The checkpoint, or INIT_FROM, that the weights came from.
+    unit: str  # What each loss is a mean over, such as "token".
+    loss: float  # The mean over all sets.
+    scores: dict[str, Score]  # By the name of the set.
+    trained_sets: Collection[str]  # The sets that the run has also trained on.
+    partial: dict[str, int]  # The sets whose end was not found, each with the number of batches that were scored.
+
+    @property
+    def accuracy(self) -> float | None:
+        """The mean accuracy over all sets, if the model reports one."""
+        scores = self.scores.values()
+        if not all("accuracy" in score.metrics for score in scores):
+            return None
+        return weighted_mean([(score.metrics["accuracy"], score.tokens) for score in scores])
+
+
+def evaluate(
+    job: Job, run: RunDirectory | None, read_weights: Callable[[BoundModel], StoredWeights], refit_kernels: bool
+) -> Evaluation:
+    """Scores stored weights on all of the job's evaluation data.
+
+    `run` is the run that trained them, if any, and says which data it held out. With `refit_kernels`, an attention
+    kernel that the job names gives way to another if it cannot serve on this machine.
+    """
+    if not job.eval_inputs:
+        raise ConfigError(f"{job.name} has no evaluation input. Add one with is_training=False to its datasets().")
+    sources = {config.name: whole_input(job, config) for config in job.eval_inputs}
+    trained_sets = held_out.for_scoring(job, run, sources)
+    passes = {}
+    for name, source in sources.items():
+        batches = job.reader(source).one_pass()
+        first = next(batches)
+        passes[name] = terminal.counted(itertools.chain([first], batches), name)
+    processes.wait_for_all()  # One may still be tokenising.
+    model = job.bound_model(first)
+    selection.choose(model, job.task.train.deterministic, refit=refit_kernels)
+    scorer = Scorer(model, job.task.train)
+    with out_of_memory.explained(model):
+        weights = read_weights(model)
+        scores = {name: scorer.score(weights.arrays, batches) for name, batches in passes.items()}
+    loss = pooled_loss(scores.values())
+    partial = {name: x.eval_loop_num_batches for name, x in sources.items() if x.eval_loop_num_batches is not None}
+    return Evaluation(weights.step, weights.source, job.model.scored_unit, loss, scores, trained_sets, partial)
 
 
 def must_end(config: Config[BaseInput]) -> bool:
@@ -53,21 +96,6 @@ def whole_input(job: Job, config: Config[BaseInput]) -> BaseInput:
     return job.open_input(config)
 
 
-def score(program: Program, weights: Arrays, batches: Iterable[NestedMap]) -> Score:
-    """Sums mean times weight and divides once, so that a short batch counts for what it holds."""
-    pairs = collections.defaultdict(list)
-    for batch in batches:
-        for name, (mean, weight) in jax.device_get(program.eval_step(weights, batch)).items():
-            pairs[name].append((float(mean), float(weight)))
-    pairs.pop("aux_loss", None)  # Layers add none to a score.
-    means = {name: weighted_mean(pairs[name]) for name in pairs}
-    means |= {name: sum(count for count, _ in pairs[name]) for name in pairs if name.startswith("num_")}
-    if not means:
-        return Score(float("nan"), 0, {})
-    loss_name = "avg_xent" if "avg_xent" in means else program.loss_name(means)
-    return Score(means[loss_name], sum(weight for _, weight in pairs[loss_name]), means)
-
-
 def pooled_loss(scores: Iterable[Score]) -> float:
     if (loss := weighted_mean([(each.loss, each.tokens) for each in scores])) == float("inf"):
         raise unknown_label("The evaluation data")
@@ -81,12 +109,6 @@ def unknown_label(where: str) -> ConfigError:
         "the softmax's num_classes, which in a language model is VOCAB_SIZE. Renumber them, raise that size, or give "
         "such a label the weight 0."
     )
-
-
-def weighted_mean(pairs: Sequence[tuple[float, float]]) -> float:
-    """Of (mean, weight) pairs. One of weight 0 adds nothing, even if its mean is NaN."""
-    total = sum(weight for _, weight in pairs)
-    return sum(mean * weight for mean, weight in pairs if weight) / total if total else float("nan")
 
 
 def as_row(scores: Mapping[str, Score]) -> dict[str, float]:

@@ -10,22 +10,25 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from rebec.core import hardware, processes, sharding
 from rebec.core import mesh as meshes
+from rebec.core import processes, sharding
 from rebec.core.config import Config, instantiate, walk
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
 from rebec.data.base import BaseInput, num_rows
 from rebec.data.reader import Reader, as_arrays
 from rebec.data.text import TextInput
+from rebec.layers import any_model
 from rebec.layers.kernels.operands import Case
+from rebec.layers.models import BaseModel
 from rebec.layers.nested_map import NestedMap
-from rebec.planning import search, tracing
-from rebec.planning.workload import Workload
 from rebec.runs import settings
 from rebec.trainer import edits as editing
 from rebec.trainer import schedules
 from rebec.trainer.program import Program
 from rebec.trainer.task import SingleTask
+from rebec.weights import warm_start
+from rebec.weights.bound_model import BoundModel
 
 _log = logging.getLogger(__name__)
 
@@ -42,10 +45,17 @@ class Job:
     chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The knobs that were left to the device.
     edits: Sequence[editing.Edit] | None = None  # Those to check. None: a run carries on as it began.
     unscored_inputs: Sequence[Config[BaseInput]] = ()  # Switched off, but their files still stay out of training.
+    # Reads the weights that the task's `init_from` names.
+    init_source: warm_start.Source | None = dataclasses.field(default=None, compare=False)
 
     @functools.cached_property
     def task(self) -> SingleTask:
         return instantiate(self.task_config)
+
+    @property
+    def model(self) -> BaseModel:
+        """The task's model, which has BaseModel's interface even if it is a plain Linen module."""
+        return any_model.as_model(self.task.model)
 
     def on_mesh(self, shape: Sequence[int]) -> "Job":
         """The same job on a mesh of this shape, which its layers are told."""
@@ -62,15 +72,14 @@ class Job:
         schedules.fit_config(task.train.learner.optimizer.lr_schedule, task.train.num_train_steps)
         return dataclasses.replace(self, task_config=task)
 
-    def workload(self, batch: NestedMap) -> Workload:
-        """What the planner works from. It costs one trace of the model."""
-        alone = self.on_mesh([1] * len(self.axis_names))
-        return tracing.measure(alone.task, alone.abstract_mesh, batch)
+    def on_one_device(self) -> "Job":
+        """The same job on a mesh whose axes all have size 1."""
+        return self.on_mesh([1] * len(self.axis_names))
 
     def attention_cases(self) -> list[tuple[Case, str]]:
         """The options of its attention layers, each with the kernel that it asks for. They hold on any mesh."""
-        alone = self.on_mesh([1] * len(self.axis_names))
-        return Program(alone.task, alone.abstract_mesh, self.sample_batch()).inventory.attention_cases
+        alone = self.on_one_device()
+        return alone.task.bind(alone.abstract_mesh, self.sample_batch()).inventory.attention_cases
 
     @property
     def _batch_axes(self) -> tuple[str, ...]:
@@ -98,12 +107,11 @@ class Job:
         if source.is_training or source.part != "all":
             texts = [x for x in (*self.eval_inputs, *self.unscored_inputs) if issubclass(x.cls, TextInput)]
             source.evaluated = [instantiate(x) for x in texts if x.part == "all" and x.paths is not None]
-        limit = source.id_limit = getattr(self.task.model, "vocab_limit", None)
+        limit = source.id_limit = self.model.vocab_limit
         if limit is not None and limit < source.vocabulary.needed_ids:
-            knob = "VOCAB_SIZE" if hasattr(self.task_config.model, "lm_tpl") else "INPUT_DIM and OUTPUT_DIM"
             raise ConfigError(
                 f"The model's vocabulary of {limit} is too small for the tokenizer {source.tokenizer!r}. "
-                f"Raise {knob} to {source.vocabulary.vocab_size} or more."
+                f"Raise {self.model.vocab_knobs} to {source.vocabulary.vocab_size} or more."
             )
         return source
 
@@ -125,11 +133,10 @@ class Job:
         rows, ways = num_rows(batch), sharding.num_shards(self._batch_axes, self.abstract_mesh)
         if rows % ways == 0:
             return None
-        fitting = search.first_choice(self.workload(batch), hardware.DEFAULT, meshes.Devices(self.abstract_mesh.size))
         axes = self._batch_axes
         return (
             f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
-            f"Set BATCH_SIZE={rows + -rows % ways}, or pass --mesh={','.join(map(str, fitting))}."
+            f"Set BATCH_SIZE={rows + -rows % ways}, or pass --mesh=auto."
         )
 
     def check(self, devices: meshes.Devices) -> Program:
@@ -148,6 +155,16 @@ class Job:
             return Program(self.task, mesh, batch)
         # The check has to see the task being built.
         return editing.checked(self.edits, lambda: Program(instantiate(self.task_config), mesh, batch))
+
+    def bound_model(self, batch: NestedMap) -> BoundModel:
+        """The model on this machine's devices, without its learner, for evaluation, decoding and export."""
+        if self.edits:  # Only a trace of the training step can show that an edit has no effect at all.
+            return self.built_on(self.mesh, batch).model
+        return self.task.bind(self.mesh, batch)
+
+    def first_weights(self, model: BoundModel) -> Arrays:
+        """The weights that INIT_FROM gives the model, on its mesh. There are none if that is not set."""
+        return warm_start.first_weights(model, self.init_source, self.task.train.init_skip)
 
     def program(self, batch: NestedMap) -> Program:
         """The task on this machine's devices. Whatever can be checked on shapes is checked here."""

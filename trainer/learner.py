@@ -1,7 +1,7 @@
 """The learner: from gradients to new weights, by way of clipping, the optimizer and a check for bad steps."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
 
 import jax
@@ -10,10 +10,10 @@ import optax
 from jaxtyping import ArrayLike
 
 from rebec.core.config import Configurable
-from rebec.core.errors import ConfigError
+from rebec.core.errors import ConfigError, did_you_mean
 from rebec.core.hints import Amount, Arrays, Lacking
 from rebec.core.tags import Inert
-from rebec.layers.weights import Weight
+from rebec.layers.weights import Role, Weight
 from rebec.trainer import freezing
 from rebec.trainer.optimizers import BaseOptimizer
 from rebec.trainer.optimizers.base import updates_made
@@ -48,16 +48,32 @@ class Learner(Configurable):
         if self.bprop_variable_exclusion and self.bprop_variable_inclusion:
             raise ConfigError("Set only one of bprop_variable_exclusion and bprop_variable_inclusion.")
 
-    def trained(self, weights: Mapping[str, Weight], freeze: freezing.Patterns = ()) -> dict[str, Weight]:
-        """The weights that are not frozen, either by Pax's two fields or by FREEZE."""
-        included = freezing.by_whole_path(weights, self.bprop_variable_inclusion) or set(weights)
-        included -= freezing.by_whole_path(weights, self.bprop_variable_exclusion) | freezing.by_search(weights, freeze)
-        if not (trained := {path: weight for path, weight in weights.items() if weight.trainable and path in included}):
+    def frozen_paths(self, weights: Mapping[str, Weight]) -> set[str]:
+        """Returns the paths that the two `bprop_variable_` fields leave out of training."""
+        if self.bprop_variable_inclusion:
+            return set(weights) - freezing.by_whole_path(weights, self.bprop_variable_inclusion)
+        return freezing.by_whole_path(weights, self.bprop_variable_exclusion)
+
+    def check(self, weights: Mapping[str, Weight]) -> None:
+        """Refuses a model that this learner cannot train."""
+        assert self.optimizer is not None
+        if not (trained := _trained(weights)):
             raise ConfigError("The model has no weight to train. If FREEZE is set, leave some out of it.")
-        return trained
+        self.optimizer.check(trained)
+
+    def loss_name_in(self, metrics: Collection[str]) -> str:
+        """Returns `loss_name`, after checking that it is among the names of the model's metrics."""
+        if (name := str(self.loss_name)) not in metrics:
+            raise ConfigError(
+                f"The learner's loss_name is {name!r}, and the model returns no (value, weight) pair of that name. "
+                f"It returns: {', '.join(metrics) or 'none'}.{did_you_mean(name, metrics)}"
+            )
+        return name
 
     def transformation(self, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
+        """Returns the optimizer for those of the weights that are trained. It keeps no state for the others."""
         assert self.optimizer is not None
+        weights = _trained(weights)
         undecayed = {path for path, x in weights.items() if not self.decay_norms_and_biases and _is_norm_or_bias(x)}
         optimizer = self.optimizer.exempting(undecayed).transformation(weights)
         if self.optimizer.couples(weights):
@@ -94,6 +110,10 @@ class Learner(Configurable):
         if self.grad_norm_individual_vars:
             figures |= {f"grad_norm/{path}": jnp.sqrt(square) for path, square in squares.items()}
         return params, state, figures
+
+
+def _trained(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {path: weight for path, weight in weights.items() if weight.role == Role.TRAINED}
 
 
 def _is_norm_or_bias(weight: Weight) -> bool:

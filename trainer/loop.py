@@ -239,12 +239,12 @@ class Loop:
         program, weights = self.program, self.state.weights
         with self._saving_on_failure(can_tell_others=False):
             passes = {name: reader.one_pass() for name, reader in self.eval_inputs.items()}
-            scores = {name: evaluation.score(program, weights, batches) for name, batches in passes.items()}
+            scores = {name: program.scorer.score(weights, batches) for name, batches in passes.items()}
             row = {"eval_loss": evaluation.pooled_loss(scores.values())} if scores else {}
         if scores:
             _log.info("step %s  eval_loss %.4f", f"{self.progress.step:,}", row["eval_loss"])
         if not self._train.eval_skip_train and self.feed.batch is not None:
-            scores["train"] = evaluation.score(program, weights, [self.feed.batch])
+            scores["train"] = program.scorer.score(weights, [self.feed.batch])
         self._evaluated_step = self.progress.step
         return row | evaluation.as_row(scores)
 
@@ -258,7 +258,7 @@ class Loop:
 
     def _save(self, prunes: bool) -> None:
         """Starts to write a checkpoint. With `prunes`, older ones may be removed once it is whole."""
-        if not _are_finite({path: self.state.weights[path] for path in self.program.trained}):
+        if not _are_finite(self.program.model.trained_of(self.state.weights)):
             raise DivergedError(
                 f"The weights are not finite at step {self.progress.step}, so they are not saved. Lower LEARNING_RATE, "
                 "or look at the data."

@@ -3,13 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
+from jax.sharding import AbstractMesh, Mesh
+
 from rebec.core.config import Config, Configurable, instance_field
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Count, Lacking, Natural, Seed, SplitDims
+from rebec.core.hints import Amount, Batch, Count, Lacking, Natural, Seed, SplitDims
 from rebec.core.tags import Bookkeeping, Inert, Layout
+from rebec.layers.any_model import as_model
 from rebec.runs import retention
+from rebec.trainer import freezing
 from rebec.trainer.callbacks.base import Callback, check_configs
 from rebec.trainer.learner import Learner
+from rebec.weights.bound_model import BoundModel
 
 
 class Train(Configurable):
@@ -76,3 +81,10 @@ class SingleTask(Configurable):
     def __post_init__(self) -> None:
         if self.model is None:
             raise ConfigError("The task has no model. Set task.model to the config of one.")
+
+    def bind(self, mesh: Mesh | AbstractMesh, batch: Batch) -> BoundModel:
+        """Returns the model on this mesh, for batches of these shapes, with the role of each weight set."""
+        train = self.train
+        model = BoundModel(as_model(self.model), mesh, batch, train.inputs_split_mapping, self.summary_verbosity)
+        model.freeze(train.learner.frozen_paths(model.weights) | freezing.by_search(model.weights, train.freeze))
+        return model

@@ -26,7 +26,7 @@ from rebec.trainer.kernels import selection
 from rebec.trainer.loop import Loop
 from rebec.trainer.program import Program
 from rebec.trainer.task import Train
-from rebec.weights import checkpoints, warm_start
+from rebec.weights import checkpoints
 from rebec.weights.checkpoints import Progress
 from rebec.weights.state import TrainState
 
@@ -90,7 +90,7 @@ def train(
     out_of_memory.check(program)
     start |= {"chosen": _choose_kernels(job, program, run.chosen if resumes else {})}
     with out_of_memory.explained(program):
-        given = {} if resumes else warm_start.first_weights(program)
+        given = {} if resumes else job.first_weights(program.model)
     if given:
         _log.info("Weights only: the step count and the optimizer start afresh.")
     lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
@@ -187,7 +187,8 @@ def _restore(program: Program, run: RunDirectory, step: int | None) -> tuple[Tra
 def _choose_kernels(job: Job, program: Program, earlier: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the record of all that was chosen for the device. `earlier` is that of the start before."""
     device = jax.local_devices()[0].device_kind
-    kernels = selection.choose(program, earlier["attention"] if earlier.get("device") == device else {})
+    earlier_kernels = earlier["attention"] if earlier.get("device") == device else {}
+    kernels = selection.choose(program.model, job.task.train.deterministic, earlier_kernels)
     return {"device": device, "knobs": dict(job.chosen), "attention": kernels}
 
 

@@ -48,9 +48,11 @@ def run(invocation: Invocation) -> Output:
         tokenizer, limit = tokenizers.load(name), position_limit(model, found.positions if found else None)
         prompt = _masked_prompt(flags, tokenizer, model) if isinstance(model, BertModel) else _prompt(flags, tokenizer)
         _check_fits(prompt, model, limit)
-        program = job.built_on(job.mesh, job.sample_batch())
-        with out_of_memory.explained(program):
-            decoder = Decoder(program, read_weights(invocation.request, folder, job, program).arrays)
+        bound = job.bound_model(job.sample_batch())
+        with out_of_memory.explained(bound):
+            decoder = Decoder(
+                bound, read_weights(invocation.request, folder, job, bound).arrays, job.task.train.random_seed
+            )
             if isinstance(model, BertModel):
                 return _fill(flags, tokenizer, decoder, prompt)
             return _continue(flags, tokenizer, decoder, prompt, limit)

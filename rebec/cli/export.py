@@ -44,8 +44,8 @@ def _by_path(invocation: Invocation, to: Path) -> tuple[int, str]:
     else:
         with open_target(invocation.request, "read") as ((experiment, job), _, folder):
             exports.check(to, source := _source(invocation, folder, job), [tensor_files.WHOLE])
-            program = job.built_on(job.mesh, job.sample_batch())
-            placed, step, _ = read_weights(invocation.request, folder, job, program)
+            model = job.bound_model(job.sample_batch())
+            placed, step, _ = read_weights(invocation.request, folder, job, model)
             metadata = pretrained.as_metadata(experiment, job, find_provenance(invocation.request, folder, job))
         arrays = {path: np.asarray(array) for path, array in placed.items()}
     with exports.drafted(to, source, [tensor_files.WHOLE]) as draft:
@@ -67,10 +67,10 @@ def _for_transformers(invocation: Invocation, to: Path) -> tuple[int, str]:
         name = pretrained.tokenizer_of(*resolved, found)
         if (tokenizer := tokenizers.load(name) if name else None) is None:
             _log.warning("The ids come from your own input or arrays, so no tokenizer is written. TOKENIZER names one.")
-        program = job.built_on(job.mesh, batch)
-        arrays, step, _ = read_weights(invocation.request, folder, job, program)
+        model = job.bound_model(batch)
+        arrays, step, _ = read_weights(invocation.request, folder, job, model)
     unrolled: dict[str, np.ndarray] = {}
-    for path, weight in program.weights.items():
+    for path, weight in model.weights.items():
         slices = np.asarray(arrays.pop(path)).reshape(-1, *weight.hparams.shape)
         unrolled |= zip(weight.unrolled_paths, slices, strict=True)
     with exports.drafted(to, source, folders.PATTERNS) as draft:

@@ -14,6 +14,7 @@ from rebec.cluster.submission import Submission
 from rebec.core import accelerators, memory, redaction, storage
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
+from rebec.experiments import init_from
 from rebec.experiments.knobs import raw_knob
 from rebec.resolving import pretrained, stand_in_data
 from rebec.resolving.overrides import absolute_paths
@@ -24,7 +25,7 @@ from rebec.resolving.user_code.code_changes import Code
 from rebec.runs.directory import RunDirectory
 from rebec.trainer import TextInput, training
 from rebec.trainer.job import Job
-from rebec.weights import checkpoints, warm_start
+from rebec.weights import checkpoints
 
 _LARGE_CORPUS_BYTES = 100 * 2**20
 
@@ -88,7 +89,7 @@ def _check_files(invocation: Invocation, job: Job, folder: str, resumes: bool) -
     """For a run that resumes, it returns the training data's fingerprint, unless that would take long."""
     inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs)]
     try:
-        warm_start.check_exists(None if resumes else job.task.train.init_from)
+        init_from.check_exists(None if resumes else job.task.train.init_from)
         size = max([source.untokenised_bytes() for source in inputs if isinstance(source, TextInput)], default=0)
     except ConfigError as error:
         if invocation.flags.cluster != "kubernetes":

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from jaxtyping import Array
@@ -38,4 +38,5 @@ DType = Annotated[Any, IsDType]
 SplitDims = Sequence[str | int | Sequence[str | int] | None] | None
 
 
+Batch = Mapping[str, Any]  # Arrays, or their shapes, by name. An entry may itself be a dict.
 Arrays = dict[str, Array]  # Weights or metrics, by path.

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import jax
 
 from rebec.core.config import Configurable
-from rebec.core.hints import Count, Lacking, Natural, Seed
+from rebec.core.hints import Batch, Count, Lacking, Natural, Seed
 from rebec.core.tags import Layout
 from rebec.layers.nested_map import NestedMap
 
@@ -48,12 +48,12 @@ class BaseInput(Configurable):
                 return
 
 
-def num_rows(batch: NestedMap) -> int:
+def num_rows(batch: Batch) -> int:
     return max((len(entry) for entry in jax.tree.leaves(batch) if entry.ndim), default=0)
 
 
-def count_tokens(batch: NestedMap) -> Any:
+def count_tokens(batch: Batch) -> Any:
     """Unpadded tokens; for a batch that is not of tokens, rows."""
     if "paddings" in batch:
-        return (batch.paddings == 0).sum()
-    return batch.ids.size if "ids" in batch else num_rows(batch)
+        return (batch["paddings"] == 0).sum()
+    return batch["ids"].size if "ids" in batch else num_rows(batch)

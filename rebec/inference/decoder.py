@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import fiddle as fdl
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
@@ -16,7 +15,9 @@ from rebec.core.config import walk
 from rebec.core.hints import Arrays
 from rebec.layers import LanguageModelType, NestedMap, context
 from rebec.layers.cache import Cache
-from rebec.trainer.program import Program
+from rebec.layers.models import BaseModel
+from rebec.weights import random_keys
+from rebec.weights.bound_model import BoundModel
 
 MAX_POSITIONS = 2**17  # Of a model without a table of positions.
 _CHUNK = 32  # A prompt is read in chunks and then in single tokens, so two compiled programs serve every length.
@@ -26,25 +27,22 @@ _MOST_ROOM = 1024  # Positions ahead that a cache is made for. Every token atten
 _log = logging.getLogger(__name__)
 
 
-def position_limit(model: Any, trained: int | None = None) -> int:
+def position_limit(model: BaseModel, trained: int | None = None) -> int:
     """The rows of a table of positions are noise beyond the `trained` ones."""
-    size = getattr(model.lm_tpl.position_emb_tpl, "max_seq_length", None)
+    size = model.position_limit
     return MAX_POSITIONS if size is None else min(size, trained or size)
 
 
 class Decoder:
-    """The weights stay split as the program has them, and the compiler splits the work: layouts are for batches."""
+    """The weights stay split as the bound model has them, and the compiler splits the work: layouts are for batches."""
 
-    def __init__(self, program: Program, weights: Arrays) -> None:
-        """Empties `weights`, so that no stacked weight is held twice."""
-        self.model, self._key = program.task.model, program.key("decode", 0)
-        self._variables = traverse_util.unflatten_dict(
-            {
-                (weight.collection, *path.split("/")): _unstack(weights.pop(path), len(weight.stack))
-                for path, weight in program.weights.items()
-            }
-        )
-        self._replicated = NamedSharding(program.mesh, PartitionSpec())
+    def __init__(self, bound: BoundModel, weights: Arrays, seed: int = 0) -> None:
+        """Empties `weights`, so that no stacked weight is held twice. `seed` is for layers that draw at random."""
+        self.model = bound.model
+        self._key = random_keys.key(seed, "decode", 0)
+        unstacked = {path: _unstack(weights.pop(path), len(weight.stack)) for path, weight in bound.weights.items()}
+        self._variables = bound.variables(unstacked)
+        self._replicated = NamedSharding(bound.mesh, PartitionSpec())
         self.whole_pass = jax.jit(self._whole_pass, out_shardings=self._replicated)
         self.cached_pass = jax.jit(
             self._cached_pass, static_argnums=0, donate_argnums=2, out_shardings=self._replicated
@@ -105,7 +103,8 @@ class Decoder:
             batch = NestedMap(ids=row, labels=row, weights=is_text, paddings=1 - is_text)
             batch.update(segment_ids=jnp.int32(is_text), segment_pos=positions, masked_ids=row, masked_pos=is_text)
             batch.update(inputs_indicator=jnp.int32(positions < prefix), eval_sample_weights=jnp.ones(1))
-            return jnp.float32(self.model.apply(variables, batch, method="compute_predictions").logits[0])
+            predictions = cast(NestedMap, self.model.apply(variables, batch, method="compute_predictions"))
+            return jnp.float32(predictions.logits[0])
 
 
 def _unstack(array: Array, rank: int) -> Any:

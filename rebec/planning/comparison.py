@@ -19,11 +19,11 @@ from rebec.core import mesh as meshes
 from rebec.core.config import walk
 from rebec.core.errors import ConfigError
 from rebec.data.reader import as_arrays
-from rebec.planning import collectives, search
+from rebec.planning import collectives, search, tracing
 from rebec.trainer import out_of_memory
 from rebec.trainer.job import Job
 from rebec.trainer.program import Program
-from rebec.weights import warm_start
+from rebec.weights import initial_values
 from rebec.weights.state import TrainState
 
 NUM_STEPS = 3
@@ -65,12 +65,12 @@ class _Runner:
         self.program = program = Program(job.task, meshes.create(job.mesh_shape, job.axis_names), batch)
         state, placed = program.abstract_state, program.state_shardings
         out_of_memory.check(program)
-        self._placed = {path: placed.weights[path] for path in program.trained}
+        self._placed = program.model.trained_of(placed.weights)
         gradients = jax.jit(program.gradients, out_shardings=(self._placed, None, None))
         update = jax.jit(lambda state, grads: program.update(state, grads, {})[0], out_shardings=placed)
         self._lowered = (
             gradients.lower(state, program.abstract_batch),
-            update.lower(state, {path: state.weights[path] for path in program.trained}),
+            update.lower(state, program.model.trained_of(state.weights)),
         )
 
     def compile(self) -> Verdict:
@@ -79,7 +79,7 @@ class _Runner:
 
     def gradients(self, state: TrainState, batch: Any) -> Any:
         return jax.device_get(
-            self._gradients(jax.device_put(state, self.program.state_shardings), self.program.put(batch))
+            self._gradients(jax.device_put(state, self.program.state_shardings), self.program.model.put(batch))
         )
 
     def update(self, state: TrainState, grads: Table) -> TrainState:
@@ -119,8 +119,9 @@ def compare_meshes(job: Job, shapes: Sequence[Sequence[int]], add_more: bool) ->
 
     state = jax.device_get(reference.program.initial_state())
     for runner, verdict in zip(others, verdicts, strict=True):
-        verdict.compare("the initial weight", jax.device_get(runner.program.initial_weights()), state.weights)
-    state = state._replace(weights=state.weights | warm_start.first_weights(reference.program))
+        drawn = initial_values.initial_weights(runner.program.model, job.task.train.random_seed)
+        verdict.compare("the initial weight", jax.device_get(drawn), state.weights)
+    state = state._replace(weights=state.weights | job.first_weights(reference.program.model))
     for step, batch in enumerate(batches, start=1):
         grads, updated, metrics = reference.gradients(state, batch)
         if not all(np.isfinite(x).all() for x in (metrics["loss"], *grads.values())):
@@ -183,7 +184,7 @@ def _in_float32(job: Job) -> Job:
 def _more_shapes(job: Job, batch: Any) -> Iterator[tuple[int, ...]]:
     """Mostly data parallel; mostly model parallel; and with as many axes in use as there are devices for."""
     devices = jax.device_count()
-    runnable = list(search.meshes(job.workload(batch), meshes.Devices(devices)))
+    runnable = list(search.meshes(tracing.measure(job, batch), meshes.Devices(devices)))
     replica = {"replica"} & set(job.axis_names)  # It splits no weight, so it would prove least.
     for ways in (1, math.gcd(devices, 4)) if runnable else ():
         yield tuple(

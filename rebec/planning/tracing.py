@@ -11,8 +11,7 @@ from flax import linen as nn
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from rebec.core import sharding
-from rebec.core.hints import SplitDims
-from rebec.core.mesh import batch_axes
+from rebec.core.hints import Batch, SplitDims
 from rebec.data.base import num_rows
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType
 from rebec.layers.kernels.operands import Case, Operands
@@ -20,8 +19,9 @@ from rebec.layers.pipeline import Pipeline
 from rebec.layers.repeats import Repeat
 from rebec.layers.softmax import BaseSoftmax
 from rebec.layers.stacks import StackedTransformer
-from rebec.layers.weights import Weight, place
+from rebec.layers.weights import Role, Weight, place
 from rebec.planning.workload import Attention, Axes, Matrix, Stack, Stored, Workload
+from rebec.trainer.job import Job
 from rebec.trainer.program import Program
 from rebec.trainer.task import SingleTask
 
@@ -38,13 +38,15 @@ _CHECKPOINT_NAMES = {
 }
 
 
-def measure(task: SingleTask, mesh: AbstractMesh, batch: Any) -> Workload:
-    """`mesh` is of one device. Its axes divide everything, so every spec stays as it was written."""
+def measure(job: Job, batch: Batch) -> Workload:
+    """Returns what the planner works from, at the cost of one trace of the model."""
+    alone = job.on_one_device()  # Axes of size 1 divide everything, so every spec stays as it was written.
+    task, mesh = alone.task, alone.abstract_mesh
     trace = _Trace(task, mesh, batch)
     program, state = trace.program, trace.program.abstract_state
     matrices: collections.Counter[Matrix] = collections.Counter()
     for weight in program.weights.values():
-        if weight.trainable and len(weight.hparams.shape) > 1:
+        if weight.role != Role.STATE and len(weight.hparams.shape) > 1:
             matrices[trace.matrix(weight)] += math.prod(weight.stack_shape)
     attentions: collections.Counter[Attention] = collections.Counter()
     for path in trace.operands:
@@ -56,10 +58,10 @@ def measure(task: SingleTask, mesh: AbstractMesh, batch: Any) -> Workload:
         rows=num_rows(program.abstract_batch),
         positions=max(map(_positions, jax.tree.leaves(program.abstract_batch))),
         accumulation=task.train.grad_accum_steps,
-        has_statistics=not all(weight.trainable for weight in program.weights.values()),
+        has_statistics=any(weight.role == Role.STATE for weight in program.weights.values()),
         parameters=program.inventory.parameters,
         weights=_count(state.weights),
-        trained=_count([state.weights[path] for path in program.trained]),
+        trained=_count(program.model.trained_of(state.weights)),
         optimizer=_count((state.step, state.optimizer)),
         matrices=matrices,
         attentions=attentions,
@@ -88,7 +90,7 @@ class _Trace:
         self.operands: dict[str, Operands] = {}
         with nn.intercept_methods(self._note):
             self.program = Program(task, mesh, batch)
-        self.batch_axes = batch_axes(task.train.inputs_split_mapping, mesh.axis_names)
+        self.batch_axes = self.program.model.batch_axes
         stack_axes = (axis for weight in self.program.weights.values() for axis in weight.stack)
         self._stage_axes = self._axes(next(([axis.mesh_axis] for axis in stack_axes if axis.name == "stage"), None))
 

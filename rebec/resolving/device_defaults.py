@@ -16,8 +16,8 @@ from rebec.core.mesh import Devices
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_shipped, knob_declarations, raw_knob, reads
 from rebec.layers import AutodiffCheckpointType as Policy
-from rebec.layers import StackedTransformerRepeated
-from rebec.planning import search
+from rebec.layers import StackedTransformerRepeated, any_model
+from rebec.planning import search, tracing
 from rebec.resolving.overrides import Overrides
 from rebec.trainer.job import Job
 
@@ -37,7 +37,7 @@ def with_dtype(job: Job, experiment: BaseExperiment, overrides: Overrides, has_b
     knob = next((knob for knob in _DTYPES if _is_open(experiment, knob)), None)
     if knob is None or "model.fprop_dtype" in overrides.settings:
         return job
-    if getattr(job.task_config.model, "fprop_dtype", ...) is not None:
+    if not any_model.leaves_dtype_open(job.task_config.model):
         return job
     wide, narrow = _DTYPES[knob]
     value = overrides.chosen.get(knob, narrow if has_bfloat16 else wide)
@@ -56,7 +56,7 @@ def with_recomputation(
     unset = [stack for stack in stacks if "checkpoint_policy" not in stack.__arguments__]
     if not unset or not _is_open(experiment, "CHECKPOINT_POLICY"):
         return job
-    work, room = job.workload(job.sample_batch()), _with_margin(kind)
+    work, room = tracing.measure(job, job.sample_batch()), _with_margin(kind)
 
     def fits(policy: Policy) -> bool:
         with_policy = work._replace(stack=work.stack._replace(policy=policy))

@@ -8,7 +8,7 @@ from rebec.core import hardware
 from rebec.core.errors import ConfigError
 from rebec.core.hardware import Hardware
 from rebec.core.mesh import Devices
-from rebec.planning import notes, recipes, search
+from rebec.planning import notes, recipes, search, tracing
 from rebec.planning.costs import Estimate
 from rebec.planning.notes import commas
 from rebec.planning.workload import Workload
@@ -39,7 +39,7 @@ def plan(request: Request, count: int | None, device: str | None = None, per_nod
             raise ConfigError(f"--mesh={mesh} has {size:,} devices, not {devices.count:,}. Change either.")
         job = device_defaults.with_dtype(job, experiment, overrides, kind.has_bfloat16)
         job = device_defaults.with_recomputation(job, experiment, overrides, devices, kind)
-        work = job.workload(job.sample_batch())
+        work = tracing.measure(job, job.sample_batch())
 
         def work_on(others: Devices) -> Workload:
             if getattr(experiment, "PERCORE_BATCH_SIZE", None):

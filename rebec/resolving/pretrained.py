@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from rebec.core import hub, processes, storage
-from rebec.core.config import instantiate
+from rebec.core.config import config_fields, instantiate
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.experiments import inputs, open_models
@@ -13,6 +13,7 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.families import configs, tensors
 from rebec.experiments.init_from import origin_of, path_in, without_skipped
 from rebec.experiments.knobs import is_set_by_user, raw_knob, reads
+from rebec.layers import any_model
 from rebec.runs import provenance, settings
 from rebec.runs.directory import RunDirectory
 from rebec.runs.provenance import Provenance
@@ -60,7 +61,8 @@ def of_first_weights(job: Job) -> Provenance | None:
         found = provenance.read(source)
     else:
         # A tied table is given to both ends of a model that has two.
-        is_untied = getattr(getattr(job.task_config.model, "lm_tpl", None), "separate_embedding_tpl", None) is not None
+        lm = any_model.language_model(job.task_config.model)
+        is_untied = lm is not None and config_fields(lm).get("separate_embedding_tpl") is not None
         table = open_models.settings_of(source, is_untied)
         found = Provenance(source, table, source if tokenizers.is_in(source) else None)
     return found and without_skipped(found, train.init_skip)
@@ -128,7 +130,7 @@ def check(
     elif ours != found.tokenizer and not provenance.reads_alike(*map(tokenizers.load, (found.tokenizer, ours))):
         lines += f"\n  tokenizer: {found.tokenizer} -> {ours}"
     length = max((config.seq_len for config in read if issubclass(config.cls, TextInput)), default=0)
-    if not trains and _table_size(job) and found.positions is not None and length > found.positions:
+    if not trains and job.model.position_limit and found.positions is not None and length > found.positions:
         lines += f"\n  MAX_SEQ_LEN: {found.positions} -> {length}, which takes positions that were never trained"
     if lines and not allow_change:
         raise ConfigError(
@@ -152,7 +154,7 @@ def _is_left_at_bytes(experiment: BaseExperiment, name: str) -> bool:
 
 def _rules_out_bytes(found: Provenance, job: Job) -> bool:
     """Weights with a record would name bytes if they had read any."""
-    ids = getattr(job.task.model, "vocab_limit", None)
+    ids = job.model.vocab_limit
     return bool(found.settings) or (ids is not None and ids not in _BYTE_IDS)
 
 
@@ -179,7 +181,7 @@ def keep_tokenizer(experiment: BaseExperiment) -> None:
 def record(experiment: BaseExperiment, job: Job, run: RunDirectory, found: Provenance | None) -> dict[str, Any]:
     """What a start adds to the run's record, for `provenance` to read. `found` is from `check_start`."""
     positions = None
-    if (size := _table_size(job)) and "ids" in (batch := job.sample_batch()):
+    if (size := job.model.position_limit) and "ids" in (batch := job.sample_batch()):
         earlier = 0 if found is None else size if found.positions is None else found.positions
         positions = max(earlier, batch.ids.shape[-1])
     changes = settings.material_changes(found.settings, job.settings()) if found and has_weights(run) else []
@@ -199,11 +201,6 @@ def as_metadata(experiment: BaseExperiment, job: Job, found: Provenance | None) 
     """What an export of this job's weights carries. `found` is what was known of them."""
     tokenizer, positions = tokenizer_of(experiment, job, found), found.positions if found else None
     return provenance.as_metadata(Provenance(job.name, job.settings(), tokenizer, positions, found and found.code))
-
-
-def _table_size(job: Job) -> int | None:
-    lm = getattr(job.task_config.model, "lm_tpl", None)
-    return getattr(getattr(lm, "position_emb_tpl", None), "max_seq_length", None)
 
 
 def pinned_knobs(experiment: BaseExperiment) -> dict[str, str]:

@@ -24,10 +24,11 @@ from rebec.core import mesh as meshes
 from rebec.core.config import Config, whole_mesh_shape
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
-from rebec.experiments import schedule_fitting
+from rebec.experiments import init_from, schedule_fitting
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, is_shipped, knob_rank, own_knobs, raw_knob, reads
-from rebec.planning import search
+from rebec.layers import any_model
+from rebec.planning import search, tracing
 from rebec.resolving import added_knobs, device_defaults, lost_knobs, pinning, pretrained
 from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
@@ -65,7 +66,8 @@ def resolve(
             job = device_defaults.with_recomputation(job, experiment, overrides, devices, kind)
         shape = job.mesh_shape or [1] * len(job.axis_names)
         if not job.mesh_shape and devices.count > 1:
-            shape = search.first_choice(job.workload(job.sample_batch()), kind or hardware.for_planning(), devices)
+            work = tracing.measure(job, job.sample_batch())
+            shape = search.first_choice(work, kind or hardware.for_planning(), devices)
     return Resolved(experiment, job.on_mesh(shape))
 
 
@@ -116,9 +118,10 @@ def _configure(
     open_steps = schedule_fitting.open_fields(experiment, task)
     overriding.check_fields(task)
 
-    axis_names = tuple(getattr(task.model, "mesh_axis_names", None) or meshes.AXIS_NAMES)
+    mesh_fields = any_model.mesh_fields(task.model)
+    axis_names = tuple(mesh_fields.axis_names or meshes.AXIS_NAMES)
     shape = _given_mesh(
-        task.model,
+        mesh_fields,
         axis_names,
         overrides.mesh,
         None if "model.ici_mesh_shape" in overrides.settings else placeholder,
@@ -142,9 +145,9 @@ def _configure(
         task.train.num_train_steps = own_knobs(experiment, BaseExperiment)["NUM_TRAIN_STEPS"]
         reads(experiment).by_rebec.discard("NUM_TRAIN_STEPS")
     schedule_fitting.fit(experiment, task, open_steps, train_input)
-    dcn_shape = None if overrides.mesh else getattr(task.model, "dcn_mesh_shape", None)
+    dcn_shape = None if overrides.mesh else mesh_fields.dcn_shape
     job = Job(type(experiment).__name__, task, train_input, eval_inputs, shape or (), axis_names, dcn_shape)
-    return Resolved(experiment, job)
+    return Resolved(experiment, dataclasses.replace(job, init_source=init_from.source(task.train.init_from)))
 
 
 def build_task(experiment: BaseExperiment, overrides: Overrides) -> tuple[BaseExperiment, Config[SingleTask], Any]:
@@ -189,10 +192,10 @@ def _epochs_replace_steps(experiment: BaseExperiment) -> bool:
 
 
 def _given_mesh(
-    model: Any, axis_names: Sequence[str], flag: str | None, placeholder: Any, devices: Devices
+    fields: any_model.MeshFields, axis_names: Sequence[str], flag: str | None, placeholder: Any, devices: Devices
 ) -> list[int] | None:
     """None if the mesh is Rebec's to choose."""
-    ici, dcn = getattr(model, "ici_mesh_shape", None), getattr(model, "dcn_mesh_shape", None)
+    ici, dcn = fields.ici_shape, fields.dcn_shape
     if flag:
         return None if flag == "auto" else meshes.parse_shape(flag, axis_names, devices.count)
     if ici is None or (list(ici) == placeholder and math.prod(dcn or ()) == 1):
@@ -212,7 +215,8 @@ def _datasets(experiment: BaseExperiment, task: Config[SingleTask], overrides: O
     lineage = type(experiment).__mro__
     definer = next(cls for cls in lineage if "datasets" in vars(cls))
     is_later = is_shipped(definer) or knob_rank(experiment, "TRAIN_DATA") <= lineage.index(definer)
-    reads_text = hasattr(task.model, "lm_tpl") or is_shipped(getattr(task.model, "cls", object))
+    is_shipped_model = isinstance(task.model, Config) and is_shipped(task.model.cls)
+    reads_text = is_shipped_model or any_model.language_model(task.model) is not None
     is_kept = overrides.has_stored("train_input", own[0]) and "TRAIN_DATA" not in overrides.new_settings
     return BaseExperiment.datasets(experiment) if is_later and reads_text and not is_kept else own
 

@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 
 from rebec.core import storage
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Arrays
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
 from rebec.resolving import pretrained, stored_experiment
@@ -24,8 +23,9 @@ from rebec.runs.provenance import Provenance
 from rebec.trainer.job import Job
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine
-from rebec.trainer.program import Program
-from rebec.weights import checkpoints, warm_start
+from rebec.weights import checkpoints, initial_values
+from rebec.weights.bound_model import BoundModel
+from rebec.weights.state import StoredWeights
 
 _log = logging.getLogger(__name__)
 
@@ -50,12 +50,6 @@ class Target(NamedTuple):
     resolved: Resolved
     overrides: Overrides
     folder: str  # The run directory, which need not exist.
-
-
-class Weights(NamedTuple):
-    arrays: Arrays
-    step: int
-    source: str
 
 
 def default_folder(name: str) -> str:
@@ -157,13 +151,14 @@ def reads_init_from(request: Request, run: RunDirectory, job: Job) -> bool:
     return False
 
 
-def read_weights(request: Request, folder: str, job: Job, program: Program) -> Weights:
+def read_weights(request: Request, folder: str, job: Job, model: BoundModel) -> StoredWeights:
     """From the run or from INIT_FROM. `open_target` has checked that they mean the same to this job."""
     run, step = RunDirectory(folder), request.step
     if reads_init_from(request, run, job):
-        return Weights(program.initial_weights(warm_start.first_weights(program)), 0, str(job.task.train.init_from))
-    abstract = program.abstract_state.weights
+        arrays = initial_values.initial_weights(model, job.task.train.random_seed, job.first_weights(model))
+        return StoredWeights(arrays, 0, str(job.task.train.init_from))
+    abstract = model.abstract_weights
     checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, lambda found: found.read("weights", abstract))
     if not request.job_log_dir:
         _log.info("Taking the weights of step %s from %s", f"{checkpoint.step:,}", folder)
-    return Weights(arrays, checkpoint.step, str(checkpoint.folder))
+    return StoredWeights(arrays, checkpoint.step, str(checkpoint.folder))

@@ -16,7 +16,7 @@ from rebec.core import processes, redaction
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.core.storage import write_whole
-from rebec.experiments import inputs
+from rebec.experiments import init_from, inputs
 from rebec.experiments.base import BaseExperiment
 from rebec.layers import Config
 from rebec.resolving import pretrained, stand_in_data, stored_experiment
@@ -29,7 +29,7 @@ from rebec.sweeps.search import Knobs
 from rebec.trainer import BaseInput, TextInput, evaluation, held_out, training
 from rebec.trainer.endings import DivergedError
 from rebec.trainer.job import Job
-from rebec.weights import checkpoints, warm_start
+from rebec.weights import checkpoints
 
 VERSION = 2
 
@@ -125,7 +125,7 @@ class Trial:
         sets = [_identity(evaluated[config.name], config) for config in job.eval_inputs if config.name in evaluated]
         if not is_settled and (flags.cluster or not flags.dry_run):  # The table alone may be asked for on a login node.
             job.check(devices)
-            warm_start.check_exists(None if checkpoints.saved(self.run.checkpoints) else job.task.train.init_from)
+            init_from.check_exists(None if checkpoints.saved(self.run.checkpoints) else job.task.train.init_from)
             pretrained.check_start(experiment, job, self.run, flags.allow_config_change)
             if not flags.dry_run:
                 pretrained.fetch(job, self.run)

@@ -1,76 +1,136 @@
-"""Calls a task's Linen model under a mesh, with its variables as one flat dict by path."""
+"""A model on a mesh, with the record of each weight. Evaluation, decoding and export need nothing more."""
 
 import contextlib
+import dataclasses
 import functools
-import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import traverse_util
-from jax.sharding import AbstractMesh, Mesh
+from flax.typing import VariableDict
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxtyping import Array, PRNGKeyArray
 
 from rebec.core import mesh as meshes
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Arrays
+from rebec.core.hints import Arrays, Batch, SplitDims
 from rebec.layers import context
 from rebec.layers.kernels.operands import Case
-from rebec.layers.models import Metrics
-from rebec.layers.weights import fold_in, name_hash
-from rebec.trainer.task import SingleTask
-from rebec.weights import inventory, nnx_modules
+from rebec.layers.models import BaseModel, Metrics
+from rebec.layers.weights import Role, Weight, fold_in, name_hash
+from rebec.weights import inventory, nnx_modules, random_keys
 
 _NO_MESH = AbstractMesh((), ())
 
-_log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
-class FlatModel:
-    def __init__(self, task: SingleTask, mesh: Mesh | AbstractMesh, abstract_batch: Any) -> None:
-        self._task, self.mesh, self._abstract_batch = task, mesh, abstract_batch
-        self._batch_axes = meshes.batch_axes(task.train.inputs_split_mapping, mesh.axis_names)
-        self.kernels: Mapping[Case, str] = {}  # Attention's, for the layers that leave it to the trainer.
+class BoundModel:
+    """Calls a model under a mesh, with its weights as one flat dict by path.
+
+    It holds no arrays, and building one touches no device, so it also serves an abstract mesh. Only the shapes and
+    types of `batch` matter. `batch_mapping` gives the mesh axes of its entries, as the task's `inputs_split_mapping`.
+    """
+
+    def __init__(
+        self,
+        model: BaseModel,
+        mesh: Mesh | AbstractMesh,
+        batch: Batch,
+        batch_mapping: Mapping[str, SplitDims] | None = None,
+        summary_verbosity: int = 0,
+    ) -> None:
+        self.model = model
+        self.mesh = mesh
+        self._batch_mapping = batch_mapping
+        self._summary_verbosity = summary_verbosity
+        self.abstract_batch = jax.tree.map(self._abstract_entry, batch)
+        self.batch_axes = meshes.batch_axes(batch_mapping, mesh.axis_names)
+        # The attention kernel of each case that leaves the choice open. It must be set before a step is traced.
+        self.kernels: Mapping[Case, str] = {}
         self.inventory = self._take_inventory()
-        self.weights = self.inventory.weights
 
-    def apply(
-        self, weights: Arrays, batch: Any, key: PRNGKeyArray, rows: Array | None, do_eval: bool
+    @property
+    def weights(self) -> dict[str, Weight]:
+        """The record of each weight, by path."""
+        return self.inventory.weights
+
+    @functools.cached_property
+    def abstract_weights(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape, type and sharding of each weight, by path."""
+        abstract = {}
+        for path, weight in self.weights.items():
+            placement = NamedSharding(self.mesh, weight.spec)
+            abstract[path] = jax.ShapeDtypeStruct(weight.shape, weight.hparams.dtype, sharding=placement)
+        return abstract
+
+    def freeze(self, paths: Container[str]) -> None:
+        """Gives the parameters at these paths the role FROZEN. State stays state."""
+        for path, weight in self.weights.items():
+            if path in paths and weight.role == Role.TRAINED:
+                self.weights[path] = dataclasses.replace(weight, role=Role.FROZEN)
+
+    def trained_of(self, by_path: Mapping[str, T]) -> dict[str, T]:
+        """Picks the trained weights' entries from a dict by path, such as one of arrays, shardings or records."""
+        return {path: by_path[path] for path, weight in self.weights.items() if weight.role == Role.TRAINED}
+
+    def variables(self, weights: Arrays) -> VariableDict:
+        """Arranges the weights as Linen takes them: in nested dicts, by collection."""
+        by_collection = {(self.weights[path].collection, *path.split("/")): value for path, value in weights.items()}
+        return traverse_util.unflatten_dict(by_collection)
+
+    def put(self, batch: Batch) -> Batch:
+        """Moves a whole batch from this process to the devices."""
+        return jax.device_put(batch, jax.tree.map(lambda entry: self._abstract_entry(entry).sharding, batch))
+
+    def training_pass(
+        self, weights: Arrays, batch: Batch, key: PRNGKeyArray, rows: Array | None, loss_name: str
     ) -> tuple[Metrics, Arrays]:
-        """The scalar metrics and summaries, and new values for the variables that are not trained.
+        """Returns the metrics, with auxiliary losses added to `loss_name`, and the new values of the state.
 
         For a microbatch, `rows` gives its rows' places in the whole batch.
         """
-        by_collection = {(self.weights[path].collection, *path.split("/")): value for path, value in weights.items()}
-        variables = traverse_util.unflatten_dict(by_collection)
-        mutable = [] if do_eval else [collection for collection in variables if collection != "params"]
-        streams = _streams(key if rows is None else fold_in(key, rows[0]))
-        verbosity = self._task.summary_verbosity
-        mode = {"do_eval": do_eval, "is_scoring": do_eval}
+        variables = self.variables(weights)
+        mutable = [collection for collection in variables if collection != "params"]
+        streams = _streams(key, rows)
         with (
-            self._tracing(key=key, rows=rows, summary_verbosity=verbosity, **mode) as notes,
-            contextlib.nullcontext() if do_eval else nnx_modules.refusing_bare_ones(),
+            self._tracing(key=key, rows=rows, summary_verbosity=self._summary_verbosity),
+            nnx_modules.refusing_bare_ones(),
         ):
-            (metrics, _), updated = self._task.model.apply(variables, batch, rngs=streams, mutable=mutable)
-        scalars = _scalars(metrics, notes.summaries)
-        if notes.aux_losses and not do_eval:
-            scalars = _with_aux_loss(scalars, str(self._task.train.learner.loss_name), notes.aux_losses)
-        if not do_eval and (others := ", ".join(name for name in metrics if name not in scalars)):
-            _log.warning("A metric must be a pair of scalars, a mean and its weight. So these are left out: %s", others)
-        return scalars, _by_path(updated)
+            metrics, updated = self.model.apply_for_metrics(variables, batch, streams, mutable, loss_name)
+        return metrics, _by_path(updated)
+
+    def scoring_pass(self, weights: Arrays, batch: Batch) -> Metrics:
+        """Returns the metrics without dropout or regularisers.
+
+        A row's random draws, such as BERT's masks, follow from its content, and not from its place or the run's seed.
+        """
+        key = random_keys.key(0, "eval", 0)
+        rows = random_keys.row_checksums(batch)
+        streams = _streams(key, rows)
+        with self._tracing(
+            key=key, rows=rows, summary_verbosity=self._summary_verbosity, do_eval=True, is_scoring=True
+        ):
+            metrics, _ = self.model.apply_for_metrics(self.variables(weights), batch, streams, [], loss_name=None)
+        return metrics
 
     def init(self, key: PRNGKeyArray) -> Arrays:
         """The values that Linen's own initializers give."""
         with self._tracing():
-            return _by_path(self._linen_init(key, jax.tree.map(jnp.zeros_like, self._abstract_batch)))
+            return _by_path(self._linen_init(key, jax.tree.map(jnp.zeros_like, self.abstract_batch)))
 
-    def _linen_init(self, key: PRNGKeyArray, batch: Any) -> Any:
-        return self._task.model.init({"params": key, **_streams(key)}, batch)
+    def _linen_init(self, key: PRNGKeyArray, batch: Batch) -> VariableDict:
+        return self.model.linen_module.init({"params": key, **_streams(key, None)}, batch)
+
+    def _abstract_entry(self, entry: Array | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        placement = meshes.batch_placement(self.mesh, self._batch_mapping, entry.shape)
+        return jax.ShapeDtypeStruct(entry.shape, jax.dtypes.canonicalize_dtype(entry.dtype), sharding=placement)
 
     def _take_inventory(self) -> inventory.Inventory:
-        take = functools.partial(inventory.take, self._linen_init, self._abstract_batch, self.mesh.abstract_mesh)
+        take = functools.partial(inventory.take, self._linen_init, self.abstract_batch, self.mesh.abstract_mesh)
         with self._tracing():
             try:
                 return take()
@@ -83,32 +143,19 @@ class FlatModel:
                 raise
 
     @contextlib.contextmanager
-    def _tracing(self, **changes: Any) -> Iterator[context.Notes]:
+    def _tracing(self, **changes: Any) -> Iterator[None]:
         with (
             jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
             nn.intercept_methods(_hide_mesh_from_dense_general),
-            context.enter(batch_axes=self._batch_axes, kernels=self.kernels, **changes) as notes,
+            context.enter(batch_axes=self.batch_axes, kernels=self.kernels, **changes),
         ):
-            yield notes
+            yield
 
 
-def _scalars(metrics: Mapping[str, Any], summaries: Mapping[str, Any]) -> Metrics:
-    pairs = {name: pair for name, pair in metrics.items() if isinstance(pair, tuple | list) and jnp.size(pair[0]) == 1}
-    pairs |= {f"summaries/{name}": (value, 1) for name, value in summaries.items()}
-    return {name: (jnp.float32(value).sum(), jnp.float32(weight).sum()) for name, (value, weight) in pairs.items()}
-
-
-def _with_aux_loss(metrics: Metrics, loss_name: str, aux_losses: list[Array]) -> Metrics:
-    """Adds the auxiliary losses that the model has not summed itself, as a TransformerLm does with those within it."""
-    if loss_name not in metrics:  # The program refuses that.
-        return metrics
-    aux_loss, (loss, weight) = sum(map(jnp.sum, aux_losses)), metrics[loss_name]
-    earlier, aux_weight = metrics.get("aux_loss", (0, weight))
-    return metrics | {"aux_loss": (earlier + aux_loss, aux_weight), loss_name: (loss + aux_loss, weight)}
-
-
-def _streams(key: PRNGKeyArray) -> dict[str, PRNGKeyArray]:
-    """For plain Linen modules, which know nothing of the context."""
+def _streams(key: PRNGKeyArray, rows: Array | None) -> dict[str, PRNGKeyArray]:
+    """Returns random keys for plain Linen modules, which know nothing of the context. Each microbatch gets its own."""
+    if rows is not None:
+        key = fold_in(key, rows[0])
     return {name: fold_in(key, name_hash(name)) for name in ("random", "dropout")}
 
 

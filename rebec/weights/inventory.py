@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from rebec.core import sharding
 from rebec.layers import context
 from rebec.layers.kernels.operands import Case
-from rebec.layers.weights import Survey, Weight, WeightHParams, unrolled_paths
+from rebec.layers.weights import Role, Survey, Weight, WeightHParams, unrolled_paths
 
 
 class Inventory(NamedTuple):
@@ -22,7 +22,7 @@ class Inventory(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        return sum(weight.size for weight in self.weights.values() if weight.trainable)
+        return sum(weight.size for weight in self.weights.values() if weight.role != Role.STATE)
 
 
 def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
@@ -44,7 +44,8 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
         mapping = [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)]
         spec = sharding.to_spec(mapping, shape, mesh.axis_names, f"The stacked weight {name}")
         slices = unrolled_paths(name, math.prod(axis.size for axis in stack), paths)
-        weight = Weight(name, hparams, stack, sharding.fit_spec(spec, shape, mesh), collection, slices)
+        role = Role.TRAINED if collection == "params" else Role.STATE
+        weight = Weight(name, hparams, stack, sharding.fit_spec(spec, shape, mesh), collection, slices, role)
         weights[name] = weight
         if _shards(weight.spec, mesh) < _shards(spec, mesh):
             uneven.append((weight, spec))
@@ -90,8 +91,9 @@ def _uneven_notes(uneven: list[tuple[Weight, PartitionSpec]], mesh: AbstractMesh
 
 def _flops_per_token(weights: dict[str, Weight], survey: Survey) -> float:
     def products(weight: Weight) -> float:
-        declared = weight.hparams.products_per_token
-        return weight.trainable and len(weight.hparams.shape) > 1 if declared is None else declared
+        if (declared := weight.hparams.products_per_token) is not None:
+            return declared
+        return 1 if weight.role != Role.STATE and len(weight.hparams.shape) > 1 else 0
 
     def copies(path: tuple[str, ...]) -> int:
         return math.prod(axis.size for axis in survey.stack_axes(path))

@@ -19,3 +19,11 @@ class TrainState(NamedTuple):
     def params(self) -> dict[str, Any]:
         """The weights as a tree."""
         return traverse_util.unflatten_dict(self.weights, sep="/")
+
+
+class StoredWeights(NamedTuple):
+    """A model's weights, as they were read from a checkpoint or from INIT_FROM."""
+
+    arrays: Arrays
+    step: int
+    source: str

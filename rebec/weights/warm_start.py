@@ -1,63 +1,31 @@
-"""Initial weights from elsewhere: a run, a safetensors file, a Pax checkpoint or `hf:NAME`, in any stacked form."""
+"""Gives a model its first weights from a source, such as another run, in whichever form its layers are stacked."""
 
 import functools
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
-from rebec.experiments.families import configs, tensors
-from rebec.experiments.families.architectures import EMBEDDING
 from rebec.layers.weights import Weight, place, unrolled_paths
-from rebec.runs.directory import holds_a_run
-from rebec.trainer.program import Program
-from rebec.weights import checkpoints, pax_checkpoints
+from rebec.weights.bound_model import BoundModel
 
 _NAMES_SHOWN = 5
 
 _log = logging.getLogger(__name__)
 
 
-def check_exists(source: str | None) -> None:
-    """Reads no weights."""
-    if source and source.startswith(hub.PREFIX):
-        configs.read(source)
-    elif source and not storage.as_path(source).exists():
-        raise ConfigError(
-            f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint, a .safetensors file or hf:NAME."
-        )
+class Source(NamedTuple):
+    """Stored weights that a model can start from."""
 
-
-def read(source: str) -> dict[str, np.ndarray]:
-    """The weights at a path, by parameter path. No format that is read here can hold code."""
-    path = storage.as_path(source)
-    if holds_a_run(path):
-        return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
-    if storage.is_remote(source):
-        raise ConfigError(f"INIT_FROM={source!r} holds no run. Name a run's folder, or copy other weights to a disk.")
-    check_exists(source)
-    if (path / "config.json").exists():
-        raise ConfigError(f"{source} is laid out for Transformers. Set INIT_FROM={hub.PREFIX}{source}.")
-    path = path / "model.safetensors" if (path / "model.safetensors").exists() else path
-    if path.is_file():
-        return tensor_files.read(path)
-    if (path / "manifest").is_dir():
-        return checkpoints.Checkpoint(path.resolve()).weights_on_host()
-    return pax_checkpoints.read(path)
-
-
-def _read_open_model(name: str, program: Program) -> dict[str, np.ndarray]:
-    architecture, knobs = configs.read(name)
-    stored = tensors.read(name, architecture, knobs)
-    if not knobs["SEPARATE_EMBEDDING"] and EMBEDDING not in program.weights:
-        stored.pop(EMBEDDING, None)
-    return stored
+    name: str  # As INIT_FROM gives it.
+    # Takes the records of the model's weights, and returns the stored arrays by parameter path. Either may be stacked.
+    read: Callable[[Mapping[str, Weight]], dict[str, np.ndarray]]
 
 
 def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...]) -> np.ndarray:
@@ -114,30 +82,31 @@ def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -
     return slices
 
 
-def first_weights(program: Program) -> Arrays:
-    """The weights that the task names as its first, if any, on the mesh. A process reads only its devices' shards."""
-    train, weights = program.task.train, program.weights
-    skip = [train.init_skip] if isinstance(train.init_skip, str) else train.init_skip
-    if train.init_from is None:
+def first_weights(model: BoundModel, source: Source | None, skip: str | Sequence[str] = ()) -> Arrays:
+    """Returns the source's weights on the model's mesh, except those that a pattern in `skip` matches.
+
+    A process reads only its own devices' shards. Without a source, the result is empty.
+    """
+    skip = [skip] if isinstance(skip, str) else skip
+    if source is None:
         if skip:
             raise ConfigError("INIT_SKIP names weights to leave out of INIT_FROM, which is not set.")
         return {}
-    is_open_model = train.init_from.startswith(hub.PREFIX)
-    stored = _read_open_model(train.init_from, program) if is_open_model else read(train.init_from)
+    weights = model.weights
+    stored = source.read(weights)
     # A model may add weights to a pretrained one, such as a classifier's head. They are taken only if they are there.
-    added = getattr(program.task.model, "new_weights", ())
-    absent = [pattern for pattern in added if not any(re.search(pattern, name) for name in stored)]
+    absent = [pattern for pattern in model.model.new_weights if not any(re.search(pattern, name) for name in stored)]
     try:
         matched = matched_slices(stored, weights, [*skip, *absent])
     except re.error as error:
         raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
     count = "the" if len(matched) == len(weights) else f"{len(matched)} of the {len(weights)}"
-    _log.info("Taking %s weights from %s", count, train.init_from)
+    _log.info("Taking %s weights from %s", count, source.name)
     del stored  # So that each weight's memory is freed as soon as it is on the devices.
     return {
         path: jax.make_array_from_callback(
             weights[path].shape,
-            program.state_shardings.weights[path],
+            model.abstract_weights[path].sharding,
             functools.partial(_shard, weights[path], matched.pop(path)),
         )
         for path in list(matched)

@@ -73,7 +73,7 @@ def test_the_seed_decides_the_weights_and_the_rows(text_file):
     def drawn(seed):
         job = resolve(small(text_file, SEED=seed)).job
         batch = job.open_input(job.train_input).get_next()
-        return job.program(batch).initial_weights()["lm/softmax/logits_ffn/linear/w"], batch.ids
+        return job.program(batch).initial_state().weights["lm/softmax/logits_ffn/linear/w"], batch.ids
 
     for first, again, other in zip(drawn(1), drawn(1), drawn(2), strict=True):
         assert np.array_equal(first, again) and not np.array_equal(first, other)

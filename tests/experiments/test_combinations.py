@@ -23,7 +23,7 @@ def loss_and_gradients(base, shape, **knobs):
     job = resolve(experiment(base, **knobs)).job.on_mesh(shape)
     batch = job.open_input(job.train_input).get_next()
     program = job.program(batch)
-    grads, _, metrics = jax.device_get(jax.jit(program.gradients)(program.initial_state(), program.put(batch)))
+    grads, _, metrics = jax.device_get(jax.jit(program.gradients)(program.initial_state(), program.model.put(batch)))
     return program.weights, float(metrics["loss"]), grads
 
 

@@ -10,7 +10,6 @@ from rebec import Config, experiments, layers
 from rebec.core import mesh as meshes
 from rebec.inference.decoder import Decoder
 from rebec.layers.stacks import innermost_stack
-from rebec.trainer.program import Program
 from support import captured_log, experiment, nested
 
 IDS = np.random.default_rng(0).integers(0, 40, 72).tolist()
@@ -55,9 +54,10 @@ def batch_of(ids, rows=2):
 def decoder_of(task):
     """A decoder on the task's mesh, and its random weights."""
     mesh = meshes.create(task.model.mesh_shape or [1, 1, 1], task.model.mesh_axis_names or meshes.AXIS_NAMES)
-    program, random = Program(rebec.instantiate(task), mesh, batch_of(IDS, rows=8)), np.random.default_rng(1)
-    weights = {path: 0.3 * random.standard_normal(w.shape, np.float32) for path, w in program.weights.items()}
-    return Decoder(program, jax.device_put(weights, program.state_shardings.weights)), nested(weights)
+    model, random = rebec.instantiate(task).bind(mesh, batch_of(IDS, rows=8)), np.random.default_rng(1)
+    weights = {path: 0.3 * random.standard_normal(w.shape, np.float32) for path, w in model.weights.items()}
+    placed = jax.device_put(weights, {path: x.sharding for path, x in model.abstract_weights.items()})
+    return Decoder(model, placed), nested(weights)
 
 
 def plain_logits(task, params):

@@ -10,7 +10,7 @@ import pytest
 from rebec.core import hardware, memory
 from rebec.core.mesh import Devices
 from rebec.experiments import TinyLm, TinyPipelineLm
-from rebec.planning import search
+from rebec.planning import search, tracing
 from rebec.resolving.resolve import resolve
 from rebec.trainer.job import Job
 from support import ROOT, SMALL, command, experiment, small, small_flags
@@ -69,7 +69,7 @@ def test_state_bytes_are_those_of_the_compiled_step(mesh, knobs):
     base = TinyPipelineLm if len(mesh) == 4 else TinyLm
     job = resolve(experiment(base, **SMALL | knobs | {"ICI_MESH_SHAPE": mesh})).job
     program = job.program(batch := job.sample_batch())
-    (estimate,) = search.rank(job.workload(batch), hardware.DEFAULT, Devices(8), only=mesh)
+    (estimate,) = search.rank(tracing.measure(job, batch), hardware.DEFAULT, Devices(8), only=mesh)
     usage = program.train_step.lower(program.abstract_state, program.abstract_batch).compile().memory_analysis()
     arguments = usage.argument_size_in_bytes - memory.bytes_per_device(program.abstract_batch)
     assert estimate.state_bytes == pytest.approx(arguments, rel=0.01)

@@ -38,7 +38,7 @@ def uneven_batch():
 
 def gradients_and_metrics(job):
     program = job.program(batch := uneven_batch())
-    grads, _, metrics = jax.jit(program.gradients)(program.initial_state(), program.put(batch))
+    grads, _, metrics = jax.jit(program.gradients)(program.initial_state(), program.model.put(batch))
     return program, jax.device_get(grads), jax.device_get(metrics)
 
 
@@ -100,7 +100,7 @@ def test_activations_shrink_in_training_and_in_evaluation():
         job = job_of(experiments.TinyLm, (1, 1, 1), BATCH_SIZE=64, DROPOUT_PROB=0, GRAD_ACCUM_STEPS=count)
         program = job.program(job.sample_batch())
         state, batch = program.abstract_state, program.abstract_batch
-        steps = program.train_step.lower(state, batch), program.eval_step.lower(state.weights, batch)
+        steps = program.train_step.lower(state, batch), program.scorer.eval_step.lower(state.weights, batch)
         return np.array([step.compile().memory_analysis().temp_size_in_bytes for step in steps])
 
     assert (temporaries(1) / temporaries(8) > 3).all()

@@ -43,7 +43,7 @@ def trained(data, kind, shape, **knobs):
     state, history = program.initial_state(), []
     first = jax.tree.map(np.array, state.weights)
     for _ in range(STEPS):
-        state, figures = step(state, program.put(source.get_next()))
+        state, figures = step(state, program.model.put(source.get_next()))
         history.append([float(figures["loss"]), float(figures["grad_norm"])])
     return program, step, first, np.array(history), state.weights
 

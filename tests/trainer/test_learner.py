@@ -77,10 +77,10 @@ def test_a_bad_step_changes_nothing(bad, limit):
 
 
 def test_patterns_freeze_weights_and_must_match():
-    assert list(learner(learner_fields={"bprop_variable_exclusion": ".*/scale"}).trained(WEIGHTS)) == ["a/w"]
-    assert list(learner(learner_fields={"bprop_variable_inclusion": [".*/scale"]}).trained(WEIGHTS)) == ["norm/scale"]
+    assert learner(learner_fields={"bprop_variable_exclusion": ".*/scale"}).frozen_paths(WEIGHTS) == {"norm/scale"}
+    assert learner(learner_fields={"bprop_variable_inclusion": [".*/scale"]}).frozen_paths(WEIGHTS) == {"a/w"}
     with pytest.raises(ConfigError, match="'scale' matches no whole path"):
-        learner(learner_fields={"bprop_variable_exclusion": "scale"}).trained(WEIGHTS)
+        learner(learner_fields={"bprop_variable_exclusion": "scale"}).frozen_paths(WEIGHTS)
 
 
 def test_schedules_without_a_recorded_case():

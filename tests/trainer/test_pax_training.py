@@ -10,10 +10,10 @@ import pytest
 from jax.sharding import PartitionSpec
 
 import rebec
+from rebec.experiments import init_from
 from rebec.layers.weights import Weight, WeightHParams
 from rebec.trainer import schedules
 from rebec.trainer.program import Program
-from rebec.weights import warm_start
 from support import REFERENCE, Case, assert_close, cases, mesh, nested
 
 
@@ -52,7 +52,7 @@ def test_training_matches(name):
     state = program.initial_state(jax.device_put(case.under("params"), program.state_shardings.weights))
     history = []
     for step in range(len(case.arrays["losses"])):
-        state, figures = program.train_step(state, program.put(case.batch(f"batches/{step}")))
+        state, figures = program.train_step(state, program.model.put(case.batch(f"batches/{step}")))
         history.append(figures)
     is_int8 = "adafactor" in name and "float_momentum" not in name
     for figure, key in {"loss": "losses", "learning_rate": "learning_rates", "grad_norm": "grad_norms"}.items():
@@ -65,7 +65,7 @@ def test_training_matches(name):
 @pytest.mark.parametrize("name", ["checkpoint", "checkpoint-pmap"])
 def test_pax_checkpoint_gives_its_weights_and_its_loss(name):
     case = Case(name)
-    weights = warm_start.read(str(case.folder))
+    weights = init_from.read(str(case.folder))
     assert_close(weights, case.under("params"), atol=0)
     metrics, _ = jax.jit(case.task().model.apply)({"params": nested(weights)}, case.batch())
     assert metrics["total_loss"][0] == pytest.approx(case.arrays["out/total_loss"], abs=1e-5)

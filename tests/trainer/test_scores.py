@@ -10,8 +10,8 @@ from rebec.layers import context
 from rebec.layers.stacks import innermost_stack
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
-from rebec.trainer import evaluation
-from rebec.trainer.program import Program
+from rebec.trainer.scoring import Scorer
+from rebec.weights.initial_values import initial_weights
 from support import SMALL, experiment, nested, small
 
 TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(20))
@@ -20,9 +20,9 @@ TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(20))
 def scored(model, weights=None, mesh=None, **settings):
     job = resolve(model, Overrides({name: str(value) for name, value in settings.items()}, mesh)).job
     batches = list(job.reader(job.open_input(job.eval_inputs[0])).one_pass())
-    program = Program(job.task, job.mesh, batches[0])
-    weights = program.initial_weights(weights and dict(weights))
-    return evaluation.score(program, weights, batches), weights
+    bound = job.task.bind(job.mesh, batches[0])
+    weights = initial_weights(bound, job.task.train.random_seed, weights and dict(weights))
+    return Scorer(bound, job.task.train).score(weights, batches), weights
 
 
 class Experts(experiments.TinyLm):

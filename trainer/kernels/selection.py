@@ -10,7 +10,7 @@ from rebec.layers.kernels import choice
 from rebec.layers.kernels.operands import Case
 from rebec.trainer.kernels import verdicts
 from rebec.trainer.kernels.verdicts import Machine, Verdict
-from rebec.trainer.program import Program
+from rebec.weights.bound_model import BoundModel
 
 Cases = Collection[tuple[Case, str]]  # Each with the kernel that was asked for, or "auto".
 Verdicts = Mapping[tuple[Case, str], Verdict]
@@ -31,13 +31,14 @@ def try_all(cases: Cases, machine: Machine, gpu: int | None = None) -> Verdicts:
     return {(case, name): verdicts.get(name, case, machine, gpu) for case, name in trials}
 
 
-def choose(program: Program, earlier: Mapping[str, str] | None = None, refit: bool = False) -> dict[str, str]:
-    """Gives a program its kernels, logs them, and returns those that it chose itself, by case.
+def choose(
+    model: BoundModel, deterministic: bool, earlier: Mapping[str, str] | None = None, refit: bool = False
+) -> dict[str, str]:
+    """Gives a model its kernels, logs them, and returns those that it chose itself, by case.
 
     `earlier` is what it returned before a restart. With `refit`, a named kernel that cannot serve here gives way.
     """
-    cases, device = program.inventory.attention_cases, hardware.current()
-    deterministic = program.task.train.deterministic
+    cases, device = model.inventory.attention_cases, hardware.current()
     tried = _tried_by_all(cases, device, deterministic)
     if refit and (unfit := [each for each in cases if refusal(*each, tried[each], device)]):
         cases = [(case, "auto" if (case, asked) in unfit else asked) for case, asked in cases]
@@ -54,7 +55,7 @@ def choose(program: Program, earlier: Mapping[str, str] | None = None, refit: bo
         subject = "Attention" if len(cases) == 1 else f"Attention ({case})"
         _log.info("%s uses the %s kernel, %s.", subject, name, why)
         _log_failures(tried[case, asked], name)
-    program.use_kernels(chosen)
+    model.kernels = chosen
     return {str(case): name for case, name in chosen.items()}
 
 

@@ -119,7 +119,7 @@ class Code:
 
     @functools.cached_property
     def _alone(self) -> Job:
-        return self._job.on_mesh([1] * len(self._job.axis_names))
+        return self._job.on_one_device()
 
     @functools.cached_property
     def _conditions(self) -> str:
@@ -142,7 +142,10 @@ class Code:
         try:
             program = Program(self._alone.task, self._alone.abstract_mesh, self._batch)
             state, batch = program.abstract_state, program.abstract_batch
-            passes = jax.jit(program.gradients).trace(state, batch), program.eval_step.trace(state.weights, batch)
+            passes = (
+                jax.jit(program.gradients).trace(state, batch),
+                program.scorer.eval_step.trace(state.weights, batch),
+            )
             text = "".join(each.lower(lowering_platforms=(jax.default_backend(),)).as_text() for each in passes)
         except Exception:  # A layer may work only on its own mesh, or only in training. The definitions then decide.
             return None

@@ -23,7 +23,6 @@ from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.resolving.user_code import lookup
 from rebec.runs.directory import RunDirectory
-from rebec.weights import warm_start
 from support import command, experiment, rows, small
 
 LLAMA = {"model_type": "llama", "vocab_size": 264, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -251,7 +250,7 @@ def test_loading_copies_no_more_than_one_weight_on_the_host(monkeypatch):
 
     monkeypatch.setattr("jax.make_array_from_callback", one_shard)
     tracemalloc.start()
-    warm_start.first_weights(program)
+    job.first_weights(program.model)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert max(shards) == 4 * arrays["model.layers.0.mlp.up_proj.weight"].nbytes / 8 and peak < 1.5 * max(shards)

@@ -134,8 +134,8 @@ def test_scoring_gives_up_a_stored_kernel_that_fails_its_trial(text_file, trials
     program = job.program(job.sample_batch())
     program.inventory.attention_cases[:] = [(CASE, "right")]
     with pytest.raises(rebec.ConfigError, match="it is wrong here"):
-        selection.choose(program)
-    assert selection.choose(program, refit=True) == {str(CASE): "blockwise"}
+        selection.choose(program.model, False)
+    assert selection.choose(program.model, False, refit=True) == {str(CASE): "blockwise"}
 
 
 BUSY = Verdict(reason="busy", lasts=False, had_device=False)

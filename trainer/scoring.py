@@ -1,0 +1,62 @@
+"""Scores a bound model on batches. It needs no optimizer."""
+
+import collections
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from rebec.core import runtime
+from rebec.core.hints import Arrays, Batch
+from rebec.data.base import num_rows
+from rebec.layers.models import Metrics
+from rebec.trainer.accumulation import Pass, in_microbatches
+from rebec.trainer.task import Train
+from rebec.weights.bound_model import BoundModel
+
+
+class Score(NamedTuple):
+    loss: float  # Per scored token, without label smoothing or auxiliary losses.
+    tokens: float
+    metrics: dict[str, float]
+
+
+class Scorer:
+    """The compiled evaluation step of a model. From `train` it takes the microbatches and the name of the loss."""
+
+    def __init__(self, model: BoundModel, train: Train) -> None:
+        self._model = model
+        self._train = train
+        replicated = NamedSharding(model.mesh, PartitionSpec())
+        options = runtime.compiler_options(train.deterministic)
+        self.eval_step = jax.jit(self._eval_step, out_shardings=replicated, compiler_options=options)
+
+    def score(self, weights: Arrays, batches: Iterable[Batch]) -> Score:
+        """Sums mean times weight and divides once, so that a short batch counts for what it holds."""
+        pairs = collections.defaultdict(list)
+        for batch in batches:
+            for name, (mean, weight) in jax.device_get(self.eval_step(weights, batch)).items():
+                pairs[name].append((float(mean), float(weight)))
+        pairs.pop("aux_loss", None)  # Layers add none to a score.
+        means = {name: weighted_mean(pairs[name]) for name in pairs}
+        means |= {name: sum(count for count, _ in pairs[name]) for name in pairs if name.startswith("num_")}
+        if not means:
+            return Score(float("nan"), 0, {})
+        loss_name = "avg_xent" if "avg_xent" in means else self._train.learner.loss_name_in(means)
+        return Score(means[loss_name], sum(weight for _, weight in pairs[loss_name]), means)
+
+    def _eval_step(self, weights: Arrays, batch: Batch) -> Metrics:
+        def run(microbatch: Batch, _: Array | None) -> Pass:
+            return Pass(self._model.scoring_pass(weights, microbatch), updated={}, grads={})
+
+        count = math.gcd(self._train.grad_accum_steps, num_rows(batch))  # An evaluation may have its own size.
+        return in_microbatches(run, batch, count, zeros={}).metrics
+
+
+def weighted_mean(pairs: Sequence[tuple[float, float]]) -> float:
+    """Of (mean, weight) pairs. One of weight 0 adds nothing, even if its mean is NaN."""
+    total = sum(weight for _, weight in pairs)
+    return sum(mean * weight for mean, weight in pairs if weight) / total if total else float("nan")
