@@ -3,8 +3,9 @@
 from typing import Any
 
 from rebec.core.config import Config
+from rebec.data.base import outline
 from rebec.experiments.knobs import is_set_by_user
-from rebec.trainer import SingleTask, TextInput, schedules
+from rebec.trainer import SingleTask, schedules
 
 _KNOB_OF_FIELD = {"warmup_steps": "WARMUP_STEPS", "decay_end": "DECAY_END"}
 _FITTABLE = (schedules.RampAndDecay, schedules.LinearRampupConstant)
@@ -42,7 +43,7 @@ def fit(experiment: Any, task: Config[SingleTask], fields: list[str], train_inpu
     """Fits these fields to the run, if FIT_SCHEDULE says so. Under epochs, the job refits them to the data."""
     fits = experiment._added("FIT_SCHEDULE")
     if fits is None:
-        fits = issubclass(train_input.cls, TextInput) and bool(train_input.num_epochs)
+        fits = bool(outline(train_input).num_epochs)
     if not fits or not fields:
         return
     schedule, steps = task.train.learner.optimizer.lr_schedule.set(fitted=fields), task.train.num_train_steps

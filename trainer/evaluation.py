@@ -8,7 +8,6 @@ from rebec.core import processes, terminal
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
 from rebec.data.base import BaseInput
-from rebec.data.text import TextInput
 from rebec.runs.directory import RunDirectory
 from rebec.trainer import held_out, out_of_memory
 from rebec.trainer.job import Job
@@ -80,9 +79,8 @@ def must_end(config: Config[BaseInput]) -> bool:
 
 def whole_input(job: Job, config: Config[BaseInput]) -> BaseInput:
     """Opens an evaluation input so that one pass reads all of it. Only one whose end is not found keeps its limit."""
+    config = config.cls.config_for_whole_pass(config)
     whole = config.clone().set(eval_loop_num_batches=None)
-    if issubclass(config.cls, TextInput):
-        return job.open_input(whole.set(reads_sample=False))
     if config.eval_loop_num_batches in (None, -1):
         return job.open_input(whole)
     rest = itertools.islice(job.open_input(config), LONG_SEARCH if must_end(config) else SHORT_SEARCH, None)

@@ -53,7 +53,7 @@ def for_training(job: Job, run: RunDirectory | None = None) -> Inputs:
         return Inputs(training, evaluation, {})
     texts = {name: source for name, source in evaluation.items() if isinstance(source, TextInput)}
     for source in (training, *texts.values()):
-        source.untokenised_bytes()  # A wrong path in any set shows before hours are spent on the first.
+        source.bytes_to_tokenise()  # A wrong path in any set shows before hours are spent on the first.
     earlier = _read(run, training)
     if earlier:
         _follow(earlier, training, [training, *texts.values()])

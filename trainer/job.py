@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from rebec.core import mesh as meshes
@@ -15,9 +14,8 @@ from rebec.core import processes, sharding
 from rebec.core.config import Config, instantiate, walk
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
-from rebec.data.base import BaseInput, num_rows
-from rebec.data.reader import Reader, as_arrays
-from rebec.data.text import TextInput
+from rebec.data.base import BaseInput, num_rows, outline
+from rebec.data.reader import Reader
 from rebec.layers import any_model
 from rebec.layers.kernels.operands import Case
 from rebec.layers.models import BaseModel
@@ -102,16 +100,12 @@ class Job:
 
     def open_input(self, config: Config[BaseInput]) -> BaseInput:
         source = instantiate(config.clone().set(infeed_host_index=processes.number()))
-        if not isinstance(source, TextInput):
-            return source
-        if source.is_training or source.part != "all":
-            texts = [x for x in (*self.eval_inputs, *self.unscored_inputs) if issubclass(x.cls, TextInput)]
-            source.evaluated = [instantiate(x) for x in texts if x.part == "all" and x.paths is not None]
-        limit = source.id_limit = self.model.vocab_limit
-        if limit is not None and limit < source.vocabulary.needed_ids:
+        tokenizer, limit = source.tokenizer_of_ids(), self.model.vocab_limit
+        source.join_job([*self.eval_inputs, *self.unscored_inputs], limit)
+        if tokenizer and limit is not None and limit < tokenizer.needed_ids:
             raise ConfigError(
-                f"The model's vocabulary of {limit} is too small for the tokenizer {source.tokenizer!r}. "
-                f"Raise {self.model.vocab_knobs} to {source.vocabulary.vocab_size} or more."
+                f"The model's vocabulary of {limit} is too small for the tokenizer {outline(config).tokenizer!r}. "
+                f"Raise {self.model.vocab_knobs} to {tokenizer.vocab_size} or more."
             )
         return source
 
@@ -121,12 +115,7 @@ class Job:
 
     def sample_batch(self) -> NestedMap:
         """A batch with the shapes of the training batches. It reads no text files."""
-        source = instantiate(self.train_input)
-        if isinstance(source, TextInput):
-            return source.blank_batch()
-        if (share := next(map(as_arrays, source), None)) is None:
-            raise ConfigError(f"The training input, {type(source).__name__}, gave no batch.")
-        return jax.tree.map(lambda x: np.concatenate([x] * source.num_infeed_hosts) if x.ndim else x, share)
+        return instantiate(self.train_input).batch_for_shapes()
 
     def uneven_batch(self, batch: NestedMap) -> str | None:
         """Why the mesh cannot split this batch; None if it can."""

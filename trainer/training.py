@@ -13,9 +13,8 @@ from rebec.core import accelerators, processes, runtime
 from rebec.core import mesh as meshes
 from rebec.core.errors import ConfigError
 from rebec.core.signals import StopRequest
-from rebec.data.base import BaseInput
+from rebec.data.base import BaseInput, outline
 from rebec.data.feed import Feed
-from rebec.data.text import TextInput
 from rebec.runs import retention, trial_save
 from rebec.runs.directory import RunDirectory
 from rebec.runs.metrics import MetricsLog
@@ -80,7 +79,7 @@ def train(
         run.check_same_run(settings, options.allow_config_change)
         if own := retention.own_settings(run, settings, start):
             job, settings = _with_train_settings(job, own), settings | own
-    if epochs_end := _end_of_epochs(source, run if resumes else None, restore_step):
+    if epochs_end := _end_of_epochs(job, source, run if resumes else None, restore_step):
         job = job.ending_by(epochs_end)
     program = job.program(feed.first)
     callbacks = group.for_task(program.task, list(eval_inputs), options.write_summaries)
@@ -136,12 +135,9 @@ def train(
 
 
 def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dict[str, str]:
-    """What the inputs serve. That of a user's own input is unknown, but depends on how many processes share it."""
+    """Returns the fingerprint of each input's data, by its path in the run's settings."""
     inputs = {"train_input": source} | {f"eval_inputs[{index}]": x for index, x in enumerate(eval_inputs.values())}
-    return {
-        f"{path}.fingerprint": x.fingerprint if isinstance(x, TextInput) else f"{x.num_infeed_hosts} shares"
-        for path, x in inputs.items()
-    }
+    return {f"{path}.fingerprint": each.fingerprint_of_data() for path, each in inputs.items()}
 
 
 def _saved_steps(run: RunDirectory) -> list[int]:
@@ -170,14 +166,14 @@ def _step_to_roll_back_to(run: RunDirectory, start: Mapping[str, Any], settings:
     return None
 
 
-def _end_of_epochs(source: BaseInput, resumed: RunDirectory | None, step: int | None) -> int | None:
+def _end_of_epochs(job: Job, source: BaseInput, resumed: RunDirectory | None, step: int | None) -> int | None:
     """Only the tokenised data says which step that is. Earlier starts may have had batches of another size."""
-    if not isinstance(source, TextInput) or not source.num_epochs:
+    if not outline(job.train_input).num_epochs:
         return None
     if resumed is None:
-        return source.steps_in(source.num_epochs)
+        return source.last_step_of_epochs()
     _, progress = checkpoints.read_to_resume(resumed.checkpoints, step, checkpoints.Checkpoint.progress)
-    return progress.step + source.steps_in(source.num_epochs, source.row_after(progress.step, progress.input_positions))
+    return source.last_step_of_epochs(progress.step, progress.input_positions)
 
 
 def _restore(program: Program, run: RunDirectory, step: int | None) -> tuple[TrainState, Progress]:
@@ -196,9 +192,10 @@ def _introduce(job: Job, program: Program, source: BaseInput, epochs_end: int | 
     parameters, device = program.inventory.parameters, jax.devices()[0]
     where = device.device_kind + f" in {jax.process_count()} processes" * (jax.process_count() > 1)
     _log.info("%s: %s parameters on %s (%s)", job.name, f"{parameters:,}", where, meshes.describe(program.mesh))
-    if isinstance(source, TextInput):
-        ending = f". NUM_EPOCHS={source.num_epochs:g} ends at step {epochs_end:,}" if epochs_end else ""
-        _log.info("%s%s", source.describe(), ending)
+    if summary := source.summary_of_data():
+        epochs = outline(job.train_input).num_epochs
+        ending = f". NUM_EPOCHS={epochs:g} ends at step {epochs_end:,}" if epochs_end else ""
+        _log.info("%s%s", summary, ending)
     if job.chosen:
         _log.info("Chosen to suit the device: %s", ", ".join(f"{knob}={x}" for knob, x in job.chosen.items()))
     if device.platform == "cpu" and parameters > _LAPTOP_PARAMETERS and not job.task.train.init_from:

@@ -23,7 +23,7 @@ from rebec.resolving.target import open_experiment
 from rebec.resolving.user_code import lookup, snapshot, trust
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import TextInput, training
+from rebec.trainer import training
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
@@ -90,16 +90,14 @@ def _check_files(invocation: Invocation, job: Job, folder: str, resumes: bool) -
     inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs)]
     try:
         init_from.check_exists(None if resumes else job.task.train.init_from)
-        size = max([source.untokenised_bytes() for source in inputs if isinstance(source, TextInput)], default=0)
+        size = max(source.bytes_to_tokenise() for source in inputs)
     except ConfigError as error:
         if invocation.flags.cluster != "kubernetes":
             raise
         _log.warning("%s The pods must find it at that path, on their volume or in their image.", error)
         return {}
     if invocation.flags.cluster == "kubernetes":
-        texts = [source for source in inputs if isinstance(source, TextInput)]
-        paths = [str(file) for source in texts if source.paths for found in source.found_files for file in found]
-        paths += [os.path.abspath(source.cache_dir) for source in texts if source.cache_dir]
+        paths = [path for source in inputs for path in source.paths_to_mount()]
         kubernetes.warn_of_paths(paths, str(storage.absolute(folder)), invocation.flags.volume_claim)
     if size > _LARGE_CORPUS_BYTES:
         names = [name for name in invocation.given if name in ("exp", "job_log_dir", "cache_dir")]

@@ -1,15 +1,41 @@
-"""The interface of inputs."""
+"""The interface of inputs: all that the rest of Rebec asks of a source of batches."""
 
+import ast
 import itertools
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
-from rebec.core.config import Configurable
+from rebec.core import processes
+from rebec.core.config import Config, Configurable
+from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch, Count, Lacking, Natural, Seed
 from rebec.core.tags import Layout
+from rebec.data import splits
+from rebec.data.tokenizers import Tokenizer
 from rebec.layers.nested_map import NestedMap
+
+
+class Outline(NamedTuple):
+    """What the config of an input says about its data. Building an input may be slow, and this needs no building."""
+
+    tokenizer: str | None = None  # The name of the tokenizer that the input loads, as TOKENIZER takes it.
+    row_length: int | None = None  # The number of tokens in a row.
+    global_batch_size: int | None = None  # The rows of all processes. None: each process adds a share of its own.
+    num_epochs: float | None = None  # The number of passes over the data after which training ends.
+    holds_out_by: splits.Rule | None = None  # How it keeps evaluation data out of training. None: the user does.
+    is_stand_in: bool = False  # Whether it serves stand-in data, because the user has named none.
+
+
+class Prepared(NamedTuple):
+    """What an input has put in the token cache."""
+
+    documents: int
+    tokens: int
+    batch_size: int
+    steps_in_epoch: int | None  # None for an evaluation input.
 
 
 class BaseInput(Configurable):
@@ -17,6 +43,9 @@ class BaseInput(Configurable):
 
     A resumed run replays its training input to the step, unless the input has `get_state` and `set_state`. The state
     must be made of Python literals: bytes, numbers, strings, and lists, tuples and dicts of those.
+
+    The other methods have defaults that suit any input. Their names are long, so that they leave the usual ones, such
+    as `tokenizer`, `files` and `describe`, to subclasses.
     """
 
     batch_size: Count | None = None
@@ -46,6 +75,102 @@ class BaseInput(Configurable):
                 yield self.get_next()
             except StopIteration:
                 return
+
+    @classmethod
+    def outline_from_config(cls, config: Config[Self]) -> Outline:
+        """Returns what the config says about the data. Callers use the function `outline`."""
+        return Outline()
+
+    @classmethod
+    def fill_in_config(cls, config: Config[Self], seed: int, cache_dir: str | None) -> None:
+        """Gives the config what it takes from the job: the run's seed, and the folder that --cache_dir names."""
+        if config.input_random_seed is None and config.takes_seed:
+            config.input_random_seed = seed
+
+    @classmethod
+    def config_for_whole_pass(cls, config: Config[Self]) -> Config[Self]:
+        """Returns the config without its limits on an evaluation, if the input is known to end. Otherwise they stay."""
+        return config
+
+    @classmethod
+    def applies_its_tokenizer(cls, config: Config[Self]) -> bool:
+        """Returns whether the outline's tokenizer makes the ids, and so shows what they stand for."""
+        return False
+
+    def join_job(self, evaluation: Sequence[Config["BaseInput"]], vocab_limit: int | None) -> None:
+        """Tells the input the job's evaluation inputs and the number of ids that its model has, before any batch."""
+
+    def serve_own_rows(self, own_rows: Callable[[tuple[int, ...]], Sequence[int]]) -> int | None:
+        """Asks the input to serve only the rows that this process holds, which `own_rows` gives for a batch's shape.
+
+        An input that does so returns the size of the whole batch. By default each process gives a share, as in Pax.
+        """
+        return None
+
+    def batch_for_shapes(self) -> NestedMap:
+        """Returns a batch with the shapes and types of the whole batch of all processes. It may use up a batch."""
+        if (share := next(map(as_arrays, self), None)) is None:
+            raise ConfigError(f"The training input, {type(self).__name__}, gave no batch.")
+        return jax.tree.map(lambda x: np.concatenate([x] * self.num_infeed_hosts) if x.ndim else x, share)
+
+    def position_to_save(self) -> str:
+        """Returns this process's place in the data, as a Python literal for a checkpoint to keep."""
+        return repr(self.get_state() if hasattr(self, "get_state") and hasattr(self, "set_state") else None)
+
+    def resume_from_positions(self, step: int, positions: Sequence[str]) -> None:
+        """Moves from after the first batch to after `step` batches. `positions` has what each process saved."""
+        has_positions = len(positions) == jax.process_count() and "None" not in positions
+        if has_positions and hasattr(self, "get_state") and hasattr(self, "set_state"):
+            self.set_state(ast.literal_eval(positions[processes.number()]))
+        else:
+            self.skip(step - 1)
+
+    def last_step_of_epochs(self, step: int = 0, positions: Sequence[str] = ()) -> int | None:
+        """Returns the step at which the outline's epochs end, for a run that starts at this step and position."""
+        return None
+
+    def fingerprint_of_data(self) -> str:
+        """Returns a text that changes when the batches do. By default only the number of processes is known."""
+        return f"{self.num_infeed_hosts} shares"
+
+    def identity_of_whole_pass(self) -> Hashable | None:
+        """Returns a value that is equal for evaluation inputs that score the same data, or None if it is unknown."""
+        return None
+
+    def summary_of_data(self) -> str | None:
+        """Returns a line about the data for the start of a run."""
+        return None
+
+    def tokenizer_of_ids(self) -> Tokenizer | None:
+        """Returns the tokenizer that the outline names, loaded."""
+        return None
+
+    def paths_to_mount(self) -> list[str]:
+        """Returns the absolute paths that the input reads and writes, which a job on a cluster must find too."""
+        return []
+
+    def bytes_to_tokenise(self) -> int:
+        """Returns the size of the files that the token cache lacks. It refuses a wrong path, and reads no data."""
+        return 0
+
+    def fill_token_cache(self, workers: int | None) -> Prepared | None:
+        """Tokenises the data in so many threads and checks it. Returns None if the input has no data of its own."""
+        return None
+
+
+def outline(config: Config[BaseInput]) -> Outline:
+    """Returns what the config of any input says about its data."""
+    return config.cls.outline_from_config(config)
+
+
+def as_arrays(batch: Any) -> NestedMap:
+    """Copies, because an input may refill its arrays while the device still reads them."""
+    arrays = jax.tree.map(np.array, NestedMap.FromNestedDict(batch))
+    for path, entry in jax.tree.leaves_with_path(arrays):
+        if entry.dtype.kind in "USO":
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            raise ConfigError(f"The batch's entry {name!r} holds text or objects. Give arrays of numbers only.")
+    return arrays
 
 
 def num_rows(batch: Batch) -> int:

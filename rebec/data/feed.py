@@ -2,14 +2,9 @@
 
 import ast
 from collections.abc import Sequence
-from typing import Any
 
-import jax
-
-from rebec.core import processes
 from rebec.core.errors import ConfigError
 from rebec.data.reader import Reader
-from rebec.data.text import TextInput
 from rebec.layers.nested_map import NestedMap
 
 
@@ -18,8 +13,6 @@ class Feed:
 
     def __init__(self, reader: Reader) -> None:
         self._reader, name = reader, type(reader.source).__name__
-        self._source: Any = reader.source
-        self._has_state = hasattr(self._source, "get_state") and hasattr(self._source, "set_state")
         if (first := self.advance()) is None:
             raise ConfigError(f"The training input, {name}, gave no batch.")
         self.first = first
@@ -33,7 +26,7 @@ class Feed:
 
     def position(self) -> str:
         """The state of this process's input after `batch`, as text."""
-        return repr(self._source.get_state() if self._has_state else None)
+        return self._reader.source.position_to_save()
 
     def advance(self) -> NestedMap | None:
         self.batch: NestedMap | None = next(self._reader, None)
@@ -41,10 +34,5 @@ class Feed:
 
     def seek(self, step: int, positions: Sequence[str]) -> None:
         """Goes from the first batch to the one that follows `step` steps. `positions` has one for each process."""
-        if isinstance(self._source, TextInput) and len(set(positions)) == 1:  # It serves any number of processes alike.
-            positions = [positions[0]] * jax.process_count()
-        if self._has_state and len(positions) == jax.process_count() and "None" not in positions:
-            self._source.set_state(ast.literal_eval(positions[processes.number()]))
-        else:
-            self._source.skip(step - 1)
+        self._reader.source.resume_from_positions(step, positions)
         self.advance()

@@ -12,19 +12,8 @@ from jax.sharding import NamedSharding
 
 from rebec.core import processes
 from rebec.core.errors import ConfigError
-from rebec.data.base import BaseInput, num_rows
-from rebec.data.text import TextInput
+from rebec.data.base import BaseInput, as_arrays, num_rows
 from rebec.layers.nested_map import NestedMap
-
-
-def as_arrays(batch: Any) -> NestedMap:
-    """Copies, because an input may refill its arrays while the device still reads them."""
-    arrays = jax.tree.map(np.array, NestedMap.FromNestedDict(batch))
-    for path, entry in jax.tree.leaves_with_path(arrays):
-        if entry.dtype.kind in "USO":
-            name = jax.tree_util.keystr(path, simple=True, separator="/")
-            raise ConfigError(f"The batch's entry {name!r} holds text or objects. Give arrays of numbers only.")
-    return arrays
 
 
 class Reader:
@@ -32,15 +21,17 @@ class Reader:
 
     def __init__(self, source: BaseInput, placement: Callable[[Sequence[int]], NamedSharding]) -> None:
         self.source, self._placement = source, placement
-        if isinstance(source, TextInput):
-            source.read_only(_rows_by_process(placement(source.shape), source.shape)[processes.number()])
+        self._global_rows = source.serve_own_rows(self._own_rows)
+
+    def _own_rows(self, shape: tuple[int, ...]) -> list[int]:
+        return _rows_by_process(self._placement(shape), shape)[processes.number()]
 
     def __iter__(self) -> "Reader":
         return self
 
     def __next__(self) -> NestedMap:
         batch = next(map(as_arrays, self.source), None)
-        batch, rows = (batch, self.source.shape[0]) if isinstance(self.source, TextInput) else self._pooled(batch)
+        batch, rows = self._pooled(batch) if self._global_rows is None else (batch, self._global_rows)
         if batch is None:
             raise StopIteration
         own_rows = num_rows(batch)

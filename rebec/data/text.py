@@ -7,17 +7,19 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
+import jax
 import numpy as np
 
+from rebec.core.config import Config, instantiate
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count
 from rebec.core.tags import Bookkeeping
 from rebec.data import cache, chunks, documents, files, rows, splits, tokenizers
-from rebec.data.base import BaseInput
+from rebec.data.base import BaseInput, Outline, Prepared
 from rebec.data.corpus import Corpus
 from rebec.layers.nested_map import NestedMap
 
@@ -67,8 +69,64 @@ class TextInput(BaseInput):
         self.id_limit: int | None = None  # The size of the model's vocabulary, once that is known.
         self.workers: int | None = None  # How many threads tokenise.
         self.evaluated: list[TextInput] = []  # The evaluation sets, whose files and records it leaves out.
-        self.read_only(range(self.batch_size))
+        self._own_rows: Sequence[int] = range(self.batch_size)
         self._next_row = 0
+
+    @classmethod
+    def outline_from_config(cls, config: Config[Self]) -> Outline:
+        return Outline(
+            tokenizer=os.fspath(config.tokenizer),
+            row_length=config.seq_len,
+            global_batch_size=config.batch_size,
+            num_epochs=config.num_epochs,
+            holds_out_by=config.holds_out_by,
+            is_stand_in=config.paths is None,
+        )
+
+    @classmethod
+    def fill_in_config(cls, config: Config[Self], seed: int, cache_dir: str | None) -> None:
+        config.cache_dir = cache_dir or config.cache_dir
+        if config.input_random_seed is None:  # Text has always taken the seed, whatever a run pins `takes_seed` to.
+            config.input_random_seed = seed
+
+    @classmethod
+    def config_for_whole_pass(cls, config: Config[Self]) -> Config[Self]:
+        return config.clone().set(eval_loop_num_batches=None, reads_sample=False)
+
+    @classmethod
+    def applies_its_tokenizer(cls, config: Config[Self]) -> bool:
+        return not instantiate(config).reads_only_ids()
+
+    def join_job(self, evaluation: Sequence[Config[BaseInput]], vocab_limit: int | None) -> None:
+        self.id_limit = vocab_limit
+        if self.is_training or self.part != "all":
+            texts = [config for config in evaluation if issubclass(config.cls, TextInput)]
+            self.evaluated = [instantiate(x) for x in texts if x.part == "all" and x.paths is not None]
+
+    def tokenizer_of_ids(self) -> tokenizers.Tokenizer:
+        return self.vocabulary
+
+    def paths_to_mount(self) -> list[str]:
+        paths = [str(file) for found in self.found_files for file in found] if self.paths else []
+        return [*paths, os.path.abspath(self.cache_dir)] if self.cache_dir else paths
+
+    def fill_token_cache(self, workers: int | None) -> Prepared | None:
+        self.workers = workers
+        if self.part == "held_out" or not self.sources:  # What is held out lies in the training input's files.
+            return None
+        return Prepared(
+            documents=sum(corpus.documents for corpus in self.corpora),
+            tokens=sum(corpus.size - corpus.documents * corpus.holds_examples for corpus in self.corpora),
+            batch_size=self.shape[0],
+            steps_in_epoch=self.steps_in(1) if self.is_training else None,
+        )
+
+    def identity_of_whole_pass(self) -> Hashable:
+        data = self.held_out_identity if self.part == "held_out" else self.fingerprint
+        return data, sum(source.tokens for source in self.sources)
+
+    def fingerprint_of_data(self) -> str:
+        return self.fingerprint
 
     @functools.cached_property
     def vocabulary(self) -> tokenizers.Tokenizer:
@@ -168,7 +226,7 @@ class TextInput(BaseInput):
             return all(file.suffix.lower() in documents.ID_SUFFIXES for found in self.found_files for file in found)
         return False
 
-    def untokenised_bytes(self) -> int:
+    def bytes_to_tokenise(self) -> int:
         """The size of the files that the cache lacks."""
         return sum(entry.untokenised_bytes() for entry in self._entries)
 
@@ -246,7 +304,7 @@ class TextInput(BaseInput):
         spared = b"".join(blocks["key"].tobytes() for blocks in self._spared)
         return hashlib.sha256(repr(identity).encode() + spared).hexdigest()
 
-    def describe(self) -> str:
+    def summary_of_data(self) -> str:
         if isinstance(self.paths, Mapping):
             pairs = zip(self._shares, self.sources, strict=True)
             text = "Mixture: " + "; ".join(f"{share:.1%} from {paths}, {x.summary}" for (paths, share), x in pairs)
@@ -301,9 +359,9 @@ class TextInput(BaseInput):
     def _rows_in_sample(self) -> int:
         return math.ceil(SAMPLE_TOKENS / self.seq_len)
 
-    def read_only(self, rows: Sequence[int]) -> None:
-        """From now on, a batch holds only these rows of the whole one, in this order."""
-        self._own_rows = rows
+    def serve_own_rows(self, own_rows: Callable[[tuple[int, ...]], Sequence[int]]) -> int:
+        self._own_rows = own_rows(self.shape)
+        return self.shape[0]
 
     def get_next(self) -> NestedMap:
         start = self._next_row
@@ -313,7 +371,7 @@ class TextInput(BaseInput):
         self._next_row = int(end)
         return self._batch([self._rows[start + i] if start + i < end else None for i in self._own_rows])
 
-    def blank_batch(self) -> NestedMap:
+    def batch_for_shapes(self) -> NestedMap:
         """Returns a whole batch of padding, for its shapes. It needs no file, and the memory of only one row."""
         row = self._batch([None])
         return NestedMap({name: np.broadcast_to(x, (self.shape[0], *x.shape[1:])) for name, x in row.items()})
@@ -331,9 +389,17 @@ class TextInput(BaseInput):
     def set_state(self, state: int) -> None:
         self._next_row = state
 
-    def row_after(self, step: int, positions: Sequence[str]) -> int:
-        """From a checkpoint's record. A subclass may keep a state of another kind."""
-        return int(positions[0]) if positions[0].isdigit() else step * self.shape[0]
+    def resume_from_positions(self, step: int, positions: Sequence[str]) -> None:
+        if len(set(positions)) == 1:  # Then the run may carry on with any number of processes.
+            positions = [positions[0]] * jax.process_count()
+        super().resume_from_positions(step, positions)
+
+    def last_step_of_epochs(self, step: int = 0, positions: Sequence[str] = ()) -> int | None:
+        if not self.num_epochs:
+            return None
+        # Earlier starts may have had batches of another size. A subclass may keep a state that is no row number.
+        row = int(positions[0]) if positions and positions[0].isdigit() else step * self.shape[0]
+        return step + self.steps_in(self.num_epochs, row)
 
 
 def _refuse_overlap(found: Sequence[Sequence[Path]]) -> None:

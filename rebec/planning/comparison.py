@@ -18,7 +18,7 @@ import numpy as np
 from rebec.core import mesh as meshes
 from rebec.core.config import walk
 from rebec.core.errors import ConfigError
-from rebec.data.reader import as_arrays
+from rebec.data.base import as_arrays
 from rebec.planning import collectives, search, tracing
 from rebec.trainer import out_of_memory
 from rebec.trainer.job import Job

@@ -10,6 +10,7 @@ from typing import Any
 
 from fiddle import diffing
 
+from rebec.core import tags
 from rebec.core.config import Settings, config_fields
 from rebec.experiments import inputs, values
 from rebec.layers import BaseLayer, Config
@@ -58,8 +59,9 @@ def _field(table: Table, path: str) -> tuple[Any, str]:
 
 def _is_same_file(old: Table, new: Table, path: str) -> bool:
     """Whether the data has only moved, or is named by a relative and an absolute path."""
-    cls, field = _field(new, path)
-    if cls != "TextInput" or field not in _KNOB_OF_A_FILE or not (old[path] and new[path]):
+    field = path.rpartition(".")[2]
+    names_a_file = field in _KNOB_OF_A_FILE and tags.Bookkeeping in settings.tags_in(new, path)
+    if not (names_a_file and old[path] and new[path]):
         return False
     if (fingerprint := path.removesuffix(field) + "fingerprint") in old and old[fingerprint] == new.get(fingerprint):
         return True

@@ -8,6 +8,7 @@ from rebec.core import hardware
 from rebec.core.errors import ConfigError
 from rebec.core.hardware import Hardware
 from rebec.core.mesh import Devices
+from rebec.data.base import outline
 from rebec.planning import notes, recipes, search, tracing
 from rebec.planning.costs import Estimate
 from rebec.planning.notes import commas
@@ -16,7 +17,6 @@ from rebec.resolving import device_defaults
 from rebec.resolving.recipe_flags import Levers
 from rebec.resolving.resolve import draft
 from rebec.resolving.target import Request, open_experiment
-from rebec.trainer import TextInput
 
 _ESTIMATES = (
     *("state_bytes", "weight_bytes", "optimizer_bytes", "gradient_bytes", "activation_bytes", "total_bytes", "fits"),
@@ -44,7 +44,7 @@ def plan(request: Request, count: int | None, device: str | None = None, per_nod
         def work_on(others: Devices) -> Workload:
             if getattr(experiment, "PERCORE_BATCH_SIZE", None):
                 return work._replace(rows=work.rows * others.count // devices.count)
-            is_per_process = not issubclass(job.train_input.cls, TextInput)
+            is_per_process = outline(job.train_input).global_batch_size is None
             return work._replace(rows=work.rows * others.nodes // devices.nodes) if is_per_process else work
 
         levers = Levers(given, overrides, job, work)

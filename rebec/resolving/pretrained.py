@@ -5,9 +5,10 @@ import os
 from typing import Any
 
 from rebec.core import hub, processes, storage
-from rebec.core.config import config_fields, instantiate
+from rebec.core.config import Config, config_fields
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
+from rebec.data.base import BaseInput, outline
 from rebec.experiments import inputs, open_models
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.families import configs, tensors
@@ -17,7 +18,6 @@ from rebec.layers import any_model
 from rebec.runs import provenance, settings
 from rebec.runs.directory import RunDirectory
 from rebec.runs.provenance import Provenance
-from rebec.trainer import TextInput
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
@@ -111,7 +111,7 @@ def check_start(experiment: BaseExperiment, job: Job, run: RunDirectory, allow_c
 
 def check_same_commits(job: Job) -> None:
     """Each process has asked the Hub, or its own cache, for itself."""
-    names = [str(job.task_config.train.init_from), str(getattr(job.train_input, "tokenizer", None))]
+    names = [str(job.task_config.train.init_from), str(outline(job.train_input).tokenizer)]
     if len(asked := set(processes.gather(" and ".join(filter(hub.is_on_hub, names))).values())) > 1:
         raise ConfigError(
             f"The processes have found different commits: {'; '.join(sorted(asked))}. Name one, as hf:NAME@COMMIT."
@@ -125,11 +125,11 @@ def check(
     lines = settings.as_lines(provenance.changes(found.settings, settings.flatten(job.task_config)))
     ours = _tokenizer_name(experiment, job)
     if found.tokenizer is None:
-        if _is_left_at_bytes(experiment, ours) and _rules_out_bytes(found, job) and any(map(_is_text, read)):
+        if _is_left_at_bytes(experiment, ours) and _rules_out_bytes(found, job) and any(map(_tokenises, read)):
             lines += "\n  tokenizer: not known, and here bytes only by default. Name theirs in TOKENIZER"
     elif ours != found.tokenizer and not provenance.reads_alike(*map(tokenizers.load, (found.tokenizer, ours))):
         lines += f"\n  tokenizer: {found.tokenizer} -> {ours}"
-    length = max((config.seq_len for config in read if issubclass(config.cls, TextInput)), default=0)
+    length = max((outline(config).row_length or 0 for config in read), default=0)
     if not trains and job.model.position_limit and found.positions is not None and length > found.positions:
         lines += f"\n  MAX_SEQ_LEN: {found.positions} -> {length}, which takes positions that were never trained"
     if lines and not allow_change:
@@ -143,9 +143,7 @@ def check(
 
 def _tokenizer_name(experiment: BaseExperiment, job: Job) -> str:
     """That of the training text; for a user's own input, what TOKENIZER names."""
-    if issubclass(job.train_input.cls, TextInput):
-        return os.fspath(job.train_input.tokenizer)
-    return path_in(experiment, "TOKENIZER") or tokenizers.BYTES
+    return outline(job.train_input).tokenizer or path_in(experiment, "TOKENIZER") or tokenizers.BYTES
 
 
 def _is_left_at_bytes(experiment: BaseExperiment, name: str) -> bool:
@@ -158,9 +156,8 @@ def _rules_out_bytes(found: Provenance, job: Job) -> bool:
     return bool(found.settings) or (ids is not None and ids not in _BYTE_IDS)
 
 
-def _is_text(config: Any) -> bool:
-    source = instantiate(config) if issubclass(config.cls, TextInput) else None
-    return isinstance(source, TextInput) and not source.reads_only_ids()
+def _tokenises(config: Config[BaseInput]) -> bool:
+    return config.cls.applies_its_tokenizer(config)
 
 
 def tokenizer_of(experiment: BaseExperiment, job: Job, found: Provenance | None) -> str | None:
@@ -169,7 +166,7 @@ def tokenizer_of(experiment: BaseExperiment, job: Job, found: Provenance | None)
     if not _is_left_at_bytes(experiment, name):
         return name
     is_unknown = found is not None and found.tokenizer is None and _rules_out_bytes(found, job)
-    return name if _is_text(job.train_input) and not is_unknown else None
+    return name if _tokenises(job.train_input) and not is_unknown else None
 
 
 def keep_tokenizer(experiment: BaseExperiment) -> None:
@@ -193,7 +190,7 @@ def record(experiment: BaseExperiment, job: Job, run: RunDirectory, found: Prove
 def _commits(job: Job, run: RunDirectory) -> dict[str, str]:
     """What each name on the Hub that this start reads stands for, also if `task()` or `datasets()` wrote it."""
     names = [None if has_weights(run) else job.task_config.train.init_from]
-    names += [x.tokenizer for x in (job.train_input, *job.eval_inputs) if issubclass(x.cls, TextInput)]
+    names += [outline(config).tokenizer for config in (job.train_input, *job.eval_inputs)]
     return {name: hub.pinned(name) for name in map(str, names) if hub.is_on_hub(name)}
 
 

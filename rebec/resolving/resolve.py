@@ -24,6 +24,7 @@ from rebec.core import mesh as meshes
 from rebec.core.config import Config, whole_mesh_shape
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
+from rebec.data.base import outline
 from rebec.experiments import init_from, schedule_fitting
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, is_shipped, knob_rank, own_knobs, raw_knob, reads
@@ -33,7 +34,7 @@ from rebec.resolving import added_knobs, device_defaults, lost_knobs, pinning, p
 from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.user_code.lookup import blaming_users_code
-from rebec.trainer import SingleTask, TextInput, edits
+from rebec.trainer import SingleTask, edits
 from rebec.trainer.job import Job
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine
@@ -134,13 +135,12 @@ def _configure(
     experiment._num_processes = devices.processes
     with blaming_users_code():
         experiment.validate()
-        train_input, eval_inputs = _inputs(experiment, task, overrides, cache_dir, devices.processes)
-    if not issubclass(train_input.cls, TextInput):
+        train_input, eval_inputs = _inputs(experiment, task, overrides, devices.processes)
+    if outline(train_input).tokenizer is None:
         pretrained.keep_tokenizer(experiment)
     for config in (train_input, *eval_inputs):
         pinning.pin_fields(config, overrides.defaults)
-        if config.input_random_seed is None and (config.takes_seed or issubclass(config.cls, TextInput)):
-            config.input_random_seed = task.train.random_seed
+        config.cls.fill_in_config(config, task.train.random_seed, cache_dir)
     if _epochs_replace_steps(experiment) and "train.num_train_steps" not in overrides.settings:
         task.train.num_train_steps = own_knobs(experiment, BaseExperiment)["NUM_TRAIN_STEPS"]
         reads(experiment).by_rebec.discard("NUM_TRAIN_STEPS")
@@ -222,7 +222,7 @@ def _datasets(experiment: BaseExperiment, task: Config[SingleTask], overrides: O
 
 
 def _inputs(
-    experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides, cache_dir: str | None, processes: int
+    experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides, processes: int
 ) -> tuple[Any, list[Any]]:
     given = _datasets(experiment, task, overrides)
     if built := [type(each).__name__ for each in given if not isinstance(each, Config)]:
@@ -231,8 +231,6 @@ def _inputs(
     for config in (train_input, *eval_inputs):
         own_name = config.name or getattr(getattr(config, "input", None), "name", None)
         config.set(name=own_name or ("train" if config.is_training else "input"), num_infeed_hosts=processes)
-        if issubclass(config.cls, TextInput):
-            config.cache_dir = cache_dir or config.cache_dir
         overriding.check_fields(config, config.name)
     names = [config.name for config in eval_inputs]
     if len({"train", *names}) <= len(names):

@@ -2,14 +2,14 @@
 
 from rebec.core import hub
 from rebec.core.errors import ConfigError
+from rebec.data.base import outline
 from rebec.resolving.overrides import Overrides
-from rebec.trainer import TextInput
 from rebec.trainer.job import Job
 
 
 def check(job: Job, overrides: Overrides, tfds_data_dir: str | None = None) -> None:
     """Called before a job is trained. A run that began on that text carries on with it."""
-    if overrides.run is not None or not issubclass(job.train_input.cls, TextInput) or job.train_input.paths is not None:
+    if overrides.run is not None or not outline(job.train_input).is_stand_in:
         return
     if tfds_data_dir:
         cause = "Rebec does not read the TensorFlow datasets in --tfds_data_dir"

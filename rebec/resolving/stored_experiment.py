@@ -16,6 +16,7 @@ from rebec import __version__
 from rebec.core import hub, redaction
 from rebec.core.errors import ConfigError
 from rebec.data import splits, tokenizers
+from rebec.data.base import outline
 from rebec.experiments import inputs, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, raw_knob, reads
@@ -24,7 +25,6 @@ from rebec.resolving.overrides import Overrides, absolute_paths, set_knobs
 from rebec.resolving.user_code import importer, kept_code, lookup, trust
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import TextInput
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
@@ -45,13 +45,12 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
         unsaved.append(f"the methods of {cls.__name__}")
     files: dict[str, bytes] = {}
     name = raw_knob(experiment, "TOKENIZER") if "TOKENIZER" in paths else tokenizers.BYTES
-    name = job.train_input.tokenizer if issubclass(job.train_input.cls, TextInput) else name
+    name = outline(job.train_input).tokenizer or name
     tokenizer, is_kept = tokenizers.load(name), name != tokenizers.BYTES
     if is_kept:  # The copy stands in for the override, wherever the run is moved.
         files |= {f"tokenizer/{name}": content for name, content in tokenizer.files.items()}
         given.pop("TOKENIZER", None)
     configs = [job.task_config, job.train_input, *job.eval_inputs]
-    is_text = issubclass(job.train_input.cls, TextInput)
     record = {
         "name": type(experiment).__name__,
         "experiment": spec,
@@ -62,7 +61,7 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
         "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
         "mesh": overrides.mesh,
         "defaults": pinning.record(experiment, configs, overrides.defaults),
-        "held_out": splits.rules(job.train_input.holds_out_by if is_text else "content"),
+        "held_out": splits.rules(outline(job.train_input).holds_out_by or "content"),
         "versions": {"rebec": __version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "git_commit": _git_commit(cls),

@@ -16,6 +16,7 @@ from rebec.core import processes, redaction
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.core.storage import write_whole
+from rebec.data.base import outline
 from rebec.experiments import init_from, inputs
 from rebec.experiments.base import BaseExperiment
 from rebec.layers import Config
@@ -26,7 +27,7 @@ from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance, settings
 from rebec.runs.directory import RunDirectory
 from rebec.sweeps.search import Knobs
-from rebec.trainer import BaseInput, TextInput, evaluation, held_out, training
+from rebec.trainer import BaseInput, evaluation, held_out, training
 from rebec.trainer.endings import DivergedError
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
@@ -121,7 +122,7 @@ class Trial:
         flags, is_settled = self.sweep.flags, self.is_settled
         experiment, job = self._resolved(next(iter(flags.mesh), None), devices)
         source, evaluated, _ = held_out.for_training(job, self.run)
-        tokenizer = source.vocabulary.fingerprint if isinstance(source, TextInput) else None
+        tokenizer = source.tokenizer_of_ids()
         sets = [_identity(evaluated[config.name], config) for config in job.eval_inputs if config.name in evaluated]
         if not is_settled and (flags.cluster or not flags.dry_run):  # The table alone may be asked for on a login node.
             job.check(devices)
@@ -130,7 +131,7 @@ class Trial:
             if not flags.dry_run:
                 pretrained.fetch(job, self.run)
         self.commits.update({k: x for k, x in pretrained.pinned_knobs(experiment).items() if k not in self.knobs})
-        return Yardstick(tokenizer, sets)
+        return Yardstick(tokenizer.fingerprint if tokenizer else None, sets)
 
     def train(self) -> Outcome:
         """In this process. A failure is recorded, and then raised."""
@@ -162,7 +163,7 @@ class Trial:
         mesh, hosts = old["model.ici_mesh_shape"], old["train_input.num_infeed_hosts"]
         job = self._resolved(",".join(map(str, mesh)), Devices(math.prod(mesh), hosts, hosts)).job
         new = _settings_of(job, self.run)
-        if not issubclass(job.train_input.cls, TextInput):
+        if outline(job.train_input).global_batch_size is None:
             # Pax's files size the batches of their own inputs by the devices at hand, which are not the trial's.
             new |= {path: value for path, value in old.items() if path.endswith(".batch_size")}
         changes = settings.material_changes(old, new) + _changes_of_the_result(old, new, self.recorded())
@@ -214,9 +215,8 @@ def _settings_of(job: Job, run: RunDirectory) -> dict[str, Any]:
 
 def _identity(source: BaseInput, config: Config[BaseInput]) -> Any:
     """What a whole pass over an evaluation input holds."""
-    if isinstance(source, TextInput):
-        data = source.held_out_identity if source.part == "held_out" else source.fingerprint
-        return data, sum(each.tokens for each in source.sources)
+    if (identity := source.identity_of_whole_pass()) is not None:
+        return identity
     # The size of a user's batches matters where a pass ends after a number of them.
     sizes = {path: size for path, size in settings.flatten(config).items() if path.endswith("batch_size")}
     return None if evaluation.must_end(config) else (sizes, config.eval_loop_num_batches)

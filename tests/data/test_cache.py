@@ -49,10 +49,10 @@ def test_the_number_of_workers_changes_nothing():
 
 def test_prepared_files_are_not_read_again(monkeypatch):
     file = write("a.jsonl", RECORDS)
-    assert text_input(file).untokenised_bytes() == len(RECORDS) and not os.path.exists("cache")
+    assert text_input(file).bytes_to_tokenise() == len(RECORDS) and not os.path.exists("cache")
     tokens_of(file)
     monkeypatch.delattr(documents.DocumentReader, "pieces")
-    assert text_input(file).untokenised_bytes() == 0 and tokens_of(file) == ids(*TEXTS)
+    assert text_input(file).bytes_to_tokenise() == 0 and tokens_of(file) == ids(*TEXTS)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_many_small_files_share_chunks_and_a_new_one_changes_few(monkeypatch):
         write(f"data/{n:04}.txt", f"{n:04}")
     assert tokens_of("data") == ids(*(f"{n:04}" for n in range(2000))) and len(stored("chunks")) < 20
     write("data/0100-new.txt", "new!")
-    assert 0 < text_input("data").untokenised_bytes() < 4 * 2000 / 3
+    assert 0 < text_input("data").bytes_to_tokenise() < 4 * 2000 / 3
 
 
 def test_stopped_work_resumes_within_a_file(monkeypatch, tokenised):
@@ -121,7 +121,7 @@ def test_damage_is_mended(tokenised, kind, damage):
     tokenised.clear()
     time.sleep(0.02)
     damage(stored(kind)[0])
-    assert tokens_of(file) == ids(*TEXTS) and len(tokenised) < 20 and text_input(file).untokenised_bytes() == 0
+    assert tokens_of(file) == ids(*TEXTS) and len(tokenised) < 20 and text_input(file).bytes_to_tokenise() == 0
 
 
 def test_a_read_only_cache_serves_what_it_has_and_refuses_the_rest(monkeypatch):

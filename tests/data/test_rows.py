@@ -70,11 +70,11 @@ def test_rows_depend_on_the_seed_and_their_index_alone(text_file):
 def test_a_process_reads_its_own_rows_and_ends_with_the_others(fields):
     file = write("a.txt", "abcdefg" * 5)  # Five rows.
     whole, own = (text_input(file, batch_size=4, **fields) for _ in range(2))
-    own.read_only([3, 0])
+    own.serve_own_rows(lambda shape: [3, 0])
     for expected, batch in zip(whole, own, strict=True):
         assert all(np.array_equal(batch[name], expected[name][[3, 0]]) for name in expected)
     assert batch.paddings[0].all() and batch.weights[1].any()
-    assert {name: (x.shape, x.dtype) for name, x in own.blank_batch().items()} == {
+    assert {name: (x.shape, x.dtype) for name, x in own.batch_for_shapes().items()} == {
         name: (x.shape, x.dtype) for name, x in expected.items()
     }
 

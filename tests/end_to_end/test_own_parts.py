@@ -130,6 +130,21 @@ def test_the_score_of_a_part_says_so():
     assert "partial" not in whole and whole["tokens"] == 24
 
 
+def test_an_input_may_use_the_usual_names_for_its_own_ends():
+    class Named(Numbers):
+        num_epochs: int = 1
+        tokenizer: str = "not a file"
+        seq_len = paths = files = data_files = cache_dir = describe = fingerprint = prepare = shape = position = "mine"
+
+    class Own(own()):
+        def datasets(self):
+            return [config.set(cls=Named) for config in super().datasets()]
+
+    rebec.train(Own, "stopped", stop_after=2)
+    resumed, plain = rebec.train(Own, "stopped"), rebec.train(own(), "plain")
+    assert (resumed.step, resumed.metrics["loss"]) == (4, plain.metrics["loss"])
+
+
 def test_a_text_input_may_keep_a_state_of_its_own(text_file):
     class Counting(trainer.TextInput):
         def get_state(self):

@@ -1,0 +1,26 @@
+"""Does the slow work of a job ahead of its run: it downloads the first weights, and tokenises the data."""
+
+from typing import NamedTuple
+
+from rebec.core.errors import ConfigError
+from rebec.data.base import Prepared, outline
+from rebec.resolving import pretrained
+from rebec.runs.directory import RunDirectory
+from rebec.trainer.job import Job
+
+
+class Preparation(NamedTuple):
+    fetched: str | None  # The name of the weights that are now in the Hugging Face cache.
+    sets: dict[str, Prepared]  # By the name of each input, with the training input first.
+
+
+def prepare(job: Job, run: RunDirectory, workers: int | None = None) -> Preparation:
+    """Fills the caches, and checks the data as the run would. It builds no input that has nothing to tokenise."""
+    inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs) if outline(config).tokenizer]
+    fetched = job.task_config.train.init_from if pretrained.fetch(job, run) else None
+    if not inputs and not fetched:
+        raise ConfigError(f"{job.name} has inputs of its own, which use no token cache. There is nothing to prepare.")
+    for source in inputs:
+        source.bytes_to_tokenise()  # A wrong path in any set shows before hours are spent on the first.
+    sets = {source.name: prepared for source in inputs if (prepared := source.fill_token_cache(workers))}
+    return Preparation(fetched, sets)
