@@ -134,7 +134,7 @@ class CausalDepthwiseConv1D(BaseLayer):
             )
             self.create_variable(f"dconv_{tap}", hparams)
 
-    def __call__(self, inputs: Float[Array, "B T N H"], segment_pos: Int[Array, "B T"] | None = None) -> Array:
+    def __call__(self, inputs: Float[Array, "B T N H"], segment_pos: Int[Array, "#B T"] | None = None) -> Array:
         (batch, length, *features), reach, cache = inputs.shape, self.kernel_size - 1, context.current().cache
         earlier = cache.recent(inputs, reach) if cache else jnp.zeros((batch, reach, *features), inputs.dtype)
         joined = jnp.concatenate([earlier, inputs], axis=1)

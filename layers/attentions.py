@@ -132,7 +132,7 @@ class DotProductAttention(BaseLayer):
         atten_mask: AttentionMask | Float[Array, "#B 1 #T S"] | None = None,
         query_segment_pos: Int[Array, "B T"] | None = None,
         key_segment_pos: Int[Array, "B S"] | None = None,
-    ) -> tuple[Float[Array, "B T D"], Float[Array, "B N T S"]]:
+    ) -> tuple[Float[Array, "B T D"], Float[Array, "B N T keys"]]:
         """Returns the output and the probabilities, which a compiled program computes only if it uses them."""
         (batch, queries, _), keys = query_vec.shape, key_vec.shape[1]
         query_pos = context.indices(queries)[None] if query_segment_pos is None else query_segment_pos

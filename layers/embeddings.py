@@ -78,7 +78,7 @@ class BasePositionalEmbedding(BaseLayer):
 class PositionalEmbedding(BasePositionalEmbedding):
     """All the sines, then all the cosines."""
 
-    def __call__(self, seq_length: int | None = None, position: Int[Array, "B T"] | None = None) -> Array:
+    def __call__(self, seq_length: int | None = None, position: Int[Array, "#B T"] | None = None) -> Array:
         position = _in_order(seq_length) if position is None else position
         half = self.embedding_dims // 2
         exponents = np.arange(half) / max(half - 1, 1)
@@ -98,7 +98,7 @@ class TrainablePositionalEmbedding(PositionalEmbedding):
     def setup(self) -> None:
         create_table(self, "emb_var", self.max_seq_length, self.embedding_dims)
 
-    def __call__(self, seq_length: int | None = None, position: Int[Array, "B T"] | None = None) -> Array:
+    def __call__(self, seq_length: int | None = None, position: Int[Array, "#B T"] | None = None) -> Array:
         position = _in_order(seq_length) if position is None else position
         length = seq_length or position.shape[1]
         if length > self.max_seq_length:
@@ -115,7 +115,7 @@ class RotaryPositionalEmbedding(BasePositionalEmbedding):
     cast_as_fprop_dtype: Annotated[bool, TrainingOnly] = True
     scaling: Mapping[str, float] | None = None  # Llama 3.1's way to a longer context, by `ROTARY_SCALING_KEYS`.
 
-    def __call__(self, inputs: Float[Array, "B T N H"], position: Int[Array, "B T"] | None = None) -> Array:
+    def __call__(self, inputs: Float[Array, "B T N H"], position: Int[Array, "#B T"] | None = None) -> Array:
         if self.embedding_dims % 2:
             raise ConfigError(
                 f"Rotary positions (USE_ROTARY_POSITION_EMB) need an even DIMS_PER_HEAD, not {self.embedding_dims}."

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Natural, SplitDims
@@ -72,7 +72,7 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
         self.create_norms()
         self.create_dropouts()
 
-    def branch(self, x: Float[Array, "B T M"], paddings: Float[Array, "B T"] | None) -> Array:
+    def branch(self, x: Float[Array, "B T M"], paddings: Shaped[Array, "B T"] | None) -> Array:
         splits = self.activation_split_dims_mapping
         groups, capacity = self._groups_and_capacity(math.prod(x.shape[:-1]))
         x_GSM = self.shard(x.reshape(groups, -1, x.shape[-1]), splits.gsm)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
@@ -43,13 +43,13 @@ class BaseFeedForwardBlock(ResidualBlock):
     def fan_in_init(self, fan_in: int) -> WeightInit | None:
         return WeightInit.Uniform(math.sqrt(3 / fan_in)) if self.internal_gshard_variance_scaling_fan_in_init else None
 
-    def branch(self, x: Float[Array, "B T D"], paddings: Float[Array, "B T"] | None) -> Array:
+    def branch(self, x: Float[Array, "B T D"], paddings: Shaped[Array, "B T"] | None) -> Array:
         raise NotImplementedError
 
     def __call__(
         self,
         inputs: Float[Array, "B T D"],
-        paddings: Float[Array, "B T"] | None = None,
+        paddings: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
     ) -> Array:
         def unpadded(x: Array) -> Array:
@@ -96,7 +96,7 @@ class TransformerFeedForward(BaseFeedForwardBlock):
         self.create_norms(output_dims=self.output_dims)
         self.create_dropouts()
 
-    def branch(self, x: Float[Array, "B T D"], paddings: Float[Array, "B T"] | None) -> Array:
+    def branch(self, x: Float[Array, "B T D"], paddings: Shaped[Array, "B T"] | None) -> Array:
         hidden_BTF = self.ffn_layer1(x)
         if self.use_gated_activation:
             hidden_BTF *= self.ffn_layer1_gate(x)

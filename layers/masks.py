@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from rebec.core.errors import ConfigError
 
@@ -40,7 +40,7 @@ class AttentionMask(struct.PyTreeNode):
     def restricted(self, allowed: Bool[Array, "#B #N #T S"]) -> "AttentionMask":
         return self.replace(extra=allowed if self.extra is None else self.extra & allowed)
 
-    def without_keys(self, paddings: Float[Array, "B S"]) -> "AttentionMask":
+    def without_keys(self, paddings: Shaped[Array, "B S"]) -> "AttentionMask":
         return self.restricted(paddings[:, None, None, :] == 0)
 
     def allowed(self) -> Bool[Array, "B #N T S"]:
@@ -65,7 +65,7 @@ class AttentionMask(struct.PyTreeNode):
         return getattr(self.__jax_array__(), name)
 
 
-def may_share_a_segment(ids: Int[Array, "*blocks t"], others: Int[Array, "*blocks s"]) -> Bool[Array, "*blocks"]:
+def may_share_a_segment(ids: Int[Array, "*#blocks t"], others: Int[Array, "*#blocks s"]) -> Bool[Array, "*blocks"]:
     """Never False for blocks that share an id, and exact for ids that rise along a row and end in padding."""
     # Wrapping round makes padding the largest id, so that a padded row still rises.
     ids, others = (x.astype(jnp.int32).astype(jnp.uint32) - 1 for x in (ids, others))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
@@ -119,10 +119,10 @@ class StackedTransformer(BaseLayer):
     def __call__(
         self,
         inputs: Float[Array, "B T D"],
-        paddings: Float[Array, "B T"],
+        paddings: Shaped[Array, "B T"],
         segment_mask: AttentionMask | Array | None = None,
         cross_inputs: Float[Array, "B S D"] | None = None,
-        cross_paddings: Float[Array, "B S"] | None = None,
+        cross_paddings: Shaped[Array, "B S"] | None = None,
         cross_segment_mask: AttentionMask | Array | None = None,
         segment_pos: Int[Array, "B T"] | None = None,
     ) -> Float[Array, "B T D"]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int, Shaped
 
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Fraction, Natural
@@ -47,7 +47,7 @@ class MaskedLmDataAugmenter(BaseLayer):
     random_prob: Fraction = 0.015
     same_prob: Fraction = 0.015
 
-    def __call__(self, ids: Int[Array, "B T"], paddings: Float[Array, "B T"]) -> tuple[Array, Array]:
+    def __call__(self, ids: Int[Array, "B T"], paddings: Shaped[Array, "B T"]) -> tuple[Array, Array]:
         """Returns the changed ids, and 1.0 at each selected position."""
         lot = jnp.where(paddings == 0, draw_by_row(self, ids.shape, jax.random.uniform), 1)
         random_ids = draw_by_row(self, ids.shape, lambda key, shape: jax.random.randint(key, shape, 0, self.vocab_size))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
@@ -60,11 +60,11 @@ class TransformerLm(BaseLayer):
     def __call__(
         self,
         inputs: Int[Array, "B T"],
-        paddings: Float[Array, "B T"],
+        paddings: Shaped[Array, "B T"],
         labels: NestedMap | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
         segment_pos: Int[Array, "B T"] | None = None,
-        causal_attention_mask: Float[Array, "B T"] | None = None,
+        causal_attention_mask: Shaped[Array, "B T"] | None = None,
         segment_mask: AttentionMask | Array | None = None,
     ) -> Any:
         """`labels` holds the softmax's arguments. `causal_attention_mask` is 0 at the keys of a prefix."""

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
@@ -63,7 +63,7 @@ class Transformer(ResidualBlock):
     def __call__(
         self,
         inputs: Float[Array, "B T D"],
-        paddings: Float[Array, "B T"],
+        paddings: Shaped[Array, "B T"],
         attention_mask: AttentionMask | Array,
         cross_inputs: Float[Array, "B S D"] | None = None,
         cross_attention_mask: AttentionMask | Array | None = None,

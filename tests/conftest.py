@@ -25,6 +25,10 @@ import jax
 import pytest
 from hypothesis import settings
 
+import shape_checks
+
+shape_checks.install()
+
 gc.set_threshold(50_000)  # Tracing creates many objects, and a test process holds many more.
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

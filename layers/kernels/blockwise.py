@@ -4,7 +4,8 @@ The forward pass keeps a running softmax, and the backward pass computes each ti
 visits a tile that causality, the segments or the window rule out.
 
 B: batch, T: queries, S: keys, N: query heads, K: key and value heads, G: query heads for each of those, H: head width.
-A tile has r rows, t queries and s keys. Its G heads are one matmul, so q stands for G·t.
+A tile has r rows, t queries and s keys, and the batch is cut into groups of r rows.
+A tile's G heads are one matmul, so q stands for G·t.
 """
 
 import functools
@@ -76,7 +77,7 @@ class _Tiles:
     def from_strips(self, x: Float[Array, "strips r K q H"]) -> Float[Array, "B T N H"]:
         return self._joined(x.reshape(-1, self.strips_in_a_row, *x.shape[1:]), self.heads)[:, : self.length]
 
-    def from_key_blocks(self, x: Float[Array, "B/r blocks r K s H"]) -> Float[Array, "B S K H"]:
+    def from_key_blocks(self, x: Float[Array, "groups blocks r K s H"]) -> Float[Array, "B S K H"]:
         return self._joined(x, self.kv_heads)[:, : self.key_length]
 
     def spans(self) -> tuple[Int[Array, " strips"], ...]:
@@ -127,16 +128,16 @@ class _Tiles:
         """How far a tile's first key is before its first query. The last query lines up with the last key."""
         return strip * self.tiling.queries - block * self.tiling.keys + self.key_length - self.length
 
-    def _cut(self, x: Float[Array, "B T N H"], size: int) -> Float[Array, "B/r blocks r K q H"]:
+    def _cut(self, x: Float[Array, "B T N H"], size: int) -> Float[Array, "groups blocks r K q H"]:
         x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size), (0, 0), (0, 0)])
         x = x.reshape(-1, self.tiling.rows, x.shape[1] // size, size, *x.shape[2:]).transpose(0, 2, 1, 4, 3, 5)
         return x.reshape(*x.shape[:3], self.kv_heads, -1, x.shape[-1])
 
-    def _joined(self, x: Float[Array, "B/r blocks r K q H"], heads: int) -> Float[Array, "B T N H"]:
+    def _joined(self, x: Float[Array, "groups blocks r K q H"], heads: int) -> Float[Array, "B T N H"]:
         x = x.reshape(*x.shape[:3], heads, -1, x.shape[-1]).transpose(0, 2, 1, 4, 3, 5)
         return x.reshape(self.batch, -1, heads, x.shape[-1])
 
-    def _cut_ids(self, ids: Int[Array, "#B T"], size: int) -> Int[Array, "B/r blocks r t"]:
+    def _cut_ids(self, ids: Int[Array, "#B T"], size: int) -> Int[Array, "groups blocks r t"]:
         ids = jnp.pad(jnp.broadcast_to(ids, (self.batch, ids.shape[1])), [(0, 0), (0, -ids.shape[1] % size)], "edge")
         return ids.reshape(-1, self.tiling.rows, ids.shape[1] // size, size).swapaxes(1, 2)
 

@@ -67,7 +67,9 @@ def _attend(operands: Operands, case: Case, takes_offsets: bool) -> Array:
     return segments.by_runs(run, operands, case, most_runs - 1)  # Padding may add one.
 
 
-def offsets_and_sizes(ids: Int[Array, "B T"], most_runs: int) -> tuple[Int[Array, "B M+1"], Int[Array, "B M"]]:
+def offsets_and_sizes(
+    ids: Int[Array, "B T"], most_runs: int
+) -> tuple[Int[Array, "B {most_runs}+1"], Int[Array, "B {most_runs}"]]:
     """Where each run of ids starts, and its size, padded with -1. An offset for the row's end gives wrong results."""
     length = ids.shape[1]
     find = functools.partial(jnp.flatnonzero, size=most_runs + 1, fill_value=length)
