@@ -50,7 +50,7 @@ class BaseExperiment:
     SWEEP: Mapping[str, Any] | None = None  # For `rebec sweep`: the values to try for each knob.
     SWEEP_TRIALS: Count | None = None  # Draws this many trials at random. None: the whole grid.
 
-    _num_devices: int | None = None  # Of the mesh, once that is known.
+    _num_devices: int | None = None  # The resolver sets it to the job's devices, and then to the mesh's.
     _num_processes = 1
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

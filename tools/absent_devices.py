@@ -31,6 +31,7 @@ from rebec.core import hardware
 from rebec.core.mesh import Devices
 from rebec.experiments import BaseExperiment
 from rebec.layers.kernels import choice
+from rebec.pax import device_counts
 from rebec.resolving.resolve import resolve
 from rebec.trainer.program import Program
 
@@ -130,7 +131,7 @@ class Machine:
         """The experiment's program on all of the devices, as if every attention kernel had passed its trial."""
         devices = Devices(self.count)
         job = resolve(experiment, devices=devices).job
-        with devices.assumed():
+        with device_counts.assumed(devices):
             batch = job.sample_batch()
         program = Program(job.task, self.mesh(job.mesh_shape, job.axis_names), batch)
         cases = program.inventory.attention_cases

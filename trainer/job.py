@@ -132,8 +132,7 @@ class Job:
         """Refuses what shapes show to be wrong for these devices, which need not be at hand."""
         devices.check(self.mesh_shape)
         _warn_of_idle_devices(self.abstract_mesh.size, devices.count)
-        with devices.assumed():
-            batch = self.sample_batch()
+        batch = self.sample_batch()
         if problem := self.uneven_batch(batch):
             raise ConfigError(problem)
         return self.built_on(self.abstract_mesh, batch)

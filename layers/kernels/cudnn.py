@@ -43,7 +43,9 @@ def _takes_offsets(case: Case, device: Hardware) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _attend(operands: Operands, case: Case, takes_offsets: bool) -> Array:
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn  # The public function takes no offsets.
+    # `jax.nn.dot_product_attention` takes no offsets, so packed rows would need a dense mask, and skip no work.
+    # If this private module changes, the kernel fails its trial, and another is chosen.
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     # It is fixed when compiling. For each run, used or not, cuDNN starts work and keeps statistics of a whole row.
     most_runs = min(max(16, case.length // 32), 128)

@@ -16,6 +16,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.experiments import init_from
 from rebec.experiments.knobs import raw_knob
+from rebec.pax import device_counts
 from rebec.resolving import pretrained, stand_in_data
 from rebec.resolving.overrides import absolute_paths
 from rebec.resolving.resolve import resolve
@@ -41,7 +42,9 @@ def _train(invocation: Invocation, devices: Devices) -> Output:
     with open_experiment(invocation.request, "train") as (experiment, overrides, folder):
         experiment, job = resolve(experiment, overrides, invocation.flags.cache_dir, devices=devices)
         stand_in_data.check(job, overrides, invocation.flags.tfds_data_dir)
-        program, run = job.check(devices), RunDirectory(folder)
+        with device_counts.assumed(devices):
+            program = job.check(devices)
+        run = RunDirectory(folder)
         resumes = run.has_run and bool(checkpoints.saved(run.checkpoints))
         fingerprints = _check_files(invocation, job, folder, resumes)
         pretrained.check_start(experiment, job, run, invocation.flags.allow_config_change)

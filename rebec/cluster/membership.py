@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 import jax
-from jax._src import distributed
 
 from rebec.core import accelerators, processes, runtime, waits
 from rebec.core.errors import ConfigError
@@ -110,11 +109,11 @@ def join(member: Member) -> bool:
                 heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_S,
             )
     except Exception as error:  # Each kind of cluster's detection raises errors of its own.
-        if member.address or distributed.global_state.coordinator_address:
+        if member.address or processes.distributed_state().coordinator_address:
             raise
         advice = "Pass --server_addr, --num_hosts and --host_idx."
         raise _NoClusterError(f"No cluster was detected: {error} {advice}") from None
-    if distributed.global_state.num_processes == 1:
+    if processes.distributed_state().num_processes == 1:
         jax.distributed.shutdown()
     return jax.distributed.is_initialized()
 
@@ -164,7 +163,7 @@ def end_all(status: int, cause: str) -> int:
 
 
 def _awaited_to_join() -> str:
-    state = distributed.global_state
+    state = processes.distributed_state()
     if not state.coordinator_address:
         return "JAX to detect the cluster. To train alone, pass --num_hosts=1"
     return f"all {state.num_processes} processes to join at {state.coordinator_address}; this is {state.process_id}"

@@ -9,10 +9,10 @@ import os
 import pkgutil
 import shutil
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
-from jax._src import hardware_utils, xla_bridge
 
 from rebec.core import waits
 from rebec.core.errors import ConfigError
@@ -21,6 +21,10 @@ from rebec.core.errors import ConfigError
 LAUNCHED_GPUS, LAUNCHED_NODES = "REBEC_NUM_GPUS", "REBEC_NUM_NODES"
 
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE_VENDOR_ID = "0x1ae0"
+_TPU_DEVICE_IDS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # From v2 to TPU7x.
+_PLUGIN_LOGGER = "jax._src.xla_bridge"
 _NO_GPUS = ("", "-1", "NoDevFiles")  # The values of CUDA_VISIBLE_DEVICES that hide every GPU.
 _NVIDIA_SMI_TIMEOUT_S = 30
 _CUDA_12_DRIVER, _CUDA_13_DRIVER, _CUDA_13_CAPABILITY = 525, 580, 7.5  # The oldest that each supports.
@@ -103,9 +107,21 @@ def devices() -> list[jax.Device]:
         raise ConfigError(_refusal(expected_platform(), error)) from None
 
 
+def are_devices_open() -> bool:
+    """Whether JAX has opened its backend. This does not open it, and only one thread may ask at a time."""
+    # JAX has no public function for this, but it refuses a new number of CPU devices once they are open.
+    count = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(count) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False
+
+
 def shorten_jax_log() -> None:
     """JAX logs a page of traceback for a plugin that fails to load. This leaves one line, with the error."""
-    logging.getLogger(xla_bridge.__name__).addFilter(_without_traceback)
+    logging.getLogger(_PLUGIN_LOGGER).addFilter(_without_traceback)
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
@@ -137,7 +153,12 @@ def _named_platforms() -> list[str]:
 
 
 def _has_tpu() -> bool:
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    """Whether a TPU is on the PCI bus. Google's virtual disks and network cards have the same vendor."""
+    for vendor in _PCI_DEVICES.glob("*/vendor"):
+        is_googles = vendor.read_text().strip() == _GOOGLE_VENDOR_ID
+        if is_googles and vendor.with_name("device").read_text().strip() in _TPU_DEVICE_IDS:
+            return True
+    return False
 
 
 def _launched_gpus() -> int | None:
@@ -216,12 +237,11 @@ def _install(extra: str, replaced: str = "") -> str:
 
 def _load_error(plugins: list[str]) -> BaseException | None:
     """JAX only logs the error of a plugin that fails to load, perhaps long ago, so this loads the plugin again."""
-    if "cuda" in xla_bridge._backend_factories:
-        return None
     try:
         importlib.import_module(max(plugins)).initialize()
     except Exception as error:
-        return error
+        has_loaded_before = "ALREADY_EXISTS" in str(error)
+        return None if has_loaded_before else error
     return None
 
 

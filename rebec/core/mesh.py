@@ -1,13 +1,11 @@
 """The mesh of devices: reading its shape, checking it against the machine, and splitting a batch over it."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -46,15 +44,6 @@ class Devices:
     @property
     def per_process(self) -> int:
         return self.count // self.processes
-
-    def assumed(self) -> contextlib.AbstractContextManager[Any]:
-        """Has JAX report these devices, though they are not at hand: Pax's files ask it, to size their batches."""
-        return mock.patch.multiple(
-            jax,
-            device_count=lambda *_: self.count,
-            local_device_count=lambda *_: self.per_process,
-            process_count=lambda *_: self.processes,
-        )
 
     def check(self, shape: Sequence[int]) -> None:
         needed, otherwise = math.prod(shape), "--mesh=auto for a mesh that fits"

@@ -1,14 +1,19 @@
-"""What the processes of a job tell each other. It goes through JAX's coordinator, so it never waits for a device."""
+"""What the processes of a job tell each other. It goes through JAX's coordinator, so it never waits for a device.
+
+JAX has no public interface to its coordinator. This file imports the private one, and only for a job of many processes.
+"""
 
 import itertools
 import pickle
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
-from jax._src import distributed, xla_bridge
 
 from rebec.core import waits
 from rebec.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from jax._src.distributed import State
 
 _A_MONTH_MS = 30 * 86_400_000  # Another process may be tokenising. A dead one is noticed by its heartbeat.
 _MOST_NAMED = 8
@@ -21,13 +26,21 @@ class PeerError(RuntimeError):
     """Another process has failed, and will report why."""
 
 
+def distributed_state() -> "State":
+    """JAX's record of the job that this process has joined, or is joining."""
+    from jax._src import distributed
+
+    return distributed.global_state
+
+
 def coordinator() -> Any:
-    if distributed.global_state.client is None:
+    """The client of the job's key-value store and barriers."""
+    if not jax.distributed.is_initialized():
         raise ConfigError(
             f"This process is one of {jax.process_count()}, and has not joined the others. Pass --multiprocess_gpu, "
             "which serves TPU pods too. In Python, call jax.distributed.initialize() first."
         )
-    return distributed.global_state.client
+    return distributed_state().client
 
 
 def number() -> int:
@@ -35,8 +48,12 @@ def number() -> int:
 
     Until the devices are open it is the number with which the process joined, which differs on a TPU pod.
     """
+    if not jax.distributed.is_initialized():
+        return 0
+    from jax._src import xla_bridge
+
     backend = xla_bridge._default_backend
-    return backend.process_index() if backend else distributed.global_state.process_id
+    return backend.process_index() if backend else distributed_state().process_id
 
 
 def is_leader() -> bool:
@@ -46,7 +63,7 @@ def is_leader() -> bool:
 
 def holds_coordinator() -> bool:
     """Whether the coordinator runs in this process. On a TPU pod, that need not be the leader."""
-    return distributed.global_state.service is not None
+    return distributed_state().service is not None
 
 
 def gather(value: T | None) -> dict[int, T]:

@@ -9,6 +9,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.hardware import Hardware
 from rebec.core.mesh import Devices
 from rebec.data.base import outline
+from rebec.pax import device_counts
 from rebec.planning import notes, recipes, search, tracing
 from rebec.planning.costs import Estimate
 from rebec.planning.notes import commas
@@ -32,7 +33,7 @@ def plan(request: Request, count: int | None, device: str | None = None, per_nod
     mesh = request.overrides.mesh
     kind = hardware.named(device) if device else hardware.DEFAULT
     devices = _devices(count, per_node, kind)
-    with devices.assumed(), open_experiment(request) as (given, overrides, _):
+    with device_counts.assumed(devices), open_experiment(request) as (given, overrides, _):
         overrides = dataclasses.replace(overrides, mesh=mesh or "auto")
         experiment, job = draft(given, overrides, request.cache_dir, False, devices)
         if job.mesh_shape and (size := math.prod(job.mesh_shape)) != devices.count:

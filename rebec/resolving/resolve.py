@@ -29,6 +29,7 @@ from rebec.experiments import init_from, schedule_fitting
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, is_shipped, knob_rank, own_knobs, raw_knob, reads
 from rebec.layers import any_model
+from rebec.pax import device_counts
 from rebec.planning import search, tracing
 from rebec.resolving import added_knobs, device_defaults, lost_knobs, pinning, pretrained
 from rebec.resolving import overrides as overriding
@@ -59,7 +60,7 @@ def resolve(
     """For `devices`, which are those at hand by default. With `refit`, a mesh that they lack gives way to another."""
     overrides = overrides or Overrides()
     given, devices = devices, devices or Devices.at_hand()
-    with given.assumed() if given else contextlib.nullcontext():
+    with device_counts.assumed(given) if given else contextlib.nullcontext():
         experiment, job = draft(experiment, overrides, cache_dir, refit, devices)
         job = device_defaults.with_dtype(job, experiment, overrides, hardware.current().has_bfloat16)
         kind = hardware.DEFAULT if given else None
@@ -78,7 +79,7 @@ def attention_needs(
     """What an experiment's kernels must be tried for. It needs only one of the job's devices at hand."""
 
     def on(devices: Devices) -> tuple[Cases, Machine]:
-        with devices.assumed():
+        with device_counts.assumed(devices):
             drafted, job = _configure(experiment, overrides, cache_dir, False, devices)
             job = device_defaults.with_dtype(job, drafted, overrides, hardware.current().has_bfloat16)
             return job.attention_cases(), Machine.at_hand(job.task_config.train.deterministic)
@@ -114,6 +115,8 @@ def _configure(
     experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
 ) -> Resolved:
     """It changes nothing and logs nothing, so it may be called again to see what a knob does."""
+    experiment = copy.copy(experiment)
+    experiment._num_devices, experiment._num_processes = devices.count, devices.processes
     experiment, task, placeholder = build_task(experiment, overrides)
     overriding.edit_paths(task, overrides)
     open_steps = schedule_fitting.open_fields(experiment, task)
@@ -132,7 +135,6 @@ def _configure(
     if refit and overrides.mesh is None and shape and math.prod(shape) not in fitting_sizes:
         shape = None
     experiment._num_devices = math.prod(shape) if shape else devices.count
-    experiment._num_processes = devices.processes
     with blaming_users_code():
         experiment.validate()
         train_input, eval_inputs = _inputs(experiment, task, overrides, devices.processes)

@@ -20,6 +20,7 @@ from rebec.data.base import outline
 from rebec.experiments import init_from, inputs
 from rebec.experiments.base import BaseExperiment
 from rebec.layers import Config
+from rebec.pax import device_counts
 from rebec.resolving import pretrained, stand_in_data, stored_experiment
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import Resolved, resolve
@@ -125,7 +126,8 @@ class Trial:
         tokenizer = source.tokenizer_of_ids()
         sets = [_identity(evaluated[config.name], config) for config in job.eval_inputs if config.name in evaluated]
         if not is_settled and (flags.cluster or not flags.dry_run):  # The table alone may be asked for on a login node.
-            job.check(devices)
+            with device_counts.assumed(devices):
+                job.check(devices)
             init_from.check_exists(None if checkpoints.saved(self.run.checkpoints) else job.task.train.init_from)
             pretrained.check_start(experiment, job, self.run, flags.allow_config_change)
             if not flags.dry_run:

@@ -72,6 +72,7 @@ def test_a_process_of_a_pod_that_has_not_joined_names_the_flag(monkeypatch):
 
 def test_a_process_goes_by_the_number_of_its_devices(monkeypatch):
     jax.devices()
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(distributed.global_state, "process_id", 3)
     assert processes.number() == jax.process_index() == 0
 

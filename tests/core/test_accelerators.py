@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import pytest
 import yaml
+from jax._src import hardware_utils
 from jaxlib import xla_client
 
 import rebec
@@ -33,13 +34,17 @@ class Machine:
         Path("bin").mkdir()
         monkeypatch.setenv("PATH", str(Path("bin").absolute()))
         monkeypatch.setattr(accelerators, "_DEVICE_FILES", str(Path("nvidia[0-9]*").absolute()))
-        monkeypatch.setattr(accelerators, "_has_tpu", lambda: False)
-        monkeypatch.delitem(jax._src.xla_bridge._backend_factories, "cuda", raising=False)
+        monkeypatch.setattr(accelerators, "_PCI_DEVICES", Path("pci").absolute())
         self.with_plugin(None)
 
     def with_gpus(self, listing, status=0):
         Path("bin/nvidia-smi").write_text(f"#!/bin/sh\nprintf '%s\\n' '{listing}'\nexit {status}\n")
         Path("bin/nvidia-smi").chmod(0o755)
+
+    def with_pci_device(self, vendor, device):
+        (folder := Path("pci", vendor + device)).mkdir(parents=True, exist_ok=True)
+        (folder / "vendor").write_text(f"{vendor}\n")
+        (folder / "device").write_text(f"{device}\n")
 
     def with_plugin(self, name, error="cuInit failed"):
         def initialize():
@@ -126,8 +131,23 @@ def test_the_cpu_may_train_beside_a_gpu_only_if_it_was_asked_for(machine, variab
     assert (accelerators.problem() is None) == (platform == "cpu")
 
 
+def test_a_plugin_that_has_loaded_is_not_blamed(machine):
+    machine.with_gpus(H100)
+    machine.with_plugin("xla_cuda13", "ALREADY_EXISTS: PJRT_Api already exists for device type cuda")
+    assert "CUDA plugin finds no device" in accelerators.problem()
+
+
+@pytest.mark.parametrize("device", hardware_utils._TPU_PCI_DEVICE_IDS)
+def test_every_tpu_that_jax_knows_is_found_and_no_other_device(machine, device):
+    machine.with_pci_device("0x1ae0", "0x0042")  # Google's network card.
+    machine.with_pci_device("0x8086", device)
+    assert accelerators.expected_platform() == "cpu"
+    machine.with_pci_device("0x1ae0", device)
+    assert accelerators.expected_platform() == "tpu"
+
+
 def test_a_tpu_needs_its_extra(machine, monkeypatch):
-    monkeypatch.setattr(accelerators, "_has_tpu", lambda: True)
+    machine.with_pci_device("0x1ae0", "0x0063")
     monkeypatch.setitem(sys.modules, "libtpu", None)
     machine.with_environment({"CUDA_VISIBLE_DEVICES": ""})
     assert accelerators.expected_platform() == "tpu" and "'.[tpu]'" in accelerators.problem()

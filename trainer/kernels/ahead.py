@@ -8,8 +8,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
-from jax._src import xla_bridge
-
 from rebec.core import accelerators
 from rebec.trainer.kernels import selection, verdicts
 from rebec.trainer.kernels.selection import Cases
@@ -53,7 +51,7 @@ def apart(look: Callable[[], T], gpu: int | None = None) -> T:
 
 
 def _has_devices_to_spare() -> bool:
-    return not xla_bridge.backends_are_initialized() and accelerators.expected_platform() != "cpu"
+    return not accelerators.are_devices_open() and accelerators.expected_platform() != "cpu"
 
 
 def _look(look: Callable[[], object], gpu: int | None, sender: Connection) -> None:

@@ -1,0 +1,28 @@
+"""A patch that has JAX count devices that are not at hand.
+
+Pax's files size their batches by `jax.device_count()` and its like. To plan or to launch a job for other devices, their
+code has to run under this patch. Rebec's own code is handed a `Devices` instead.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from rebec.core.mesh import Devices
+
+
+@contextlib.contextmanager
+def assumed(devices: Devices) -> Iterator[None]:
+    """Within this block, `jax.device_count`, `jax.local_device_count` and `jax.process_count` describe `devices`."""
+    patched = {
+        "device_count": lambda backend=None: devices.count,
+        "local_device_count": lambda backend=None: devices.per_process,
+        "process_count": lambda backend=None: devices.processes,
+    }
+    original = {name: getattr(jax, name) for name in patched}
+    vars(jax).update(patched)
+    try:
+        yield
+    finally:
+        vars(jax).update(original)
