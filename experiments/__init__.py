@@ -3,16 +3,17 @@
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.bert import TransformerBertPmapAdam, TransformerBertSpmdAdafactor
 from rebec.experiments.classifier import BertClassifier
-from rebec.experiments.decoders import Gpt2, Llama
 from rebec.experiments.defaults import (
     maybe_setup_moe_params,
     set_default_adafactor,
     set_default_adam,
     set_sharding_annotations_v1,
 )
+from rebec.experiments.families.gpt2 import Gpt2
+from rebec.experiments.families.llama import Llama
 from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdAdafactor
 from rebec.experiments.mlp import ClassificationModelAdam
-from rebec.experiments.open_models import open_model
+from rebec.experiments.open_models.importing import open_model
 from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
 from rebec.experiments.presets import TinyBert, TinyLm, TinyMlp, TinyPipelineLm
 from rebec.experiments.published import BertBase, BertLarge, Gpt2Small, Gpt3_1p3B, Gpt3_6p7B, Gpt3_175B

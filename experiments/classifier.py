@@ -9,8 +9,8 @@ from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
 from rebec.data import labelled
 from rebec.experiments import init_from, values
-from rebec.experiments.families.configs import KNOB_PATHS
 from rebec.experiments.knobs import is_set_by_user, is_shipped
+from rebec.experiments.open_models.model_knobs import KNOB_PATHS
 from rebec.experiments.presets import TinyBert
 from rebec.experiments.registry import register
 from rebec.layers import BaseLayer, Config

@@ -1,16 +1,15 @@
-"""GPT-2 and Llama: the same layers, with other values for the same knobs."""
+"""The bases of the decoders in `families/`, which are the same layers with other values for the same knobs."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 
-from rebec import layers
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Count
+from rebec.core.hints import Amount, Count, DType
+from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.language import TransformerLmSpmdAdafactor
-from rebec.experiments.registry import register
-from rebec.layers import Config, WeightInit
+from rebec.layers import AutodiffCheckpointType, Config, WeightInit
 from rebec.layers.normalizations import BaseNormalization
 from rebec.trainer import SingleTask, optimizers, schedules
 
@@ -93,35 +92,22 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
         return heads
 
 
-@register
-class Gpt2(DecoderExperiment):
-    """GPT-2 with 124M parameters: LayerNorm, learned positions, GELU and biases, with AdamW."""
+class FineTuning(DecoderExperiment):
+    """The defaults for fine-tuning a pretrained decoder. Each family puts this class before its own."""
 
-    NUM_LAYERS = 12
-    VOCAB_SIZE = 50257
-    MODEL_DIMS = 768
-    HIDDEN_DIMS = 3072
-    NORM_CLS = layers.LayerNorm
-    ACTIVATION_CLS: type[layers.BaseLayer] = layers.GELU
-    USE_BIAS = True
-    USE_FFN_BIAS = True
-    TRAINABLE_POSITION_EMB = True
-    TRAINABLE_PE_MAX_SEQ_LEN = 1024
+    FPROP_DTYPE: DType | None = None  # Of the arithmetic. None: bfloat16 on a GPU or TPU that has it, or else float32.
+    CHECKPOINT_POLICY: AutodiffCheckpointType | None = None  # What is not recomputed. None: as much as fits.
+    USE_REPEATED_LAYER = True
+    LEARNING_RATE = 5e-5
+    LR_SCHEDULE = "constant"  # So that the run can have any length, and be made longer.
+    WEIGHT_DECAY = 0.0
+    WARMUP_STEPS = 0  # A few examples may make only one step, whose rate would be 0.
+    SUMMARY_INTERVAL_STEPS = 10
+    EVAL_INTERVAL_STEPS = 50
+    CHECKPOINT_EVERY_N_STEPS = 250
+    CHECKPOINT_MAX_TO_KEEP = 3
 
-
-@register
-class Llama(DecoderExperiment):
-    """A 122M-parameter Llama: RMSNorm, rotary positions, grouped-query attention and SwiGLU, with AdamW."""
-
-    NUM_LAYERS = 12
-    VOCAB_SIZE = 32000
-    MODEL_DIMS = 768
-    HIDDEN_DIMS = 2048
-    NUM_KV_HEADS: Count | None = 2
-    NORM_CLS = layers.RmsNorm
-    ACTIVATION_CLS: type[layers.BaseLayer] = layers.SiLU
-    USE_GATED_ACTIVATION = True
-    USE_BIAS = False
-    USE_FFN_BIAS = False
-    USE_ROTARY_POSITION_EMB = True
-    SEPARATE_EMBEDDING = True
+    @property
+    def NUM_EPOCHS(self) -> float | None:  # type: ignore[override]
+        """Examples number from dozens to millions, so no count of steps suits them, unless it is the user's."""
+        return None if is_set_by_user(self, "NUM_TRAIN_STEPS") else 3

@@ -1,9 +1,7 @@
 """The weights that an experiment names in INIT_FROM: how to read them, and what is known of them."""
 
-import functools
 import os
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,9 @@ from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.families import configs, tensors
-from rebec.experiments.families.architectures import EMBEDDING, POSITIONS
 from rebec.experiments.knobs import raw_knob
-from rebec.layers.weights import Weight
+from rebec.experiments.open_models.importing import OpenModel
+from rebec.experiments.open_models.tensors import POSITIONS
 from rebec.runs import provenance
 from rebec.runs.directory import holds_a_run
 from rebec.runs.provenance import Provenance
@@ -62,14 +59,14 @@ def source(name: str | None) -> warm_start.Source | None:
     if name is None:
         return None
     if name.startswith(hub.PREFIX):
-        return warm_start.Source(name, functools.partial(_read_open_model, name))
+        return warm_start.Source(name, lambda weights: OpenModel(name).read(weights))
     return warm_start.Source(name, lambda _: read(name))
 
 
 def check_exists(source: str | None) -> None:
     """Reads no weights."""
     if source and source.startswith(hub.PREFIX):
-        configs.read(source)
+        OpenModel(source)  # This reads and checks its config.json.
     elif source and not storage.as_path(source).exists():
         raise ConfigError(
             f"INIT_FROM={source!r} does not exist. Name a run, a Pax checkpoint, a .safetensors file or hf:NAME."
@@ -92,11 +89,3 @@ def read(source: str) -> dict[str, np.ndarray]:
     if (path / "manifest").is_dir():
         return checkpoints.Checkpoint(path.resolve()).weights_on_host()
     return pax_checkpoints.read(path)
-
-
-def _read_open_model(name: str, weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
-    architecture, knobs = configs.read(name)
-    stored = tensors.read(name, architecture, knobs)
-    if not knobs["SEPARATE_EMBEDDING"] and EMBEDDING not in weights:
-        stored.pop(EMBEDDING, None)
-    return stored

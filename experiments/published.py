@@ -2,7 +2,7 @@
 
 from rebec import layers
 from rebec.experiments.bert import BertPreset
-from rebec.experiments.decoders import Gpt2
+from rebec.experiments.families.gpt2 import Gpt2
 from rebec.experiments.registry import register
 
 

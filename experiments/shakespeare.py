@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from rebec.experiments.decoders import Llama
+from rebec.experiments.families.llama import Llama
 from rebec.experiments.registry import register
 
 

@@ -9,6 +9,7 @@ from rebec.core.errors import ConfigError, require
 PREFIX = "hf:"
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_LONGEST_CAUSE = 300
 _SMALL_FILES = ("config.json", "tokenizer_config.json")  # Every model or tokenizer has one, and we read it anyway.
 
 
@@ -56,8 +57,9 @@ def _fetched(source: str, patterns: tuple[str, ...]) -> Path:
     bar = type("LateBar", (tqdm,), {"__init__": late})
     try:
         found = hub.snapshot_download(name, revision=revision or None, allow_patterns=list(patterns), tqdm_class=bar)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0].rstrip(".")
+    except Exception as error:  # The errors of its HTTP client and its Xet client share no other base class.
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line[:_LONGEST_CAUSE].rstrip(".") or type(error).__name__
         raise ConfigError(
             f"{source.removeprefix(PREFIX)!r} is no folder, and could not be fetched from the Hub ({cause}). Check the "
             "name and the network; a gated or private model needs `hf auth login`. For a machine without a network, "

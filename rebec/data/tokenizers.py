@@ -200,9 +200,12 @@ def _parsed(suffix: str, content: bytes, beside: tuple[tuple[str, bytes], ...]) 
 
 def _settings(name: str, content: bytes) -> dict[str, Any]:
     try:
-        return json.loads(content)
-    except ValueError as error:
+        settings = json.loads(content)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{name} must hold a JSON object")
+    return settings
 
 
 def _without_credentials(name: str, content: bytes) -> bytes:

@@ -18,6 +18,12 @@ VERSION = 2
 # setting that never had an effect. The default of a knob or a field is matched as `Class.name`.
 RENAMED: Mapping[str, str | None] = {}
 
+# The experiment classes that have moved since format 1, in which run.json names them by module.
+_MOVED_EXPERIMENTS = {
+    "rebec.experiments.open_models.OpenGpt2": "rebec.experiments.families.gpt2.OpenGpt2",
+    "rebec.experiments.open_models.OpenLlama": "rebec.experiments.families.llama.OpenLlama",
+}
+
 _FUNCTION_IN_FORMAT_1 = re.compile(
     rf"(\w+|<lambda>)( ({plain_values.QUOTED}|True|False|nan|-?inf|(np\.\w+\()?[\d.e+-]+\)?))*"
 )
@@ -78,7 +84,8 @@ def _start_of_format_1(start: dict[str, Any]) -> dict[str, Any]:
     implicit |= {"positions": None, "raw_ids": is_raw, "replaced": {}, "commits": {}}
     implicit |= {"account": None, "code": None, "source_folders": {}, "imports": []}
     given = {key: redaction.without_credentials(_renamed(start[key])) for key in ("overrides", "paths")}
-    return implicit | start | given
+    experiment = _MOVED_EXPERIMENTS.get(start["experiment"], start["experiment"])
+    return implicit | start | given | {"experiment": experiment}
 
 
 def _defaults_of_format_1() -> dict[str, dict[str, str | None]]:

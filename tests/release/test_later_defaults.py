@@ -18,8 +18,10 @@ import rebec
 from rebec import experiments, layers
 from rebec.core.config import Settings
 from rebec.experiments import values
+from rebec.experiments.decoders import FineTuning
+from rebec.experiments.families.gpt2 import OpenGpt2
+from rebec.experiments.families.llama import OpenLlama
 from rebec.experiments.knobs import is_set_by_user, is_shipped, raw_knob
-from rebec.experiments.open_models import FineTuning, OpenGpt2, OpenLlama
 from rebec.pax import catalogue
 from rebec.resolving.overrides import Overrides, set_knobs
 from rebec.runs.directory import RunDirectory

@@ -7,7 +7,7 @@ import rebec
 from rebec import experiments
 from rebec.core import hardware, memory
 from rebec.core.hardware import Hardware
-from rebec.experiments.open_models import OpenLlama
+from rebec.experiments.families.llama import OpenLlama
 from rebec.resolving import resolve as resolving
 from rebec.resolving.overrides import Overrides
 from rebec.runs.directory import RunDirectory

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from rebec.core import hub
 from rebec.core.errors import ConfigError, did_you_mean
-from rebec.experiments import open_models, registry
+from rebec.experiments import registry
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_shipped
+from rebec.experiments.open_models.importing import open_model
 from rebec.resolving.user_code import importer, modules
 
 
@@ -42,7 +43,7 @@ def blaming_users_code() -> Iterator[None]:
 def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
     """`spec` is a registered name, `module.Class`, `file.py:Class` or `hf:NAME`. Code is looked for in `folder`."""
     if spec.startswith(hub.PREFIX):
-        return open_models.open_model(spec)
+        return open_model(spec)
     folder = (folder or Path.cwd()).absolute()
     file, has_file, name = spec.rpartition(":")
     if has_file or spec.lower().endswith(".py"):

@@ -13,14 +13,17 @@ import pytest
 import safetensors.numpy
 import sentencepiece
 
-from rebec import experiments, layers
+from rebec import experiments, exporting, layers
 from rebec.core import tensor_files
 from rebec.data import tokenizers
-from rebec.experiments import open_models
-from rebec.experiments.families import sentencepieces, tensors
+from rebec.experiments.families import FAMILIES
+from rebec.experiments.open_models import matching, sentencepieces, shards
+from rebec.experiments.open_models.config_json import ConfigJson
+from rebec.experiments.open_models.importing import OpenModel
 from rebec.resolving import pretrained
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
+from rebec.resolving.target import Request
 from rebec.resolving.user_code import lookup
 from rebec.runs.directory import RunDirectory
 from support import command, experiment, rows, small
@@ -52,20 +55,22 @@ def gpt2_shapes(config):
     return shapes | {"wte.weight": [264, 16], "wpe.weight": [16, 16]}
 
 
-def save(folder, config, dtype=np.float32, shards=1):
+def save(folder, config, dtype=np.float32, num_shards=1):
     Path(folder).mkdir()
     for name, content in {**tokenizers.load("bytes").files, "config.json": json.dumps(config).encode()}.items():
         Path(folder, name).write_bytes(content)
     shapes, random = (gpt2_shapes if "n_embd" in config else llama_shapes)(config), np.random.default_rng(0)
     arrays = {name: (0.3 * random.standard_normal(shape, np.float32)).astype(dtype) for name, shape in shapes.items()}
     files = (
-        [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else [tensor_files.WHOLE]
+        [f"model-{n + 1:05}-of-{num_shards:05}.safetensors" for n in range(num_shards)]
+        if num_shards > 1
+        else [tensor_files.WHOLE]
     )
-    homes = {name: files[index % shards] for index, name in enumerate(arrays)}
+    homes = {name: files[index % num_shards] for index, name in enumerate(arrays)}
     for file in files:
         safetensors.numpy.save_file({k: x for k, x in arrays.items() if homes[k] == file}, Path(folder, file))
-    if shards > 1:
-        Path(folder, tensors.INDEX).write_text(json.dumps({"weight_map": homes}))
+    if num_shards > 1:
+        Path(folder, shards.INDEX).write_text(json.dumps({"weight_map": homes}))
     return {name: x.astype(np.float32) for name, x in arrays.items()}
 
 
@@ -80,13 +85,13 @@ def knob_flags(**knobs):
 
 
 def test_a_sharded_bfloat16_llama_comes_back_from_a_mesh_as_it_was(monkeypatch):
-    arrays = save("my model", LLAMA | {"hidden_act": "gelu"}, jnp.bfloat16, shards=3)
+    arrays = save("my model", LLAMA | {"hidden_act": "gelu"}, jnp.bfloat16, num_shards=3)
     exported("out", "--exp=hf:my model")
-    monkeypatch.setattr(tensors, "SHARD_BYTES", 20_000)  # So the earlier export's one file has to go.
+    monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)  # So the earlier export's one file has to go.
     config, written = exported("out", "--exp=hf:my model", "--mesh=1,4,2")
     chex.assert_trees_all_equal(written, arrays)
     assert config.items() >= (LLAMA | {"hidden_act": "gelu", "eos_token_id": 1}).items()
-    homes = json.loads(Path("out", tensors.INDEX).read_text())["weight_map"]
+    homes = json.loads(Path("out", shards.INDEX).read_text())["weight_map"]
     assert homes.keys() == arrays.keys() and not Path("out", tensor_files.WHOLE).exists()
     assert len(set(homes.values())) == len(list(Path("out").glob("*.safetensors"))) > 1
 
@@ -243,17 +248,41 @@ def test_loading_copies_no_more_than_one_weight_on_the_host(monkeypatch):
     arrays = save("wide", LLAMA | {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4})
     job = resolve(lookup.find("hf:wide")(), Overrides(mesh="1,4,2")).job
     program = job.program(job.sample_batch())
-    shards = []
+    sizes = []
 
     def one_shard(shape, sharding, read):  # A CPU device would keep the host's copy, which no other device does.
-        shards.append(read(sharding.devices_indices_map(shape)[sharding.mesh.devices.flat[-1]]).nbytes)
+        sizes.append(read(sharding.devices_indices_map(shape)[sharding.mesh.devices.flat[-1]]).nbytes)
 
     monkeypatch.setattr("jax.make_array_from_callback", one_shard)
     tracemalloc.start()
     job.first_weights(program.model)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert max(shards) == 4 * arrays["model.layers.0.mlp.up_proj.weight"].nbytes / 8 and peak < 1.5 * max(shards)
+    assert max(sizes) == 4 * arrays["model.layers.0.mlp.up_proj.weight"].nbytes / 8 and peak < 1.5 * max(sizes)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+def test_a_family_reads_back_each_knob_that_it_writes(family):
+    defaults = family.read_config(ConfigJson("defaults", {}))
+    changes = {bool: lambda x: not x, int: lambda x: 2 * x, float: lambda x: 2 * x, str: lambda x: "ReLU"}
+    for knob, value in defaults.items():
+        knobs = defaults | {knob: None if value is None else changes[type(value)](value)}
+        assert family.read_config(ConfigJson("written", family.write_config(knobs))) == knobs
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+def test_a_run_can_find_its_familys_experiments_again(family):
+    for cls in (family.experiment, family.experiment.__bases__[-1]):
+        assert lookup.find_shipped(lookup.importable_as(cls)) is cls
+
+
+def test_python_can_export():
+    arrays = save("llama", LLAMA)
+    written = exporting.export(Request("hf:llama"), Path("out"), "hf")
+    assert (written.path, written.step) == (Path("out"), 0)
+    chex.assert_trees_all_equal(safetensors.numpy.load_file("out/model.safetensors"), arrays)
+    with pytest.raises(layers.ConfigError, match="Choose safetensors or hf"):
+        exporting.export(Request("hf:llama"), "other", "gguf")
 
 
 def test_the_settings_of_transformers_5_are_read():
@@ -283,6 +312,8 @@ def test_llama_3s_scaling_is_read_and_written(key):
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config="),
         (LLAMA | {"hidden_act": "mish"}, "hidden_act='mish'"),
         (LLAMA | {"num_attention_heads": 0}, "num_attention_heads=0"),
+        (LLAMA | {"rope_theta": float("inf")}, "rope_theta=inf"),
+        (LLAMA | {"hidden_act": ["silu"]}, "hidden_act=['silu']"),
         (GPT2 | {"n_layer": "2"}, "n_layer='2'"),
         (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
         (GPT2 | {"scale_attn_weights": False}, "scale_attn_weights=False"),
@@ -312,6 +343,72 @@ def test_wrong_files_are_named_and_none_is_overwritten():
     assert "not a whole safetensors file" in refusal()
     file.rename("llama/pytorch_model.bin")
     assert "has no model.safetensors" in refusal()
+
+
+def truncated(content):
+    return content[: len(content) // 2]
+
+
+DAMAGE = {
+    "truncated": truncated,
+    "empty": lambda content: b"",
+    "zeros": lambda content: bytes(len(content)),
+    "error page": lambda content: b"<html>502 Bad Gateway \xff</html>",
+    "deeply nested": lambda content: b"[" * 100_000,
+    "no object": lambda content: b"[1]",
+}
+SHARD = "model-00002-of-00002.safetensors"
+
+
+@pytest.mark.parametrize("name", ["config.json", shards.INDEX, SHARD, "tokenizer.json", "tokenizer_config.json"])
+def test_a_broken_download_is_refused_with_the_name_of_its_file(name):
+    save("llama", LLAMA, num_shards=2)
+    file = Path("llama", name)
+    whole = file.read_bytes()
+    for kind, damage in DAMAGE.items():
+        file.write_bytes(damage(whole))
+        with pytest.raises(layers.ConfigError, match=name) as refusal:
+            OpenModel("hf:llama").read(paths=())
+            tokenizers.load("hf:llama")
+        assert len(str(refusal.value)) < 400, kind
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        ({}, "has no weight_map"),
+        ({"weight_map": {}}, "has no weight_map"),
+        ({"weight_map": {"lm_head.weight": "model-00003-of-00003.safetensors"}}, "00003.safetensors is not a whole"),
+    ],
+)
+def test_an_index_that_leads_to_no_weights_is_refused(index, words):
+    save("llama", LLAMA, num_shards=2)
+    Path("llama", shards.INDEX).write_text(json.dumps(index))
+    with pytest.raises(layers.ConfigError, match=words):
+        OpenModel("hf:llama").read(paths=())
+
+
+class Disconnected(Exception):
+    """Like the errors of the Hub's HTTP client, this is no OSError."""
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (Disconnected("Peer closed the connection.\nMore"), "(Peer closed the connection)"),
+        (RuntimeError("CAS service error" + " of some length" * 1000), "(CAS service error"),
+        (TimeoutError(), "(TimeoutError)"),
+    ],
+)
+def test_a_download_that_breaks_off_is_refused(hub, monkeypatch, text_file, error, words):
+    def breaks_off(name, allow_patterns, **options):
+        if tensor_files.WHOLE in allow_patterns:
+            raise error
+        return hub(name, allow_patterns=allow_patterns, **options)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", breaks_off)
+    outcome = command("prepare", "--exp=hf:lab/llama", "--mesh=1,1,1", f"--fdl.TRAIN_DATA={text_file}")
+    assert outcome.status == 2 and words in outcome.err and len(outcome.err) < 1000
 
 
 def test_an_export_replaces_only_an_export():
@@ -376,16 +473,16 @@ def test_a_model_that_transformers_cannot_express_is_refused_by_name(name, setti
 def test_a_layer_of_the_users_is_refused_whatever_its_name():
     own = type("ReLU6", (layers.BaseLayer,), {})  # It outlives the test, so no other test may ask for this name.
     with pytest.raises(layers.ConfigError, match="your own ReLU6"):
-        open_models.describe(experiment(experiments.Llama, ACTIVATION_CLS=own).task().model, 16)
+        matching.match(experiment(experiments.Llama, ACTIVATION_CLS=own).task().model, 16)
     Path("config.json").write_text(json.dumps(LLAMA | {"hidden_act": "relu6"}))
     assert experiments.open_model(".")().ACTIVATION_CLS is layers.activations.ReLU6
 
 
 def test_what_leaves_the_logits_alone_is_no_obstacle():
-    plain = open_models.describe(experiments.Gpt2().task().model, 16)
+    plain = matching.match(experiments.Gpt2().task().model, 16)
     knobs = {"DROPOUT_PROB": 0.1, "COMBINE_QKV": True, "PACKED_INPUT": False, "DIMS_PER_HEAD": 64, "SHARDING": "3d"}
     knobs |= {"INIT_STDDEV": 1, "FPROP_DTYPE": "float32", "USE_REPEATED_LAYER": True, "ATTEN_LOGIT_CAP": 0}
-    assert open_models.describe(resolve(experiment(experiments.Gpt2, **knobs)).job.task_config.model, 16) == plain
+    assert matching.match(resolve(experiment(experiments.Gpt2, **knobs)).job.task_config.model, 16) == plain
 
 
 @pytest.mark.parametrize("options", [{}, {"model_type": "bpe", "byte_fallback": True, "user_defined_symbols": ["<x>"]}])

@@ -7,7 +7,7 @@ from typing import Any
 
 from rebec.core.errors import ConfigError
 from rebec.data import vocabularies
-from rebec.experiments.families.configs import WAY_OUT
+from rebec.experiments.open_models.config_json import EXPORT_ADVICE
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SAMPLE = " To be,  or not to be:\n\tthat's the \N{LATIN SMALL LIGATURE FI}rst café of 1603. "
@@ -26,7 +26,7 @@ def as_tokenizer_json(content: bytes) -> dict[str, Any]:
     ours, theirs = vocabularies.SentencePiece(content), vocabularies.TokenizerJson(json.dumps(description).encode())
     for text in (_SAMPLE, *(f"a{symbol} b" for symbol in symbols)):
         if ours.encode(text).tolist() != theirs.encode(text).tolist():
-            raise ConfigError(f"In Transformers, this TOKENIZER would give other ids for {text!r}. {WAY_OUT}")
+            raise ConfigError(f"In Transformers, this TOKENIZER would give other ids for {text!r}. {EXPORT_ADVICE}")
     return description
 
 

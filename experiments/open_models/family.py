@@ -1,0 +1,38 @@
+"""The interface of a family of open models."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from rebec.core.config import Config
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.open_models.config_json import ConfigJson, Knobs
+from rebec.experiments.open_models.tensors import Tensor
+from rebec.trainer import SingleTask
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """Everything that Rebec knows about the models that share a `model_type` in Transformers.
+
+    Attributes:
+        model_type: The family's name in config.json.
+        architecture: The class with which Transformers loads an export.
+        experiment: The class that `--exp=hf:NAME` derives from. It builds the layers.
+        read_config: Returns the knobs that build the model of a config.json, and refuses what they cannot express.
+        write_config: Returns the entries of config.json that `read_config` would turn into the given knobs.
+        tensors: Rebec's weights for each tensor name, in which `{}` stands for the layer's index. A model may lack
+            some of them, such as the biases.
+        base_prefix: The prefix that tensor names lack in a file that was saved without the model's head.
+    """
+
+    model_type: str
+    architecture: str
+    experiment: type[BaseExperiment]
+    read_config: Callable[[ConfigJson], Knobs]
+    write_config: Callable[[Knobs], Mapping[str, object]]
+    tensors: Mapping[str, Tensor]
+    base_prefix: str
+
+    def task(self, knobs: Knobs) -> Config[SingleTask]:
+        """Returns the task that the family's experiment builds from these knobs."""
+        return type("Reference", (self.experiment,), knobs)().task()

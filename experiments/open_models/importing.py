@@ -1,0 +1,105 @@
+"""Turns `hf:NAME` into an experiment and its first weights."""
+
+import os
+import re
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+
+from rebec.core import hub
+from rebec.core.errors import ConfigError
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.families import FAMILIES
+from rebec.experiments.open_models import shards, tensors
+from rebec.experiments.open_models.config_json import ConfigJson, read_json
+from rebec.experiments.open_models.family import Family
+from rebec.experiments.open_models.tensors import EMBEDDING, OUTPUT
+from rebec.runs import settings
+
+_ROW_LENGTH = 512
+_LONGEST_NAME = 200
+
+
+class OpenModel:
+    """A model on the Hugging Face Hub or in a folder. Creating one reads its config.json, and fetches no weights."""
+
+    def __init__(self, source: str) -> None:
+        config = ConfigJson(source, read_json(hub.folder(source, ("config.json",)) / "config.json"))
+        self.source = source
+        self.family = _family_of(config)
+        config.allow_only(quantization_config=None, pruned_heads={}, is_causal=True, auto_map=None)
+        self.knobs = self.family.read_config(config)
+
+    def settings(self, is_untied: bool) -> dict[str, Any]:
+        """Returns the settings under which the weights give Transformers' logits.
+
+        With `is_untied`, they describe a model whose embedding and softmax each get a copy of a tied table.
+        """
+        knobs = self.knobs | {"SEPARATE_EMBEDDING": self.knobs["SEPARATE_EMBEDDING"] or is_untied}
+        return settings.flatten(self.family.task(knobs))
+
+    def read(self, paths: Container[str]) -> dict[str, np.ndarray]:
+        """Returns the weights as views of their files. `paths` are those of the model that will take them."""
+        head_dims = self.knobs.get("DIMS_PER_HEAD") or self.knobs["MODEL_DIMS"] // self.knobs["NUM_HEADS"]
+        stored = shards.read(self.source)
+        weights = tensors.as_weights(self.source, stored, self.family.tensors, self.family.base_prefix, head_dims)
+        if not self.knobs["SEPARATE_EMBEDDING"]:
+            self._tie(weights)
+            if EMBEDDING not in paths:  # A tied model keeps the table in its softmax.
+                weights.pop(EMBEDDING, None)
+        return weights
+
+    def _tie(self, weights: dict[str, np.ndarray]) -> None:
+        """Puts the tied table under both of its paths. A file may hold it under either name, or under both."""
+        if EMBEDDING in weights and OUTPUT in weights:
+            if not np.array_equal(weights[EMBEDDING], weights[OUTPUT].T):
+                raise ConfigError(
+                    f"{self.source} has an lm_head of its own. Set tie_word_embeddings to false in its config.json."
+                )
+        elif EMBEDDING in weights:
+            weights[OUTPUT] = weights[EMBEDDING].T
+        elif OUTPUT in weights:
+            weights[EMBEDDING] = weights[OUTPUT].T
+
+
+def open_model(name: str | os.PathLike[str]) -> type[BaseExperiment]:
+    """Returns the experiment that `--exp=hf:NAME` runs, for a name on the Hugging Face Hub or a folder.
+
+    The name may end in `@REVISION`. The class only sets knobs, so a run keeps it as its parent and those knobs, and
+    never needs the original again.
+    """
+    name = os.fspath(name).removeprefix(hub.PREFIX)
+    if not name:
+        raise ConfigError("hf: needs the name of a model on the Hub, such as hf:openai-community/gpt2, or a folder.")
+    model = OpenModel(hub.PREFIX + name)
+    context = model.knobs.get("CONTEXT_LEN") or model.knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
+    members = {
+        "__module__": __name__,
+        "__doc__": f"Fine-tunes {name}.",
+        "__source__": hub.pinned(model.source),
+        **model.knobs,
+        "INIT_FROM": model.source,
+        "TOKENIZER": model.source,
+        "MAX_SEQ_LEN": min(context, _ROW_LENGTH),
+    }
+    # The class names the run's folder, so two models must not share a name, though their paths may well end alike.
+    class_name = "_".join(re.findall(r"\w[\w.-]*", name))[-_LONGEST_NAME:] or model.family.model_type
+    return type(class_name, (model.family.experiment,), members)
+
+
+def _family_of(config: ConfigJson) -> Family:
+    source, model_type = config.source, config.get("model_type")
+    if model_type is None:
+        raise ConfigError(f"{source} has no model_type in its config.json. If it is a run, name it in --job_log_dir.")
+    for family in FAMILIES:
+        if family.model_type == model_type:
+            return family
+    found = f"model_type={model_type!r:.200}"
+    if architectures := config.get("architectures"):
+        found += f" and architectures={architectures!r:.200}"
+    known = " or ".join(f"{family.model_type!r} ({family.architecture})" for family in FAMILIES)
+    raise ConfigError(
+        f"{source} has {found}. Rebec imports only models of type {known}. Choose one of those, or take just the "
+        f"tokenizer, with TOKENIZER={source}."
+    )

@@ -1,0 +1,68 @@
+"""Reads the knobs back from a model's config, however that config was built."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rebec.core.config import Config
+from rebec.experiments.open_models.config_json import Knobs
+from rebec.layers import TransformerLm
+from rebec.layers.stacks import PipelinedTransformer, StackedTransformerRepeated
+from rebec.runs import settings
+
+_STACK = "stacked_transformer_tpl"
+_LAYER = f"{_STACK}.transformer_layer_params_tpl"
+_ATTENTION, _FEED_FORWARD = f"{_LAYER}.tr_atten_tpl", f"{_LAYER}.tr_fflayer_tpl"
+
+# Where each knob ends up in a model's `lm_tpl`.
+KNOB_PATHS = {
+    "VOCAB_SIZE": "vocab_size",
+    "MODEL_DIMS": "model_dims",
+    "NUM_LAYERS": f"{_STACK}.num_layers",
+    "HIDDEN_DIMS": f"{_STACK}.hidden_dims",
+    "NUM_HEADS": f"{_STACK}.num_heads",
+    "DIMS_PER_HEAD": f"{_STACK}.dim_per_head",
+    "NUM_KV_HEADS": f"{_ATTENTION}.num_kv_heads",
+    "USE_BIAS": f"{_ATTENTION}.use_bias",
+    "USE_ROTARY_POSITION_EMB": f"{_ATTENTION}.use_rotary_position_emb",
+    "ROTARY_BASE": f"{_ATTENTION}.rotary_position_emb_tpl.max_timescale",
+    "ROTARY_SCALING": f"{_ATTENTION}.rotary_position_emb_tpl.scaling",
+    "RELATIVE_BIAS": f"{_ATTENTION}.relative_bias_tpl",
+    "ENABLE_DCONV": f"{_ATTENTION}.dconv_qkv",
+    "ATTEN_LOGIT_CAP": f"{_ATTENTION}.atten_logit_cap",
+    "ACTIVATION_CLS": f"{_FEED_FORWARD}.activation_tpl",
+    "USE_GATED_ACTIVATION": f"{_FEED_FORWARD}.use_gated_activation",
+    "USE_FFN_BIAS": f"{_FEED_FORWARD}.has_bias",
+    "NORM_POLICY": f"{_LAYER}.norm_policy",
+    "NORM_CLS": f"{_LAYER}.ln_tpl",
+    "NORM_EPSILON": f"{_LAYER}.ln_tpl.epsilon",
+    "TRAINABLE_POSITION_EMB": "position_emb_tpl",
+    "TRAINABLE_PE_MAX_SEQ_LEN": "position_emb_tpl.max_seq_length",
+    "SEPARATE_EMBEDDING": "separate_embedding_tpl",
+    "SOFTMAX_CAP_LOGITS": "softmax_tpl.soft_cap_logits",
+}
+
+
+def unrolled_settings(lm: Config[TransformerLm]) -> dict[str, Any]:
+    """The settings of a model's `lm_tpl` by path, in one spelling for each meaning, and with its layers unrolled."""
+    lm, copies = lm.clone(), 1
+    stack = lm.stacked_transformer_tpl
+    if stack.cls is PipelinedTransformer:
+        stack, copies = stack.pipeline_stage, stack.num_pipeline_stages * stack.circular_repeat
+    if stack.cls is StackedTransformerRepeated:
+        stack, copies = stack.block, copies * stack.x_times
+    lm.stacked_transformer_tpl = stack
+    table = settings.flatten(lm)
+    if heads := table.get(KNOB_PATHS["NUM_HEADS"]):
+        table[KNOB_PATHS["NUM_LAYERS"]] *= copies
+        for knob, implied in {"DIMS_PER_HEAD": lm.model_dims // heads, "NUM_KV_HEADS": heads}.items():
+            table[KNOB_PATHS[knob]] = table.get(KNOB_PATHS[knob]) or implied
+    activation = KNOB_PATHS["ACTIVATION_CLS"]
+    if table.get(activation) in ("GELU", "ExactGELU"):
+        table[activation] = "GELU" if table[f"{activation}.approximate"] else "ExactGELU"
+    return table
+
+
+def knobs_in(table: Mapping[str, Any]) -> Knobs:
+    """Takes the result of `unrolled_settings`. A knob that has no place in this model is None."""
+    knobs = {knob: table.get(path) for knob, path in KNOB_PATHS.items()}
+    return knobs | {"SEPARATE_EMBEDDING": knobs["SEPARATE_EMBEDDING"] is not None}

@@ -1,0 +1,127 @@
+"""Exports a model's weights, as one safetensors file or as a folder for Transformers."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rebec.core import hub, storage, tensor_files
+from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
+from rebec.data import tokenizers
+from rebec.experiments.open_models import folders, matching
+from rebec.layers.weights import Weight
+from rebec.resolving import pretrained
+from rebec.resolving.target import Request, find_provenance, open_target, read_weights, reads_init_from
+from rebec.runs import provenance
+from rebec.runs.directory import RunDirectory
+from rebec.trainer.job import Job
+from rebec.weights import checkpoints, exports
+
+_log = logging.getLogger(__name__)
+
+
+class Export(NamedTuple):
+    """Describes what an export wrote."""
+
+    path: Path  # The safetensors file, or the folder for Transformers.
+    step: int
+    contents: str  # For example, "12 weights".
+
+
+def export(request: Request, to: str | os.PathLike[str], format: str = "safetensors") -> Export:
+    """Writes the weights that the request names into the folder `to`, in one of the `FORMATS`.
+
+    The folder may hold an earlier export of the same run, which is replaced, but no other model.
+    """
+    if format not in FORMATS:
+        raise ConfigError(f"There is no export format {format!r}. Choose {' or '.join(FORMATS)}.")
+    if "://" in os.fspath(to):
+        raise ConfigError(f"export writes to a local folder, and --to={to} is none. Copy the export afterwards.")
+    return FORMATS[format](request, Path(to).expanduser())
+
+
+def _to_safetensors(request: Request, to: Path) -> Export:
+    """Writes one file that is keyed by weight path."""
+    file = tensor_files.WHOLE
+    if (to / "config.json").exists() and (to / file).exists():
+        raise ConfigError(f"{to} holds a model for Transformers. Add --format=hf, or choose another folder for --to.")
+    if request.job_log_dir and not request.experiment and not request.overrides.settings:
+        # A run's weights can be copied as they are, without its code or its data.
+        run = RunDirectory(request.job_log_dir)
+        owner = f"safetensors {_run_identity(run)}"
+        exports.check(to, owner, [file])
+        read = checkpoints.Checkpoint.weights_on_host
+        checkpoint, arrays = checkpoints.read_newest(run.checkpoints, request.step, read)
+        step = checkpoint.step
+        metadata = provenance.as_metadata(provenance.of_checkpoint(run, step))
+    else:
+        with open_target(request, "read") as ((experiment, job), _, folder):
+            owner = f"safetensors {_identity(request, folder, job)}"
+            exports.check(to, owner, [file])
+            model = job.bound_model(job.sample_batch())
+            on_devices, step, _ = read_weights(request, folder, job, model)
+            metadata = pretrained.as_metadata(experiment, job, find_provenance(request, folder, job))
+        arrays = {path: np.asarray(array) for path, array in on_devices.items()}
+    with exports.drafted(to, owner, [file]) as draft:
+        tensor_files.write(draft / file, arrays.items(), {"step": str(step), **metadata})
+    return Export(to / file, step, f"{len(arrays)} weights")
+
+
+def _to_transformers(request: Request, to: Path) -> Export:
+    """Writes config.json, the weights and the tokenizer. Every check comes before the weights are read."""
+    with open_target(request, "read") as ((experiment, job), _, folder):
+        if (to / "experiment").is_dir():
+            raise ConfigError(f"{to} holds a run, which this would spoil. Choose another --to.")
+        owner = f"hf {_identity(request, folder, job)}"
+        exports.check(to, owner, folders.PATTERNS)
+
+        batch = job.sample_batch()
+        found = find_provenance(request, folder, job)
+        row_length = batch["ids"].shape[-1] if "ids" in batch else 0
+        match = matching.match(job.task_config.model, row_length, found.positions if found else None)
+        if hub.is_on_hub(job.task.train.init_from):
+            match.config["rebec_init_from"] = job.task.train.init_from
+
+        tokenizer_name = pretrained.tokenizer_of(experiment, job, found)
+        tokenizer = tokenizers.load(tokenizer_name) if tokenizer_name else None
+        if tokenizer is None:
+            _log.warning("The ids come from your own input or arrays, so no tokenizer is written. TOKENIZER names one.")
+
+        model = job.bound_model(batch)
+        on_devices, step, _ = read_weights(request, folder, job, model)
+    arrays = _unrolled(on_devices, model.weights)
+    with exports.drafted(to, owner, folders.PATTERNS) as draft:
+        folders.write(draft, match, arrays, tokenizer)
+    return Export(to, step, f"a {match.family.architecture} for Transformers")
+
+
+FORMATS: Mapping[str, Callable[[Request, Path], Export]] = {"safetensors": _to_safetensors, "hf": _to_transformers}
+
+
+def _unrolled(on_devices: Arrays, weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
+    """Returns each layer's slice of the weights on the host. It empties `on_devices`, to free memory as it goes."""
+    arrays: dict[str, np.ndarray] = {}
+    for path, weight in weights.items():
+        slices = np.asarray(on_devices.pop(path)).reshape(-1, *weight.hparams.shape)
+        arrays.update(zip(weight.unrolled_paths, slices, strict=True))
+    return arrays
+
+
+def _identity(request: Request, folder: str, job: Job) -> str:
+    """Says whose weights these are, so that only an export of the same run or model can replace this one."""
+    run = RunDirectory(folder)
+    if not reads_init_from(request, run, job):
+        return _run_identity(run)
+    path = os.path.expanduser(str(job.task.train.init_from).removeprefix(hub.PREFIX))
+    return os.path.realpath(path) if os.path.exists(path) else path
+
+
+def _run_identity(run: RunDirectory) -> str:
+    """A copy of a run counts as another run, and so does a fresh start in the same folder."""
+    path = run.path if storage.is_remote(run.path) else run.path.resolve()
+    began = max((start["time"] for start in run.starts if start["step"] == 0), default=None)
+    return f"{path} {began}"

@@ -1,0 +1,25 @@
+"""An experiment and the weights that it is given: what it takes over from them, and what it may not change."""
+
+from rebec.resolving.pretrained.commits import check_same_commits, fetch, pinned_knobs
+from rebec.resolving.pretrained.compatibility import check, check_start
+from rebec.resolving.pretrained.first_weights import has_weights, is_foreign, of_first_weights, refuse_foreign
+from rebec.resolving.pretrained.inheritance import adopt
+from rebec.resolving.pretrained.model_tokenizer import keep_tokenizer, tokenizer_of
+from rebec.resolving.pretrained.records import as_metadata, record
+
+__all__ = [
+    "adopt",
+    "as_metadata",
+    "check",
+    "check_same_commits",
+    "check_start",
+    "fetch",
+    "has_weights",
+    "is_foreign",
+    "keep_tokenizer",
+    "of_first_weights",
+    "pinned_knobs",
+    "record",
+    "refuse_foreign",
+    "tokenizer_of",
+]

@@ -1,0 +1,59 @@
+"""Makes every process and every start of a run use the same commit of a model on the Hub."""
+
+from rebec.core import hub, processes
+from rebec.core.errors import ConfigError
+from rebec.data import tokenizers
+from rebec.data.base import outline
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import raw_knob
+from rebec.experiments.open_models.importing import OpenModel
+from rebec.resolving.pretrained.first_weights import has_weights
+from rebec.runs.directory import RunDirectory
+from rebec.trainer.job import Job
+
+_HUB_KNOBS = ("INIT_FROM", "TOKENIZER")
+
+
+def pinned(source: str, run: RunDirectory | None) -> str:
+    """Returns `hf:NAME@COMMIT`. A run keeps the commit that it started with."""
+    if run:
+        for knob in _HUB_KNOBS:
+            for recorded in run.paths_of(knob):
+                if source in (recorded, hub.without_revision(recorded)):
+                    return recorded
+    return hub.pinned(source)
+
+
+def pinned_knobs(experiment: BaseExperiment) -> dict[str, str]:
+    """Returns the resolved knobs that name a commit on the Hub, as overrides for other processes."""
+    names = {knob: raw_knob(experiment, knob) for knob in _HUB_KNOBS}
+    return {knob: repr(name) for knob, name in names.items() if hub.is_on_hub(name)}
+
+
+def in_use(job: Job, run: RunDirectory) -> dict[str, str]:
+    """Returns the commit of each name on the Hub that this start reads, even if `task()` or `datasets()` wrote it."""
+    inputs = (job.train_input, *job.eval_inputs)
+    names = [] if has_weights(run) else [str(job.task_config.train.init_from)]
+    names += [str(outline(config).tokenizer) for config in inputs]
+    return {name: hub.pinned(name) for name in names if hub.is_on_hub(name)}
+
+
+def check_same_commits(job: Job) -> None:
+    """Refuses processes that found different commits. Each has asked the Hub, or its own cache, for itself."""
+    names = [str(job.task_config.train.init_from), str(outline(job.train_input).tokenizer)]
+    own = " and ".join(name for name in names if hub.is_on_hub(name))
+    found = set(processes.gather(own).values())
+    if len(found) > 1:
+        raise ConfigError(
+            f"The processes have found different commits: {'; '.join(sorted(found))}. Name one, as hf:NAME@COMMIT."
+        )
+
+
+def fetch(job: Job, run: RunDirectory) -> bool:
+    """Puts what the job's start would download in the Hugging Face cache. Returns whether that is anything."""
+    source = job.task_config.train.init_from
+    if not hub.is_on_hub(source) or has_weights(run):
+        return False
+    tokenizers.is_in(source)  # This downloads the tokenizer's files.
+    OpenModel(source).read(paths=())  # This downloads the weights and checks that their files are whole.
+    return True

@@ -1,0 +1,53 @@
+"""Refuses to use weights under settings that would change what they predict."""
+
+import logging
+from collections.abc import Sequence
+
+from rebec.core.config import Config
+from rebec.core.errors import ConfigError
+from rebec.data.base import BaseInput, outline
+from rebec.experiments.base import BaseExperiment
+from rebec.resolving.pretrained import first_weights, model_tokenizer
+from rebec.runs import provenance, settings
+from rebec.runs.directory import RunDirectory
+from rebec.runs.provenance import Provenance
+from rebec.trainer.job import Job
+
+_log = logging.getLogger(__name__)
+
+
+def check_start(experiment: BaseExperiment, job: Job, run: RunDirectory, allow_change: bool) -> Provenance | None:
+    """Checks the weights that training will start from, and returns what is known of them."""
+    if first_weights.has_weights(run):  # The trainer checks the settings of a run that resumes.
+        first_weights.refuse_foreign(job, run)
+        return provenance.of_run(run)
+    found = first_weights.of_first_weights(job)
+    if found:
+        check(experiment, job, found, allow_change, [job.train_input])
+    return found
+
+
+def check(
+    experiment: BaseExperiment,
+    job: Job,
+    found: Provenance,
+    allow_change: bool,
+    inputs: Sequence[Config[BaseInput]],
+    trains: bool = True,
+) -> None:
+    """Compares the job with what is known of its weights. `inputs` are those that the model will read."""
+    lines = settings.as_lines(provenance.changes(found.settings, settings.flatten(job.task_config)))
+    if mismatch := model_tokenizer.mismatch(experiment, job, found, inputs):
+        lines += f"\n  tokenizer: {mismatch}"
+    if not trains and job.model.position_limit and found.positions is not None:
+        length = max((outline(config).row_length or 0 for config in inputs), default=0)
+        if length > found.positions:
+            lines += f"\n  MAX_SEQ_LEN: {found.positions} -> {length}, which takes positions that were never trained"
+    if not lines:
+        return
+    if not allow_change:
+        raise ConfigError(
+            f"The weights in {found.source} were trained with other settings:{lines}\n"
+            "Go back to those, or pass --allow_config_change to use the weights with the new ones."
+        )
+    _log.info("Using the weights in %s with changed settings:%s", found.source, lines)

@@ -1,0 +1,43 @@
+"""Sets the knobs that an experiment takes over from the weights in its INIT_FROM."""
+
+from rebec.core import hub
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.init_from import origin_of, path_in
+from rebec.experiments.knobs import is_knob, is_set_by_user, raw_knob
+from rebec.experiments.open_models.importing import open_model
+from rebec.resolving.pretrained import commits
+from rebec.runs.directory import RunDirectory
+
+
+def adopt(experiment: BaseExperiment, run: RunDirectory | None) -> None:
+    """Pins the knobs that name the Hub to one commit, and gives the experiment the tokenizer of its INIT_FROM.
+
+    A run that has started stands in for INIT_FROM, which may have changed or gone since.
+    """
+    own = vars(experiment)
+    own["_run"] = run
+    source = path_in(experiment, "INIT_FROM")
+    if source and hub.is_on_hub(source):
+        source = commits.pinned(source, run)
+        own["INIT_FROM"] = source
+        _follow_commit(experiment, source)
+
+    if not is_set_by_user(experiment, "TOKENIZER"):
+        found = origin_of(experiment)
+        if found and found.tokenizer not in (None, raw_knob(experiment, "TOKENIZER")):
+            own["TOKENIZER"] = found.tokenizer
+
+    tokenizer = path_in(experiment, "TOKENIZER")
+    if tokenizer and hub.is_on_hub(tokenizer):
+        is_the_models = source is not None and tokenizer == hub.without_revision(source)
+        own["TOKENIZER"] = source if is_the_models else commits.pinned(tokenizer, run)
+
+
+def _follow_commit(experiment: BaseExperiment, source: str) -> None:
+    """If the experiment's class was read from another commit of this model, this gives it the knobs of this one."""
+    read_from = getattr(experiment, "__source__", source)
+    if read_from == source or hub.without_revision(read_from) != hub.without_revision(source):
+        return
+    for knob, value in vars(open_model(source)).items():
+        if is_knob(knob) and not is_set_by_user(experiment, knob) and value != raw_knob(experiment, knob):
+            setattr(experiment, knob, value)

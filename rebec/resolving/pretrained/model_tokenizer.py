@@ -1,0 +1,72 @@
+"""Works out which tokenizer a model's ids belong to."""
+
+from collections.abc import Iterable
+
+from rebec.core.config import Config
+from rebec.data import tokenizers
+from rebec.data.base import BaseInput, outline
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.init_from import path_in
+from rebec.experiments.knobs import is_set_by_user, reads
+from rebec.runs import provenance
+from rebec.runs.provenance import Provenance
+from rebec.trainer.job import Job
+
+_BYTE_VOCABULARY_SIZES = range(258, 513)  # A model of bytes has this many ids, with padding.
+
+
+def tokenizer_of(experiment: BaseExperiment, job: Job, found: Provenance | None) -> str | None:
+    """Returns the model's tokenizer, as TOKENIZER takes it, or None if nothing says what its ids stand for.
+
+    `found` is what is known of the model's weights.
+    """
+    name = _named_tokenizer(experiment, job)
+    if not _is_bytes_by_default(experiment, name):
+        return name
+    if not _tokenizes_text(job.train_input):
+        return None
+    if found is not None and found.tokenizer is None and _rules_out_bytes(found, job):
+        return None
+    return name
+
+
+def mismatch(
+    experiment: BaseExperiment, job: Job, found: Provenance, inputs: Iterable[Config[BaseInput]]
+) -> str | None:
+    """Says how the job's tokenizer differs from the one that the weights were trained with, if it does."""
+    name = _named_tokenizer(experiment, job)
+    if found.tokenizer is None:
+        is_wrong = _is_bytes_by_default(experiment, name) and _rules_out_bytes(found, job)
+        if is_wrong and any(_tokenizes_text(config) for config in inputs):
+            return "not known, and here bytes only by default. Name theirs in TOKENIZER"
+        return None
+    if name == found.tokenizer or provenance.reads_alike(tokenizers.load(found.tokenizer), tokenizers.load(name)):
+        return None
+    return f"{found.tokenizer} -> {name}"
+
+
+def keep_tokenizer(experiment: BaseExperiment) -> None:
+    """Makes the run keep TOKENIZER beside an input of the user's own, since it says what that input's ids stand for."""
+    if is_set_by_user(experiment, "TOKENIZER") and "TOKENIZER" not in reads(experiment).by_class:
+        experiment._added("TOKENIZER")
+
+
+def _named_tokenizer(experiment: BaseExperiment, job: Job) -> str:
+    """Returns the tokenizer of the training text or, for a user's own input, what TOKENIZER names."""
+    return outline(job.train_input).tokenizer or path_in(experiment, "TOKENIZER") or tokenizers.BYTES
+
+
+def _is_bytes_by_default(experiment: BaseExperiment, name: str) -> bool:
+    return not is_set_by_user(experiment, "TOKENIZER") and tokenizers.load(name).is_bytes
+
+
+def _rules_out_bytes(found: Provenance, job: Job) -> bool:
+    """Returns whether weights that name no tokenizer cannot have been trained on bytes."""
+    if found.settings:  # Weights with a record would name bytes if they had read any.
+        return True
+    vocabulary_size = job.model.vocab_limit
+    return vocabulary_size is not None and vocabulary_size not in _BYTE_VOCABULARY_SIZES
+
+
+def _tokenizes_text(config: Config[BaseInput]) -> bool:
+    return config.cls.applies_its_tokenizer(config)
