@@ -17,8 +17,7 @@ from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
 from rebec.resolving import pretrained, stand_in_data, stored_experiment, target
 from rebec.resolving.overrides import Overrides
-from rebec.resolving.resolve import Resolved, attention_needs, resolve
-from rebec.resolving.target import default_folder
+from rebec.resolving.resolve import Resolved, resolve
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory
@@ -26,6 +25,20 @@ from rebec.trainer import SingleTask, evaluation, training
 from rebec.trainer.kernels import ahead
 from rebec.trainer.program import Program
 from rebec.weights import checkpoints
+
+_FIRST_PROFILED_STEP = 3  # The steps before it are slower.
+
+
+@dataclasses.dataclass(frozen=True)
+class StartOptions:
+    """What one start of a run does. The run keeps none of this for its next start."""
+
+    stop_after: int | None = None
+    evaluate: bool = True
+    save_checkpoints: bool = True
+    write_summaries: bool = True
+    profile: bool = False
+    profiler_port: int | None = None
 
 
 def train(
@@ -43,13 +56,15 @@ def train(
         raise ConfigError(f"train takes an experiment or its class, such as TinyLm, not {experiment!r:.60}.")
     stop_after = values.convert(stop_after, Natural | None, "stop_after")
     restore_checkpoint_step = values.convert(restore_checkpoint_step, Natural | None, "restore_checkpoint_step")
-    run = RunDirectory(default_folder(type(experiment).__name__) if job_log_dir is None else job_log_dir)
-    overrides = stored_experiment.with_kept_tokenizer(
-        experiment, stored_experiment.with_pinned_defaults(Overrides(), run), run
+    request = target.Request(
+        experiment,
+        None if job_log_dir is None else os.fspath(job_log_dir),
+        step=restore_checkpoint_step,
+        allow_config_change=allow_config_change,
     )
-    options = training.Options(stop_after, restore_checkpoint_step, allow_config_change)
-    ahead.try_kernels(lambda: attention_needs(experiment, overrides))
-    return start(resolve(experiment, overrides), overrides, run, options)
+    ahead.try_kernels(lambda: target.survey_kernels(request, "train"))
+    result, _ = start(request, StartOptions(stop_after=stop_after))
+    return result
 
 
 def load(
@@ -94,10 +109,31 @@ def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:
     return tokenizers.load(run.tokenizer)
 
 
-def start(resolved: Resolved, overrides: Overrides, run: RunDirectory, options: training.Options) -> training.Result:
-    """Starts or resumes the run."""
+def start(request: target.Request, options: StartOptions) -> tuple[training.Result, str]:
+    """Starts or resumes the run that the request names. Returns the result and the run's folder."""
+    with target.open_experiment(request, "train") as (experiment, overrides, folder):
+        run = RunDirectory(folder)
+        overrides = stored_experiment.with_kept_tokenizer(experiment, overrides, run)
+        experiment, job = resolve(experiment, overrides, request.cache_dir)
+        stand_in_data.check(job, overrides, request.tfds_data_dir)
+        if options.profile:
+            job.task_config.train.profiler_capture_step = _FIRST_PROFILED_STEP
+        if not options.evaluate:
+            job = dataclasses.replace(job, eval_inputs=[], unscored_inputs=job.eval_inputs)
+        if options.profiler_port:
+            jax.profiler.start_server(options.profiler_port)
+        for_trainer = training.Options(
+            stop_after=options.stop_after,
+            restore_step=request.step,
+            allow_config_change=request.allow_config_change,
+            save_checkpoints=options.save_checkpoints,
+            write_summaries=options.write_summaries,
+        )
+        return _train(Resolved(experiment, job), overrides, run, for_trainer), folder
+
+
+def _train(resolved: Resolved, overrides: Overrides, run: RunDirectory, options: training.Options) -> training.Result:
     experiment, job = resolved
-    stand_in_data.check(job, overrides)
     pretrained.check_same_commits(job)
     found = pretrained.check_start(experiment, job, run, options.allow_config_change)
     record, kept = stored_experiment.describe(experiment, job, overrides)

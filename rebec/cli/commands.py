@@ -17,7 +17,7 @@ import jax
 from rebec import pax
 from rebec.cli.flags import NOTES
 from rebec.cli.invocation import Invocation
-from rebec.cluster import membership
+from rebec.cluster import children, membership
 from rebec.core import accelerators, heap, hub, processes, runtime, signals, terminal
 from rebec.core.errors import FAILURE, INTERRUPTED, PREEMPTED, USER_ERROR, ConfigError
 from rebec.runs import metrics
@@ -36,6 +36,7 @@ _log = logging.getLogger(__name__)
 
 
 def run(invocation: Invocation) -> int:
+    children.die_with_parent()
     terminal.show_log()
     terminal.hide_orbax_log()
     accelerators.shorten_jax_log()
@@ -86,7 +87,7 @@ def _run(invocation: Invocation) -> int:
             if not (has_joined and name == "jax_fully_async_checkpoint"):
                 _log.info("--%s has nothing to do: %s.", name, NOTES[name])
         with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the result.
-            module = "launch" if flags.cluster else _MODULES.get(command, command)
+            module = _MODULES.get(command, command)
             output = importlib.import_module(f"rebec.cli.{module}").run(invocation)
         text = metrics.as_json(output.document) if flags.json else terminal.printable(output.text)
         if text and processes.is_leader():
@@ -109,7 +110,7 @@ def _survey_kernels(invocation: Invocation) -> tuple[Cases, Machine]:
     from rebec.resolving import target
 
     is_trial = invocation.flags.trial is not None
-    request = (sweep.named_trial(invocation).invocation if is_trial else invocation).request
+    request = sweep.named_trial(invocation).request if is_trial else invocation.request
     return target.survey_kernels(request, "score" if invocation.command == "eval" else "train")
 
 

@@ -1,10 +1,9 @@
 """Parses a command line, and refuses what its command would ignore. Nothing here imports JAX."""
 
-import copy
 import dataclasses
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from absl import flags
@@ -64,20 +63,17 @@ class Invocation:
             cache_dir=self.flags.cache_dir,
             allow_config_change=self.flags.allow_config_change,
             trust_remote_code=self.flags.trust_remote_code,
+            tfds_data_dir=self.flags.tfds_data_dir,
         )
 
-    def changed(self, settings: dict[str, str], **values: Any) -> "Invocation":
-        """With these settings in place of its own, and other values for some flags."""
-        other = dataclasses.replace(self, flags=copy.deepcopy(self.flags), settings=settings)
-        for name, value in values.items():
-            setattr(other.flags, name, value)
-        return other
-
-    def as_arguments(self, names: Iterable[str], more_settings: Mapping[str, str] | None = None) -> list[str]:
-        """These flags and all settings, for another process."""
-        values = {name: self.flags[name].value for name in names}
-        words = [f"--{name}={each}" for name, x in values.items() for each in (x if isinstance(x, list) else [x])]
-        return words + [f"--fdl.{name}={text}" for name, text in {**self.settings, **(more_settings or {})}.items()]
+    def arguments_without(self, *left_out: str) -> list[str]:
+        """Returns the given flags for another process, without the settings and without those that are named."""
+        arguments = []
+        for name in self.given:
+            if name not in left_out:
+                value = self.flags[name].value
+                arguments += [f"--{name}={each}" for each in (value if isinstance(value, list) else [value])]
+        return arguments
 
 
 def parse(arguments: Sequence[str]) -> Invocation:

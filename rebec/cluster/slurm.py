@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rebec.cluster.submission import Submission, call, this_program
+from rebec.cluster.children import this_program
+from rebec.cluster.submission import Submission, call
 from rebec.core import storage
 from rebec.core.errors import ConfigError
 

@@ -3,11 +3,9 @@
 import dataclasses
 import re
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import rebec
 from rebec.core import waits
 from rebec.core.errors import ConfigError
 
@@ -33,14 +31,8 @@ class Submission:
         return "-".join(["rebec", *words])[:40].rstrip("-")
 
 
-def this_program() -> list[str]:
-    """Starts the same Rebec with the same Python, even from a checkout that is not installed."""
-    script = Path(rebec.__file__).parent.parent / "main.py"
-    return (
-        [sys.executable, str(script)]
-        if script.with_name("pyproject.toml").exists()
-        else [sys.executable, "-m", "rebec"]
-    )
+def setting_flags(settings: Mapping[str, str]) -> list[str]:
+    return [f"--fdl.{name}={text}" for name, text in settings.items()]
 
 
 def call(command: Sequence[str], document: str = "", environment: Mapping[str, str] | None = None) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import sysconfig
 import time
@@ -45,10 +46,18 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return as_path(path) if is_remote(path) else Path(os.path.abspath(as_path(path)))
 
 
+def check_checkpoint_path(path: str | os.PathLike[str]) -> None:
+    """Refuses a path under which Orbax cannot keep checkpoints."""
+    text = os.fspath(absolute(path))
+    if "\\" in text:  # TensorStore would take it for a slash, and use another folder.
+        raise ConfigError(f"A checkpoint's path cannot hold a backslash, and {text} does. Rename that folder.")
+    if re.search("[\ud800-\udfff]", text):  # These are Python's stand-ins for bytes that it could not decode.
+        raise ConfigError(f"A checkpoint's path must be valid UTF-8, and {text!a} is not. Rename that folder.")
+
+
 def for_orbax(path: Path) -> epath.Path:
-    if "\\" in os.fspath(path := absolute(path)):  # TensorStore would take it for a slash, and use another folder.
-        raise ConfigError(f"A checkpoint's path cannot hold a backslash, and {path} does. Rename that folder.")
-    return epath.Path(path) if is_remote(path) else _LocalPath(path)
+    check_checkpoint_path(path)
+    return epath.Path(path) if is_remote(path) else _LocalPath(absolute(path))
 
 
 def for_jax(folder: Path) -> str:

@@ -32,6 +32,11 @@ _POLICIES = (Policy.SAVE_DOT_EXCEPT_LOGITS, Policy.SAVE_DOT_EXCEPT_LOGITS_FFN1, 
 _ACCELERATOR_SHARE, _CPU_SHARE = 0.85, 0.6
 
 
+def has_chosen_dtype(job: Job) -> bool:
+    """Returns whether the job's dtype was left to the device, so that another device may get another."""
+    return any(knob in job.chosen for knob in _DTYPES)
+
+
 def with_dtype(job: Job, experiment: BaseExperiment, overrides: Overrides, has_bfloat16: bool) -> Job:
     """A run keeps the dtype that it started with on any device, since another would change its numbers."""
     knob = next((knob for knob in _DTYPES if _is_open(experiment, knob)), None)

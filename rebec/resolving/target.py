@@ -44,6 +44,7 @@ class Request:
     cache_dir: str | None = None
     allow_config_change: bool = False
     trust_remote_code: bool = False
+    tfds_data_dir: str | None = None  # Pax's flag. It only shows that the stand-in text is not what the user wants.
 
 
 class Target(NamedTuple):
@@ -91,6 +92,8 @@ def open_experiment(request: Request, purpose: Purpose = "inspect") -> Iterator[
         else:
             raise ConfigError("Name an experiment, such as --exp=TinyLm, or an existing run with --job_log_dir.")
         folder = request.job_log_dir or default_folder(type(experiment).__name__)
+        if purpose == "train":
+            storage.check_checkpoint_path(folder)
         yield experiment, _overrides(request, purpose, experiment, folder), folder
 
 

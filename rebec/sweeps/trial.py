@@ -10,8 +10,8 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from rebec.cli import evaluate, train
-from rebec.cli.invocation import Invocation
+from rebec import api
+from rebec.cluster import launch
 from rebec.core import processes, redaction
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
@@ -22,8 +22,8 @@ from rebec.experiments.base import BaseExperiment
 from rebec.layers import Config
 from rebec.pax import device_counts
 from rebec.resolving import pretrained, stand_in_data, stored_experiment
-from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import Resolved, resolve
+from rebec.resolving.target import Request
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance, settings
 from rebec.runs.directory import RunDirectory
@@ -60,7 +60,8 @@ class Trial:
     index: int
     knobs: Knobs
     experiment: BaseExperiment
-    sweep: Invocation
+    sweep: Request  # The request of the whole sweep.
+    options: api.StartOptions
     sweep_folder: str
     # From `check`: the knobs that name the Hub and do not vary, each with its commit.
     commits: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -81,9 +82,10 @@ class Trial:
         return os.path.join(self.sweep_folder, f"{words[:60].lstrip('.')}-{digest}")
 
     @property
-    def invocation(self) -> Invocation:
-        """The command that trains it."""
-        return self.sweep.changed(self._settings, job_log_dir=self.folder)
+    def request(self) -> Request:
+        """The request of this trial alone."""
+        overrides = dataclasses.replace(self.sweep.overrides, settings={**self.sweep.overrides.settings, **self.knobs})
+        return dataclasses.replace(self.sweep, overrides=overrides, job_log_dir=self.folder)
 
     @functools.cached_property
     def run(self) -> RunDirectory:
@@ -118,19 +120,25 @@ class Trial:
             write_whole(self.run.path / _RECORD, json.dumps(record).encode())
         return outcome
 
-    def check(self, devices: Devices) -> Yardstick:
-        """Refuses whatever the data and the shapes show to be wrong. It touches no device."""
-        flags, is_settled = self.sweep.flags, self.is_settled
-        experiment, job = self._resolved(next(iter(flags.mesh), None), devices)
+    def check(self, devices: Devices, will_start: bool, fetches: bool) -> Yardstick:
+        """Refuses whatever the data and the shapes show to be wrong. It touches no device.
+
+        The devices and the initial weights matter only if it `will_start`. With `fetches`, it downloads those weights.
+        """
+        is_settled = self.is_settled
+        experiment, job = self._resolved(self.sweep.overrides.mesh, devices)
         source, evaluated, _ = held_out.for_training(job, self.run)
         tokenizer = source.tokenizer_of_ids()
         sets = [_identity(evaluated[config.name], config) for config in job.eval_inputs if config.name in evaluated]
-        if not is_settled and (flags.cluster or not flags.dry_run):  # The table alone may be asked for on a login node.
+        if not is_settled:
             with device_counts.assumed(devices):
-                job.check(devices)
+                launch.check_kernels(job)
+                if will_start:
+                    job.check(devices)
+        if not is_settled and will_start:
             init_from.check_exists(None if checkpoints.saved(self.run.checkpoints) else job.task.train.init_from)
-            pretrained.check_start(experiment, job, self.run, flags.allow_config_change)
-            if not flags.dry_run:
+            pretrained.check_start(experiment, job, self.run, self.sweep.allow_config_change)
+            if fetches:
                 pretrained.fetch(job, self.run)
         self.commits.update({k: x for k, x in pretrained.pinned_knobs(experiment).items() if k not in self.knobs})
         return Yardstick(tokenizer.fingerprint if tokenizer else None, sets)
@@ -138,9 +146,12 @@ class Trial:
     def train(self) -> Outcome:
         """In this process. A failure is recorded, and then raised."""
         try:
-            row = train.run(self.invocation).document
+            result, _ = api.start(self.request, self.options)
+            step, loss = result.step, result.metrics.get("loss")
+            del result  # Its state holds memory that the evaluation needs.
             is_scored = self._has_evaluation()
-            loss = evaluate.run(self.invocation).document["loss"] if is_scored else row["loss"]
+            if is_scored:
+                loss = api.evaluate(self.request).loss
         except DivergedError as error:
             self.record(Outcome("diverged", cause=str(error).partition(". ")[0] + "."))
             raise
@@ -149,8 +160,8 @@ class Trial:
             self.record(Outcome("failed", cause=redaction.hide(f"{kind}{error}")))
             raise
         if loss is None or not math.isfinite(loss):
-            return self.record(Outcome("diverged", step=row["step"], cause="It ended without a finite loss."))
-        return self.record(Outcome("finished", loss, "evaluation" if is_scored else "training", row["step"]))
+            return self.record(Outcome("diverged", step=step, cause="It ended without a finite loss."))
+        return self.record(Outcome("finished", loss, "evaluation" if is_scored else "training", step))
 
     def _has_evaluation(self) -> bool:
         """Whether its latest start had anything to score."""
@@ -184,14 +195,11 @@ class Trial:
             return False
         return not (changes or edits) and old["train.num_train_steps"] >= new["train.num_train_steps"]
 
-    @property
-    def _settings(self) -> dict[str, str]:
-        return self.sweep.settings | self.knobs
-
     def _resolved(self, mesh: str | None, devices: Devices) -> Resolved:
-        overrides = stored_experiment.with_pinned_defaults(Overrides(self._settings, mesh), self.run)
-        resolved = resolve(self.experiment, overrides, self.sweep.flags.cache_dir, devices=devices)
-        stand_in_data.check(resolved.job, overrides, self.sweep.flags.tfds_data_dir)
+        overrides = dataclasses.replace(self.request.overrides, mesh=mesh)
+        overrides = stored_experiment.with_pinned_defaults(overrides, self.run)
+        resolved = resolve(self.experiment, overrides, self.sweep.cache_dir, devices=devices)
+        stand_in_data.check(resolved.job, overrides, self.sweep.tfds_data_dir)
         return resolved
 
 

@@ -9,8 +9,7 @@ import pytest
 import yaml
 
 from rebec import ConfigError
-from rebec.cli import launch
-from rebec.cluster import membership, slurm
+from rebec.cluster import launch, membership, slurm
 from rebec.core import mesh as meshes
 from support import command, small_flags
 
@@ -123,6 +122,8 @@ def test_a_manifest_keeps_text_as_text(text_file):
         (["--cluster=slurm", "--partition=a", "--sbatch=-p b"], "as both a and b"),
         (["--cluster=slurm", "--time=2h"], "H:MM:SS"),
         (["--cluster=local", "--partition=gpu"], "is for --cluster=slurm"),
+        (["--cluster=slurm", "--job_log_dir=caf\udce9"], "must be valid UTF-8"),
+        (["--cluster=slurm", "--fdl.ATTENTION_KERNEL=cudnn"], "On an H100, it has no logit cap"),
         (["--cluster=kubernetes"], "needs --image"),
         (["--cluster=kubernetes", "--image=x", "--volume_claim=mine:/elsewhere"], "would be lost"),
     ],
@@ -136,6 +137,12 @@ def test_data_that_the_pods_would_not_see_is_pointed_out(text_file):
     flags = ["--cluster=kubernetes", "--image=x"]
     assert "is not on the pods' volume, at /runs" in launched(text_file, *flags, "--job_log_dir=/runs/a").err
     assert "volume" not in launched(text_file, *flags, f"--job_log_dir={text_file.parent}/a").err
+
+
+def test_a_named_kernel_is_judged_by_the_dtype_that_the_jobs_devices_would_take(text_file):
+    flags = ["--cluster=slurm", "--exp=Llama", "--fdl.ATTENTION_KERNEL=cudnn", "--fdl.NUM_LAYERS=1", "--dry_run"]
+    assert command("launch", *flags, f"--fdl.TRAIN_DATA={text_file}").status == 0
+    assert "not float32" in command("launch", *flags, "--fdl.FPROP_DTYPE=float32").err
 
 
 def test_gpus_that_would_be_idle_are_pointed_out(text_file):

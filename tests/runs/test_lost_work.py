@@ -125,9 +125,10 @@ def test_export_never_falls_back_unasked():
     assert outcome.status == 1 and "--restore_checkpoint_step=1" in outcome.err and not Path("out").exists()
 
 
-def test_a_path_that_cannot_keep_a_checkpoint_stops_the_run_before_compiling(compilations):
-    outcome = command(*one_weight(2, run="back\\slash"))
-    assert outcome.status == 2 and "backslash" in outcome.err and not compilations
+@pytest.mark.parametrize(("run", "cause"), [("back\\slash", "backslash"), ("caf\udce9", "must be valid UTF-8")])
+def test_a_path_that_cannot_keep_a_checkpoint_stops_the_run_before_compiling(compilations, run, cause):
+    outcome = command(*one_weight(2, run=run))
+    assert outcome.status == 2 and cause in outcome.err and not compilations and not Path(run).exists()
     outcome = command(*one_weight(2, run="logs:/run"))  # Orbax finds a bucket's address in this one.
     assert outcome.status == 2 and "cannot take a checkpoint" in outcome.err and not compilations
 

@@ -84,6 +84,8 @@ def test_a_search_follows_its_seed_and_its_ranges_and_can_be_lengthened():
         (["--vary=SEED=1,2", "--nodes=2"], "--cluster"),
         (["--vary=SEED=1,2", "--restore_checkpoint_step=1"], "sweep does not take"),
         (["--vary=SEDE=1,2", "--dry_run"], "Did you mean SEED?"),
+        (["--vary=ATTENTION_KERNEL=auto,cudnn", "--dry_run"], "'cudnn' cannot serve this model"),
+        (["--vary=SEED=1,2", "--job_log_dir=caf\udce9"], "must be valid UTF-8"),
         (["--vary=LEARNING_RATE=uniform:0:1"], "--trials=N"),
         (["--vary=LEARNING_RATE=uniform:0:1", "--trials=1001"], "limit of 1,000"),
         (["--vary=LEARNING_RATE=log_uniform:0:1", "--trials=2"], "above 0"),

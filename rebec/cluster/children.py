@@ -1,0 +1,85 @@
+"""Starts this program again, in child processes that stop when their parent does, however it is stopped."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import rebec
+from rebec.core import signals
+
+_PIPE_VARIABLE = "REBEC_PARENT_PIPE"
+
+
+class Command(NamedTuple):
+    arguments: Sequence[str]  # The arguments of `rebec`.
+    environment: Mapping[str, str]  # The variables to add to the parent's.
+
+
+class Children(NamedTuple):
+    processes: list[subprocess.Popen[str]]
+    received: list[int]  # The signals that have been passed on so far.
+
+
+def this_program() -> list[str]:
+    """Returns the command that starts the same Rebec with the same Python, even from a checkout."""
+    script = Path(rebec.__file__).parent.parent / "main.py"
+    if script.with_name("pyproject.toml").exists():
+        return [sys.executable, str(script)]
+    return [sys.executable, "-P", "-m", "rebec"]  # Without -P, a user's tokenizers.py would hide that library.
+
+
+@contextlib.contextmanager
+def running(commands: Sequence[Command], stdout: int) -> Iterator[Children]:
+    """Starts a child for each command, and passes on to them every signal to stop. The caller waits for them."""
+    children = Children([], [])
+
+    def pass_on(number: int, _: object) -> None:
+        children.received.append(number)
+        for process in children.processes:
+            process.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
+    childs_end, parents_end = os.pipe()
+    try:
+        for arguments, environment in commands:
+            process = subprocess.Popen(
+                [*this_program(), *arguments],
+                env={**os.environ, **environment, _PIPE_VARIABLE: str(childs_end)},
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                text=True,
+                pass_fds=[childs_end],
+                process_group=0,  # It then gets each Ctrl-C once, from here. A second would stop it before it saved.
+            )
+            children.processes.append(process)
+        with signals.handled(signals.stopping(), pass_on):
+            yield children
+    finally:
+        os.close(childs_end)
+        os.close(parents_end)
+
+
+def die_with_parent() -> None:
+    """If `running` started this process, has it killed as soon as its parent is gone."""
+    if not (pipe := os.environ.pop(_PIPE_VARIABLE, None)):
+        return
+
+    def watch() -> None:
+        os.read(int(pipe), 1)  # This returns when the parent's end closes, as it does even on SIGKILL.
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def count_devices() -> int:
+    """Returns how many devices a child will find. To look for them here would take them from it."""
+    line = [sys.executable, "-P", "-c", "import jax; print(jax.device_count())"]
+    found = subprocess.run(line, capture_output=True, text=True)
+    if found.returncode:
+        raise OSError(f"JAX cannot open this machine's devices: {found.stderr.strip().rpartition(os.linesep)[2]}")
+    return int(found.stdout.split()[-1])

@@ -1,0 +1,208 @@
+"""Checks a job from its shapes and files, and hands it to a cluster."""
+
+import dataclasses
+import json
+import logging
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rebec.cluster import children, kubernetes, local, slurm
+from rebec.cluster.submission import Submission, setting_flags
+from rebec.core import accelerators, hardware, memory, redaction, storage
+from rebec.core.errors import ConfigError
+from rebec.core.mesh import Devices
+from rebec.experiments import init_from
+from rebec.experiments.knobs import raw_knob
+from rebec.layers.kernels import choice
+from rebec.pax import device_counts
+from rebec.resolving import device_defaults, pretrained, stand_in_data
+from rebec.resolving.overrides import absolute_paths
+from rebec.resolving.resolve import resolve
+from rebec.resolving.target import Request, open_experiment
+from rebec.resolving.user_code import lookup, snapshot, trust
+from rebec.resolving.user_code.code_changes import Code
+from rebec.runs.directory import RunDirectory
+from rebec.trainer import training
+from rebec.trainer.job import Job
+from rebec.weights import checkpoints
+
+_LARGE_CORPUS_BYTES = 100 * 2**20
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    """Where a job is to run. The fields are the flags of `rebec launch`."""
+
+    kind: str  # "local", "slurm" or "kubernetes".
+    nodes: int = 1
+    gpus_per_node: int | None = None
+    cpu_devices: int | None = None
+    dry_run: bool = False
+    time: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    sbatch: Sequence[str] = ()
+    image: str | None = None
+    namespace: str | None = None
+    volume_claim: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind == "kubernetes" and not self.image:
+            raise ConfigError("Kubernetes needs --image. Build one from Rebec's Dockerfile, and push it to a registry.")
+        if self.cpu_devices and self.gpus_per_node:
+            raise ConfigError("--cpu_devices would leave the GPUs of --gpus_per_node idle. Give one of them.")
+
+    @property
+    def devices(self) -> Devices:
+        per_node = self.gpus_per_node or self.cpu_devices or 1
+        return Devices(self.nodes * per_node, self.nodes, self.nodes)
+
+
+class Launched(NamedTuple):
+    """What became of a job."""
+
+    folder: str
+    name: str | None = None  # The cluster's name for the job. A dry run has none.
+    text: str = ""  # What a dry run would have submitted, or else how to follow and cancel the job.
+    # A local job has ended by now, with this exit status and, if its processes were given --json, this result.
+    status: int = 0
+    result: Mapping[str, Any] = {}
+
+
+def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Launched:
+    """Checks that the request can be trained on the cluster, and submits it.
+
+    Each process is given the request's experiment, folders and settings, and then `flags`.
+    """
+    devices = cluster.devices
+    with open_experiment(request, "train") as (experiment, overrides, folder):
+        experiment, job = resolve(experiment, overrides, request.cache_dir, devices=devices)
+        stand_in_data.check(job, overrides, request.tfds_data_dir)
+        with device_counts.assumed(devices):
+            program = job.check(devices)
+            check_kernels(job)
+        run = RunDirectory(folder)
+        resumes = run.has_run and bool(checkpoints.saved(run.checkpoints))
+        fingerprints = _check_files(request, cluster, job, folder, resumes)
+        pretrained.check_start(experiment, job, run, request.allow_config_change)
+        if resumes:
+            run.check_same_run(job.settings() | fingerprints, request.allow_config_change)
+        Code(job, program.abstract_batch).check_start(run, request.allow_config_change)
+        step = request.step
+        step = None if run.last_rollback and run.last_rollback["restore_step"] == step else step  # It may be pruned.
+        if resumes or step is not None:
+            checkpoints.read_to_resume(run.checkpoints, step, lambda found: found.check_fit(program.abstract_state))
+        paths = {knob: x for knob, x in absolute_paths(experiment).items() if x != repr(raw_knob(experiment, knob))}
+        paths |= pretrained.pinned_knobs(experiment)
+        if cluster.kind != "kubernetes" and not cluster.dry_run:  # Pods have their own cache.
+            pretrained.fetch(job, run)
+        submission = describe(request, cluster, ["train", *flags], type(experiment), folder, paths)
+    return submit(submission, cluster)
+
+
+def check_kernels(job: Job) -> None:
+    """Refuses a named attention kernel that could serve the model on no known device. The job's own are not at hand."""
+    if not any(path.endswith(".kernel") and str(value) in choice.FUSED for path, value in job.settings().items()):
+        return  # That saves a trace of the model.
+    for case, asked in job.attention_cases():
+        # Where the dtype is left to the device, the case has a CPU's, and an accelerator would take bfloat16.
+        forms = [case, case._replace(dtype="bfloat16")] if device_defaults.has_chosen_dtype(job) else [case]
+        devices = [hardware.current(), *hardware.KNOWN.values()]
+        if asked != "auto" and all(choice.obstacle(asked, form, device) for form in forms for device in devices):
+            on_gpu, on_tpu = (choice.obstacle(asked, forms[-1], hardware.named(name)) for name in ("h100", "v6e"))
+            raise ConfigError(
+                f"ATTENTION_KERNEL={asked!r} cannot serve this model ({forms[-1]}) on any device. On an H100, "
+                f"{on_gpu}; on a TPU, {on_tpu}. Set ATTENTION_KERNEL='auto' for the best kernel that can."
+            )
+
+
+def _check_files(request: Request, cluster: Cluster, job: Job, folder: str, resumes: bool) -> dict[str, str]:
+    """For a run that resumes, it returns the training data's fingerprint, unless that would take long."""
+    inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs)]
+    try:
+        init_from.check_exists(None if resumes else job.task.train.init_from)
+        size = max(source.bytes_to_tokenise() for source in inputs)
+    except ConfigError as error:
+        if cluster.kind != "kubernetes":
+            raise
+        _log.warning("%s The pods must find it at that path, on their volume or in their image.", error)
+        return {}
+    if cluster.kind == "kubernetes":
+        paths = [path for source in inputs for path in source.paths_to_mount()]
+        kubernetes.warn_of_paths(paths, str(storage.absolute(folder)), cluster.volume_claim)
+    if size > _LARGE_CORPUS_BYTES:
+        given = {"exp": request.experiment, "job_log_dir": request.job_log_dir, "cache_dir": request.cache_dir}
+        flags = [f"--{name}={value}" for name, value in given.items() if value]
+        command = shlex.join(["rebec", "prepare", *flags, *setting_flags(request.overrides.settings)])
+        _log.warning(
+            "%s of data is not tokenised yet, and the job's devices would wait for that. To do it first:\n  %s",
+            memory.in_units(size),
+            command,
+        )
+        return {}
+    return training.fingerprints(inputs[0], {}) if resumes else {}
+
+
+def describe(
+    request: Request, cluster: Cluster, command: Sequence[str], cls: type, folder: str, pinned: Mapping[str, str]
+) -> Submission:
+    """Returns the submission that runs a command of `rebec`, which comes with its flags, on the experiment `cls`.
+
+    `pinned` are knobs in a form that means the same in the job: files by absolute path, and Hub models by commit.
+    """
+    folder, settings = str(storage.absolute(folder)), {**request.overrides.settings, **pinned}
+    # If no experiment is named, the run has its own copy of the code.
+    code, credentials, notes = snapshot.pack(cls) if request.experiment else snapshot.Snapshot({}, {}, [])
+    for note in notes:
+        _log.info("%s", note)
+    name, *flags = command
+    arguments = [name, f"--job_log_dir={folder}"]
+    if request.experiment:
+        arguments.append(f"--exp={lookup.importable_as(cls) if code else request.experiment}")
+    arguments += [*flags, *setting_flags(settings)]
+    if cluster.kind == "kubernetes" and not (request.experiment or request.trust_remote_code) and lookup.module_of(cls):
+        arguments.append("--trust_remote_code")  # The run has passed that check here, and pods run as another user.
+    if cluster.kind != "local" or cluster.dry_run:
+        _refuse_credentials(settings)
+    if request.cache_dir:
+        arguments.append(f"--cache_dir={os.path.abspath(os.path.expanduser(request.cache_dir))}")
+    gpus = cluster.gpus_per_node or 0
+    asked = {accelerators.LAUNCHED_NODES: str(cluster.nodes), accelerators.LAUNCHED_GPUS: str(cluster.nodes * gpus)}
+    asked |= {trust.ACCOUNT_VARIABLE: account} if (account := trust.account()) else {}
+    return Submission(arguments, asked, folder, cluster.nodes, gpus, code, credentials)
+
+
+def _refuse_credentials(settings: Mapping[str, str]) -> None:
+    if names := [name for name, text in settings.items() if redaction.is_in_flag(name, text)]:
+        raise ConfigError(
+            f"{names[0]} holds a credential, which others could read in the job's command line. Have the experiment "
+            "take it from os.environ, or set it in the experiment's file."
+        )
+
+
+def submit(submission: Submission, cluster: Cluster, trials: Sequence[int] = ()) -> Launched:
+    """Hands the job to the cluster or, if that is local, runs it. With `trials`, it is a Slurm array."""
+    folder = submission.folder
+    if cluster.kind == "slurm":
+        named = {"--partition": cluster.partition, "--account": cluster.account}
+        given = [(name, value) for name, value in named.items() if value]
+        options = slurm.options_of(submission, cluster.time, [*given, *slurm.parse_options(cluster.sbatch)], trials)
+        if cluster.dry_run:
+            return Launched(folder, text=slurm.script(submission, options))
+        return Launched(folder, *slurm.submit(submission, options))
+    if cluster.kind == "kubernetes":
+        manifest = kubernetes.manifest(
+            submission, str(cluster.image), cluster.namespace, cluster.volume_claim, is_printed=cluster.dry_run
+        )
+        if cluster.dry_run:
+            return Launched(folder, text=manifest)
+        return Launched(folder, *kubernetes.submit(submission, manifest, cluster.namespace))
+    if cluster.dry_run:
+        lines = (shlex.join([*children.this_program(), *each.arguments]) for each in local.commands(submission))
+        return Launched(folder, text="\n".join(lines))
+    status, printed = local.run(submission)
+    return Launched(folder, submission.name, status=status, result=json.loads(printed or "{}"))
