@@ -15,13 +15,16 @@ from rebec.core.mesh import Devices
 from rebec.data import tokenizers
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
+from rebec.inference import generation, prompts
+from rebec.inference.decoder import Decoder, position_limit
+from rebec.layers.models import DecodingTask
 from rebec.resolving import pretrained, stand_in_data, stored_experiment, target
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import Resolved, resolve
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import SingleTask, evaluation, training
+from rebec.trainer import SingleTask, evaluation, out_of_memory, training
 from rebec.trainer.kernels import ahead
 from rebec.trainer.program import Program
 from rebec.weights import checkpoints
@@ -100,6 +103,34 @@ def evaluate(request: target.Request) -> evaluation.Evaluation:
             functools.partial(target.read_weights, request, folder, job),
             refit_kernels="ATTENTION_KERNEL" not in request.overrides.settings,
         )
+
+
+def decode(
+    request: target.Request, prompt: str, options: generation.Options, collect: generation.Collect | None = None
+) -> generation.Continuation | generation.Filling:
+    """Continues a prompt or fills in its masks, with the weights that the request names, as `rebec decode` does."""
+    with target.open_target(request, "read") as ((experiment, job), _, folder):
+        if job.model.decoding_task is None:
+            raise ConfigError(
+                f"{job.name} cannot decode: its {type(job.task.model).__name__} is no LanguageModel, which continues "
+                "a text, and no BertModel, which fills in masks. To score it, use rebec eval."
+            )
+        found = target.find_provenance(request, folder, job)
+        if (name := pretrained.tokenizer_of(experiment, job, found)) is None:
+            raise ConfigError(
+                "Nothing says what this model's ids stand for, since it was trained on raw ids or by another program. "
+                "Name their tokenizer, as --fdl.TOKENIZER=tokenizer.json, hf:NAME or bytes."
+            )
+        tokenizer = tokenizers.load(name)
+        positions = position_limit(job.model, found.positions if found else None)
+        ids = prompts.encode(prompt, job.model, tokenizer, options, positions)
+        bound = job.bound_model(job.sample_batch())
+        with out_of_memory.explained(bound):
+            weights = target.read_weights(request, folder, job, bound)
+            decoder = Decoder(bound, weights.arrays, job.task.train.random_seed)
+            if job.model.decoding_task == DecodingTask.FILL_MASKS:
+                return generation.fill_masks(decoder, tokenizer, ids, options)
+            return generation.continue_text(decoder, tokenizer, ids, options, positions, collect)
 
 
 def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:

@@ -1,13 +1,57 @@
-"""From logits to text: choosing tokens, and continuing a prompt. V: the model's vocabulary."""
+"""From logits to text: choosing tokens, continuing a prompt and filling in masks. V: the model's vocabulary."""
 
 import dataclasses
-from collections.abc import Container, Iterator, Sequence
+import functools
+import logging
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from rebec.core.errors import ConfigError
+from rebec.data.tokenizers import Tokenizer
 from rebec.inference.decoder import Decoder
+
+_DEFAULT_MAX_TOKENS = 128
+
+# Gathers the new ids as they come, for example to print them. Its second argument gives the text of the ids so far.
+Collect = Callable[[Iterable[int], Callable[[list[int]], str]], list[int]]
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to decode. Each field is the flag of `rebec decode` that has its name."""
+
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+    chat: bool = False
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.temperature) or math.isnan(self.top_p or 0):
+            raise ConfigError("--temperature and --top_p must be finite numbers.")
+
+
+class Continuation(NamedTuple):
+    """What a language model wrote after a prompt, and why it stopped."""
+
+    text: str
+    ids: list[int]
+    stop: Literal["end", "max_tokens", "positions"]
+
+
+class Filling(NamedTuple):
+    """What a masked language model put in place of the masks."""
+
+    text: str
+    ids: list[int]
+    filled: str  # The whole prompt, with its masks replaced.
 
 
 @dataclasses.dataclass
@@ -45,3 +89,46 @@ def continuation(
     while len(ids) < len(prompt) + count and (chosen := sampler.choose(read(ids))) not in stop_ids:
         ids.append(chosen)
         yield chosen
+
+
+def continue_text(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    options: Options,
+    positions: int,
+    collect: Collect | None = None,
+) -> Continuation:
+    """Writes until the model ends the text, or reaches `max_tokens` or the last of its `positions`."""
+    wanted = _DEFAULT_MAX_TOKENS if options.max_tokens is None else options.max_tokens
+    count = min(wanted, positions + 1 - len(prompt))  # The last token needs no position.
+    sampler = _sampler(decoder, tokenizer, options)
+    tokens = continuation(decoder, sampler, prompt, count, tokenizer.stop_ids(options.chat))
+    as_text = functools.partial(tokenizer.decode_after, [] if options.chat else prompt)
+    ids = collect(tokens, as_text) if collect else list(tokens)
+    if len(ids) < count:
+        if not ids:
+            _log.info("The model ended the text at once. Try another prompt, or --temperature=1.")
+        return Continuation(as_text(ids), ids, "end")
+    if count < wanted:
+        _log.warning("Stopped after %s tokens, at the last of %s trained positions.", f"{count:,}", f"{positions:,}")
+        return Continuation(as_text(ids), ids, "positions")
+    return Continuation(as_text(ids), ids, "max_tokens")
+
+
+def fill_masks(decoder: Decoder, tokenizer: Tokenizer, prompt: list[int], options: Options) -> Filling:
+    """Fills all masks from one pass, as in training."""
+    mask_id = decoder.model.mask_token_id
+    sampler = _sampler(decoder, tokenizer, options, banned=(mask_id, tokenizer.end_id))
+    places = [place for place, token in enumerate(prompt) if token == mask_id]
+    ids = [sampler.choose(logits) for logits in decoder.logits(prompt, places)]
+    fills = dict(zip(places, ids, strict=True))
+    filled = tokenizer.decode([fills.get(place, token) for place, token in enumerate(prompt)])
+    return Filling(tokenizer.decode(ids), ids, filled)
+
+
+def _sampler(decoder: Decoder, tokenizer: Tokenizer, options: Options, banned: Iterable[int] = ()) -> Sampler:
+    """Returns a sampler over the ids that both the model and the tokenizer know."""
+    known = min(tokenizer.vocab_size, decoder.model.vocab_limit or tokenizer.vocab_size)
+    ids = set(range(known)) - {tokenizer.mask_id, *banned}
+    return Sampler(sorted(ids), options.temperature, options.top_k, options.top_p, options.seed)
