@@ -44,7 +44,7 @@ from rebec.layers.models import BaseModel, BertModel, ClassificationMLPModel, La
 from rebec.layers.nested_map import NestedMap
 from rebec.layers.normalizations import BaseNormalization, IdentityNorm, LayerNorm, RmsNorm, RmsNormNoScale
 from rebec.layers.parallel import ParallelLinear
-from rebec.layers.softmax import FullSoftmax, GShardSharedEmbeddingSoftmax, SharedEmbeddingSoftmax
+from rebec.layers.softmax import FullSoftmax, GShardSharedEmbeddingSoftmax, SharedEmbeddingSoftmax, position_wise
 from rebec.layers.stacks import PipelinedTransformer, StackedTransformer, StackedTransformerRepeated
 from rebec.layers.stochastics import Dropout, MaskedLmDataAugmenter
 from rebec.layers.transformer_lm import LanguageModelType, TransformerLm
@@ -116,5 +116,6 @@ __all__ = [
     "instance_field",
     "instantiate",
     "maybe_shard",
+    "position_wise",
     "template_field",
 ]

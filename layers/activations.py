@@ -12,6 +12,8 @@ class BaseActivation(BaseLayer):
 
 
 class Identity(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return inputs
 
@@ -27,21 +29,29 @@ _relu.defjvps(lambda tangent, output, _: jax.numpy.where(output != 0, tangent, 0
 
 
 class ReLU(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return _relu(inputs)
 
 
 class ReLU6(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.relu6(inputs)
 
 
 class SquaredReLU(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return _relu(inputs) ** 2
 
 
 class CubedReLU(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return _relu(inputs) ** 3
 
@@ -49,26 +59,36 @@ class CubedReLU(BaseActivation):
 class LeakyReLU(BaseActivation):
     negative_slope: float = 0.01
 
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.leaky_relu(inputs, self.negative_slope)
 
 
 class ELU(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.elu(inputs)
 
 
 class Sigmoid(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.sigmoid(inputs)
 
 
 class Tanh(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.tanh(inputs)
 
 
 class SiLU(BaseActivation):
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.silu(inputs)
 
@@ -79,6 +99,8 @@ class Swish(SiLU):
 
 class GELU(BaseActivation):
     approximate: bool = True
+
+    supports_cache = True
 
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.gelu(inputs, self.approximate)

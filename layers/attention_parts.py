@@ -51,6 +51,8 @@ class AttentionProjection(BaseProjection):
     is_output_projection: bool = False
     use_nhd_shape: bool = False
 
+    supports_cache = True
+
     def setup(self) -> None:
         heads_first = self.is_output_projection and self.use_nhd_shape
         self.create("w", ("heads", "head", "model") if heads_first else ("model", "heads", "head"))
@@ -70,6 +72,8 @@ class AttentionProjection(BaseProjection):
 
 class CombinedQKVProjectionLayer(BaseProjection):
     """Query, key and value from one weight [3, D, N, H]."""
+
+    supports_cache = True
 
     def setup(self) -> None:
         self.create("w", ("qkv", "model", "heads", "head"))
@@ -111,6 +115,8 @@ class PerDimScale(BaseLayer):
 
     dim: Natural = 0
 
+    supports_cache = True
+
     def setup(self) -> None:
         self.create_variable("per_dim_scale", WeightHParams((self.dim,), WeightInit.Constant(0.0), dim_names=("head",)))
 
@@ -124,6 +130,8 @@ class CausalDepthwiseConv1D(BaseLayer):
 
     kernel_size: Count = 3
     hidden_dims: tuple[int, ...] = ()
+
+    supports_cache = True
 
     def setup(self) -> None:
         wt, names = self.weight_split_dims_mapping.wt, ("heads", "head")
@@ -154,6 +162,8 @@ class RelativeBias(BaseLayer):
     bidirectional: bool = False
     use_length_as_position: bool = True
     use_xavier_init: Annotated[bool, TrainingOnly] = False
+
+    supports_cache = True
 
     def setup(self) -> None:
         shape = self.num_heads, self.relative_attention_num_buckets

@@ -75,6 +75,8 @@ class DotProductAttention(BaseLayer):
     zero_fully_masked: bool = False
     kernel: Annotated[KernelName, Layout] = "auto"
 
+    supports_cache = True
+
     @property
     def head_dims(self) -> int:
         if self.dim_per_head is None and self.hidden_dim % self.num_heads:
@@ -219,6 +221,8 @@ class DotProductAttentionXL(DotProductAttention):
     """Transformer-XL's relative positions, without its memory."""
 
     rel_pos_emb_dim: Natural = 0
+
+    supports_cache = True
 
     def setup(self) -> None:
         super().setup()

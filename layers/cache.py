@@ -1,7 +1,8 @@
 """What layers remember of earlier tokens while a model writes. B: batch, T: new tokens, S: all positions."""
 
 import dataclasses
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -42,3 +43,16 @@ class Cache:
         if self.before:
             return self.before[len(self.after)]
         return jnp.zeros((len(new), length, *new.shape[2:]), new.dtype)
+
+
+def is_supported_by(layer: Callable[..., object]) -> bool:
+    """Whether a layer says, by `supports_cache = True`, that it looks at other positions only through the cache.
+
+    The statement is about that class's own code, so a subclass inherits it only if it adds no method.
+    """
+    if not inspect.isclass(layer) or "supports_cache" in vars(layer):
+        return getattr(layer, "supports_cache", False)
+    methods = [name for name, member in vars(layer).items() if inspect.isroutine(member)]
+    if any(name == "__call__" or not name.startswith("__") for name in methods):  # Dataclasses generate the others.
+        return False
+    return bool(layer.__bases__) and all(map(is_supported_by, layer.__bases__))

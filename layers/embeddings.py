@@ -56,6 +56,8 @@ class Embedding(BaseLayer):
     scale_sqrt_depth: bool = False
     set_nan_for_oob_id: bool = False
 
+    supports_cache = True
+
     def setup(self) -> None:
         create_table(self, "emb_var", self.num_classes, self.input_dims)
 
@@ -78,6 +80,8 @@ class BasePositionalEmbedding(BaseLayer):
 class PositionalEmbedding(BasePositionalEmbedding):
     """All the sines, then all the cosines."""
 
+    supports_cache = True
+
     def __call__(self, seq_length: int | None = None, position: Int[Array, "#B T"] | None = None) -> Array:
         position = _in_order(seq_length) if position is None else position
         half = self.embedding_dims // 2
@@ -94,6 +98,8 @@ class TrainablePositionalEmbedding(PositionalEmbedding):
 
     max_seq_length: Count = 10_240
     lookup_style: Annotated[LookupStyle, Layout] = "matmul"
+
+    supports_cache = True
 
     def setup(self) -> None:
         create_table(self, "emb_var", self.max_seq_length, self.embedding_dims)
@@ -114,6 +120,8 @@ class RotaryPositionalEmbedding(BasePositionalEmbedding):
 
     cast_as_fprop_dtype: Annotated[bool, TrainingOnly] = True
     scaling: Mapping[str, float] | None = None  # Llama 3.1's way to a longer context, by `ROTARY_SCALING_KEYS`.
+
+    supports_cache = True
 
     def __call__(self, inputs: Float[Array, "B T N H"], position: Int[Array, "#B T"] | None = None) -> Array:
         if self.embedding_dims % 2:

@@ -50,6 +50,8 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
     moe_load_balance_loss_weight: Annotated[Amount, TrainingOnly] = 1.0
     internal_gshard_variance_scaling_fan_in_init: bool = True
 
+    supports_cache = True
+
     def setup(self) -> None:
         if self.num_experts < 2 or self.num_groups < 1:
             raise ConfigError(f"{self.label} is in moe_layers, so it needs num_experts >= 2 and num_groups >= 1.")

@@ -74,6 +74,8 @@ class TransformerFeedForward(BaseFeedForwardBlock):
     has_bias: bool = True
     fflayer_tpl: Config[Any] = template_field(FeedForward)
 
+    supports_cache = True
+
     def setup(self) -> None:
         if self.add_skip_connection and self.output_dims not in (0, self.input_dims):
             raise ConfigError(

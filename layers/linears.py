@@ -21,6 +21,8 @@ class Linear(BaseLayer):
     output_dims: Natural = 0
     weight_init: Annotated[WeightInit | None, TrainingOnly] = None
 
+    supports_cache = True
+
     def setup(self) -> None:
         shape, wt = (self.input_dims, self.output_dims), self.weight_split_dims_mapping.wt
         self.create_variable(
@@ -35,6 +37,8 @@ class Linear(BaseLayer):
 class Bias(BaseLayer):
     dims: Natural = 0
     bias_init: Annotated[float, TrainingOnly] = 0.0
+
+    supports_cache = True
 
     def setup(self) -> None:
         init, wt = WeightInit.Constant(self.bias_init), self.weight_split_dims_mapping.wt
@@ -59,6 +63,8 @@ class FeedForward(BaseLayer):
     bias_init: Annotated[float, TrainingOnly] = 0.0
     # The name under which a checkpoint policy can keep the product.
     checkpoint_str: Annotated[str | None, Layout] = None
+
+    supports_cache = True
 
     def setup(self) -> None:
         out = self.activation_split_dims_mapping.out
@@ -91,6 +97,8 @@ class MLPBlock(BaseLayer):
     hidden_dims: Count = 128
     activate_final: bool = True
     ff_tpl: Config[Any] = template_field(FeedForward)
+
+    supports_cache = True
 
     def setup(self) -> None:
         widths = [self.ff_tpl.input_dims, *[self.hidden_dims] * (self.num_layers - 1), self.ff_tpl.output_dims]

@@ -5,16 +5,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
+import fiddle as fdl
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.typing import VariableDict
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from rebec.core.config import Config, Settings, template_field
+from rebec.core.config import Config, Settings, template_field, walk
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch, Fraction, Natural
 from rebec.core.tags import Inert, TrainingOnly
-from rebec.layers import context
+from rebec.layers import cache, context
 from rebec.layers.base import BaseLayer, filled
 from rebec.layers.linears import MLPBlock
 from rebec.layers.nested_map import NestedMap
@@ -60,6 +61,14 @@ class BaseModel(BaseLayer):
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ConfigError(f"{type(self).__name__}.compute_loss must return two dicts, as in: return metrics, {{}}")
         return result
+
+    def token_logprobs(self, input_batch: Batch) -> Float[Array, "B T"]:
+        """Returns the log-probability of each of the batch's `labels`, with gradients.
+
+        Call it as `model.apply(variables, batch, method="token_logprobs")`. Under `jax.jit`, it holds the logits of
+        only one chunk of positions at a time.
+        """
+        raise ConfigError(f"{type(self).__name__} gives no log-probabilities of tokens. A LanguageModel does.")
 
     @nn.nowrap
     def apply_for_metrics(
@@ -108,6 +117,15 @@ class BaseModel(BaseLayer):
         positions = getattr(self.language_model_in(vars(self)), "position_emb_tpl", None)
         return getattr(positions, "max_seq_length", None)
 
+    @property
+    def cache_obstacle(self) -> str | None:
+        """Why decoding cannot use a key-value cache, or None if it can. The model and all its layers must allow it."""
+        for layer in (type(self), *(fdl.get_callable(config) for _, config in walk(vars(self)))):
+            computes_nothing = isinstance(layer, type) and issubclass(layer, Settings)
+            if not computes_nothing and not cache.is_supported_by(layer):
+                return f"{layer.__name__} may mix positions. If it does not, give the class `supports_cache = True`."
+        return None
+
 
 class DecoderHParams(Settings):
     """Pax's training experiments set these; training does not read them."""
@@ -120,6 +138,7 @@ class LanguageModel(BaseModel):
     """Predicts `labels` from `ids`. The input has already shifted one against the other."""
 
     decoding_task: ClassVar[DecodingTask | None] = DecodingTask.CONTINUE_TEXT
+    supports_cache = True
 
     lm_tpl: Config[Any] = template_field(TransformerLm)
     model_type: LanguageModelType = LanguageModelType.CAUSAL
@@ -131,6 +150,16 @@ class LanguageModel(BaseModel):
 
     def setup(self) -> None:
         self.create_child("lm", self.lm_tpl, model_type=self.model_type)
+
+    @property
+    def cache_obstacle(self) -> str | None:
+        if self.model_type != LanguageModelType.CAUSAL:
+            return f"the model's type is {self.model_type}."
+        return super().cache_obstacle
+
+    def token_logprobs(self, input_batch: Batch) -> Float[Array, "B T"]:
+        with context.enter(is_scoring=True):  # So that label smoothing is off.
+            return -self.compute_predictions(NestedMap.FromNestedDict(input_batch)).per_example_xent
 
     def _weights(self, batch: NestedMap) -> Array:
         return batch.weights * batch.eval_sample_weights[:, None] if self.apply_eval_sample_weights else batch.weights

@@ -28,6 +28,8 @@ class BaseNormalization(BaseLayer):
 
 
 class IdentityNorm(BaseNormalization):
+    supports_cache = True
+
     def __call__(self, inputs: Float[Array, "... D"], paddings: Array | None = None) -> Float[Array, "... D"]:
         return inputs
 
@@ -40,6 +42,8 @@ class LayerNorm(BaseNormalization):
     use_bias: bool = True
     direct_scale: bool = False
     reductions_in_fp32: Annotated[bool, TrainingOnly] = False
+
+    supports_cache = True
 
     def setup(self) -> None:
         if self.use_scale:
@@ -64,6 +68,8 @@ class RmsNorm(BaseNormalization):
     direct_scale: bool = True
     intermediate_dtype: Annotated[DType | None, TrainingOnly] = None
 
+    supports_cache = True
+
     def setup(self) -> None:
         self.create_vector("scale", float(self.direct_scale))
 
@@ -78,6 +84,8 @@ class RmsNorm(BaseNormalization):
 
 class RmsNormNoScale(BaseNormalization):
     epsilon: Amount = 1e-6
+
+    supports_cache = True
 
     def __call__(self, inputs: Float[Array, "... D"], paddings: Array | None = None) -> Float[Array, "... D"]:
         return normalize(inputs, None, centers=False, epsilon=self.epsilon, inner_dtype=jnp.float32, dtype=inputs.dtype)

@@ -33,6 +33,8 @@ class ParallelLinear(BaseLayer):
     skip_bias_add: bool = False  # Returns (product, bias), with None for the bias of a layer that has none.
     weight_init: WeightInit | None = WeightInit.GaussianSqrtFanAvg()
 
+    supports_cache = True
+
     def __post_init__(self) -> None:
         if self.parallel not in _MODES:
             raise ConfigError(f"parallel={self.parallel!r} must be one of {', '.join(_MODES)}.")

@@ -34,6 +34,8 @@ class Pipeline(BaseLayer):
     broadcast_inputs: Annotated[bool, Layout] = False
     checkpoint_policy: Annotated[AutodiffCheckpointType, Layout] = AutodiffCheckpointType.SAVE_ITERATION_INPUT
 
+    supports_cache = True
+
     def setup(self) -> None:
         self.create_child("body", self.stage_tpl)
 

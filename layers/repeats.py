@@ -55,6 +55,8 @@ class Repeat(BaseLayer):
     sublayer_name: str = "sub"
     checkpoint_policy: Annotated[AutodiffCheckpointType, Layout] = AutodiffCheckpointType.SAVE_NOTHING
 
+    supports_cache = True
+
     def setup(self) -> None:
         if self.x_times < 1:
             raise ConfigError(f"{self.label} needs x_times above 0.")

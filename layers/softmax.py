@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,17 @@ from rebec.layers.kernels.plain import soft_cap
 from rebec.layers.linears import FeedForward
 from rebec.layers.nested_map import NestedMap
 from rebec.layers.weights import WeightHParams
+
+Method = TypeVar("Method", bound=Callable[..., Array])
+
+
+def position_wise(get_logits: Method) -> Method:
+    """Marks a `get_logits` that treats each position alone and draws nothing at random, so that it can run in chunks.
+
+    A method that overrides it does not inherit the mark.
+    """
+    vars(get_logits)["is_position_wise"] = True
+    return get_logits
 
 
 class BaseSoftmax(BaseLayer):
@@ -51,6 +62,28 @@ class BaseSoftmax(BaseLayer):
         """What sums are divided by, and an epsilon to add for the cross-entropy's."""
         return weights.sum(), 1e-6
 
+    def token_logprobs(self, inputs: Float[Array, "B T D"], ids: Int[Array, "B T"]) -> Float[Array, "B T"]:
+        """Returns the log-probability of each id in float32, or -inf for one that is no class.
+
+        Neither it nor its gradient holds the logits of more than one chunk of positions.
+        """
+
+        def logprobs(uncapped: Array, cap: float | None, ids: Array) -> Array:
+            is_class = (ids >= 0) & (ids < uncapped.shape[-1])
+            return jnp.where(is_class, -cross_entropy.cross_entropy(uncapped, ids, 0.0, cap), -jnp.inf)
+
+        chunk_length = self._chunk_length(inputs)
+        if chunk_length is None or self.is_initializing():  # Weights cannot be created within a loop.
+            return logprobs(*self._logits_and_cap(inputs), ids)
+        layer, variables = self.unbind()
+
+        def of_chunk(inputs: Array, ids: Array) -> Array:
+            with context.enter():  # A note that is made within the loop could not leave it.
+                uncapped, cap = layer.apply(variables, inputs, method="_logits_and_cap")
+            return logprobs(uncapped, cap, ids)
+
+        return chunks.map_in_chunks(of_chunk, inputs, ids, max_length=chunk_length)
+
     def __call__(
         self,
         inputs: Float[Array, "... D"],
@@ -58,7 +91,11 @@ class BaseSoftmax(BaseLayer):
         class_ids: Int[Array, "... 1"] | None = None,
         class_probabilities: Float[Array, "... V"] | None = None,
     ) -> NestedMap:
-        """The sums and `per_example_argmax` come from chunks, so a step that uses no more never holds all logits."""
+        """Returns the logits, and the cross-entropy of each position and of the batch.
+
+        The sums, `per_example_argmax`, and `per_example_xent` for labels that are not smoothed come from chunks. So a
+        compiled step that uses nothing else never holds all logits.
+        """
         if (class_ids is None) == (class_probabilities is None):
             raise ConfigError(f"{self.label} needs either class_ids or class_probabilities.")
         weights = jnp.reshape(class_weights, inputs.shape[:-1]).astype(jnp.float32)
@@ -75,7 +112,11 @@ class BaseSoftmax(BaseLayer):
         def z_loss(uncapped: Array, *_: Any) -> Array:
             return jnp.square(jax.nn.logsumexp(jnp.float32(soft_cap(uncapped, cap)), axis=-1))
 
-        per_example_xent = xent(uncapped, labels, class_probabilities)
+        if labels is not None and not off_label and self._chunk_length(inputs):
+            is_class = (labels >= 0) & (labels < uncapped.shape[-1])
+            per_example_xent = jnp.where(is_class, -self.token_logprobs(inputs, labels), 0)
+        else:
+            per_example_xent = xent(uncapped, labels, class_probabilities)
         total_xent, argmax = self._weighted_sum(xent, inputs, uncapped, weights, labels, class_probabilities)
         if labels is not None:
             # No logit stands for such a label, so its probability is 0. The trainer stops at the infinite loss.
@@ -99,6 +140,16 @@ class BaseSoftmax(BaseLayer):
         )
 
     @nn.nowrap
+    def _chunk_length(self, inputs: Float[Array, "... D"]) -> int | None:
+        """Returns how many positions of each row go into one chunk, or None if the logits are computed whole."""
+        if inputs.ndim < 3 or not getattr(self.get_logits, "is_position_wise", False):
+            return None
+        length = inputs.shape[1]
+        rows = math.prod(inputs.shape[:-1]) // length
+        chunk_length = self.chunk_size or chunks.chunk_length(rows, self.num_classes, inputs.shape[-1])
+        return chunk_length if chunk_length < length else None
+
+    @nn.nowrap
     def _weighted_sum(
         self, loss: Callable[..., Array], inputs: Array, logits: Array, weights: Array, labels: Any, targets: Any
     ) -> tuple[Array, Array]:
@@ -107,10 +158,7 @@ class BaseSoftmax(BaseLayer):
         def summed(logits: Any, weights: Array, labels: Any, targets: Any) -> tuple[Array, Array]:
             return jnp.sum(weights * loss(logits, labels, targets)), cross_entropy.argmax(logits)
 
-        rows, length = (math.prod(weights.shape) // weights.shape[1], weights.shape[1]) if weights.ndim > 1 else (1, 1)
-        chunk_length = self.chunk_size or chunks.chunk_length(rows, self.num_classes, inputs.shape[-1])
-        is_ours = type(self).get_logits.__module__ == __name__  # A user's may draw at random, or mix positions.
-        if chunk_length >= length or not is_ours:
+        if (chunk_length := self._chunk_length(inputs)) is None:
             return summed(logits, weights, labels, targets)
         layer, variables = self.unbind()
 
@@ -129,6 +177,8 @@ class FullSoftmax(BaseSoftmax):
     scale_before_logits: bool = False
     feed_forward_tpl: Config[Any] = template_field(FeedForward)
 
+    supports_cache = True
+
     def setup(self) -> None:
         self.create_child(
             "logits_ffn",
@@ -141,6 +191,7 @@ class FullSoftmax(BaseSoftmax):
             out=self.activation_split_dims_mapping.out,
         )
 
+    @position_wise
     def get_logits(self, inputs: Float[Array, "... D"]) -> Float[Array, "... V"]:
         return soft_cap(self._uncapped_logits(inputs), self.soft_cap_logits)
 
@@ -166,6 +217,8 @@ class SharedEmbeddingSoftmax(FullSoftmax):
     lookup_style: Annotated[LookupStyle, Layout] = "index"
     scale_sqrt_depth: bool = False
 
+    supports_cache = True
+
     def emb_lookup(self, ids: Int[Array, "..."]) -> Float[Array, "... D"]:
         x = look_up(self, self.logits_ffn.linear.theta.stored("w"), ids, self.lookup_style, vocab_axis=1)
         return x * self.input_dims**0.5 if self.scale_sqrt_depth else x
@@ -190,6 +243,8 @@ class GShardSharedEmbeddingSoftmax(BaseSoftmax):
     logits_abs_max: float | None = 0.0
     use_tgt_labels_size_as_loss_denominator: bool = True
 
+    supports_cache = True
+
     def setup(self) -> None:
         table = Config(_GShardTable, shape=(self.num_classes, self.input_dims))
         self.create_child("embedding", table, wt=self.weight_split_dims_mapping.wt)
@@ -197,6 +252,7 @@ class GShardSharedEmbeddingSoftmax(BaseSoftmax):
     def emb_lookup(self, ids: Int[Array, "..."]) -> Float[Array, "... D"]:
         return look_up(self, self.embedding.theta.stored("w"), ids, "matmul")
 
+    @position_wise
     def get_logits(self, inputs: Float[Array, "... D"]) -> Float[Array, "... V"]:
         wt, out = self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out
         logits = self.project(inputs * self.input_dims**-0.5, self.embedding.theta.w, wt, out, flip=True)

@@ -58,6 +58,8 @@ class StackedTransformer(BaseLayer):
     # Pax never reads this one, so an edit of it is refused. That of moe_layer_tpl counts.
     unadjusted_expert_capacity_factor: Annotated[Amount, TrainingOnly] = 2.0
 
+    supports_cache = True
+
     def setup(self) -> None:
         templates = layer_templates(self)
         if min(self.num_layers, self.model_dims, self.hidden_dims, self.num_heads) < 1:
@@ -162,6 +164,8 @@ class StackedTransformerRepeated(BaseLayer):
     repeat_layer_name: str = "repeat"
     sublayer_name: str = "sub"
 
+    supports_cache = True
+
     def setup(self) -> None:
         fields = {name: getattr(self, name) for name in ("x_times", "checkpoint_policy", "sublayer_name")}
         repeat = Config(Repeat, sub_tpl=self.block, **fields)
@@ -191,6 +195,8 @@ class PipelinedTransformer(BaseLayer):
     # Pax's two tuning switches. Gradients are always summed in the weights' type, and XLA schedules the transfers.
     bf16_accum_in_fp32: Annotated[bool, Inert] = False
     enable_async_circular_transfer: Annotated[bool, Inert] = True
+
+    supports_cache = True
 
     def setup(self) -> None:
         if self.num_pipeline_stages is None:

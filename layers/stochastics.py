@@ -26,6 +26,8 @@ class Dropout(BaseLayer):
     noise_shape_broadcast_dims: Sequence[int] | None = None
     dropout_at_eval: bool = False
 
+    supports_cache = True
+
     def __call__(self, inputs: Array) -> Array:
         if not 0 < self.keep_prob <= 1:
             raise ConfigError(f"{self.label}: keep_prob={self.keep_prob} must be above 0 and at most 1.")

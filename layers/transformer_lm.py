@@ -40,6 +40,8 @@ class TransformerLm(BaseLayer):
     skip_aux_loss: Annotated[bool, TrainingOnly] = False
     skip_compute_loss: bool = False
 
+    supports_cache = True
+
     def setup(self) -> None:
         sizes = {"input_dims": self.model_dims, "num_classes": self.vocab_size}
         if self.separate_embedding_tpl is not None:

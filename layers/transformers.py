@@ -32,6 +32,8 @@ class Transformer(ResidualBlock):
     use_cross_attention: bool = False
     cross_atten_tpl: Config[Any] | None = template_field(None)  # None: as tr_atten_tpl, without its position terms.
 
+    supports_cache = True
+
     def setup(self) -> None:
         attention = {
             "input_dim": self.input_dims,

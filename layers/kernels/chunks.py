@@ -1,4 +1,4 @@
-"""A sum over the sequence, taken in chunks, whose large intermediate arrays are neither kept nor computed twice."""
+"""Sums and maps over the sequence in chunks, so that their large intermediate arrays never exist whole."""
 
 import functools
 import math
@@ -27,19 +27,35 @@ def chunk_length(rows: int, width: int, input_width: int) -> int:
 
 
 def sum_in_chunks(summand: Summand, weights: Any, inputs: Any, constants: Any, max_length: int) -> tuple[Array, Any]:
-    """Equals `summand(weights, inputs, constants)`, provided that positions that hold only zeros add nothing."""
+    """Equals `summand(weights, inputs, constants)`, provided that positions that hold only zeros add nothing.
+
+    The intermediate arrays are neither kept for the backward pass nor computed twice.
+    """
     length = jax.tree.leaves(inputs)[0].shape[1]
+    total, results = _summed(summand, weights, *jax.tree.map(lambda x: _split(x, max_length), (inputs, constants)))
+    return total, jax.tree.map(lambda x: _join(x, length), results)
+
+
+def map_in_chunks(function: Callable[..., Array], *inputs: Array, max_length: int) -> Array:
+    """Equals `function(*inputs)` on arrays [B, T, ...], provided that it treats each position alone.
+
+    Each position may get a different cotangent, so the backward pass has to compute each chunk again.
+    """
+    recomputed = jax.checkpoint(function, prevent_cse=False)  # The loop already keeps the two passes apart.
+    results = jax.lax.map(lambda chunk: recomputed(*chunk), [_split(x, max_length) for x in inputs])
+    return _join(results, inputs[0].shape[1])
+
+
+def _split(x: Array, max_length: int) -> Array:
+    """Turns [B, T, ...] into [chunks, B, positions, ...], with zeros to fill the last chunk."""
+    length = x.shape[1]
     count = math.ceil(length / max_length)
+    x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
+    return x.reshape(x.shape[0], count, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    def split(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
-        return x.reshape(x.shape[0], count, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    def join(x: Array) -> Array:
-        return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]
-
-    total, results = _summed(summand, weights, *jax.tree.map(split, (inputs, constants)))
-    return total, jax.tree.map(join, results)
+def _join(x: Array, length: int) -> Array:
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -42,13 +42,16 @@ def _as_text(document: dict[str, Any]) -> str:
     knobs = [["Knob", *["Set by"] * bool(origins), "Value"]]
     for name in origins or document["knobs"]:
         knobs.append([name, *([origins[name]] if origins else []), json.dumps(shown.get(name), ensure_ascii=False)])
-    weights = [[w["path"], sizes(w["shape"]), split(w["spec"]), sizes(w["device_shape"])] for w in document["weights"]]
+    weights = [
+        [weight["path"], weight["role"], sizes(weight["shape"]), split(weight["spec"]), sizes(weight["device_shape"])]
+        for weight in document["weights"]
+    ]
     mesh = " x ".join(f"{name} {size}" for name, size in document["mesh"].items())
     return "\n".join(
         [
             settings.as_text(document["config"], with_none=True),
             table(knobs) + "\n",
-            table([["Weight", "Shape", "Split on", "Each device holds"], *weights]) + "\n",
+            table([["Weight", "Role", "Shape", "Split on", "Each device holds"], *weights]) + "\n",
             f"{document['name']}: {document['parameters']:,} parameters, on a mesh of {mesh}.",
             f"Each device holds {memory.in_units(document['weight_bytes'])} of weights and "
             f"{memory.in_units(document['optimizer_bytes'])} of optimizer state.",

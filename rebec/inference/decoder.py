@@ -4,16 +4,14 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-import fiddle as fdl
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from rebec.core.config import walk
 from rebec.core.hints import Arrays
-from rebec.layers import LanguageModelType, NestedMap, context
+from rebec.layers import NestedMap, context
 from rebec.layers.cache import Cache
 from rebec.layers.models import BaseModel
 from rebec.weights import random_keys
@@ -55,7 +53,7 @@ class Decoder:
 
     def reader(self, prompt_length: int, positions: int) -> Callable[[Sequence[int]], Float[np.ndarray, " V"]]:
         """A function from one growing text, of up to `positions` ids, to the logits of its next token."""
-        if obstacle := _cache_obstacle(self.model):
+        if obstacle := self.model.cache_obstacle:
             _log.warning("Decoding reads the whole text again for each token, because %s", obstacle)
             return lambda ids: self.logits(ids, [len(ids) - 1], prompt_length)[0]
         length, done = 0, 0
@@ -110,13 +108,3 @@ class Decoder:
 def _unstack(array: Array, rank: int) -> Any:
     """Each layer's slice of a stacked weight, in nested lists, so that no pass has to cut it out."""
     return [_unstack(part, rank - 1) for part in jnp.unstack(array)] if rank else array
-
-
-def _cache_obstacle(model: Any) -> str | None:
-    """Nothing tells whether a user's layer looks at other positions, so it is taken to, unless it says otherwise."""
-    if model.model_type != LanguageModelType.CAUSAL:
-        return f"the model's type is {model.model_type}."
-    for cls in (type(model), *(fdl.get_callable(config) for _, config in walk(vars(model)))):
-        if not cls.__module__.startswith("rebec.") and not getattr(cls, "supports_cache", False):
-            return f"{cls.__name__} may mix positions. If it does not, give the class `supports_cache = True`."
-    return None

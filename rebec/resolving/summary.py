@@ -29,6 +29,7 @@ def describe(resolved: Resolved) -> dict[str, Any]:
             "path": path,
             "shape": list(weight.shape),
             "spec": list(weight.spec),
+            "role": weight.role.value,
             "device_shape": list(state.weights[path].sharding.shard_shape(weight.shape)),
         }
         for path, weight in program.weights.items()

@@ -9,6 +9,7 @@ import rebec
 from rebec import Config, experiments, layers
 from rebec.core import mesh as meshes
 from rebec.inference.decoder import Decoder
+from rebec.layers import cache
 from rebec.layers.stacks import innermost_stack
 from support import captured_log, experiment, nested
 
@@ -167,6 +168,30 @@ def test_a_users_layer_gets_the_whole_text_unless_it_supports_the_cache(cls):
     with captured_log() as log:
         assert_decodes_alike(task, first=3)
     assert (f"{cls.__name__} may mix positions" in log.getvalue()) == (cls is Shift)
+
+
+def test_support_for_the_cache_is_inherited_only_without_new_code():
+    class Narrow(layers.RmsNorm):
+        epsilon: float = 1e-3
+
+    class Mixing:
+        def __call__(self, inputs):
+            return inputs.cumsum(axis=1)
+
+    class Mixed(Mixing, layers.RmsNorm):
+        pass
+
+    class Projecting(layers.FullSoftmax):
+        def get_logits(self, inputs):
+            return super().get_logits(inputs.cumsum(axis=1))
+
+    assert [cache.is_supported_by(cls) for cls in (Narrow, Mixed, Projecting)] == [True, False, False]
+
+
+def test_every_layer_of_a_language_model_supports_the_cache():
+    shipped = [cls for cls in vars(layers).values() if isinstance(cls, type) and issubclass(cls, layers.BaseLayer)]
+    lacking = {cls.__name__ for cls in shipped if not cache.is_supported_by(cls) and "Base" not in cls.__name__}
+    assert lacking == {"BertModel", "ClassificationMLPModel", "MaskedLmDataAugmenter"}
 
 
 @slow

@@ -1,5 +1,8 @@
 """Options that no recorded case reaches, against their formulas in NumPy or against an equivalent model."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,9 +84,67 @@ def test_the_loss_in_chunks_has_the_gradients_of_the_whole():
 
         return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, argnums=(0, 1, 2)))(params, X, WEIGHTS))
 
-    chunked = gradients(lambda out, _: out.total_xent)
-    whole = gradients(lambda out, weights: jnp.sum(out.per_example_xent * weights[..., 0]))
-    assert_close(dict(enumerate(chunked)), dict(enumerate(whole)), atol=2e-5)
+    picked = np.arange(7) == LABELS
+    whole = gradients(lambda out, weights: -jnp.sum(out.log_probs * picked * weights))
+    summed = gradients(lambda out, _: out.total_xent)
+    by_position = gradients(lambda out, weights: jnp.sum(out.per_example_xent * weights[..., 0]))
+    for chunked in (summed, by_position):
+        assert_close(dict(enumerate(chunked)), dict(enumerate(whole)), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("cls", "chunk_size"), [(layers.FullSoftmax, 2), (layers.FullSoftmax, 5), (layers.GShardSharedEmbeddingSoftmax, 2)]
+)
+def test_token_logprobs_and_their_gradients_are_those_of_log_softmax(cls, chunk_size):
+    softmax = cls(input_dims=8, num_classes=7, soft_cap_logits=2.0, label_smoothing_prob=0.1, chunk_size=chunk_size)
+    params = random_params(softmax, X, LABELS[..., 0], method="token_logprobs")
+
+    def chunked(params, x, ids=LABELS[..., 0]):
+        return softmax.apply({"params": params}, x, ids, method="token_logprobs")
+
+    def plain(params, x):
+        logits = softmax.apply({"params": params}, x, method="get_logits")
+        return jnp.take_along_axis(jax.nn.log_softmax(logits), LABELS, axis=-1)[..., 0]
+
+    def with_gradients(logprobs):
+        values, backward = jax.vjp(logprobs, params, X)
+        return dict(enumerate(jax.tree.leaves((values, backward(WEIGHTS[..., 0])))))
+
+    found, expected, of_no_class = jax.jit(
+        lambda: (with_gradients(chunked), with_gradients(plain), chunked(params, X, np.full((2, 5), 7)))
+    )()
+    assert_close(found, expected, atol=2e-6)
+    assert np.isneginf(of_no_class).all()
+
+
+def test_a_models_token_logprobs_never_hold_all_logits():
+    def model_with(chunk_size):
+        lm = Config(layers.TransformerLm, model_dims=8, vocab_size=97)
+        lm.stacked_transformer_tpl.set(num_layers=1, num_heads=2, hidden_dims=8)
+        lm.softmax_tpl.set(chunk_size=chunk_size, label_smoothing_prob=0.1)
+        return layers.LanguageModel(lm_tpl=lm)
+
+    ids = RANDOM.integers(0, 97, (2, 12))
+    batch = {"ids": ids, "labels": ids[:, ::-1], "weights": np.ones((2, 12)), "paddings": np.zeros((2, 12))}
+    model = model_with(chunk_size=3)
+    params = random_params(model, batch)
+
+    def logprobs(params, model=model):
+        return model.apply({"params": params}, batch, method="token_logprobs")
+
+    def largest_logits(model):
+        text = jax.jit(jax.grad(lambda params: jnp.exp(logprobs(params, model)).sum())).lower(params).as_text()
+        shapes = re.findall(r"tensor<([\dx]+)x97x\w+>", text)
+        return max(math.prod(map(int, shape.split("x"))) for shape in shapes)
+
+    assert largest_logits(model) <= 8 < largest_logits(model_with(chunk_size=12)) == 2 * 12  # The weights have 8 rows.
+
+    def logits(params):
+        return model.apply({"params": params}, rebec.NestedMap(batch), method="compute_predictions").logits
+
+    found, all_logits = jax.jit(lambda params: (logprobs(params), logits(params)))(params)
+    expected = np.take_along_axis(special.log_softmax(all_logits, -1), batch["labels"][..., None], -1)[..., 0]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("style", "expected"), [("index", 1), ("matmul", 0)])
