@@ -23,7 +23,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref
 
 from rebec.layers.kernels.flash.blocks import STRIP, STRIPS_PER_TILE, TILE, Bounds, block_bounds, tiles_by_cost
-from rebec.layers.kernels.flash.strip import Buffers, Job, Plan, Ref, Strip, piece, quotient, remainder
+from rebec.layers.kernels.flash.strip import Buffers, Plan, Ref, Strip, TileJob, piece, quotient, remainder
 
 LOADER = STRIPS_PER_TILE  # The last warpgroup.
 # The queue runs from costly tiles to cheap ones for this many heads at a time. With more, their operands would not stay
@@ -141,7 +141,7 @@ class _Kernel:
         _take_ticket(counter, self.tickets.at[pl.ds(slot, 1)], last=self.num_jobs + _num_multiprocessors() - 1)
         plgpu.barrier_arrive(self.buffers.job_posted.at[slot])
 
-    def for_each_job(self, run: Callable[[Job], None], post: Callable[[Array], None]) -> None:
+    def for_each_job(self, run: Callable[[TileJob], None], post: Callable[[Array], None]) -> None:
         def receive(number: Array) -> Array:
             post(number)
             plgpu.barrier_wait(self.buffers.job_posted.at[number & 1])
@@ -155,7 +155,7 @@ class _Kernel:
         zero = jnp.int32(0)
         lax.while_loop(lambda state: state[0] < self.num_jobs, advance, (receive(zero), zero, zero))
 
-    def job(self, ticket: Array, number: Array, streamed_before: Array) -> Job:
+    def job(self, ticket: Array, number: Array, streamed_before: Array) -> TileJob:
         together = math.gcd(self.num_heads, HEADS_TOGETHER)
         place = quotient(ticket, together)
         head = quotient(place, self.num_tiles) * together + remainder(ticket, together)
@@ -163,9 +163,11 @@ class _Kernel:
         strips = [tile * STRIPS_PER_TILE + index for index in range(STRIPS_PER_TILE)]
         first = functools.reduce(jnp.minimum, [self.inputs.bounds.first[strip] for strip in strips])
         stop = functools.reduce(jnp.maximum, [self.inputs.bounds.stop[strip] for strip in strips])
-        return Job(number, head, quotient(tile, self.inputs.ids.shape[1] // TILE), tile, first, stop, streamed_before)
+        return TileJob(
+            number, head, quotient(tile, self.inputs.ids.shape[1] // TILE), tile, first, stop, streamed_before
+        )
 
-    def load(self, job: Job) -> None:
+    def load(self, job: TileJob) -> None:
         plan, inputs, buffers = self.plan, self.inputs, self.buffers
         for source, slots in zip(inputs.held, buffers.held, strict=True):
             tile = source.at[piece(job.tile, TILE), piece(job.head, plan.head_dims)]
@@ -188,7 +190,7 @@ class _Kernel:
                     vector = source.at[job.row, head, piece(block, plan.block)]
                     plgpu.copy_gmem_to_smem(vector, buffers.vectors.at[which * plan.stages + stage], ready)
 
-    def compute(self, compute_strip: Callable[[Strip, Sequence[Ref]], None], warpgroup: Array, job: Job) -> None:
+    def compute(self, compute_strip: Callable[[Strip, Sequence[Ref]], None], warpgroup: Array, job: TileJob) -> None:
         # The warpgroups swap strips after every job, since under a causal mask one strip is always the longer.
         half = warpgroup ^ job.slot
         index = job.tile * STRIPS_PER_TILE + half

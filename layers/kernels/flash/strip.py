@@ -45,7 +45,7 @@ class Buffers(NamedTuple):
     stage_free: Ref
 
 
-class Job(NamedTuple):
+class TileJob(NamedTuple):
     """One tile of one head."""
 
     number: Array  # How many jobs this multiprocessor has had before.
@@ -60,7 +60,7 @@ class Job(NamedTuple):
     def slot(self) -> Array:
         return self.number & 1
 
-    def after(self, passes: Array | int) -> "Job":
+    def after(self, passes: Array | int) -> "TileJob":
         """The job once its blocks have been streamed that many times. Grouped keys need a pass for each query head."""
         return self._replace(streamed_before=self.streamed_before + passes * (self.stop - self.first))
 
@@ -77,7 +77,7 @@ class Strip:
     ids: Ref
     results: Sequence[Ref]
     num_passes: int
-    job: Job
+    job: TileJob
     index: Array  # Counted through the whole batch.
     bounds: Bounds
     held: Sequence[Ref]
