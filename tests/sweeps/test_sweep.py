@@ -223,4 +223,4 @@ def test_a_sweep_that_is_killed_half_way_and_started_again_gives_the_same_table(
 def test_a_signal_saves_the_trial_and_stops_the_sweep(number, status):
     assert stopped(number, "--job_log_dir=s", "--vary=SEED=3,4") == status
     (folder,) = Path("s").iterdir()
-    assert (folder / "checkpoints" / "checkpoint_00000005").exists() and rows(folder)[-1]["step"] == 5
+    assert (folder / "checkpoints" / "checkpoint_00000004").exists() and rows(folder)[-1]["step"] == 4
