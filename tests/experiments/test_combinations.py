@@ -1,4 +1,4 @@
-"""Knobs combine: any mix gives the same loss and gradients when repeated, pipelined and split as when unrolled."""
+"""A mix of knobs gives the same loss and gradients when repeated, pipelined and split as when unrolled."""
 
 import jax
 import numpy as np
@@ -8,15 +8,25 @@ from rebec import experiments
 from rebec.resolving.resolve import resolve
 from support import SMALL, assert_close, experiment, restack
 
-CHOICES = {
-    "NORM_POLICY": ["pre", "primer_hybrid", "post", "post_skip"],
-    "ACTIVATION_CLS": ["GELU", "SiLU", "SquaredReLU"],
-    "SHARDING": ["1d", "2d", "3d"],
-    "DROPOUT_PROB": [0.0, 0.1],
-    "positions": ["RELATIVE_BIAS", "USE_ROTARY_POSITION_EMB"],
+# Each mix takes its own column, so that every value is tried. The default, pre-norm, is in the other tests of layouts.
+MIXES = {
+    "SHARDING": ("1d", "2d", "3d"),
+    "NORM_POLICY": ("post_skip", "post", "primer_hybrid"),
+    "ACTIVATION_CLS": ("GELU", "SiLU", "SquaredReLU"),
+    "DROPOUT_PROB": (0.0, 0.1, 0.0),
+    "RELATIVE_BIAS": (False, True, False),
+    "USE_ROTARY_POSITION_EMB": (False, False, True),
+    "TRAINABLE_POSITION_EMB": (True, False, False),
+    "USE_GATED_ACTIVATION": (False, True, True),
+    "SEPARATE_EMBEDDING": (True, False, True),
+    "ENABLE_DCONV": (False, False, True),
+    "COMBINE_QKV": (True, True, False),
 }
-SWITCHES = ["USE_GATED_ACTIVATION", "SEPARATE_EMBEDDING", "TRAINABLE_POSITION_EMB", "ENABLE_DCONV", "COMBINE_QKV"]
-PIPELINE_SWITCHES = ["USE_REPEATED_LAYER", "STREAM_IO", "PIPELINE_BROADCAST_INPUTS"]
+PIPELINE_MIXES = {
+    "USE_REPEATED_LAYER": (False, True, False),
+    "STREAM_IO": (False, True, True),
+    "PIPELINE_BROADCAST_INPUTS": (True, False, True),
+}
 
 
 def loss_and_gradients(base, shape, **knobs):
@@ -28,15 +38,13 @@ def loss_and_gradients(base, shape, **knobs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
-def test_a_random_mix(text_file, seed):
-    random = np.random.default_rng(seed)
-    knobs = {name: options[(seed + index) % len(options)] for index, (name, options) in enumerate(CHOICES.items())}
-    knobs |= {knobs.pop("positions"): True, **{name: random.random() < 0.6 for name in SWITCHES}}
-    knobs = SMALL | {"NUM_LAYERS": 2, "ICI_MESH_SHAPE": None, "TRAIN_DATA": text_file} | knobs
+@pytest.mark.parametrize("mix", range(3), ids=MIXES["SHARDING"])
+def test_a_mix_of_knobs(text_file, mix):
+    knobs = SMALL | {"NUM_LAYERS": 2, "ICI_MESH_SHAPE": None, "TRAIN_DATA": text_file}
+    knobs |= {name: values[mix] for name, values in MIXES.items()}
     weights, loss, grads = loss_and_gradients(experiments.TinyLm, (1, 1, 1), **knobs)
 
-    knobs |= {name: random.random() < 0.5 for name in PIPELINE_SWITCHES}
+    knobs |= {name: values[mix] for name, values in PIPELINE_MIXES.items()}
     _, split_loss, split_grads = loss_and_gradients(experiments.TinyPipelineLm, (2, 1, 2, 2), **knobs)
     assert split_loss == pytest.approx(loss, rel=1e-5)
     assert_close(restack(split_grads, weights), grads, atol=1e-5)
