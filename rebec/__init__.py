@@ -4,6 +4,7 @@ The names here are imported on first use, so that `rebec --help` need not wait f
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from rebec.trainer import BaseInput, Callback
 
 __version__ = "1.0.0"
+
+# A copy of the source may have lost the links to layers/, trainer/ and experiments/, which lie beside this folder.
+if not os.path.isdir(os.path.join(__path__[0], "layers")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 _HOMES = {
     "rebec.experiments": ("BaseExperiment", "register"),

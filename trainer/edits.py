@@ -22,7 +22,11 @@ from rebec.layers.usage import CLASS, Usage
 from rebec.runs import settings
 from rebec.trainer.program import Program
 
-_PACKAGE = os.path.dirname(rebec.__file__) + os.sep
+# The last three lie beside the first in a copy of the source that has no links.
+_PACKAGE = (
+    os.path.join(rebec.__path__[0], ""),
+    *(os.path.join(rebec.__path__[-1], name, "") for name in ("experiments", "layers", "trainer")),
+)
 # Pax's own files make these edits, and Pax ignores them. The last three come from its `maybe_setup_moe_params`.
 _IGNORED_BY_PAX = {
     "softmax_tpl.feed_forward_tpl.activation_tpl": ("SiLU", "Swish"),

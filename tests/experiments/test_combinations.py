@@ -1,7 +1,6 @@
 """A mix of knobs gives the same loss and gradients when repeated, pipelined and split as when unrolled."""
 
 import jax
-import numpy as np
 import pytest
 
 from rebec import experiments
