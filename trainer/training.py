@@ -1,17 +1,18 @@
-"""From a job to a running loop. Every check comes before the first write, and before compiling."""
+"""Takes a job to a running loop. Every check comes before the first write, and before compiling."""
 
 import concurrent.futures
 import dataclasses
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from rebec.core import accelerators, processes, runtime
 from rebec.core import mesh as meshes
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
 from rebec.core.signals import StopRequest
 from rebec.data.base import BaseInput, outline
 from rebec.data.feed import Feed
@@ -47,91 +48,130 @@ class Options:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """Where training has ended."""
+
     step: int
     state: TrainState
     metrics: dict[str, Any]  # The last row of metrics.jsonl.
 
 
+class Origin(NamedTuple):
+    """What a start finds in the run directory to carry on from."""
+
+    saved_steps: list[int]
+    rollback_step: int | None  # The step to go back to. With None, the run carries on from its newest checkpoint.
+
+    @property
+    def rolls_back(self) -> bool:
+        return self.rollback_step is not None
+
+    @property
+    def resumes(self) -> bool:
+        return bool(self.saved_steps) or self.rolls_back
+
+
 def train(
     job: Job,
     run: RunDirectory,
-    start: Mapping[str, Any],
-    kept: Mapping[str, bytes],
+    record: Mapping[str, Any],
+    files: Mapping[str, bytes],
     options: Options,
     review_code: Callable[[Program], tuple[Mapping[str, Any], Mapping[str, bytes]]],
 ) -> Result:
-    """Trains, or resumes. `start` and `kept` are what rebuilds the job; they are kept in the run directory.
+    """Starts or resumes the run, and trains it.
 
-    `review_code` refuses edited code, and returns more of both for the user's code.
+    The run directory keeps `record` and `files`, from which the job can be rebuilt. `review_code` refuses edited code,
+    and returns more of both for the user's code.
     """
     accelerators.check()
     runtime.use_compilation_cache()
-    source, eval_inputs, held_out_record = held_out.for_training(job, run)
-    kept = {**kept, **held_out_record}
-    feed, eval_readers = Feed(job.reader(source)), {name: job.reader(x) for name, x in eval_inputs.items()}
+
+    # Open the data.
+    source, eval_inputs, held_out_files = held_out.for_training(job, run)
+    feed = Feed(job.reader(source))
+    eval_readers = {name: job.reader(eval_input) for name, eval_input in eval_inputs.items()}
     settings = job.settings() | fingerprints(source, eval_inputs)
     processes.wait_for_all()  # One may still be tokenising, and a collective would give up on it.
-    start = {**start, "restore_step": options.restore_step}
-    restore_step = _step_to_roll_back_to(run, start, settings)
-    steps = _saved_steps(run)
-    resumes = bool(steps) or restore_step is not None
-    if steps or (resumes and run.has_run):
+
+    # Find out whether the run resumes. If so, it must be the same run.
+    record = {**record, "restore_step": options.restore_step}
+    rollback_step = _step_to_roll_back_to(run, record, settings)
+    origin = Origin(_saved_steps(run), rollback_step)
+    if origin.saved_steps or (origin.rolls_back and run.has_run):
         run.check_same_run(settings, options.allow_config_change)
-        if own := retention.own_settings(run, settings, start):
-            job, settings = _with_train_settings(job, own), settings | own
-    if epochs_end := _end_of_epochs(job, source, run if resumes else None, restore_step):
+        own_retention = retention.own_settings(run, settings, record)
+        job = _with_train_settings(job, own_retention)
+        settings |= own_retention
+
+    # Settle its length.
+    epochs_end = _end_of_epochs(job, source, run if origin.resumes else None, origin.rollback_step)
+    if epochs_end:
         job = job.ending_by(epochs_end)
+    last_step = job.task.train.num_train_steps
+    ends_with_input = bool(epochs_end) or last_step == Train.num_train_steps  # The default is no length at all.
+    if options.stop_after is not None:
+        last_step = min(last_step, options.stop_after)
+
+    # Build the step on shapes alone, and make the remaining checks.
     program = job.program(feed.first)
     callbacks = group.for_task(program.task, list(eval_inputs), options.write_summaries)
     code_record, code_files = review_code(program)
-    start, kept = {**start, **code_record}, {**kept, **code_files}
     _introduce(job, program, source, epochs_end)
     out_of_memory.check(program)
-    start |= {"chosen": _choose_kernels(job, program, run.chosen if resumes else {})}
-    with out_of_memory.explained(program):
-        given = {} if resumes else job.first_weights(program.model)
-    if given:
-        _log.info("Weights only: the step count and the optimizer start afresh.")
+    chosen = _choose_kernels(job, program, run.chosen if origin.resumes else {})
+    given_weights = {} if origin.resumes else _given_weights(job, program)
     lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
-    last_step = min(limit for limit in (job.task.train.num_train_steps, options.stop_after) if limit is not None)
 
+    # Only from here on is anything written.
     with out_of_memory.explained(program), run.claimed():
         processes.wait_for_all()
-        if _saved_steps(run) != steps:
+        if _saved_steps(run) != origin.saved_steps:
             raise ConfigError(f"Another process has just trained in {run.path}. Give the same command again.")
-        if options.save_checkpoints and (restore_step is not None or max(steps, default=0) < last_step):
+        if options.save_checkpoints and (origin.rolls_back or max(origin.saved_steps, default=0) < last_step):
             trial_save.run(run.checkpoints)
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # In a thread, so that signals are heard meanwhile.
-            if resumes:
-                state, progress = _restore(program, run, restore_step)
-                feed.seek(progress.step, progress.input_positions)
-                if has_work := progress.step < last_step and feed.batch is not None:
-                    _log.info("Resuming from step %s in %s. Compiling...", f"{progress.step:,}", run.path)
-                    out_of_memory.check(program, pool.submit(lowered.compile).result())
-            else:
-                _log.info("Starting in %s. Compiling...", run.path)
-                compiled, has_work = pool.submit(lowered.compile), True
-                state, progress = program.initial_state(given), Progress()
-                out_of_memory.check(program, compiled.result())
 
+        # Restore or draw the state, and compile the step.
+        if origin.resumes:
+            state, progress = _restore(program, run, origin.rollback_step)
+            feed.seek(progress.step, progress.input_positions)
+            has_work = progress.step < last_step and feed.batch is not None
+            if has_work:
+                _log.info("Resuming from step %s in %s. Compiling...", f"{progress.step:,}", run.path)
+                _compile(program, lowered)
+        else:
+            _log.info("Starting in %s. Compiling...", run.path)
+            state = _draw_state_and_compile(program, given_weights, lowered)
+            progress = Progress()
+            has_work = True
         processes.wait_for_all()
+
+        # Record this start. The record says how the weights were trained, so a start that changes none leaves none.
         if processes.is_leader():
             run.check_claim()
             run.set_aside_after(progress.step)
-        if processes.is_leader() and (has_work or restore_step is not None):  # The record says how it was trained.
-            run.record_start({"step": progress.step, "time": time.time(), **start}, kept, settings)
-        with StopRequest() as stop:
-            metrics = MetricsLog(run.local, progress.step)
-            # A run that was given no length lasts as long as its input.
-            ends_with_input = bool(epochs_end) or job.task.train.num_train_steps == Train.num_train_steps
-            saves = options.save_checkpoints
+            if has_work or origin.rolls_back:
+                start = {"step": progress.step, "time": time.time(), **record, **code_record, "chosen": chosen}
+                run.record_start(start, {**files, **held_out_files, **code_files}, settings)
+
+        # Train.
+        with StopRequest() as stop_request:
             loop = Loop(
-                program, state, progress, feed, eval_readers, run, metrics, callbacks, stop, saves, ends_with_input
+                program=program,
+                state=state,
+                progress=progress,
+                feed=feed,
+                eval_inputs=eval_readers,
+                run_directory=run,
+                metrics_log=MetricsLog(run.local, progress.step),
+                callbacks=callbacks,
+                stop_request=stop_request,
+                saves_checkpoints=options.save_checkpoints,
+                ends_with_input=ends_with_input,
             )
             processes.wait_for_all()
             loop.run(last_step)
             run.publish()
-    return Result(loop.progress.step, loop.state, metrics.last_row)
+    return Result(loop.progress.step, loop.state, loop.metrics_log.last_row)
 
 
 def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dict[str, str]:
@@ -141,7 +181,7 @@ def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dic
 
 
 def _saved_steps(run: RunDirectory) -> list[int]:
-    """Processes that saw different checkpoints would go different ways, and wait for each other."""
+    """Returns the steps that have a checkpoint. Processes that saw different ones would wait for each other."""
     seen = processes.gather([checkpoint.step for checkpoint in checkpoints.saved(run.checkpoints)])
     for process, steps in seen.items():
         if steps != seen[0]:
@@ -150,17 +190,20 @@ def _saved_steps(run: RunDirectory) -> list[int]:
 
 
 def _with_train_settings(job: Job, values: Mapping[str, Any]) -> Job:
+    if not values:
+        return job
     task = job.task_config.clone()
     task.train.set(**{path.removeprefix("train."): value for path, value in values.items()})
     return dataclasses.replace(job, task_config=task)
 
 
-def _step_to_roll_back_to(run: RunDirectory, start: Mapping[str, Any], settings: Mapping[str, Any]) -> int | None:
-    """The same command again, as after a preemption, must not roll back again."""
-    step = start["restore_step"]
+def _step_to_roll_back_to(run: RunDirectory, record: Mapping[str, Any], settings: Mapping[str, Any]) -> int | None:
+    """Returns the step that was asked for, unless the same command has gone back already, as before a preemption."""
+    step = record["restore_step"]
     if step is None or not run.has_run or run.changes(settings):
         return step
-    if not (last := run.last_rollback) or any(last[key] != start[key] for key in ("restore_step", "overrides")):
+    last = run.last_rollback
+    if not last or any(last[key] != record[key] for key in ("restore_step", "overrides")):
         return step
     _log.info("An earlier start already went back to step %s with these settings, so this one carries on.", f"{step:,}")
     return None
@@ -176,8 +219,33 @@ def _end_of_epochs(job: Job, source: BaseInput, resumed: RunDirectory | None, st
     return source.last_step_of_epochs(progress.step, progress.input_positions)
 
 
+def _given_weights(job: Job, program: Program) -> Arrays:
+    """Reads the weights that INIT_FROM names, if it names any."""
+    with out_of_memory.explained(program):
+        weights = job.first_weights(program.model)
+    if weights:
+        _log.info("Weights only: the step count and the optimizer start afresh.")
+    return weights
+
+
+def _compile(program: Program, lowered: jax.stages.Lowered) -> None:
+    """Compiles the step, and checks that it fits in memory. A thread does that, so that signals are still heard."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        out_of_memory.check(program, pool.submit(lowered.compile).result())
+
+
+def _draw_state_and_compile(program: Program, given_weights: Arrays, lowered: jax.stages.Lowered) -> TrainState:
+    """Does what `_compile` does, and meanwhile makes the state of a new run."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(lowered.compile)
+        state = program.initial_state(given_weights)
+        out_of_memory.check(program, compiled.result())
+    return state
+
+
 def _restore(program: Program, run: RunDirectory, step: int | None) -> tuple[TrainState, Progress]:
-    return checkpoints.read_to_resume(run.checkpoints, step, lambda found: found.restore(program.abstract_state))[1]
+    _, restored = checkpoints.read_to_resume(run.checkpoints, step, lambda found: found.restore(program.abstract_state))
+    return restored
 
 
 def _choose_kernels(job: Job, program: Program, earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -189,8 +257,11 @@ def _choose_kernels(job: Job, program: Program, earlier: Mapping[str, Any]) -> d
 
 
 def _introduce(job: Job, program: Program, source: BaseInput, epochs_end: int | None) -> None:
+    """Tells the user what is about to be trained, where, and on which data."""
     parameters, device = program.inventory.parameters, jax.devices()[0]
-    where = device.device_kind + f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+    where = device.device_kind
+    if jax.process_count() > 1:
+        where += f" in {jax.process_count()} processes"
     _log.info("%s: %s parameters on %s (%s)", job.name, f"{parameters:,}", where, meshes.describe(program.mesh))
     if summary := source.summary_of_data():
         epochs = outline(job.train_input).num_epochs
