@@ -1,14 +1,29 @@
 """Sets the planner's estimates beside measured H100 runs, times it on GPT-3 175B, and compiles its first choice.
 
+Some of the planner's constants were chosen with those runs in view. So each run is also estimated with constants that
+are fitted afresh to the runs of the other models only.
+
 python benchmarks/planner.py
 """
 
+import contextlib
+import functools
 import json
 import math
 import subprocess
 import sys
 import time
 from typing import NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from scipy import optimize
+
+from rebec.cli.invocation import parse
+from rebec.planning import costs, placement, search
+from rebec.resolving import plans
+from rebec.resolving.target import open_target
 
 
 class Run(NamedTuple):
@@ -16,6 +31,11 @@ class Run(NamedTuple):
     flags: str  # The model, its batch and its mesh. The planner chooses what is recomputed, and the microbatches.
     step_s: float
     gib: float | None = None
+
+    @property
+    def model(self):
+        """Runs of one model are so alike that they are held out together."""
+        return self.name.partition(",")[0]
 
 
 def knobs(**values):
@@ -44,6 +64,64 @@ RUNS = [
 ]
 
 
+# The constants that no separate measurement stands behind, each with the range in which a fit looks for it.
+# A fit starts in the middle of each range, and never sees the values that the planner has.
+FITTED = {
+    (costs, "_ACTIVATION_TRIPS"): (0, 6),
+    (costs, "_LAUNCH_S"): (0, 30e-6),
+    (placement, "_LINK_SHARE"): (0.2, 1),
+    (placement, "_HIDDEN_SHARE"): (0, 0.8),
+    (placement, "_START_S"): (0, 50e-6),
+    (placement, "_NETWORK_HOP_S"): (0, 50e-6),
+}
+
+
+@functools.cache
+def ranking_arguments(flags):
+    """What `rebec plan` ranks meshes from. With these, a run can be planned again without tracing its model."""
+    invocation = parse(["plan", *flags.split()])
+    with mock.patch.object(search, "rank", wraps=search.rank) as rank:
+        plans.plan(invocation.request, invocation.flags.devices, "h100")
+    return rank.call_args.args
+
+
+def estimate(run):
+    return search.rank(*ranking_arguments(run.flags))[0]
+
+
+@contextlib.contextmanager
+def constants(shares):
+    """Within it, each fitted constant lies at this share of its range."""
+    with contextlib.ExitStack() as stack:
+        for ((module, name), (low, high)), share in zip(FITTED.items(), shares, strict=True):
+            stack.enter_context(mock.patch.object(module, name, low + share * (high - low)))
+        yield
+
+
+@functools.cache
+def fit_without(model):
+    """Least squares on the logarithms of the other models' step times, each with the recipe that is best at first."""
+    start = np.full(len(FITTED), 0.5)
+    with constants(start):
+        planned = {run: estimate(run) for run in RUNS if run.model != model}
+
+    def error(run):
+        work, kind, devices, *_ = ranking_arguments(run.flags)
+        mesh = placement.Placement(planned[run].mesh, work.axis_names, devices.nodes)
+        return math.log(costs.estimate(work, kind, mesh, planned[run].recipe).step_s / run.step_s)
+
+    def errors(shares):
+        with constants(shares):
+            return list(map(error, planned))
+
+    return optimize.least_squares(errors, start, bounds=(0, 1), ftol=1e-3).x
+
+
+def held_out_estimate(run):
+    with constants(fit_without(run.model)):
+        return estimate(run)
+
+
 def first_choice(flags):
     line = [sys.executable, "-m", "rebec", "plan", "--device=h100", "--json", *flags.split()]
     return json.loads(subprocess.check_output(line))["candidates"][0]
@@ -51,11 +129,6 @@ def first_choice(flags):
 
 def compiled_state_bytes(flags, devices):
     """Of GPT-3 175B's train step, compiled for virtual CPU devices. The state is what the step overwrites."""
-    import jax
-
-    from rebec.cli.invocation import parse
-    from rebec.resolving.target import open_target
-
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
     with open_target(parse(["--exp=Gpt3_175B", *flags]).request) as ((_, job), _, _):
@@ -75,7 +148,10 @@ def plan_and_compile_175b():
 if __name__ == "__main__":
     plan_and_compile_175b()
     for run in RUNS:
-        estimate = first_choice(run.flags)
-        step_s, gib = estimate["step_s"], estimate["total_bytes"] / 2**30
-        memory = f"; {gib:.1f} GiB, {gib / run.gib:.2f}x" if run.gib else ""
-        print(f"{run.name}: {step_s:.3g} s, {step_s / run.step_s:.2f}x{memory}; keeps {estimate['checkpoint_policy']}")
+        shipped, held_out = estimate(run), held_out_estimate(run)
+        line = (
+            f"{run.name}: {shipped.step_s / run.step_s:.2f}x the step, and {held_out.step_s / run.step_s:.2f}x held out"
+        )
+        if run.gib:
+            line += f"; {shipped.total_bytes / 2**30 / run.gib:.2f}x the memory"
+        print(line)

@@ -16,6 +16,7 @@ from rebec.trainer.job import Job
 from support import ROOT, SMALL, command, experiment, small, small_flags
 
 BENCHMARK = ROOT / "benchmarks" / "planner.py"
+PLANNER = runpy.run_path(BENCHMARK)
 PAX_FILE = """
 import jax, numpy, rebec
 
@@ -34,11 +35,22 @@ def plan(*flags):
     return command("plan", *flags, "--json").json
 
 
-@pytest.mark.parametrize("run", runpy.run_path(BENCHMARK)["RUNS"], ids=lambda run: run.name)
-def test_estimates_are_within_a_quarter_of_measured_runs(run):
-    estimate = plan(*run.flags.split())["candidates"][0]
-    assert estimate["fits"] and estimate["step_s"] == pytest.approx(run.step_s, rel=0.25)
-    assert run.gib is None or estimate["total_bytes"] / 2**30 == pytest.approx(run.gib, rel=0.25)
+@pytest.mark.parametrize("run", PLANNER["RUNS"], ids=lambda run: run.name)
+def test_estimates_stay_near_the_runs_that_they_were_fitted_to(run):
+    """This catches a change to the planner. It says nothing about other runs, which the next test does."""
+    estimate = PLANNER["estimate"](run)
+    assert estimate.fits and estimate.step_s == pytest.approx(run.step_s, rel=0.25)
+    assert run.gib is None or estimate.total_bytes / 2**30 == pytest.approx(run.gib, rel=0.25)
+
+
+@pytest.mark.slow
+def test_a_planner_that_is_fitted_to_the_other_models_predicts_each_run():
+    measured = {run.name: run.step_s for run in PLANNER["RUNS"]}
+    predicted = {run.name: PLANNER["held_out_estimate"](run).step_s for run in PLANNER["RUNS"]}
+    assert predicted == pytest.approx(measured, rel=0.2)
+    with PLANNER["constants"]([0.5] * len(PLANNER["FITTED"])):  # Where each fit starts, so the fit is what passes.
+        unfitted = {run.name: PLANNER["estimate"](run).step_s for run in PLANNER["RUNS"]}
+    assert unfitted != pytest.approx(measured, rel=0.2)
 
 
 def test_175b_parameters_are_ranked_and_the_model_axis_stays_within_a_node():
