@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from rebec.core.advice import option
+
 MOST_SKIPPED = 20  # Of the latest `_WINDOW` steps.
 
 _WINDOW = 2 * MOST_SKIPPED
@@ -43,7 +45,8 @@ class SkippedSteps:
                 else:
                     cause = f"{count}, as their gradient was not finite or exceeded skip_step_gradient_norm_value"
                 raise DivergedError(
-                    f"{cause}. Go back with --restore_checkpoint_step and a lower LEARNING_RATE, or look at the data."
+                    f"{cause}. Go back with {option('--restore_checkpoint_step')} and a lower LEARNING_RATE, "
+                    "or look at the data."
                 )
 
     def _among_last(self, count: int, step: int) -> list[int]:

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from rebec.core import mesh as meshes
 from rebec.core import processes, sharding
+from rebec.core.advice import option
 from rebec.core.config import Config, instantiate, walk
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
@@ -125,7 +126,7 @@ class Job:
         axes = self._batch_axes
         return (
             f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
-            f"Set BATCH_SIZE={rows + -rows % ways}, or pass --mesh=auto."
+            f"Set BATCH_SIZE={rows + -rows % ways}, or use {option('--mesh=auto')}."
         )
 
     def check(self, devices: meshes.Devices) -> Program:
@@ -168,4 +169,4 @@ class Job:
 
 def _warn_of_idle_devices(used: int, count: int) -> None:
     if used < count:
-        _log.warning("The mesh uses %d of the %d devices; --mesh=auto uses all.", used, count)
+        _log.warning("The mesh uses %d of the %d devices; %s uses all.", used, count, option("--mesh=auto"))

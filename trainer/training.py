@@ -11,6 +11,7 @@ import jax
 
 from rebec.core import accelerators, processes, runtime
 from rebec.core import mesh as meshes
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
 from rebec.core.signals import StopRequest
@@ -270,4 +271,5 @@ def _introduce(job: Job, program: Program, source: BaseInput, epochs_end: int | 
     if job.chosen:
         _log.info("Chosen to suit the device: %s", ", ".join(f"{knob}={x}" for knob, x in job.chosen.items()))
     if device.platform == "cpu" and parameters > _LAPTOP_PARAMETERS and not job.task.train.init_from:
-        _log.info("This is a large model for a CPU. On a laptop, try --exp=TinyLm, which learns in about a minute.")
+        tiny = option("--exp=TinyLm")
+        _log.info("This is a large model for a CPU. On a laptop, try %s, which learns in about a minute.", tiny)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rebec.core import hub
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.families import FAMILIES
@@ -91,7 +92,8 @@ def open_model(name: str | os.PathLike[str]) -> type[BaseExperiment]:
 def _family_of(config: ConfigJson) -> Family:
     source, model_type = config.source, config.get("model_type")
     if model_type is None:
-        raise ConfigError(f"{source} has no model_type in its config.json. If it is a run, name it in --job_log_dir.")
+        as_a_run = option("--job_log_dir", in_python="rebec.load")
+        raise ConfigError(f"{source} has no model_type in its config.json. If it is a run, name it in {as_a_run}.")
     for family in FAMILIES:
         if family.model_type == model_type:
             return family

@@ -18,7 +18,7 @@ from rebec import pax
 from rebec.cli.flags import NOTES
 from rebec.cli.invocation import Invocation
 from rebec.cluster import children, membership
-from rebec.core import accelerators, heap, hub, processes, runtime, signals, terminal
+from rebec.core import accelerators, advice, heap, hub, processes, runtime, signals, terminal
 from rebec.core.errors import FAILURE, INTERRUPTED, PREEMPTED, USER_ERROR, ConfigError
 from rebec.runs import metrics
 from rebec.trainer.endings import DivergedError, InputEndedError
@@ -44,7 +44,7 @@ def run(invocation: Invocation) -> int:
     numbers = [number for number in signals.stopping() if number != signal.SIGINT]
     stderr: Any = terminal.Forgiving(sys.stderr or io.StringIO())
     stops_at_once = signals.handled(numbers, lambda *_: os._exit(membership.end_all(PREEMPTED, "")))
-    with stops_at_once, contextlib.redirect_stderr(stderr):
+    with stops_at_once, contextlib.redirect_stderr(stderr), advice.for_command_line():
         return _status_of(invocation)
 
 

@@ -13,6 +13,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from rebec.core import accelerators, sharding
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 
 AXIS_NAMES = ("replica", "data", "mdl")
@@ -46,17 +47,17 @@ class Devices:
         return self.count // self.processes
 
     def check(self, shape: Sequence[int]) -> None:
-        needed, otherwise = math.prod(shape), "--mesh=auto for a mesh that fits"
+        needed, otherwise = math.prod(shape), f"{option('--mesh=auto')} for a mesh that fits"
         if self.processes > 1 and needed != self.count:
             raise ConfigError(
                 f"The mesh {list(shape)} needs {needed} devices, and the job's {self.processes} processes have "
-                f"{self.count} in all. Ask for {needed}, or pass {otherwise}."
+                f"{self.count} in all. Ask for {needed}, or use {otherwise}."
             )
         if needed > self.count:
             accelerators.check()  # The devices may be there, and JAX unable to use them.
             raise ConfigError(
-                f"The mesh {list(shape)} needs {needed} devices, and this machine has {self.count}. Pass "
-                f"--cpu_devices={needed} to try it on virtual ones, or {otherwise}."
+                f"The mesh {list(shape)} needs {needed} devices, and this machine has {self.count}. Use "
+                f"{option(f'--cpu_devices={needed}')} to try it on virtual ones, or {otherwise}."
             )
 
 
@@ -121,7 +122,7 @@ def complete_shape(shape: Sequence[int], axis_names: Sequence[str], devices: int
         accelerators.check()  # The devices may be there, and JAX unable to use them.
         raise ConfigError(
             f"The mesh {list(shape)} needs a multiple of {math.prod(fixed)} devices, and there are {devices}. "
-            f"To try it on virtual ones, pass --cpu_devices={math.prod(fixed)}."
+            f"To try it on virtual ones, use {option(f'--cpu_devices={math.prod(fixed)}')}."
         )
     return [devices // math.prod(fixed) if size == -1 else size for size in shape]
 

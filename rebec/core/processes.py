@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax
 
 from rebec.core import waits
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ def coordinator() -> Any:
     """The client of the job's key-value store and barriers."""
     if not jax.distributed.is_initialized():
         raise ConfigError(
-            f"This process is one of {jax.process_count()}, and has not joined the others. Pass --multiprocess_gpu, "
-            "which serves TPU pods too. In Python, call jax.distributed.initialize() first."
+            f"This process is one of {jax.process_count()}, and has not joined the others. "
+            f"Use {option('--multiprocess_gpu')}, which serves TPU pods too."
         )
     return distributed_state().client
 

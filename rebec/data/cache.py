@@ -24,6 +24,7 @@ from typing import Any
 from rich import filesize
 
 from rebec.core import locks, storage
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data import chunks, documents
 from rebec.data.chunks import Chunk
@@ -146,7 +147,8 @@ class Entry:
                 self._write(self._root / "chunks" / chunk.name, content)
         except OSError as error:
             raise ConfigError(
-                f"The token cache {self._root.parent} cannot be written: {error.strerror}. Pass another --cache_dir."
+                f"The token cache {self._root.parent} cannot be written: {error.strerror}. "
+                f"Name another folder with {option('--cache_dir')}."
             ) from None
         return chunk
 

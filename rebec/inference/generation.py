@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data.tokenizers import Tokenizer
 from rebec.inference.decoder import Decoder
@@ -71,7 +72,8 @@ class Sampler:
     def choose(self, logits: Float[np.ndarray, " V"]) -> int:
         scores = logits[self._ids].astype(np.float64)
         if not np.isfinite(scores.max()):
-            raise ConfigError("The model's logits are not finite. Try an earlier --restore_checkpoint_step.")
+            step = option("--restore_checkpoint_step", in_python="step")
+            raise ConfigError(f"The model's logits are not finite. Try an earlier {step}.")
         if self.temperature == 0:
             return int(self._ids[scores.argmax()])
         kept = np.argsort(-scores, kind="stable")[: self.top_k]

@@ -17,6 +17,7 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rebec.core.advice import option
 from rebec.core.config import are_same, config_fields, walk
 from rebec.core.errors import ConfigError
 from rebec.experiments import registry
@@ -198,4 +199,4 @@ def _parts(job: Job) -> list[Any]:
 
 def _way_out(name: str, job: Job) -> str:
     paths = [path for path in settings.flatten(job.task_config) if path.endswith(f".{name.lower()}")]
-    return f" Leave it out, or set --fdl.{paths[0]} instead." if len(paths) == 1 else " Leave it out."
+    return f" Leave it out, or set {option(f'--fdl.{paths[0]}')} instead." if len(paths) == 1 else " Leave it out."

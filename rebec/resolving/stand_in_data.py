@@ -1,6 +1,7 @@
 """Keeps a run from training on the stand-in text when the user has other data in mind."""
 
 from rebec.core import hub
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data.base import outline
 from rebec.resolving.overrides import Overrides
@@ -17,4 +18,4 @@ def check(job: Job, overrides: Overrides, tfds_data_dir: str | None = None) -> N
         cause = "There is no data to fine-tune the open model on"
     else:
         return
-    raise ConfigError(f"{cause}. Name text or example files, as in --fdl.TRAIN_DATA=data.jsonl.")
+    raise ConfigError(f"{cause}. Name text or example files, as in {option('--fdl.TRAIN_DATA=data.jsonl')}.")

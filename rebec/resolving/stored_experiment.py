@@ -14,6 +14,7 @@ from typing import Any
 
 from rebec import __version__
 from rebec.core import hub, redaction
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data import splits, tokenizers
 from rebec.data.base import outline
@@ -132,7 +133,8 @@ def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
 def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[BaseExperiment]:
     """The run's experiment. Unless that is one of Rebec's with knobs, this executes the run's copy of the source."""
     if not run.has_run:
-        raise ConfigError(f"{run.path} holds no run. Name an experiment with --exp, or another folder.")
+        way_out = option("an experiment with --exp, or another folder", in_python="the folder of one")
+        raise ConfigError(f"{run.path} holds no run. Name {way_out}.")
     start = run.starts[-1]
 
     def named(cls: type[BaseExperiment]) -> BaseExperiment:
@@ -142,7 +144,8 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
         if not (live := [cls for cls in values.descendants(BaseExperiment) if cls.__name__ == start["name"]]):
             raise ConfigError(
                 f"{start['name']} was defined in a script or a notebook, and {run.path} could not keep "
-                f"{' or '.join(start['unsaved'])}. Define the class again first, or name it with --exp=file.py:Class."
+                f"{' or '.join(start['unsaved'])}. "
+                + option("Name the class with --exp=file.py:Class.", in_python="Define the class again first.")
             )
         yield live[-1]()
     elif (shipped := lookup.find_shipped(start["experiment"])) and not start.get("imports"):

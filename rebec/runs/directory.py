@@ -16,6 +16,7 @@ from typing import IO, Any, NoReturn
 import jax
 
 from rebec.core import locks, processes, publishing, redaction, storage
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.core.storage import write_whole
 from rebec.data import tokenizers
@@ -125,9 +126,11 @@ class RunDirectory:
         changes = self.changes(new_settings)
         lines = settings.as_lines(changes)
         if changes and not allow_change:
+            keep_old = option("give only --job_log_dir", in_python="undo the changes")
             raise ConfigError(
-                f"The run in {self.path} was trained with other settings:{lines}\nPass --allow_config_change to carry "
-                "on with the new ones, give only --job_log_dir to carry on with the old, or choose another folder."
+                f"The run in {self.path} was trained with other settings:{lines}\n"
+                f"Pass {option('--allow_config_change')} to carry on with the new ones, {keep_old} to carry on with "
+                "the old, or choose another folder."
             )
         if changes:
             _log.warning("Carrying on with changed settings:%s", lines)
@@ -247,7 +250,7 @@ class RunDirectory:
     def _read(self, name: str) -> dict[str, Any]:
         if (content := records.read(self.path, name)) is None:
             raise ConfigError(
-                f"{self.path / name} is missing or damaged. To carry on from the run's checkpoints, give the command "
-                "that started it, with --exp and its flags, and add --allow_config_change."
+                f"{self.path / name} is missing or damaged. To carry on from the run's checkpoints, train with the "
+                f"experiment and the settings that started it, and add {option('--allow_config_change')}."
             )
         return content

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rebec.core import storage
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.runs.directory import RunDirectory
 from rebec.weights import checkpoints
@@ -43,7 +44,9 @@ def own_settings(run: RunDirectory, new: Mapping[str, Any], start: Mapping[str, 
         keeps_more = _strictness(path, stored.get(path, new[path])) < _strictness(path, new[path])
         if keeps_more and is_left_out and not is_set_by(start, path):
             kept[path] = stored[path]
-            _log.info("The run keeps its own %s=%s. To change that, pass --fdl.%s.", path, stored[path], path)
+            _log.info(
+                "The run keeps its own %s=%s. To change that, set %s.", path, stored[path], option(f"--fdl.{path}")
+            )
     return kept
 
 

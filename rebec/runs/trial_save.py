@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rebec.core import processes, storage
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.weights import checkpoints
 
@@ -36,8 +37,8 @@ def run(folder: Path) -> None:
 
 def not_shared(folder: Path, process: int) -> ConfigError:
     return ConfigError(
-        f"Process {process} does not see the files that process 0 sees in {folder}. Put --job_log_dir on a file "
-        "system that all hosts share, or in gs://."
+        f"Process {process} does not see the files that process 0 sees in {folder}. Put {option('--job_log_dir')} "
+        "on a file system that all hosts share, or in gs://."
     )
 
 
@@ -90,7 +91,7 @@ def _refusing(folder: Path, finding: str) -> Iterator[None]:
         cause = checkpoints.cause_of(error.__cause__ or error)
         if cause in (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)):
             raise checkpoints.failed_save(folder, cause) from error
-        raise ConfigError(f"{folder} {finding}: {cause:.200}. Choose another --job_log_dir.") from None
+        raise ConfigError(f"{folder} {finding}: {cause:.200}. Choose another {option('--job_log_dir')}.") from None
 
 
 def _tidy(folder: Path, is_new: bool) -> None:

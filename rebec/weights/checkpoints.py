@@ -21,6 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from rebec.core import processes, storage, waits
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
 from rebec.weights.state import TrainState
@@ -262,9 +263,9 @@ def read_newest(folder: Path, step: int | None, read: Callable[[Checkpoint], T])
     except DamagedError as error:
         if not older:
             raise
+        earlier = option(f"--restore_checkpoint_step={older[-1].step}", in_python=f"step={older[-1].step}")
         raise DamagedError(
-            f"{error} To use the one before, pass --restore_checkpoint_step={older[-1].step}, or name "
-            f"{older[-1].folder} in INIT_FROM."
+            f"{error} To use the one before, pass {earlier}, or name {older[-1].folder} in INIT_FROM."
         ) from None
 
 

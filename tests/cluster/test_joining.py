@@ -66,7 +66,7 @@ def test_a_job_that_was_asked_for_must_be_found(initialize):
 
 def test_a_process_of_a_pod_that_has_not_joined_names_the_flag(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 4)
-    with pytest.raises(ConfigError, match=r"one of 4, and has not joined the others\. Pass --multiprocess_gpu"):
+    with pytest.raises(ConfigError, match=r"one of 4, and has not joined the others\. Use jax\.distributed\.init"):
         processes.wait_for_all()
 
 

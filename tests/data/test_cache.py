@@ -133,7 +133,7 @@ def test_a_read_only_cache_serves_what_it_has_and_refuses_the_rest(monkeypatch):
     write("new.txt", "new")
     monkeypatch.setattr(Path, "mkdir", refuse)  # Permissions would not stop root.
     assert tokens_of("a.jsonl") == tokens_of("moved.jsonl") == ids(*TEXTS)
-    with pytest.raises(ConfigError, match=r"cannot be written: Read-only file system.*--cache_dir"):
+    with pytest.raises(ConfigError, match=r"cannot be written: Read-only file system.*XDG_CACHE_HOME"):
         tokens_of("new.txt")
 
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+import rebec
 from rebec.core import memory
-from support import command, process, small_flags
+from support import command, process, small, small_flags
 
 LAYER = "model.lm_tpl.stacked_transformer_tpl.transformer_layer_params_tpl"
 PROJ = f"--fdl.{LAYER}.tr_atten_tpl.weight_split_dims_mapping.proj"
@@ -63,7 +64,7 @@ MISTAKES = {
     "--fdl.ICI_MESH_SHAPE=[2,4]": "needs 3 sizes",
     "--mesh=1,-1,3": "--cpu_devices=3",
     "--mesh=1x2": "a size for each of replica, data, mdl",
-    "--mesh=1,4,1 --fdl.BATCH_SIZE=10": "Set BATCH_SIZE=12, or pass --mesh=auto",
+    "--mesh=1,4,1 --fdl.BATCH_SIZE=10": "Set BATCH_SIZE=12, or use --mesh=auto",
     "--mesh=2,2,2 --fdl.SHARDING=3d --fdl.HIDDEN_DIMS=30": "dimension of 30 that is split 4 ways",
     f"{PROJ}=['data','mdl']": "combined_qkv/w (qkv, model, heads, head) has shape [3, 16, 4, 4] and is split as",
     f"{PROJ}=['data','mld',None]": "the mesh has no axis 'mld'",
@@ -92,6 +93,25 @@ def test_mistake(text_file, compilations, flags, message):
     assert outcome.status == 2 and message in outcome.err
     assert not compilations
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("knobs", "advice"),
+    [
+        ({"ICI_MESH_SHAPE": [1, 8, 2]}, "jax.config.update('jax_num_cpu_devices', 16)"),
+        ({"ICI_MESH_SHAPE": [1, 4, 1], "BATCH_SIZE": 10}, "Set BATCH_SIZE=12, or use ICI_MESH_SHAPE=None"),
+    ],
+)
+def test_a_python_caller_is_advised_no_flag(text_file, knobs, advice):
+    assert command("show", "--exp=Missing").status == 2  # A command that has ended is no longer the reader.
+    with pytest.raises(rebec.ConfigError) as refusal:
+        rebec.train(small(text_file, **knobs), "run")
+    assert advice in str(refusal.value) and " --" not in str(refusal.value)
+
+
+def test_loading_an_empty_folder_advises_no_flag():
+    with pytest.raises(rebec.ConfigError, match=r"nowhere holds no run\. Name the folder of one\.$"):
+        rebec.load("nowhere")
 
 
 def test_too_many_activations_give_the_sizes_and_the_knobs(text_file, monkeypatch):

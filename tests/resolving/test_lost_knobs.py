@@ -87,7 +87,7 @@ def test_a_flag_without_effect_is_refused_unless_a_run_began_with_it(model, knob
 
 
 def test_a_later_classs_knob_is_refused_like_a_flag():
-    with pytest.raises(ConfigError, match=r"set --fdl\.train\.learner\.optimizer\.learning_rate instead"):
+    with pytest.raises(ConfigError, match=r"set train\.learner\.optimizer\.learning_rate in task\(\) instead"):
         job_of(experiment(OwnOptimizer, LEARNING_RATE=1e-5))
 
 

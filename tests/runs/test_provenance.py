@@ -51,7 +51,7 @@ def test_the_tokenizer_and_the_settings_come_with_the_weights(trained, source, t
     job = start(small(text_file, INIT_FROM=source))
     assert job.open_input(job.train_input).vocabulary.fingerprint == tokenizers.load(trained / "words.json").fingerprint
     changed = small(text_file, INIT_FROM=source, ACTIVATION_CLS="GELU", USE_REPEATED_LAYER=True, TOKENIZER="bytes")
-    with pytest.raises(ConfigError, match="--allow_config_change") as refusal:
+    with pytest.raises(ConfigError, match="pass allow_config_change=True") as refusal:
         start(changed)
     _, activation, tokenizer, _ = str(refusal.value).splitlines()
     assert activation.endswith('activation_tpl: "ReLU" -> "GELU"') and tokenizer.endswith("-> bytes")

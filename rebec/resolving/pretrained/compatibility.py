@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from rebec.core.advice import option
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
 from rebec.data.base import BaseInput, outline
@@ -48,6 +49,6 @@ def check(
     if not allow_change:
         raise ConfigError(
             f"The weights in {found.source} were trained with other settings:{lines}\n"
-            "Go back to those, or pass --allow_config_change to use the weights with the new ones."
+            f"Go back to those, or pass {option('--allow_config_change')} to use the weights with the new ones."
         )
     _log.info("Using the weights in %s with changed settings:%s", found.source, lines)

@@ -3,6 +3,7 @@
 import os
 
 from rebec.core import hub, storage
+from rebec.core.advice import option
 from rebec.core.config import config_fields
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
@@ -64,5 +65,5 @@ def refuse_foreign(job: Job, run: RunDirectory) -> None:
     if is_foreign(source, run):
         raise ConfigError(
             f"{run.path} has weights of its own, which did not come from INIT_FROM={source}. To start from those, "
-            "choose an empty folder with --job_log_dir. To use the run's, set INIT_FROM=None."
+            f"choose an empty folder with {option('--job_log_dir')}. To use the run's, set INIT_FROM=None."
         )

@@ -19,6 +19,7 @@ import jax
 
 from rebec import __version__
 from rebec.core import hardware, hub, storage
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.resolving import pretrained
 from rebec.resolving.user_code import definitions, modules
@@ -81,8 +82,8 @@ class Code:
         if not allow_change:
             raise ConfigError(
                 f"The weights in {found.source} were trained with other code: {names} has changed. Pass "
-                "--allow_config_change to use them with the new code, or undo the edit. A run has the code that it was "
-                "trained with in its folder experiment."
+                f"{option('--allow_config_change')} to use them with the new code, or undo the edit. A run has the "
+                "code that it was trained with in its folder experiment."
             )
         _log.info("Using the weights in %s with changed code: %s", found.source, names)
 

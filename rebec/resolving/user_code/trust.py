@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from rebec.core import storage
+from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.runs.directory import RunDirectory
 
@@ -41,8 +42,9 @@ def check(run: RunDirectory) -> None:
     if not is_own:
         raise ConfigError(
             f"{run.path} holds code that this account is not known to have written, and opening the run would execute "
-            f"it. Read {run.path / 'experiment' / 'source'}, and if you trust it, pass --trust_remote_code (in Python, "
-            "trust_remote_code=True). `rebec report`, `rebec export` without --format=hf, and INIT_FROM run no code."
+            f"it. Read {run.path / 'experiment' / 'source'}, and if you trust it, pass "
+            f"{option('--trust_remote_code')}. `rebec report`, `rebec export` without --format=hf, and INIT_FROM "
+            "run no code."
         )
 
 
