@@ -55,6 +55,8 @@ def write(experiment: BaseExperiment, task: Config[SingleTask], knobs: Sequence[
 
 def _write_to_learner(experiment: BaseExperiment, learner: Any, knobs: Sequence[str]) -> None:
     rank = functools.partial(knob_rank, experiment)
+    if optimization.has_own_schedule(raw_knob(experiment, "OPTIMIZER")):  # It wins over knobs from before it.
+        knobs = [x for x in knobs if x not in ("WARMUP_STEPS", "LR_SCHEDULE") or rank(x) <= rank("OPTIMIZER")]
     if "WARMUP_STEPS" in knobs:
         warm_up = schedule_fitting.Default(experiment._added("WARMUP_STEPS"))
         optimization.set_warm_up(getattr(learner.optimizer, "lr_schedule", None), warm_up)
@@ -62,7 +64,13 @@ def _write_to_learner(experiment: BaseExperiment, learner: Any, knobs: Sequence[
         learner.decay_norms_and_biases = experiment._added("DECAY_NORMS_AND_BIASES")
     if "OPTIMIZER" in knobs and (choice := experiment._added("OPTIMIZER")) is not None:
         learner.optimizer = optimization.optimizer(choice, learner.optimizer, rank)
-    if "LR_SCHEDULE" in knobs and learner.optimizer and (choice := experiment._added("LR_SCHEDULE")) is not None:
+    if "LR_SCHEDULE" in knobs:
+        write_schedule(experiment, learner)
+
+
+def write_schedule(experiment: BaseExperiment, learner: Any) -> None:
+    if learner.optimizer and (choice := experiment._added("LR_SCHEDULE")) is not None:
+        rank = functools.partial(knob_rank, experiment)
         given = [knob for knob in ("WARMUP_STEPS", "DECAY_END") if is_set_by_user(experiment, knob)]
         steps = {knob.lower(): values.convert(raw_knob(experiment, knob), Natural, knob) for knob in given}
         reads(experiment).by_rebec.update(given)

@@ -86,7 +86,15 @@ def chosen(knob: str, choice: Choice) -> Config[Any]:
             f"rebec.Config({_EXAMPLES[knob]})."
         )
     fields = {str(name): value for name, value in fdl.ordered_arguments(config).items()}
-    return Config(fdl.get_callable(config), **fields).clone()
+    fresh = Config(fdl.get_callable(config), **fields)
+    for name in fields:  # The fields stay the user's edits, and so are checked for their effect.
+        fresh.__argument_history__[name] = list(config.__argument_history__.get(name, ()))
+    return fresh.clone()
+
+
+def has_own_schedule(choice: Choice) -> bool:
+    """Whether this value of OPTIMIZER is a config that brings its schedule."""
+    return isinstance(choice, fdl.Buildable) and choice.__arguments__.get("lr_schedule") is not None
 
 
 def _is_a(config: Config[Any], base: type) -> bool:

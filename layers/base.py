@@ -173,7 +173,8 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
         if current.key is None:
             return self.make_rng("random")
         current.draws[self.path] += 1
-        key = fold_in(current.key, name_hash(place(self.label)), current.depth, current.draws[self.path])
+        label = current.survey.standard_path(self.path) or self.label
+        key = fold_in(current.key, name_hash(place(label)), current.depth, current.draws[self.path])
         return key if by_row or current.rows is None else fold_in(key, current.rows[0])
 
     @nn.nowrap

@@ -172,6 +172,7 @@ class StackedTransformerRepeated(BaseLayer):
         self.create_child(self.repeat_layer_name, repeat, wt=self.weight_split_dims_mapping.block)
 
     def __call__(self, inputs: Float[Array, "B T D"], *args: Any, **kwargs: Any) -> Float[Array, "B T D"]:
+        context.current().survey.repeated_blocks.add((*self.path, self.repeat_layer_name, self.sublayer_name))
         return getattr(self, self.repeat_layer_name)(inputs, *args, **kwargs)
 
 

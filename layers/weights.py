@@ -70,6 +70,15 @@ class Survey:
     attention_flops: dict[Path, float] = dataclasses.field(default_factory=dict)  # Forward, per token.
     attention_cases: set[tuple[Case, str]] = dataclasses.field(default_factory=set)  # With the kernel asked for.
     notes: set[str] = dataclasses.field(default_factory=set)
+    repeated_blocks: set[Path] = dataclasses.field(default_factory=set)  # The user may choose the last two names.
+
+    def standard_path(self, path: Path) -> str:
+        """The path with the default names for a repeated stack's loop and block, on which no draw may depend."""
+        names = list(path)
+        for block in self.repeated_blocks:
+            if path[: len(block)] == block:
+                names[len(block) - 2 : len(block)] = "repeat", "sub"
+        return "/".join(names)
 
     def stack_axes(self, path: Path) -> tuple[StackAxis, ...]:
         return tuple(axis for end in range(len(path)) for axis in self.stacks.get(path[:end], ()))
@@ -94,6 +103,7 @@ class Weight:
     collection: str  # The Linen collection that holds it, such as "params".
     unrolled_paths: tuple[str, ...]  # What each slice is called when the layers are not stacked.
     role: Role = Role.TRAINED
+    standard_path: str | None = None  # What it is called if a repeated stack keeps its default names.
 
     @property
     def stack_shape(self) -> tuple[int, ...]:

@@ -1,11 +1,13 @@
 """Decides which of Rebec's added knobs still have to be written into a task after `task()` has returned."""
 
+import copy
+
 from rebec.core.config import Config, declarations
 from rebec.core.errors import ConfigError
 from rebec.experiments import optimization, values
-from rebec.experiments.added_knobs import LAYOUT_KNOBS, TASK_KNOBS, TRAIN_FIELDS, write
+from rebec.experiments.added_knobs import LAYOUT_KNOBS, TASK_KNOBS, TRAIN_FIELDS, write, write_schedule
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.knobs import is_shipped, knob_owner, raw_knob, reads
+from rebec.experiments.knobs import forget_reads, is_shipped, knob_owner, raw_knob, reads
 from rebec.resolving.overrides import Overrides
 from rebec.runs import settings
 from rebec.trainer import SingleTask
@@ -15,6 +17,8 @@ def apply_remaining(experiment: BaseExperiment, task: Config[SingleTask], overri
     """After any `task()`. A flag or a later class wins over it. Any other knob fills only what it left unset."""
     due = [knob for knob in TASK_KNOBS if _is_due(experiment, knob, task) and not _is_its_own(experiment, knob)]
     write(experiment, task, [knob for knob in due if not _was_left_out(experiment, knob, task, overrides)])
+    if _began_with_earlier_schedule(experiment, task, overrides):
+        write_schedule(experiment, task.train.learner)
 
 
 def _is_due(experiment: BaseExperiment, knob: str, task: Config[SingleTask]) -> bool:
@@ -55,3 +59,18 @@ def _was_left_out(experiment: BaseExperiment, knob: str, task: Config[SingleTask
         return False
     before, after = settings.flatten(task), settings.flatten(write(experiment, task.clone(), [knob]))
     return all(overrides.has_stored(path, value) for path, value in before.items() if after.get(path) != value)
+
+
+def _began_with_earlier_schedule(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> bool:
+    """Whether the run has followed LR_SCHEDULE, and not the schedule in OPTIMIZER, and so must carry on with that."""
+    run = overrides.run
+    if run is None or not optimization.has_own_schedule(raw_knob(experiment, "OPTIMIZER")) or not run.has_settings:
+        return False
+    if raw_knob(experiment, "LR_SCHEDULE") is None or _is_its_own(experiment, "LR_SCHEDULE"):
+        return False
+    unread = copy.copy(experiment)  # Only a look, which must not count as a reading of the knobs.
+    forget_reads(unread)
+    write_schedule(unread, learner := task.train.learner.clone())
+    table = settings.flatten(learner.optimizer.lr_schedule, "train.learner.optimizer.lr_schedule")
+    stored = run.settings  # It lacks the fields that are newer than the run.
+    return all(stored.get(path, value) == value for path, value in table.items())

@@ -19,6 +19,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from rebec.core import accelerators, hardware
 from rebec.core import mesh as meshes
 from rebec.core.config import Config, whole_mesh_shape
@@ -34,6 +36,7 @@ from rebec.planning import search, tracing
 from rebec.resolving import added_knobs, device_defaults, lost_knobs, pinning, pretrained
 from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
+from rebec.resolving.probes import Probe
 from rebec.resolving.user_code.lookup import blaming_users_code
 from rebec.trainer import SingleTask, edits
 from rebec.trainer.job import Job
@@ -98,17 +101,36 @@ def draft(
 ) -> Resolved:
     """All but the choice of a mesh: the job's shape is empty where that is open, and its layers are not told it."""
 
-    def build(other: BaseExperiment, others: Overrides) -> Job:
-        return _configure(other, others, cache_dir, refit, devices).job
+    def build(other: BaseExperiment, others: Overrides) -> Resolved:
+        return _configure(other, others, cache_dir, refit, devices)
 
-    configured, job = _configure(experiment, overrides, cache_dir, refit, devices)
-    lost_knobs.check(experiment, overrides, configured, job, build)
+    configured, job = build(experiment, overrides)
+    probe = Probe(experiment, overrides, (configured, job), build)
+    lost_knobs.check(probe)
     made = edits.made_by_user(job.task_config, overrides.settings)
     if made:  # They may have switched off the part of the model that a knob goes to.
-        for knob, paths in lost_knobs.paths_of_flags(experiment, overrides, configured, job, build).items():
+        for knob, paths in lost_knobs.paths_of_flags(probe).items():
             made += edits.made_by_knob(job.task_config, knob, paths)
+    for config in (job.train_input, *job.eval_inputs):
+        if overrides.run is None and not refit:
+            _check_share(config, devices.processes)
+        config.num_infeed_hosts = devices.processes
     new = [edit for edit in made if not overrides.has_stored(edit.path, edit.value)]
     return Resolved(configured, dataclasses.replace(job, edits=new if new or overrides.run is None else None))
+
+
+def _check_share(config: Config[Any], processes: int) -> None:
+    """Pax's files set these two fields themselves, to what the trainer fills in."""
+    if config.num_infeed_hosts != processes:
+        field = "num_infeed_hosts"
+    elif config.infeed_host_index and config.infeed_host_index != jax.process_index():
+        field = "infeed_host_index"
+    else:
+        return
+    raise ConfigError(
+        f"{field}={getattr(config, field)} of the input {config.name} has no effect: each process reads one share, "
+        f"and this job has {processes}. Leave it out, and the trainer fills it in."
+    )
 
 
 def _configure(
@@ -232,7 +254,8 @@ def _inputs(
     train_input, *eval_inputs = (config.clone() for config in given)
     for config in (train_input, *eval_inputs):
         own_name = config.name or getattr(getattr(config, "input", None), "name", None)
-        config.set(name=own_name or ("train" if config.is_training else "input"), num_infeed_hosts=processes)
+        config.name = own_name or ("train" if config.is_training else "input")
+        config.num_infeed_hosts = config.num_infeed_hosts or processes
         overriding.check_fields(config, config.name)
     names = [config.name for config in eval_inputs]
     if len({"train", *names}) <= len(names):

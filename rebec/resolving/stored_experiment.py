@@ -21,7 +21,7 @@ from rebec.data.base import outline
 from rebec.experiments import inputs, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, raw_knob, reads
-from rebec.resolving import pinning
+from rebec.resolving import lost_knobs, pinning
 from rebec.resolving.overrides import Overrides, absolute_paths, set_knobs
 from rebec.resolving.user_code import importer, kept_code, lookup, trust
 from rebec.resolving.user_code.code_changes import Code
@@ -60,6 +60,7 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
         "overrides": redaction.without_credentials({name: text for name, text in given.items() if text is not None}),
         "paths": redaction.without_credentials(paths),
         "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
+        "knobs": lost_knobs.record(experiment, overrides),
         "mesh": overrides.mesh,
         "defaults": pinning.record(experiment, configs, overrides.defaults),
         "held_out": splits.rules(outline(job.train_input).holds_out_by or "content"),

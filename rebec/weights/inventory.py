@@ -35,17 +35,19 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
         for collection, tree in variables.items()
         for path, leaf in sorted(traverse_util.flatten_dict(tree).items())
     }
-    paths = ["/".join(path) for _, path in leaves]
+    paths = [survey.standard_path(path) for _, path in leaves]
     weights, uneven = {}, []
-    for ((collection, path), leaf), name in zip(leaves.items(), paths, strict=True):
-        stack = survey.stack_axes(path)
+    for ((collection, path), leaf), standard_path in zip(leaves.items(), paths, strict=True):
+        name, stack = "/".join(path), survey.stack_axes(path)
         hparams = survey.weights.get(path) or _of_plain_linen(leaf, len(stack))
         shape = _unboxed(leaf).shape
         mapping = [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)]
         spec = sharding.to_spec(mapping, shape, mesh.axis_names, f"The stacked weight {name}")
-        slices = unrolled_paths(name, math.prod(axis.size for axis in stack), paths)
+        slices = unrolled_paths(standard_path, math.prod(axis.size for axis in stack), paths)
         role = Role.TRAINED if collection == "params" else Role.STATE
-        weight = Weight(name, hparams, stack, sharding.fit_spec(spec, shape, mesh), collection, slices, role)
+        weight = Weight(
+            name, hparams, stack, sharding.fit_spec(spec, shape, mesh), collection, slices, role, standard_path
+        )
         weights[name] = weight
         if _shards(weight.spec, mesh) < _shards(spec, mesh):
             uneven.append((weight, spec))

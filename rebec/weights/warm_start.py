@@ -72,7 +72,9 @@ def matched_slices(
 
 def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
     """Each layer's slice of the stored arrays. The model tells how many dimensions a slice has."""
-    rank_at = {place(path): len(weight.hparams.shape) for path, weight in weights.items()}
+    standard = {path: weight.standard_path or path for path, weight in weights.items()}
+    stored = {standard.get(path, path): array for path, array in stored.items()}
+    rank_at = {place(standard[path]): len(weight.hparams.shape) for path, weight in weights.items()}
     slices: dict[str, np.ndarray] = {}
     for path, array in stored.items():
         is_stacked = "repeat/sub/" in path or "pipeline/body/" in path or (path in weights and weights[path].stack)

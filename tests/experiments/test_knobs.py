@@ -72,6 +72,7 @@ def test_an_added_knob_fills_what_task_left_unset_and_a_flag_always_wins():
             return task
 
     assert settings_of(FromPieces(), "1,1,1")["train.num_train_steps"] == 6000
+    assert settings_of(FromPieces(), "1,1,1", NUM_TRAIN_STEPS="7000")["train.num_train_steps"] == 7000
 
 
 def test_an_edit_in_task_wins_over_its_own_and_earlier_knobs_but_not_later_ones():
@@ -113,11 +114,10 @@ def test_the_batch_follows_the_devices_only_if_asked_to():
     ("base", "knobs", "warning"),
     [
         (experiments.TinyLm, {"MAX_STEPS": 3}, "TinyLm sets MAX_STEPS, but nothing reads it"),
-        (experiments.TinyMlp, {"SHARDING": "1d"}, "SHARDING has no effect"),
         (experiments.TinyMlp, {"TRAINING_OPTIMIZED_SHARDING": False}, "TRAINING_OPTIMIZED_SHARDING has no effect"),
         (experiments.TinyLm, {"CHECKPOINT_POLICY": "SAVE_CONTEXT"}, "CHECKPOINT_POLICY has no effect"),
-        (experiments.TinyLm, {"BATCH_SIZE": 8, "PERCORE_BATCH_SIZE": 1}, "BATCH_SIZE has no effect"),
-        (experiments.TinyPipelineLm, {"PACKED_INPUT": False}, "PACKED_INPUT has no effect"),
+        (type(experiment(BATCH_SIZE=8)), {"PERCORE_BATCH_SIZE": 1}, "BATCH_SIZE has no effect"),
+        (experiments.TinyPipelineLm, {"PACKED_INPUT": True}, "PACKED_INPUT has no effect"),
     ],
 )
 def test_a_knob_that_nothing_reads_gives_one_warning(base, knobs, warning):

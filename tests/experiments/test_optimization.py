@@ -93,6 +93,22 @@ def test_the_later_of_a_knob_and_a_configs_own_value_wins():
     assert lion == fdl.Config(optax.lion, learning_rate=0.2)
 
 
+def test_a_configs_own_schedule_wins_over_earlier_knobs():
+    class OwnTask(type(experiment(LR_SCHEDULE="linear"))):
+        OPTIMIZER = optimizers.Adam.config(lr_schedule=schedules.LinearRampupConstant.config(warmup_steps=4000))
+
+        def task(self):
+            return super().task()
+
+    def schedule(flags):
+        config = job_of(OwnTask, flags).task_config.train.learner.optimizer.lr_schedule
+        return config.cls, config.warmup_steps
+
+    assert schedule({}) == (schedules.LinearRampupConstant, 4000)
+    assert schedule({"WARMUP_STEPS": "7"}) == (schedules.LinearRampupConstant, 7)
+    assert schedule({"LR_SCHEDULE": "cosine", "WARMUP_STEPS": "7"}) == (schedules.LinearRampupCosineDecay, 7)
+
+
 def test_the_knobs_reach_a_pax_file_and_leave_it_its_own():
     class Replaces(experiments.TransformerLmSpmdAdafactor):
         LR_SCHEDULE = "its_own"

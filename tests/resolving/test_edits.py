@@ -10,6 +10,7 @@ from rebec.core.mesh import Devices
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.runs import settings
+from rebec.trainer import optimizers
 from support import SMALL, apply_edits, experiment
 
 STACK = "model.lm_tpl.stacked_transformer_tpl"
@@ -48,6 +49,25 @@ def program_of(model, overrides=None):
 def test_an_edit_without_effect_is_refused(path, value, knobs, message):
     with pytest.raises(ConfigError, match=message):
         program_of(edited({path: value}, **knobs))
+
+
+def test_a_field_of_a_config_in_a_knob_is_checked_like_an_edit():
+    adam = optimizers.Adam.config(sharded_adam=False, weight_decay=0.0, clip_threshold=0.5)
+    with pytest.raises(ConfigError, match=r"clip_threshold=0.5 \(test_edits.py, line \d+\) has no effect"):
+        program_of(experiment(**SMALL, OPTIMIZER=adam))
+    adam.sharded_adam = True
+    assert program_of(experiment(**SMALL, OPTIMIZER=adam)).learner.optimizer.clip_threshold == 0.5
+
+
+@pytest.mark.parametrize(("field", "right"), [("num_infeed_hosts", 1), ("infeed_host_index", 0)])
+def test_an_inputs_share_is_the_jobs_or_is_refused(field, right):
+    class Shares(type(experiment(SHARE=right))):
+        def datasets(self):
+            return [config.set(**{field: self.SHARE}) for config in super().datasets()]
+
+    assert resolve(Shares(), devices=Devices(1)).job.train_input.num_infeed_hosts == 1
+    with pytest.raises(ConfigError, match=f"{field}=2 of the input train has no effect"):
+        resolve(experiment(Shares, SHARE=2), devices=Devices(1))
 
 
 def test_a_flag_without_effect_is_refused_unless_a_run_began_with_it():

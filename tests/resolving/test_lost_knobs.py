@@ -8,9 +8,10 @@ from rebec import ConfigError, experiments
 from rebec.core.mesh import Devices
 from rebec.experiments.knobs import knob_names
 from rebec.pax.catalogue import SyntheticDataset, TransformerLmSpmdAdam
-from rebec.resolving import near_misses, stand_in_data
+from rebec.resolving import lost_knobs, near_misses, stand_in_data
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
+from rebec.resolving.user_code import lookup
 from rebec.runs import migrations
 from rebec.trainer import optimizers, schedules
 from support import command, experiment
@@ -20,11 +21,10 @@ def job_of(model, run=None, **flags):
     return resolve(model, Overrides(flags, run=run), devices=Devices(1)).job
 
 
-def run_of(settings=None, **flags):
+def run_of(settings=None, knobs=None, **flags):
     """What resolving reads of a run that was started with these flags."""
-    return types.SimpleNamespace(
-        has_settings=True, starts=[{"overrides": flags, "paths": {}}], settings=settings or {}, paths_of=lambda _: []
-    )
+    starts = [{"overrides": flags, "paths": {}, "knobs": knobs or {}}]
+    return types.SimpleNamespace(has_settings=True, starts=starts, settings=settings or {}, paths_of=lambda _: [])
 
 
 class OwnOptimizer(experiments.TinyLm):
@@ -56,9 +56,70 @@ def test_near_misses_are_told_from_knobs_of_ones_own():
 
 @pytest.mark.parametrize("name", ["LEARNING_RTE", "learning_rate", "TRAINING_DATA"])
 def test_a_near_miss_in_a_class_is_refused_unless_a_run_began_with_it(name):
-    with pytest.raises(ConfigError, match=f"sets {name}, but nothing reads it. Did you mean {NEAR_MISSES[name]}"):
-        job_of(model := experiment(**{name: 1.0}))
-    assert job_of(model, run_of()).task_config.train.learner.optimizer.learning_rate == 3e-3
+    for run in (None, run_of()):
+        with pytest.raises(ConfigError, match=f"sets {name}, but nothing reads it. Did you mean {NEAR_MISSES[name]}"):
+            job_of(model := experiment(**{name: 1.0}), run)
+    run = run_of(knobs=lost_knobs.record(model, Overrides()))
+    assert job_of(model, run).task_config.train.learner.optimizer.learning_rate == 3e-3
+
+
+class FreshStack(experiments.TinyLm):
+    def task(self):
+        task = super().task()
+        task.model.lm_tpl.position_emb_tpl = None
+        task.model.lm_tpl.stacked_transformer_tpl.dropout_prob = 0.5
+        return task
+
+
+@pytest.mark.parametrize(
+    ("base", "knobs"),
+    [
+        (OwnOptimizer, {"CLIP_GRADIENT_NORM_TO_VALUE": 1.0}),
+        (OwnOptimizer, {"DECAY_END": 900}),
+        (OwnOptimizer, {"WARMUP_STEPS": 7}),
+        (FreshStack, {"DROPOUT_PROB": 0.0}),
+        (FreshStack, {"TRAINABLE_POSITION_EMB": True}),
+        (experiments.TinyLm, {"TRAINABLE_PE_MAX_SEQ_LEN": 64}),
+        (experiments.TinyLm, {"BATCH_SIZE": 8, "PERCORE_BATCH_SIZE": 1}),
+        (experiments.TinyMlp, {"SHARDING": "1d"}),
+        (experiments.TinyPipelineLm, {"PACKED_INPUT": False}),
+    ],
+)
+def test_a_lost_knob_of_a_class_is_refused_unless_a_run_began_with_that_value(base, knobs):
+    model, name = experiment(base, **knobs), next(iter(knobs))
+    for run in (None, run_of(knobs={name: "'another'"})):
+        with pytest.raises(ConfigError, match=f"{name} has no effect"):  # An unrelated flag or subclass hides nothing.
+            job_of(experiment(type(model), SEED=1), run, NUM_TRAIN_STEPS="1000")
+    job_of(model, run_of(knobs=lost_knobs.record(model, Overrides())))
+
+
+def test_a_lost_knob_is_accepted_if_the_job_is_what_was_asked_for():
+    constant = job_of(experiment(DECAY_END=900), LR_SCHEDULE="constant")
+    assert constant.task_config.train.learner.optimizer.lr_schedule.cls is schedules.LinearRampupConstant
+    assert job_of(experiment(OwnOptimizer, WARMUP_STEPS=0)).settings() == job_of(OwnOptimizer()).settings()
+    no_table = experiment(FreshStack, TRAINABLE_POSITION_EMB=False, TRAINABLE_PE_MAX_SEQ_LEN=64)
+    assert job_of(no_table).settings() == job_of(FreshStack()).settings()
+
+
+def test_a_run_that_followed_an_earlier_lr_schedule_and_not_its_optimizers_carries_on():
+    earlier = experiment(LR_SCHEDULE="linear", FIT_SCHEDULE=False)  # The first release fitted no schedule.
+    own = schedules.LinearRampupConstant.config(warmup_steps=50)
+    model = experiment(type(earlier), OPTIMIZER=optimizers.Adam.config(lr_schedule=own))
+    for began_as, expected in ((earlier, "LinearRampupPolynomialDecay"), (model, "LinearRampupConstant")):
+        run = run_of(job_of(began_as).settings())
+        assert job_of(model, run).settings()["train.learner.optimizer.lr_schedule"] == expected
+
+
+def test_without_a_record_of_its_knobs_a_run_has_had_those_in_its_copy_of_the_source(tmp_path):
+    source = "from rebec import experiments\nclass Lab(experiments.TinyLm):\n    LEARNING_RTE = 1\n"
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source/typos.py").write_text(source)
+    (tmp_path / "typos.py").write_text(source + "class Later(Lab):\n    NUM_LAYRES = 1\n")
+    run = run_of()
+    run.kept, run.starts[0]["knobs"] = tmp_path, None
+    assert job_of(lookup.find("typos.py:Lab", tmp_path)(), run).settings() == job_of(experiment()).settings()
+    with pytest.raises(ConfigError, match="Did you mean NUM_LAYERS"):
+        job_of(lookup.find("typos.py:Later", tmp_path)(), run)
 
 
 def test_a_constant_that_the_class_body_uses_is_no_near_miss():

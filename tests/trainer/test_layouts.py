@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import chex
 import jax
@@ -13,10 +14,12 @@ import pytest
 from rebec import experiments
 from rebec.core import memory
 from rebec.core.mesh import Devices
+from rebec.layers import base
 from rebec.layers.kernels import blockwise
 from rebec.planning import collectives
 from rebec.resolving.resolve import resolve
 from rebec.trainer.program import Program
+from rebec.weights import warm_start
 from support import ROOT, SMALL, assert_close, experiment, restack
 
 STEPS = 20
@@ -112,6 +115,24 @@ def test_the_blockwise_kernel_gives_the_plain_ones_run_on_every_mesh(text_file, 
 
 
 @pytest.mark.slow
+def test_the_names_of_a_loop_change_neither_initial_weights_nor_dropout():
+    def named(**names):
+        job = job_of("lm", (1, 1, 1), NUM_LAYERS=2, USE_REPEATED_LAYER=True)
+        job.task_config.model.lm_tpl.stacked_transformer_tpl.set(**names)
+        program = job.program(job.sample_batch())
+        with mock.patch.object(base, "name_hash", wraps=base.name_hash) as hashed:  # What dropout's keys come from.
+            jax.eval_shape(program._train_step, program.abstract_state, program.abstract_batch)
+        return program, {call.args for call in hashed.call_args_list}
+
+    (program, keys), (usual, usual_keys) = named(repeat_layer_name="loop", sublayer_name="block"), named()
+    weights, expected = program.initial_state().weights, usual.initial_state().weights
+    assert "lm/transformer/loop/block/x_layers_0/self_attention/post/w" in weights and keys and keys == usual_keys
+    chex.assert_trees_all_equal({path.replace("loop/block", "repeat/sub"): x for path, x in weights.items()}, expected)
+    for stored in (weights, expected):
+        slices = warm_start.matched_slices(jax.device_get(stored), program.weights, [])
+        chex.assert_trees_all_equal({path: np.reshape(x, weights[path].shape) for path, x in slices.items()}, weights)
+
+
 def test_a_size_that_the_mesh_does_not_divide_still_trains(text_file):
     run = trained(text_file, "lm", (1, 2, 4), VOCAB_SIZE=259)
     assert_same_run(run, trained(text_file, "lm", (1, 1, 1), VOCAB_SIZE=259))

@@ -1,0 +1,119 @@
+"""Finds out what a knob does, by building the job again with other values of it."""
+
+import contextlib
+import copy
+import dataclasses
+import enum
+import functools
+import io
+import numbers
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rebec.core.config import are_same
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import is_knob, knob_declarations, raw_knob, reads
+from rebec.resolving.overrides import Overrides
+from rebec.trainer.job import Job
+
+Built = tuple[BaseExperiment, Job]
+Build = Callable[[BaseExperiment, Overrides], Built]
+
+
+class Probe:
+    """`build` made `experiment` and `job` of `given` and `overrides`. Each other job is built at most once.
+
+    Path edits are left out of all jobs that it compares, since they are meant to win.
+    """
+
+    def __init__(self, given: BaseExperiment, overrides: Overrides, built: Built, build: Build) -> None:
+        self.given, self.overrides, self._build = given, overrides, build
+        self.experiment, self.job = built
+        self._flags = {name: text for name, text in overrides.settings.items() if is_knob(name)}
+        self._other_jobs: dict[tuple[str, int], Job | None] = {}
+
+    def is_lost(self, name: str) -> bool:
+        """Whether the job is the same for the knob's other values. If one is refused, the knob does matter."""
+        has_others = False
+        for other in self._jobs_for(name):
+            if other is None or self._baseline is None or not are_same(parts(self._baseline), parts(other)):
+                return False
+            has_others = True
+        return has_others
+
+    def paths_of(self, name: str) -> list[str]:
+        """The paths that change with the knob, and that no path edit replaces."""
+        edited = tuple(f"{path}." for path in self.overrides.settings if not is_knob(path))
+        for other in filter(None, self._jobs_for(name)):
+            table = other.settings()
+            if paths := [path for path, value in self._table.items() if table.get(path, value) != value]:
+                return [path for path in paths if not f"{path}.".startswith(edited)]
+        return []
+
+    def is_replaced_later(self, name: str, owner: type | None) -> bool:
+        """Whether the knob may have had an effect before the flags, and the classes that come after its owner."""
+        lineage = type(self.given).__mro__
+        if not self._flags and (owner is None or (owner is lineage[0] and not any(map(is_knob, vars(self.given))))):
+            return False
+        overrides = dataclasses.replace(self.overrides, settings={})
+        try:
+            earlier = self.given if owner is None else type("Earlier", lineage[lineage.index(owner) :], {})()
+        except Exception:  # A mix-in need not make an experiment without those classes.
+            return True
+        if (built := self._built(earlier, overrides)) is None:
+            return True
+        return name in reads(built[0]).by_anyone and not Probe(earlier, overrides, built, self._build).is_lost(name)
+
+    @functools.cached_property
+    def _baseline(self) -> Job | None:
+        return self.job if len(self._flags) == len(self.overrides.settings) else self._job(self.given, self._flags)
+
+    @functools.cached_property
+    def _table(self) -> dict[str, Any]:
+        return self._baseline.settings() if self._baseline else {}
+
+    def _jobs_for(self, name: str) -> Iterator[Job | None]:
+        flags = {knob: text for knob, text in self._flags.items() if knob != name}
+        for index, value in enumerate(_other_values(self.experiment, name)):
+            if (name, index) not in self._other_jobs:
+                other = copy.copy(self.given)
+                vars(other)[name] = value
+                self._other_jobs[name, index] = self._job(other, flags)
+            yield self._other_jobs[name, index]
+
+    def _job(self, experiment: BaseExperiment, flags: dict[str, str]) -> Job | None:
+        built = self._built(experiment, dataclasses.replace(self.overrides, settings=flags))
+        return built[1] if built else None
+
+    def _built(self, experiment: BaseExperiment, overrides: Overrides) -> Built | None:
+        """None if it is refused. What its `task()` prints would be about another experiment."""
+        with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
+            return self._build(experiment, overrides)
+        return None
+
+
+def parts(job: Job) -> list[Any]:
+    """All that a knob can reach."""
+    return [job.task_config, job.train_input, list(job.eval_inputs), list(job.mesh_shape)]
+
+
+def _other_values(experiment: BaseExperiment, name: str) -> Iterator[Any]:
+    """A neighbour of the knob's value, and the values that its classes give it."""
+    value = raw_knob(experiment, name)
+    hint = knob_declarations(experiment).get(name, (None, Any))[1]
+    if isinstance(value, bool):
+        yield not value
+    elif isinstance(value, numbers.Real):
+        yield 2 * float(value) or 0.5 if isinstance(value, float) else 2 * int(float(value)) or 1
+    elif isinstance(value, enum.Enum):
+        yield from [member for member in type(value) if member is not value][:1]
+    elif typing.get_origin(hint) is typing.Literal:
+        yield from [choice for choice in typing.get_args(hint) if choice != value][:1]
+    elif isinstance(value, str):
+        yield f"{value}_"
+    elif isinstance(value, list | tuple) and value:
+        yield type(value)(value[1:])
+    for cls in type(experiment).__mro__:
+        if name in vars(cls) and not isinstance(other := vars(cls)[name], property) and not are_same(other, value):
+            yield other
