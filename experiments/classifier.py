@@ -7,7 +7,7 @@ from typing import Any
 from rebec.core.config import config_fields
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
-from rebec.data import labelled
+from rebec.data.row_formats import labels
 from rebec.experiments import init_from, values
 from rebec.experiments.knobs import is_set_by_user, is_shipped
 from rebec.experiments.open_models.model_knobs import KNOB_PATHS
@@ -54,7 +54,7 @@ class BertClassifier(TinyBert):
                 del knobs["ENABLE_BFLOAT16"]
             vars(self).update({knob: value for knob, value in knobs.items() if not is_set_by_user(self, knob)})
         if self.LABELS is None and (data := self._added("TRAIN_DATA")) is not None:
-            self.LABELS = labelled.class_names(data, self.LABEL_FIELD)
+            self.LABELS = labels.class_names(data, self.LABEL_FIELD)
         task = super().task()
         if found:
             _copy_settings(provenance.unrolled(found.settings), task.model.lm_tpl, "model.lm_tpl")
@@ -63,8 +63,8 @@ class BertClassifier(TinyBert):
         return task
 
     def datasets(self) -> list[Config[BaseInput]]:
-        fields = {"cls": labelled.LabelledTextInput, "label_field": self.LABEL_FIELD}
-        return [config.set(**fields, class_names=self._class_names()) for config in super().datasets()]
+        row_format = Config(labels.LabelFormat, label_field=self.LABEL_FIELD, class_names=self._class_names())
+        return [config.set(row_format=row_format.clone()) for config in super().datasets()]
 
     def _model(self) -> Config[Any]:
         return Config(BertClassifierModel, name="bert_classifier", class_names=self._class_names())

@@ -31,7 +31,7 @@ def text_input(paths, **fields):
 
 
 def tokens_of(paths, **fields):
-    (corpus,) = text_input(paths, **fields).corpora
+    (corpus,) = text_input(paths, **fields).dataset.corpora
     return corpus.read(0, corpus.size).tokens.tolist()
 
 

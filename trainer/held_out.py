@@ -1,43 +1,14 @@
-"""Keeps a run's training data out of its scores, across its starts and for `rebec eval`.
+"""Lets a job's training input keep evaluation data apart, and keeps its record of that in the run."""
 
-A run records the keys of the blocks that it has held out in all of its starts, the keys of the evaluation records
-that it has left out, and hashes of the path and the content of each file that it has trained on. The record holds none
-of the data.
-"""
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import contextlib
-import hashlib
-import json
-import logging
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
-
-from rebec.core.errors import ConfigError
-from rebec.data import files, splits
-from rebec.data.base import BaseInput
-from rebec.data.text import TextInput
+from rebec.data.base import BaseInput, History, outline
 from rebec.runs.directory import RunDirectory
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
 FILE = "data/held_out.json"  # Under the run's `experiment` folder.
-
-_WAY_OUT = "To evaluate, set EVAL_DATA."
-
-_log = logging.getLogger(__name__)
-
-
-class Record(NamedTuple):
-    split: splits.Split
-    identity: str | None  # Of the held-out data. None if the run has trained on all of its data.
-    trained_files: frozenset[str]
-    spared: frozenset[int] = frozenset()  # The keys of the evaluation records that it has never trained on.
-
-    def encode(self) -> bytes:
-        content = {"block_length": self.split.block_length, "keys": [f"{key:016x}" for key in self.split.keys]}
-        content |= {"trained_files": sorted(self.trained_files), "spared": [f"{x:016x}" for x in sorted(self.spared)]}
-        return json.dumps(content | {"identity": self.identity}).encode()
 
 
 class Inputs(NamedTuple):
@@ -49,39 +20,9 @@ class Inputs(NamedTuple):
 def for_training(job: Job, run: RunDirectory | None = None) -> Inputs:
     """Opens the inputs of a start of the run, and tokenises their data."""
     training, evaluation = job.open_input(job.train_input), {x.name: job.open_input(x) for x in job.eval_inputs}
-    if not isinstance(training, TextInput):
-        return Inputs(training, evaluation, {})
-    texts = {name: source for name, source in evaluation.items() if isinstance(source, TextInput)}
-    for source in (training, *texts.values()):
-        source.bytes_to_tokenise()  # A wrong path in any set shows before hours are spent on the first.
-    earlier = _read(run, training)
-    if earlier:
-        _follow(earlier, training, [training, *texts.values()])
-    identity = training.held_out_identity if training.part == "kept" else None
-    if earlier and training.holds_out_by == "position" and identity != earlier.identity:
-        identity = None  # Its end is no longer the one that was held out.
-    # A block that this start lacks is forgotten, since its text may be there in another form, and be trained on.
-    keys = sorted(set(training.held_out_keys)) if identity else []
-    found = training.split._replace(keys=tuple(keys))
-    trained_files = _names(training) | (earlier.trained_files if earlier else frozenset())
-    # A record that an earlier start has trained on stays so, even if this one leaves it out.
-    seen = _trained_records(training, training.spared_keys, earlier) if earlier else set()
-    record = Record(found, identity, trained_files, frozenset(training.spared_keys) - seen)
-
-    for name, source in texts.items():
-        if _is_other_side(source, training) and not identity:
-            _log.warning("%s Training goes on without evaluation. %s", _why_nothing_is_held_out(earlier), _WAY_OUT)
-            del evaluation[name]
-        elif source.part == "all" and (file := _trained_file(source, record)) and not training.is_same_as(source):
-            if training.holds_out_by == "content":
-                raise ConfigError(_trained_on(file))
-            _log.warning("%s Training goes on without the set %s.", _trained_on(file), name)
-            del evaluation[name]
-        elif seen and source.part == "all" and not training.is_same_as(source) and seen & source.record_keys:
-            raise ConfigError(_trained_on_records(source, seen))
-        elif source.truncate and not any(source.sources):
-            raise ConfigError(f"TRUNCATE leaves no answer to score in the set {name}. Raise MAX_SEQ_LEN.")
-    return Inputs(training, evaluation, {FILE: record.encode()})
+    record, dropped_sets = training.hold_out_for_training(evaluation, _history(run))
+    evaluation = {name: source for name, source in evaluation.items() if name not in dropped_sets}
+    return Inputs(training, evaluation, {FILE: record} if record else {})
 
 
 def for_scoring(job: Job, run: RunDirectory | None, evaluation: Mapping[str, BaseInput]) -> list[str]:
@@ -89,128 +30,18 @@ def for_scoring(job: Job, run: RunDirectory | None, evaluation: Mapping[str, Bas
 
     It returns the names of the sets that the run has trained on by the user's own choice.
     """
-    texts = {name: source for name, source in evaluation.items() if isinstance(source, TextInput)}
-    training = job.open_input(job.train_input) if issubclass(job.train_input.cls, TextInput) else None
-    if not texts or not isinstance(training, TextInput):
+    if outline(job.train_input).holds_out_by is None:  # Then there is no need to build the training input.
         return []
-    record, trained_sets = _read(run, training), []
-    if record:
-        _follow(record, training, texts.values())
-    for name, source in texts.items():
-        if _is_other_side(source, training):
-            if not (record.identity if record else source.held_out_identity):
-                raise ConfigError(f"{_why_nothing_is_held_out(record)} {_WAY_OUT}")
-            if record and source.held_out_identity != record.identity:
-                raise ConfigError(
-                    "TRAIN_DATA no longer holds just the data that the run held out, or the tokenizer "
-                    "has changed. Put the data back as it was, or set EVAL_DATA."
-                )
-        elif record and source.part == "all" and (file := _trained_file(source, record)):
-            if not training.names_all_of(source):
-                raise ConfigError(_trained_on(file))
-            trained_sets.append(name)
-        elif record and source.part == "all" and (seen := _trained_records(training, source.record_keys, record)):
-            raise ConfigError(_trained_on_records(source, seen))
-    return trained_sets
+    return job.open_input(job.train_input).hold_out_for_scoring(evaluation, _history(run))
 
 
-def _read(run: RunDirectory | None, training: TextInput) -> Record | None:
-    """None before the first checkpoint, since no weights have seen any data."""
+def _history(run: RunDirectory | None) -> History | None:
+    """Returns None before the first checkpoint, since no weights have seen any data."""
     if run is None or not checkpoints.saved(run.checkpoints):
         return None
     try:
-        content = json.loads((run.kept / FILE).read_text(encoding="utf-8"))
-        split = splits.Split(content["block_length"], tuple(int(key, 16) for key in content["keys"]))
-        spared = frozenset(int(key, 16) for key in content["spared"])
-        return Record(split, content["identity"], frozenset(content["trained_files"]), spared)
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return _inferred(run.settings if run.has_settings else {}, training)
-
-
-def _inferred(settings: Mapping[str, Any], training: TextInput) -> Record:
-    """Without a record, only the very data that the run has trained on shows what it held out."""
-    try:
-        trained_files = _names(training)
-    except ConfigError:  # They are not at hand, so none of them can be scored.
-        return Record(splits.NOTHING, None, frozenset())
-    is_split = settings.get("train_input.part") == "kept"
-    if not (is_split or training.spared_keys) or settings.get("train_input.fingerprint") != training.fingerprint:
-        return Record(splits.NOTHING, None, trained_files)
-    split, identity = (training.split, training.held_out_identity) if is_split else (splits.NOTHING, None)
-    return Record(split, identity, trained_files, frozenset(training.spared_keys))
-
-
-def _follow(record: Record, training: TextInput, sources: Iterable[TextInput]) -> None:
-    for source in sources:
-        if source is training or _is_other_side(source, training):
-            source.split = record.split
-
-
-def _is_other_side(source: TextInput, training: TextInput) -> bool:
-    return source.part == "held_out" and source.paths == training.paths
-
-
-def _why_nothing_is_held_out(record: Record | None) -> str:
-    if record is None:
-        return "The data has too few distinct records or tokens to hold any out."
-    return "The run has held out none of this data: it had too few distinct records, had EVAL_DATA, or had other data."
-
-
-def _trained_file(source: TextInput, record: Record) -> Path | None:
-    scored = (file for found in source.found_files for file in found)
-    return next((file for file in scored if _names_of(file) & record.trained_files), None)
-
-
-def _trained_records(training: TextInput, keys: Iterable[int], record: Record) -> set[int]:
-    """Those of the keys whose records are in the files that the run has trained on, as far as those are at hand."""
-    unknown, seen = sorted(set(keys) - record.spared), set()
-    if not unknown or training.holds_out_by == "position":
-        return set()
-    try:
-        found_files = training.found_files
-    except ConfigError:
-        return set()
-    for found in found_files:
-        if trained := [file for file in found if _content_name(file) in record.trained_files]:
-            seen |= training.keys_among(trained, unknown)
-    if seen and record.identity:
-        seen -= set(record.split.keys)  # An example that was held out has the same key.
-    return seen
-
-
-def _trained_on_records(source: TextInput, seen: set[int]) -> str:
-    found = [(corpus, splits.records(corpus, source.is_labelled, sorted(seen))["start"]) for corpus in source.corpora]
-    corpus, starts = next((corpus, starts) for corpus, starts in found if len(starts))
-    document = int(corpus.offsets().searchsorted(starts.min(), "right")) - 1
-    where = corpus.chunks[0].where if source.reads_only_ids() else corpus.where(document)
-    return (
-        f"The run has trained on {sum(len(starts) for _, starts in found):,} of the records in EVAL_DATA, such as "
-        f"{where}, so it cannot be scored on them. Remove them, or name other files."
-    )
-
-
-def _trained_on(file: Path) -> str:
-    return (
-        f"The run has trained on {file} or a copy of it, so it cannot be scored on it. Name other files in EVAL_DATA."
-    )
-
-
-def _names(training: TextInput) -> frozenset[str]:
-    if training.paths is None:
-        return frozenset()
-    return frozenset(name for found in training.found_files for file in found for name in _names_of(file))
-
-
-def _names_of(file: Path) -> set[str]:
-    """A file that was moved or copied is known by its content, and one that was edited by its path."""
-    return {name for name in (_hash(files.real_path(file)), _content_name(file)) if name}
-
-
-def _content_name(file: Path) -> str | None:
-    with contextlib.suppress(OSError):  # Reading it as data will name the cause.
-        return _hash(files.sample(file)) if file.stat().st_size else None
-    return None
-
-
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+        record = (run.kept / FILE).read_bytes()
+    except FileNotFoundError:
+        record = None
+    settings = run.settings if run.has_settings else {}
+    return History(record, settings.get("train_input.part"), settings.get("train_input.fingerprint"))

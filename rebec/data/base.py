@@ -2,7 +2,7 @@
 
 import ast
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, Self
 
 import jax
@@ -36,6 +36,21 @@ class Prepared(NamedTuple):
     tokens: int
     batch_size: int
     steps_in_epoch: int | None  # None for an evaluation input.
+
+
+class History(NamedTuple):
+    """What a run that has a checkpoint says about the data that it has trained on."""
+
+    record: bytes | None  # The record of its last start's `HeldOut`. None if the run lacks it.
+    part: splits.Part | None  # The part of its files that the training input served.
+    fingerprint: str | None  # That of the training input's data.
+
+
+class HeldOut(NamedTuple):
+    """What a training input has settled with the evaluation inputs, for one start of a run."""
+
+    record: bytes | None = None  # The run keeps it, and gives it back in a `History`.
+    dropped_sets: Sequence[str] = ()  # The names of the evaluation inputs that have nothing to score.
 
 
 class BaseInput(Configurable):
@@ -99,6 +114,17 @@ class BaseInput(Configurable):
 
     def join_job(self, evaluation: Sequence[Config["BaseInput"]], vocab_limit: int | None) -> None:
         """Tells the input the job's evaluation inputs and the number of ids that its model has, before any batch."""
+
+    def hold_out_for_training(self, evaluation: Mapping[str, "BaseInput"], history: History | None) -> HeldOut:
+        """Keeps the evaluation inputs' data out of this training input, and refuses any that the run has trained on."""
+        return HeldOut()
+
+    def hold_out_for_scoring(self, evaluation: Mapping[str, "BaseInput"], history: History | None) -> list[str]:
+        """Makes the evaluation inputs serve what this training input held out, and refuses what it trained on.
+
+        It returns the names of the sets that the run has trained on by the user's own choice.
+        """
+        return []
 
     def serve_own_rows(self, own_rows: Callable[[tuple[int, ...]], Sequence[int]]) -> int | None:
         """Asks the input to serve only the rows that this process holds, which `own_rows` gives for a batch's shape.

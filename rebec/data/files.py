@@ -6,6 +6,7 @@ import filecmp
 import fnmatch
 import functools
 import hashlib
+import itertools
 import os
 import re
 import sysconfig
@@ -18,9 +19,27 @@ from rebec.core.hints import Amount
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Mixture = Mapping[Paths, Amount]  # The share of rows that each source gives, in any unit.
 
+MIN_SHARE = 1e-12
+
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
 _SAMPLE_BYTES = 2**14
 _WILDCARD = re.compile(r"[*?[]")
+
+
+def shares(paths: Paths | Mixture | None) -> list[tuple[Paths | None, float]]:
+    """Returns each source with its share of the rows. A source of weight 0 is left out."""
+    if not isinstance(paths, Mapping):
+        return [(paths, 1.0)]
+    total = sum(paths.values())
+    if not total:
+        raise ConfigError(f"The mixture {paths} is empty. Give some data a weight above 0.")
+    weights = {source: weight for source, weight in paths.items() if weight}
+    if min(weights.values()) / total < MIN_SHARE:
+        raise ConfigError(
+            f"The weights of the mixture {paths} give a source less than {MIN_SHARE:g} of the rows, or are too large "
+            "to add. Use weights that are closer to 1, or 0 to leave a source out."
+        )
+    return [(source, weight / total) for source, weight in weights.items()]
 
 
 def find(paths: Paths | None) -> list[Path]:
@@ -44,6 +63,34 @@ def entries(paths: Paths | Mixture) -> list[str | os.PathLike[str]]:
 
 def identities(paths: Paths | Mixture) -> set[Hashable]:
     return {identity(file) for entry in entries(paths) for file in find(entry)}
+
+
+def are_same(paths: Paths | Mixture | None, others: Paths | Mixture | None) -> bool:
+    """Returns whether the two name just the same files."""
+    if paths is None or others is None:
+        return paths == others
+    return identities(paths) == identities(others)
+
+
+def names_all_of(paths: Paths | Mixture | None, others: Paths | Mixture | None) -> bool:
+    """Returns whether the others are just the files of some of the paths, and not a part of a folder or a glob."""
+    if paths is None or others is None:
+        return paths == others
+    theirs, named = identities(others), set()
+    for entry in entries(paths):
+        with contextlib.suppress(ConfigError):  # To evaluate, the training data need not be at hand.
+            named |= own if (own := identities(entry)) <= theirs else set()
+    return named == theirs
+
+
+def in_two_sources(found: Sequence[Sequence[Path]]) -> Path | None:
+    """Returns a file that two of these lists share, if there is one."""
+    seen = set()
+    for file in itertools.chain(*found) if len(found) > 1 else ():
+        if (key := identity(file)) in seen:
+            return file
+        seen.add(key)
+    return None
 
 
 def identity(file: Path) -> Hashable:

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rebec.core.errors import ConfigError
 from rebec.data.corpus import Corpus
 
 Part = Literal["all", "kept", "held_out"]  # The last two are the two sides of one split.
@@ -43,6 +44,26 @@ class Split(NamedTuple):
 NOTHING = Split(1, ())
 
 
+class Unit(NamedTuple):
+    """How a kind of data is held out."""
+
+    is_whole: bool  # Whether each document is one block, however long it is.
+    share: float
+
+
+TEXT = Unit(is_whole=False, share=SHARE)
+EXAMPLES = Unit(is_whole=True, share=SHARE)
+LABELLED = Unit(is_whole=True, share=LABELLED_SHARE)
+
+
+class Selection(NamedTuple):
+    """The part of a corpus that an input serves."""
+
+    part: Part
+    unit: Unit
+    blocks: np.ndarray | None  # Those that training may not use, as `find` gives them. None under the rule "position".
+
+
 def rules(rule: Rule) -> dict[str, dict[str, str | float]]:
     """How each kind of data is split, for a run's record."""
     text: dict[str, str | float] = {"rule": "lowest_keys"} if rule == "content" else {"rule": "end"}
@@ -54,35 +75,35 @@ def rules(rule: Rule) -> dict[str, dict[str, str | float]]:
     }
 
 
-def draw(corpora: Sequence[Corpus], is_labelled: bool) -> Split:
+def draw(corpora: Sequence[Corpus], units: Sequence[Unit]) -> Split:
     """Holds out a share of each corpus. The lengths of rows and batches, and the seed, have no say."""
-    largest = max((corpus.size for corpus in corpora if not (is_labelled or corpus.holds_examples)), default=0)
+    pairs = list(zip(corpora, units, strict=True))
+    largest = max((corpus.size for corpus, unit in pairs if not unit.is_whole), default=0)
     tokens = _share_of(largest, SHARE, MAX_TOKENS)
     length = min(max(tokens // 16, min(tokens, 128), 8), _LONGEST_BLOCK)
     length = 2 ** (length.bit_length() - 1)  # So that a little more data is still cut in the same places.
     keys: set[int] = set()
-    for corpus in corpora:
-        is_whole = is_labelled or corpus.holds_examples
+    for corpus, (is_whole, share) in pairs:
         blocks = _lowest(corpus, None if is_whole else length)
         distinct, which = np.unique(blocks["key"], return_inverse=True)
         sizes = np.bincount(which, None if is_whole else blocks["stop"] - blocks["start"])
         if is_whole:
             total = corpus.documents
-            wanted = _share_of(total, LABELLED_SHARE if is_labelled else SHARE, MAX_BLOCKS)
+            wanted = _share_of(total, share, MAX_BLOCKS)
         else:
             total = corpus.size
-            wanted = _share_of(total, SHARE, MAX_TOKENS)
+            wanted = _share_of(total, share, MAX_TOKENS)
         can_spare = sizes <= total * MAX_BLOCK_SHARE
         count = max(1, np.count_nonzero(sizes[can_spare].cumsum() <= wanted))
         keys.update(distinct[can_spare][: min(count, MAX_BLOCKS)].tolist())
     return Split(length, tuple(sorted(keys)))
 
 
-def find(corpus: Corpus, split: Split, is_labelled: bool) -> np.ndarray:
+def find(corpus: Corpus, split: Split, unit: Unit) -> np.ndarray:
     """The `key`, `start` and `stop` of each block of the corpus that is held out, in the order of the keys."""
     if not split.keys:
         return np.zeros(0, _BLOCK)
-    length = None if is_labelled or corpus.holds_examples else split.block_length
+    length = None if unit.is_whole else split.block_length
     keys = np.array(split.keys, "<u8")
 
     def held_out(blocks: np.ndarray) -> np.ndarray:
@@ -94,9 +115,9 @@ def find(corpus: Corpus, split: Split, is_labelled: bool) -> np.ndarray:
     return _scan(corpus, length, held_out, purpose=split.keys)
 
 
-def records(corpus: Corpus, is_labelled: bool, keys: Sequence[int] | None = None) -> np.ndarray:
+def records(corpus: Corpus, unit: Unit, keys: Sequence[int] | None = None) -> np.ndarray:
     """Like `find`, for all of the records or those with these keys. Only a very long document counts as several."""
-    length = None if is_labelled or corpus.holds_examples else _LONGEST_BLOCK
+    length = None if unit.is_whole else _LONGEST_BLOCK
     if keys is None:
         return _scan(corpus, length, lambda blocks: blocks, purpose="all")
     if not keys:
@@ -105,12 +126,13 @@ def records(corpus: Corpus, is_labelled: bool, keys: Sequence[int] | None = None
     return _scan(corpus, length, lambda blocks: blocks[np.isin(blocks["key"], wanted)], purpose=tuple(keys))
 
 
-def spans(corpus: Corpus, part: Part, held_out: np.ndarray | None) -> list[range]:
-    """The text of one part. `held_out` is what `find` gave, or None under the rule "position"."""
+def spans(corpus: Corpus, selection: Selection) -> list[range]:
+    """Returns the positions of the text that is selected."""
+    part, unit, held_out = selection
     if part == "all":
         return [range(corpus.size)]
     if held_out is None:
-        kept = max(1, corpus.size - _share_of(corpus.size, SHARE, MAX_TOKENS))
+        kept = max(1, corpus.size - _share_of(corpus.size, unit.share, MAX_TOKENS))
         return [range(kept) if part == "kept" else range(kept, corpus.size)]
     if part == "held_out":
         return list(map(range, held_out["start"].tolist(), held_out["stop"].tolist()))
@@ -118,13 +140,19 @@ def spans(corpus: Corpus, part: Part, held_out: np.ndarray | None) -> list[range
     return list(map(range, [0, *stops], [*starts, corpus.size]))
 
 
-def examples(corpus: Corpus, part: Part, held_out: np.ndarray | None, is_labelled: bool) -> np.ndarray:
-    """The numbers of the examples of one part, in a fixed shuffle. `held_out` is as for `spans`."""
+def examples(corpus: Corpus, selection: Selection) -> np.ndarray:
+    """Returns the numbers of the documents that are selected, in a fixed shuffle."""
+    part, unit, held_out = selection
+    if not unit.is_whole:  # A block in the middle of a document would otherwise be both trained on and scored.
+        raise ConfigError(
+            "The row format serves whole documents, but holds out parts of them. Return splits.EXAMPLES from its "
+            "split_unit method."
+        )
     order = np.random.RandomState(0).permutation(corpus.documents)  # Its draws are the same in every NumPy.
     if part == "all":
         return order
     if held_out is None:
-        kept = max(1, len(order) - _share_of(len(order), LABELLED_SHARE if is_labelled else SHARE, MAX_BLOCKS))
+        kept = max(1, len(order) - _share_of(len(order), unit.share, MAX_BLOCKS))
         return order[:kept] if part == "kept" else order[kept:]
     numbers = corpus.offsets().searchsorted(held_out["start"])
     return numbers if part == "held_out" else order[~np.isin(order, numbers)]

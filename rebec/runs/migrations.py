@@ -16,7 +16,7 @@ VERSION = 2
 
 # The paths and knobs that have moved since format 1, as regular expressions and their replacements. None drops a
 # setting that never had an effect. The default of a knob or a field is matched as `Class.name`.
-RENAMED: Mapping[str, str | None] = {}
+RENAMED: Mapping[str, str | None] = {r"^LabelledTextInput\.": "LabelFormat."}
 
 # The experiment classes that have moved since format 1, in which run.json names them by module.
 _MOVED_EXPERIMENTS = {
@@ -24,6 +24,7 @@ _MOVED_EXPERIMENTS = {
     "rebec.experiments.open_models.OpenLlama": "rebec.experiments.families.llama.OpenLlama",
 }
 
+_INPUT = re.compile(r"train_input|eval_inputs\[\d+\]")
 _FUNCTION_IN_FORMAT_1 = re.compile(
     rf"(\w+|<lambda>)( ({plain_values.QUOTED}|True|False|nan|-?inf|(np\.\w+\()?[\d.e+-]+\)?))*"
 )
@@ -56,8 +57,22 @@ def migrate_run(content: dict[str, Any]) -> dict[str, Any]:
 def migrate_config(content: dict[str, Any]) -> dict[str, Any]:
     """Takes the content of config.json, and returns it in today's format."""
     if content["version"] == 1:
-        content = {"version": 2, "settings": _settings_of_format_1(_renamed(content["settings"]))}
+        table = _with_row_formats(_renamed(content["settings"]))
+        content = {"version": 2, "settings": _settings_of_format_1(table)}
     return content
+
+
+def _with_row_formats(table: Mapping[str, Any]) -> dict[str, Any]:
+    """In format 1, a classifier had an input class of its own, and no input had a row format."""
+    migrated = dict(table)
+    for path in filter(_INPUT.fullmatch, table):
+        if table[path] == "TextInput":
+            migrated[f"{path}.row_format"] = None
+        if table[path] == "LabelledTextInput":
+            migrated |= {path: "TextInput", f"{path}.row_format": "LabelFormat"}
+            for field in ("label_field", "class_names"):
+                migrated[f"{path}.row_format.{field}"] = migrated.pop(f"{path}.{field}")
+    return migrated
 
 
 def _settings_of_format_1(table: Mapping[str, Any]) -> dict[str, Any]:

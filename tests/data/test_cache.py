@@ -41,7 +41,7 @@ def test_the_number_of_workers_changes_nothing():
     found = []
     for workers in (1, 3):
         source = text_input(write("a.jsonl", RECORDS), cache_dir=str(workers))
-        source.workers = workers
+        source.dataset.workers = workers
         assert [token for batch in source for token in batch.labels[batch.weights == 1]] == ids(*TEXTS)
         found.append({file.name: file.read_bytes() for file in stored("chunks", str(workers))})
     assert found[0] == found[1] and len(found[0]) > 5
@@ -95,7 +95,7 @@ def test_stopped_work_resumes_within_a_file(monkeypatch, tokenised):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(documents.DocumentReader, "pieces", stopping)
-        (source := text_input(write("a.jsonl", RECORDS))).workers = 1
+        (source := text_input(write("a.jsonl", RECORDS))).dataset.workers = 1
         source.get_next()
     tokenised.clear()
     assert tokens_of("a.jsonl") == ids(*TEXTS) and len(tokenised) < 60
@@ -157,7 +157,7 @@ def test_one_builds_while_another_says_so_and_waits(monkeypatch, tokenised):
 
 def test_the_fingerprint_follows_the_content_and_not_the_files():
     def fingerprint(paths, **fields):
-        return text_input(paths, **fields).fingerprint
+        return text_input(paths, **fields).fingerprint_of_data()
 
     whole = fingerprint(write("a.jsonl", RECORDS))
     assert fingerprint([write(f"{n}.txt", text) for n, text in enumerate(TEXTS)]) == whole

@@ -113,7 +113,7 @@ def test_epochs_replace_the_steps_that_were_set_before_them_and_are_cut_short_by
     with captured_log() as log:
         job = resolve(model, Overrides(flags)).job
     source = job.open_input(job.train_input)
-    assert job.ending_by(source.steps_in(source.num_epochs)).task.train.num_train_steps == steps
+    assert job.ending_by(source.last_step_of_epochs()).task.train.num_train_steps == steps
     assert ("NUM_TRAIN_STEPS has no effect" in log.getvalue()) == ("NUM_EPOCHS" in flags)
 
 

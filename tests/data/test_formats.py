@@ -162,7 +162,7 @@ def test_a_long_document_is_cut_between_words():
 def test_arrays_of_ids_are_taken_as_they_are(case):
     name, content, ends = case
     assert tokens_of(write(name, content)) == [n % 2**16 for n in range(70_000)]
-    assert text_input(name).corpora[0].offsets().tolist() == [0, *ends]
+    assert text_input(name).dataset.corpora[0].offsets().tolist() == [0, *ends]
 
 
 def test_a_named_tokenizer_s_end_token_ends_the_documents_of_an_array():
@@ -172,7 +172,7 @@ def test_a_named_tokenizer_s_end_token_ends_the_documents_of_an_array():
 
 def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
     source = text_input([write("a.txt", "text"), write("b.npy", npy([3, 70_000])), write("c.npy", npy([3]))])
-    source.id_limit = 70_000
+    source.dataset.id_limit = 70_000
     with pytest.raises(ConfigError, match=r"b.npy holds the id 70000.*VOCAB_SIZE=70001"):
         source.get_next()
 

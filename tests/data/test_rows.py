@@ -149,10 +149,24 @@ def test_evaluating_a_mixture_samples_each_source_early_and_scores_all_once():
 def test_epochs_end_the_input(epochs, steps, tokens):
     source = text_input(write("a.txt", "a" * 79), is_training=True, num_epochs=epochs, batch_size=4)
     batches = list(source)
-    assert len(batches) == source.steps_in(epochs) == steps and sum(batch.weights.sum() for batch in batches) == tokens
+    assert (
+        len(batches) == source.last_step_of_epochs() == steps
+        and sum(batch.weights.sum() for batch in batches) == tokens
+    )
 
 
 def test_no_seed_replays_the_epochs_of_another():
     file = write("a.jsonl", json_lines({"prompt": "?", "completion": letter * 5} for letter in "abcdefghijkl"))
     inputs = [text_input(file, is_training=True, input_random_seed=seed, batch_size=12) for seed in range(4)]
     assert len({source.get_next().labels.tobytes() for source in inputs for _ in range(3)}) == 12
+
+
+def test_numbers_that_would_overflow_are_refused_and_those_at_the_limit_are_served():
+    one, other = write("a.txt", "one"), write("b.txt", "other")
+    for weights in ((1, 1e-320), (1e308, 1e308)):
+        with pytest.raises(ConfigError, match="Use weights that are closer to 1"):
+            text_input(dict(zip((one, other), weights, strict=True)))
+    with pytest.raises(ConfigError, match=r"NUM_EPOCHS=1e\+308 is over the limit"):
+        text_input(one, num_epochs=1e308)
+    source = text_input({one: 1, other: 2e-12}, is_training=True, num_epochs=1e12)
+    assert np.any(source.get_next().weights) and source.last_step_of_epochs() == 10**12

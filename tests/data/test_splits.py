@@ -30,7 +30,7 @@ def served(paths, part, **fields):
 
 
 def spans(source):
-    return [span for each in source.sources for index in range(len(each)) for span in each.row(index).spans]
+    return [span for each in source.sources for index in range(len(each)) for span in each.spans(index)]
 
 
 def inputs(base=experiments.BertClassifier, overrides=None, **knobs):
@@ -39,8 +39,8 @@ def inputs(base=experiments.BertClassifier, overrides=None, **knobs):
 
 
 def texts_of(source):
-    corpus_and_spans = (each.row(index).tokens for each in source.sources for index in range(len(each)))
-    return [source.vocabulary.decode(corpus.read(span.start, span.stop).tokens) for corpus, (span,) in corpus_and_spans]
+    rows = (each.row(index) for each in source.sources for index in range(len(each)))
+    return [source.tokenizer_of_ids().decode(row.tokens.labels) for row in rows]
 
 
 def test_blocks_are_held_out_across_the_corpus_whatever_the_order_of_its_files():
@@ -58,7 +58,7 @@ def test_no_epoch_reaches_what_is_held_out():
     held = {token for span in spans(text_input(file, part="held_out")) for token in span}
     (kept,) = text_input(file, part="kept", seq_len=50).sources
     for epoch in range(5):
-        trained = [token for index in range(len(kept)) for span in kept.row(index, [epoch]).spans for token in span]
+        trained = [token for index in range(len(kept)) for span in kept.spans(index, [epoch]) for token in span]
         assert held and sorted(trained) == sorted(set(range(1000)) - held)
 
 
@@ -83,7 +83,7 @@ def test_a_split_finds_its_blocks_in_a_larger_corpus_that_is_cut_into_other_chun
     new = write("new.jsonl", json_lines({"text": text} for text in words(200, seed=1, length=300)))
     for _ in range(2):
         later = text_input([new, old], part="held_out", seq_len=64)
-        later.split = first.split
+        later.dataset.split = first.dataset.split
         first.reset()
         assert segments(later) == segments(first) != []
         for file in Path("cache").rglob("*.npz"):  # A damaged result is worked out again.
@@ -121,7 +121,8 @@ def test_evaluation_records_are_left_out_of_other_training_files():
     training = inputs(EVAL_DATA=write("test.jsonl", labelled(test)), **knobs).training
     assert sorted(texts_of(training)) == sorted(train)
     assert (
-        training.fingerprint != inputs(EVAL_DATA=write("few.jsonl", labelled(test[1:])), **knobs).training.fingerprint
+        training.fingerprint_of_data()
+        != inputs(EVAL_DATA=write("few.jsonl", labelled(test[1:])), **knobs).training.fingerprint_of_data()
     )
     assert inputs(experiments.TinyLm, EVAL_DATA="test.jsonl", **knobs).training.sources[0].tokens == 20 * 13
 

@@ -74,7 +74,7 @@ def test_files_saved_on_windows_give_the_same_tokenizer():
 
 def test_training_scores_what_follows_the_prompt_that_decoding_gives():
     source = text_input(write("a.jsonl", json_lines([{"messages": CHAT}])), tokenizer=chat_tokenizer(), seq_len=32)
-    ((inputs, labels, weights),), tokenizer = segments(source), source.vocabulary
+    ((inputs, labels, weights),), tokenizer = segments(source), source.tokenizer_of_ids()
     assert list(np.compress(weights, labels)) == list(tokenizer.encode("Hello there <|im_end|> Bye <|im_end|>"))
     assert inputs[: weights.index(1) + 1] == tokenizer.encode_chat(CHAT[:2], add_generation_prompt=True).tolist()
 
@@ -82,7 +82,7 @@ def test_training_scores_what_follows_the_prompt_that_decoding_gives():
 def scored_words(record, template):
     source = text_input(write("a.jsonl", json_lines([record])), tokenizer=chat_tokenizer(template), seq_len=32)
     ((inputs, labels, weights),) = segments(source)
-    return source.vocabulary.decode(inputs), source.vocabulary.decode(np.compress(weights, labels))
+    return source.tokenizer_of_ids().decode(inputs), source.tokenizer_of_ids().decode(np.compress(weights, labels))
 
 
 def test_tools_a_system_field_and_weights_are_honoured_or_refused():
@@ -114,7 +114,7 @@ def test_no_space_comes_or_goes_after_a_prompt(prompt, completion):
     file = sentencepiece_model("my.model", TEXT, remove_extra_whitespaces=False)
     record = {"prompt": prompt, "completion": completion}
     source = text_input(write("a.jsonl", json_lines([record])), tokenizer=file, seq_len=32)
-    ((_, labels, weights),), tokenizer = segments(source), source.vocabulary
+    ((_, labels, weights),), tokenizer = segments(source), source.tokenizer_of_ids()
     before, answer = labels[: weights.index(1)], labels[weights.index(1) :]
     assert tokenizer.decode(labels) == prompt + completion and prompt.startswith(tokenizer.decode(before))
     assert tokenizer.decode(before) + tokenizer.decode_after(before, answer) == prompt + completion

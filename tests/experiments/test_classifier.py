@@ -37,7 +37,7 @@ def inputs_of(records, **knobs):
 def served(source):
     """Each example's text and label."""
     return [
-        (source.vocabulary.decode(ids[paddings == 0]), source.class_names[label])
+        (source.tokenizer_of_ids().decode(ids[paddings == 0]), source.row_format.class_names[label])
         for batch in source
         for ids, paddings, label, weight in zip(batch.ids, batch.paddings, batch.labels, batch.weights, strict=True)
         if weight
@@ -49,16 +49,16 @@ def test_an_epoch_and_the_held_out_share_hold_each_example_once_with_its_label()
     with captured_log() as log:
         train, held_out = inputs_of([{"text": " ", "label": 3}, *records], NUM_EPOCHS=1)
         trained, scored = served(train), served(held_out)
-    assert train.class_names == [str(n) for n in range(11)] and len(scored) == 5
+    assert train.row_format.class_names == [str(n) for n in range(11)] and len(scored) == 5
     assert sorted(trained + scored) == sorted((f"text {n}", str(n % 11)) for n in range(101))
     assert log.getvalue().count("blank text are left out") == 1
 
 
 def test_a_changed_label_changes_the_fingerprint():
     records = examples(10)
-    before = inputs_of(records, LABELS=list(WORDS))[0].fingerprint
+    before = inputs_of(records, LABELS=list(WORDS))[0].fingerprint_of_data()
     records[0]["label"] = next(name for name in WORDS if name != records[0]["label"])
-    assert inputs_of(records, LABELS=list(WORDS))[0].fingerprint != before
+    assert inputs_of(records, LABELS=list(WORDS))[0].fingerprint_of_data() != before
 
 
 def test_a_long_text_is_cut_only_if_asked():

@@ -76,6 +76,7 @@ def test_a_stored_run_is_rebuilt_with_every_setting_that_it_had(run):
     stored = {path: value for path, value in RunDirectory(run).settings.items() if not _PLACES.search(path)}
     rebuilt = command("show", *flags(run), "--json").json["config"]
     assert {path: rebuilt[path] for path in stored} == stored
+    assert stored["train_input.row_format"] == ("LabelFormat" if run.name == "BertClassifier" else None)
 
 
 def test_a_stored_run_holds_out_the_data_that_its_record_says(run):
@@ -84,7 +85,7 @@ def test_a_stored_run_holds_out_the_data_that_its_record_says(run):
     with stored_experiment.rebuilt(directory) as experiment:
         job = resolve(experiment, moved.over(stored_experiment.stored_overrides(directory)), "cache").job
     rules, source = directory.starts[0]["held_out"], job.open_input(job.eval_inputs[0])
-    for corpus, held_out in zip(source.corpora, source.sources, strict=True):
+    for corpus, held_out in zip(source.dataset.corpora, source.sources, strict=True):
         kind = "labelled" if run.name == "BertClassifier" else "examples" if corpus.holds_examples else "text"
         rule, offsets = rules[kind], corpus.offsets()
         if rule["rule"] == "end":
@@ -93,8 +94,7 @@ def test_a_stored_run_holds_out_the_data_that_its_record_says(run):
             order = np.random.RandomState(rule["seed"]).permutation(len(offsets) - 1)
             candidates = [range(offsets[i] + (kind == "examples"), offsets[i + 1]) for i in order]
         count = min(max(1, int(len(candidates) * rule["share"])), rule["at_most"])
-        served = [held_out.row(index) for index in range(len(held_out))]
-        spans = [span for row in served for span in (row.tokens if kind == "labelled" else row).spans]
+        spans = [span for index in range(len(held_out)) for span in held_out.spans(index)]
         assert {token for span in spans for token in span} == {token for span in candidates[-count:] for token in span}
 
 

@@ -49,7 +49,8 @@ def start(model, allow_change=False, **edits):
 
 def test_the_tokenizer_and_the_settings_come_with_the_weights(trained, source, text_file):
     job = start(small(text_file, INIT_FROM=source))
-    assert job.open_input(job.train_input).vocabulary.fingerprint == tokenizers.load(trained / "words.json").fingerprint
+    tokenizer = job.open_input(job.train_input).tokenizer_of_ids()
+    assert tokenizer.fingerprint == tokenizers.load(trained / "words.json").fingerprint
     changed = small(text_file, INIT_FROM=source, ACTIVATION_CLS="GELU", USE_REPEATED_LAYER=True, TOKENIZER="bytes")
     with pytest.raises(ConfigError, match="pass allow_config_change=True") as refusal:
         start(changed)

@@ -1,0 +1,90 @@
+"""The interface of row formats."""
+
+import abc
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rebec.core.config import Settings
+from rebec.data import files, splits
+from rebec.data.corpus import Corpus
+from rebec.data.documents import DocumentReader
+from rebec.data.rows import pack
+from rebec.data.tokenizers import Tokenizer
+from rebec.layers.nested_map import NestedMap
+
+SAMPLE_TOKENS = 2**14
+
+
+class Source(NamedTuple):
+    """One source of a mixture, as a row format gets it. Rows may use only what `spans` or `documents` returns."""
+
+    corpus: Corpus
+    row_length: int
+    truncate: bool  # Whether a document that must stay whole is cut to a row's length, instead of refused.
+    annotations: np.ndarray | None  # What the format's `annotate` returned for these files.
+    selection: splits.Selection
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.corpus.reader.tokenizer
+
+    def spans(self) -> list[range]:
+        """Returns the positions in the corpus of the running text that this input may serve."""
+        return splits.spans(self.corpus, self.selection)
+
+    def documents(self) -> np.ndarray:
+        """Returns the numbers of the whole documents that this input may serve, in a fixed shuffle."""
+        return splits.examples(self.corpus, self.selection)
+
+
+class Rows(abc.ABC):
+    """The rows of one epoch over a source."""
+
+    tokens: int  # The number of tokens in all of the rows.
+    summary: str  # A few words for the start of a run, such as "1,024 tokens".
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def row(self, index: int, seed: Sequence[int] = ()) -> Any:
+        """Returns a `Row`, or whatever else the format's `batch` takes.
+
+        It must be a pure function of the data, the index and the seed, since a resumed run and each process ask for
+        rows in their own order. The seed is new in each epoch of training, and empty in an evaluation.
+        """
+
+
+class RowFormat(Settings):
+    """Turns tokenised data into rows, and rows into a batch. Subclasses add fields, and implement `rows`.
+
+    The input does the rest: it caches the tokens, holds data out, shuffles, mixes and resumes.
+    """
+
+    def rows(self, source: Source) -> Rows:
+        """Returns the rows of one source."""
+        raise NotImplementedError
+
+    def batch(self, rows: Sequence[Any], row_length: int) -> NestedMap:
+        """Returns the arrays for these rows, with padding for each None. By default it is a language model's batch."""
+        return pack(rows, row_length)
+
+    def split_unit(self, corpus: Corpus) -> splits.Unit:
+        """Returns the unit in which data is held out. A format that serves `documents` must hold out whole ones."""
+        return splits.EXAMPLES if corpus.holds_examples else splits.TEXT
+
+    def rows_in_sample(self, row_length: int) -> int:
+        """Returns how many rows an evaluation during training reads."""
+        return math.ceil(SAMPLE_TOKENS / row_length)
+
+    def find_files(self, paths: files.Paths | None) -> list[Path]:
+        """Returns the files of one source. Without paths, they are those of the stand-in text."""
+        return files.find(paths)
+
+    def annotate(self, found: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray | None:
+        """Reads what rows need beside tokens, such as each document's label. It becomes part of the fingerprint."""
+        return None

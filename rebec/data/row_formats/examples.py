@@ -1,0 +1,81 @@
+"""Rows of examples with answers. An example stays whole, and shares its row with as many others as fit."""
+
+import bisect
+import collections
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from rebec.core.errors import ConfigError
+from rebec.data.row_formats.base import RowFormat, Rows, Source
+from rebec.data.rows import Row, read_row, refuse_overlong
+
+_log = logging.getLogger(__name__)
+
+
+class ExampleFormat(RowFormat):
+    """Only the tokens of answers are scored."""
+
+    def rows(self, source: Source) -> Rows:
+        return PackedExamples(source)
+
+
+class PackedExamples(Rows):
+    """Whole examples, packed into rows."""
+
+    def __init__(self, source: Source) -> None:
+        corpus, length = source.corpus, source.row_length
+        if not corpus.holds_examples:
+            raise ConfigError(
+                f"{corpus.chunks[0].where} is plain text, and this row format takes examples with answers. "
+                "Name other data, or leave the input's row_format unset."
+            )
+        self._corpus, offsets = corpus, corpus.offsets()
+        self._starts, sizes = offsets[:-1] + 1, np.diff(offsets) - 1  # An example's first token is only read.
+        self._sizes = np.minimum(sizes, length)
+        if not source.truncate:
+            refuse_overlong(corpus, sizes, length)
+        chosen = source.documents()
+        chosen = self._with_answers(chosen, np.sort(chosen[sizes[chosen] > length]), length)
+        rows = _best_fit(self._sizes[chosen].tolist(), length)
+        self._members, self._bounds = chosen[rows.argsort(kind="stable")], np.append(0, np.bincount(rows).cumsum())
+        self.tokens = int(self._sizes[chosen].sum())
+        self.summary = f"{len(chosen):,} examples of {self.tokens:,} tokens in {len(self):,} rows"
+
+    def _with_answers(self, chosen: np.ndarray, cut: np.ndarray, length: int) -> np.ndarray:
+        lost = [i for i in cut if not self._corpus.read(self._starts[i], self._starts[i] + length).is_scored.any()]
+        if len(cut):
+            left_out = f", and {len(lost):,} of those are left out, having lost their whole answer" * bool(lost)
+            _log.warning("TRUNCATE cuts %s of %s examples%s.", f"{len(cut):,}", f"{len(chosen):,}", left_out)
+        return chosen[~np.isin(chosen, lost)]
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def row(self, index: int, seed: Sequence[int] = ()) -> Row:
+        return read_row(self._corpus, self.spans(index))
+
+    def spans(self, index: int) -> list[range]:
+        """Returns where the examples of a row lie in the corpus."""
+        members = self._members[self._bounds[index] : self._bounds[index + 1]]
+        return list(map(range, self._starts[members], self._starts[members] + self._sizes[members]))
+
+
+def _best_fit(sizes: Sequence[int], length: int) -> np.ndarray:
+    """The row of each example: the fullest one that has room for it."""
+    rooms: list[int] = []  # Sorted, each once.
+    rows_with_room = collections.defaultdict[int, list[int]](list)
+    rows, count = [], 0
+    for size in sizes:
+        if (at := bisect.bisect_left(rooms, size)) == len(rooms):
+            room, row, count = length, count, count + 1
+        else:
+            row = rows_with_room[room := rooms[at]].pop()
+            if not rows_with_room[room]:
+                del rooms[at]
+        if not rows_with_room[room - size]:
+            bisect.insort(rooms, room - size)
+        rows_with_room[room - size].append(row)
+        rows.append(row)
+    return np.array(rows, np.int64)

@@ -1,0 +1,140 @@
+"""Rows for a classifier: each holds one record's text, and its label."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rebec.core.errors import ConfigError
+from rebec.data import files, records, splits
+from rebec.data.corpus import Corpus
+from rebec.data.documents import DocumentReader
+from rebec.data.records import Record
+from rebec.data.row_formats.base import RowFormat, Rows, Source
+from rebec.data.rows import Row, pack, read_row, refuse_overlong
+from rebec.layers.nested_map import NestedMap
+
+MAX_CLASSES = 100_000
+SAMPLE_EXAMPLES = 1024
+
+_CLASSES_SHOWN = 6
+
+_log = logging.getLogger(__name__)
+
+
+class LabelledRow(NamedTuple):
+    tokens: Row
+    label: int
+
+
+class LabelFormat(RowFormat):
+    """A batch has `ids` and `paddings` of shape [B, T], and `labels` and `weights` of shape [B]."""
+
+    label_field: str = "label"
+    class_names: Sequence[str] = ()  # A label's class id is its place here.
+
+    def rows(self, source: Source) -> Rows:
+        return LabelledTexts(source, self.class_names)
+
+    def batch(self, rows: Sequence[LabelledRow | None], row_length: int) -> NestedMap:
+        text = pack([row.tokens if row else None for row in rows], row_length)
+        labels = np.array([row.label if row else 0 for row in rows], np.int32)
+        return NestedMap(ids=text.labels, paddings=text.paddings, labels=labels, weights=text.weights[:, 0])
+
+    def split_unit(self, corpus: Corpus) -> splits.Unit:
+        return splits.LABELLED
+
+    def rows_in_sample(self, row_length: int) -> int:
+        return SAMPLE_EXAMPLES
+
+    def find_files(self, paths: files.Paths | None) -> list[Path]:
+        if paths is None:
+            raise ConfigError(
+                'A classifier needs TRAIN_DATA: JSONL or Parquet records such as {"text": "Dull.", "label": "bad"}.'
+            )
+        return files.find(paths)
+
+    def annotate(self, found: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray:
+        """Returns the class id of each document."""
+        ids = {name: index for index, name in enumerate(self.class_names)}
+        labels, blanks = [], []
+        for record, name in _labelled(found, self.label_field, *reader.fields):
+            if name not in ids:
+                raise ConfigError(
+                    f"{record.where} has the label {name!r:.60}, which is none of {list(ids)!r:.200}. Mend the record, "
+                    "or list every class in LABELS."
+                )
+            if (piece := next(iter(reader.record_pieces(record)), None)) is None:
+                blanks.append(record.where)
+            elif piece.is_example:
+                raise ConfigError(
+                    f"{record.where} holds a completion or messages, and a classifier reads one text. Remove those "
+                    "fields, or name the text's field in TEXT_FIELD."
+                )
+            else:
+                labels.append(ids[name])
+        if blanks and part != "held_out":  # The training input has already said so.
+            _log.warning("Records with a blank text are left out: %s in all, such as %s.", len(blanks), blanks[0])
+        return np.array(labels, "<i4")
+
+
+class LabelledTexts(Rows):
+    """The documents of a corpus, each with its label."""
+
+    def __init__(self, source: Source, class_names: Sequence[str]) -> None:
+        assert source.annotations is not None
+        self._corpus, self._labels, self._length = source.corpus, source.annotations, source.row_length
+        self._offsets, self._chosen = source.corpus.offsets(), source.documents()
+        sizes = np.diff(self._offsets)
+        self.tokens = int(np.minimum(sizes[self._chosen], self._length).sum())
+        if not source.truncate:
+            refuse_overlong(source.corpus, sizes, self._length)
+        if cut := np.count_nonzero(sizes[self._chosen] > self._length):
+            _log.warning("TRUNCATE cuts %s of %s examples.", f"{cut:,}", f"{len(self):,}")
+        counts = np.bincount(self._labels[self._chosen], minlength=len(class_names))
+        shares = [f"{counts[i]:,} {class_names[i]!r:.40}" for i in np.argsort(-counts)[:_CLASSES_SHOWN]]
+        self.summary = f"{len(self):,} examples in {len(counts):,} classes ({', '.join(shares)})"
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def row(self, index: int, seed: Sequence[int] = ()) -> LabelledRow:
+        return LabelledRow(read_row(self._corpus, self.spans(index)), self._labels[self._chosen[index]])
+
+    def spans(self, index: int) -> list[range]:
+        """Returns where the text of a row lies in the corpus."""
+        document = self._chosen[index]
+        return [range(self._offsets[document], self._offsets[document + 1])[: self._length]]
+
+
+def class_names(data: files.Paths | files.Mixture, label_field: str) -> list[str]:
+    """The labels that occur, in order: whole numbers by value, then words."""
+    names: set[str] = set()
+    for paths in data if isinstance(data, Mapping) else [data]:
+        for record, name in _labelled(files.find(paths), label_field):
+            names.add(name)
+            if len(names) > MAX_CLASSES:
+                raise ConfigError(f"{record.where} is past the limit of {MAX_CLASSES:,} classes. Check LABEL_FIELD.")
+    return sorted(names, key=_in_order)
+
+
+def _in_order(name: str) -> tuple[bool, float, str]:
+    is_number = name.removeprefix("-").isdecimal()
+    return not is_number, float(name) if is_number else 0, name
+
+
+def _labelled(found: Sequence[Path], label_field: str, *other_fields: str) -> Iterator[tuple[Record, str]]:
+    """Each record with its label as text, so that 1, 1.0 and "1" are one class."""
+    for file in found:
+        for record in records.read(file, (label_field, *other_fields)):
+            label = record.field(label_field, " LABEL_FIELD names the label's field.")
+            label = int(label) if isinstance(label, float) and label.is_integer() else label
+            if not isinstance(label, int | str) or not (name := str(label).strip()):
+                raise ConfigError(
+                    f"{record.where}: {label_field!r} must be a whole number or a name, not "
+                    f"{json.dumps(label, default=repr):.60}. Give each record one class."
+                )
+            yield record, records.checked_text(name, record, repr(label_field))
