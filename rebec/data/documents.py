@@ -27,7 +27,6 @@ _WORD = re.compile(r"(?<=\S)\s\S+")
 _TABLES = (".csv", ".tsv")
 _RECORD = re.compile(r'\{ ?"\w+" ?:')
 _OR_WHOLE = "or name it .txt to learn it whole."
-_NOT_TEXT = "Save it as UTF-8 text, or leave it out with a glob."
 
 
 class Piece(NamedTuple):
@@ -82,7 +81,10 @@ class DocumentReader:
         if is_text or not given & {"messages", "prompt", "completion"}:
             return _cut([record.text(self.text_field)], place)
         if "messages" in given:
-            return [_example("chat", [_messages(record), _tools(record)], place)]
+            try:
+                return [_example("chat", [_messages(record), _tools(record)], place)]
+            except RecursionError:
+                raise _too_deep(place.where) from None
         pair = [records.checked_text(record.field(name), record, repr(name)) for name in ("prompt", "completion")]
         return [_example("pair", pair, place)]
 
@@ -105,16 +107,22 @@ class DocumentReader:
             ids, is_answer = encode_example(*json.loads(piece.data))
         except ConfigError as error:
             raise ConfigError(f"{piece.where}: {error}") from None
+        except RecursionError:
+            raise _too_deep(piece.where) from None
         return Encoded(ids, [len(ids)], is_answer)
 
 
 def _example(kind: Literal["pair", "chat"], content: Any, place: Record) -> Piece:
-    data = json.dumps(content, ensure_ascii=False, default=str).encode(errors="replace")
+    data = records.utf8(json.dumps(content, ensure_ascii=False, default=str), place, "the example")
     if len(data) > MAX_EXAMPLE_BYTES:
         raise ConfigError(
             f"{place.where} is over the limit of {MAX_EXAMPLE_BYTES >> 20} MiB for an example. Shorten it."
         )
     return Piece(kind, data, True, place)
+
+
+def _too_deep(where: str) -> ConfigError:
+    return ConfigError(f"{where} has messages or tools that are nested too deeply to read. Flatten them.")
 
 
 def _messages(record: Record) -> list[dict[str, Any]]:
@@ -157,11 +165,9 @@ def _blocks(file: Path) -> Iterator[str]:
     line = 1
     with records.open_text(file) as stream:
         while block := stream.read(4 * _PIECE):
-            if "\0" in block:
-                raise ConfigError(f"{file} holds NUL bytes, so it is UTF-16 or binary. {_NOT_TEXT}")
-            if not records.is_unicode(block):
-                line += [*map(records.is_unicode, block.split("\n"))].index(False)
-                raise ConfigError(f"{file}, line {line} is not UTF-8. {_NOT_TEXT}")
+            if (at := block.find("\0")) >= 0:  # It is valid UTF-8, but no text has it.
+                line += block.count("\n", 0, at)
+                raise ConfigError(f"{file}, line {line} holds a NUL byte, so it is not text. {records.SAVE_AS_UTF8}")
             if line == 1 and _RECORD.match(block) and records.format_of(file) != ".txt":
                 raise ConfigError(f"{file} starts with a JSON record. Rename it to .jsonl, {_OR_WHOLE}")
             line += block.count("\n")

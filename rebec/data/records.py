@@ -21,6 +21,7 @@ else:
     from backports import zstd
 
 MAX_RECORD_CHARS = 2**26
+SAVE_AS_UTF8 = "Save it as UTF-8, or leave it out with a glob."
 
 _DECOMPRESSORS: dict[str, Any] = {
     ".zst": zstd.ZstdDecompressor,
@@ -56,17 +57,17 @@ class Record(NamedTuple):
 def checked_text(value: Any, record: Record, what: str) -> str:
     if not isinstance(value, str):
         raise ConfigError(f"{record.where}: {what} must be text, not {json.dumps(value, default=repr):.60}.")
-    if not is_unicode(value):
-        raise ConfigError(f"{record.where}: {what} is not UTF-8 text. Save the file as UTF-8, or mend the record.")
+    utf8(value, record, what)
     return value
 
 
-def is_unicode(text: str) -> bool:
-    """False for bytes that were not UTF-8, and for half of a surrogate pair, which JSON can spell."""
+def utf8(text: str, record: Record, what: str) -> bytes:
+    """Encodes a text of a record. JSON can spell half of a surrogate pair, which is no character."""
     try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeError:
-        return False
+        return text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise ConfigError(f"{record.where}: {what} holds {half}, which is half of a character. Remove it.") from None
 
 
 def format_of(file: Path) -> str:
@@ -87,14 +88,35 @@ def read(file: Path, wanted: Collection[str]) -> Iterator[Record]:
 
 @contextlib.contextmanager
 def open_text(file: Path) -> Iterator[IO[str]]:
-    """Without a byte order mark, and with plain line ends. Bytes that are not UTF-8 are left for `is_unicode`."""
+    """Opens a UTF-8 file, without its byte order mark and with plain line ends. Any other encoding is refused."""
+    try:
+        with _decoded(file) as stream:
+            yield stream
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file}, line {_undecodable_line(file)} is not UTF-8. {SAVE_AS_UTF8}") from None
+
+
+@contextlib.contextmanager
+def _decoded(file: Path) -> Iterator[IO[str]]:
     suffix = file.suffix.lower()
     with blaming(file, EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError), open(file, "rb") as stored:
         content: Any = gzip.GzipFile(fileobj=stored) if suffix == ".gz" else stored
         if suffix in _DECOMPRESSORS:
             content = io.BufferedReader(Streams(stored, _DECOMPRESSORS[suffix]), 2**16)
-        with io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape") as stream:
+        with io.TextIOWrapper(content, encoding="utf-8-sig") as stream:
             yield stream
+
+
+def _undecodable_line(file: Path) -> int:
+    """Reads the file again by lines, since the decoder's error only gives a place within its last block of bytes."""
+    line = 1
+    try:
+        with _decoded(file) as stream:
+            while text := stream.readline(2**16):
+                line += text.count("\n")
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+    return line
 
 
 @contextlib.contextmanager
@@ -114,7 +136,7 @@ def _json_lines(file: Path) -> Iterator[Record]:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARS + 1), ""), 1):
             if len(line.removesuffix("\n")) > MAX_RECORD_CHARS:
                 raise _too_long(Record(file, number, {}))
-            if line := line.lstrip("\ufeff").strip():  # Files that were joined keep their byte order marks.
+            if line := line.strip():
                 yield Record(file, number, _parse(line, file, number))
 
 
@@ -127,12 +149,12 @@ def _parse(line: str, file: Path, number: int) -> dict[str, Any]:
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except (ValueError, RecursionError) as error:
         problem = str(error)
-    if "\0" in line:
-        raise ConfigError(f"{file}, line {number} holds NUL bytes, so it is UTF-16 or binary. Save it as UTF-8.")
     if line.startswith("["):
         raise ConfigError(f"{file}, line {number} starts a JSON array. Put one record on each line: jq -c '.[]' FILE")
-    example = '{"text": "..."}'
-    raise ConfigError(f"{file}, line {number} is no JSON record: {problem}. Each line must be one, such as {example}.")
+    raise ConfigError(
+        f"{file}, line {number} is no JSON record: {problem}. "
+        'Save it as UTF-8, with a record such as {"text": "..."} on each line.'
+    )
 
 
 def _parquet(file: Path, wanted: Collection[str]) -> Iterator[Record]:

@@ -61,7 +61,7 @@ def _decode(lines: Iterable[bytes], file: str) -> Iterator[_Row]:
     decode, damaged = msgspec.json.Decoder(_Row, strict=False).decode, 0
     for line in lines:
         try:
-            yield decode(line.removeprefix(b"\xef\xbb\xbf"))
+            yield decode(line)
         except (msgspec.DecodeError, UnicodeDecodeError):
             damaged += line.endswith(b"\n") and not line.isspace()  # The last line may still be being written.
     if damaged:

@@ -80,7 +80,7 @@ def _warn_once(file: str) -> None:
 
 def _parsed(folder: Path, name: str, stored: bytes) -> dict[str, Any] | None:
     try:
-        content = json.loads(stored.decode("utf-8-sig"))
+        content = json.loads(stored.decode())
         is_newer = content["version"] > migrations.VERSION
         if not is_newer:
             content = migrations.migrate_run(content) if name == RUN else migrations.migrate_config(content)

@@ -105,7 +105,7 @@ class Trial:
     def recorded(self) -> Outcome:
         """How the run's latest start ended."""
         try:
-            record = json.loads((self.run.path / _RECORD).read_text(encoding="utf-8-sig"))
+            record = json.loads((self.run.path / _RECORD).read_text(encoding="utf-8"))
         except (FileNotFoundError, ValueError):  # Training will find out again.
             return Outcome("waiting")
         if record["version"] > VERSION:

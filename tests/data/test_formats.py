@@ -4,6 +4,8 @@ import io
 import json
 import lzma
 import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +14,7 @@ import pytest
 from data_files import ids, json_lines, segments, text_input, tokens_of, word_tokenizer, write
 
 from rebec import ConfigError
-from rebec.data import documents, records
+from rebec.data import documents, records, tokenizers
 from rebec.data.records import zstd
 
 TEXTS = ["é one\u2028\n", "two"]
@@ -50,7 +52,7 @@ def test_text_as_people_save_it_gives_the_same_tokens(case):
     [
         ("a.jsonl", LINES),
         ("windows.JSONL", b"\xef\xbb\xbf" + LINES.replace(b"}\n", b"} \r\n\r\n").rstrip()),
-        ("joined.ndjson", b"".join(b"\xef\xbb\xbf" + line for line in LINES.splitlines(keepends=True))),
+        ("a.ndjson", LINES),
         ("a.jsonl.xz", lzma.compress(LINES)),
         ("c4.json.gz", gzip.compress(LINES)),
         ("frames.jsonl.ZST", zstd.compress(LINES[:20]) + zstd.compress(LINES[20:])),
@@ -184,12 +186,18 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("blank.jsonl", '{"text": ""}\n\n', "is empty"),
         ("empty.bin", "", "is empty"),
         ("latin.txt", "one\ncafé".encode("latin-1"), "line 2 is not UTF-8"),
-        ("wide.txt", "text".encode("utf-16"), "holds NUL bytes"),
+        ("late.txt.xz", lzma.compress(("a\r\n" * 99_999 + "é\n").encode("cp1252")), "line 100000 is not UTF-8"),
+        ("wide.txt", "text".encode("utf-16"), "line 1 is not UTF-8. Save it as UTF-8"),
+        ("unmarked.txt", "text".encode("utf-16-le"), "line 1 holds a NUL byte, so it is not text. Save it as UTF-8"),
         ("table.csv", "text\none", "is a table"),
         ("shard_00.gz", gzip.compress(LINES), "starts with a JSON record"),
-        ("wide.jsonl", LINES.decode().encode("utf-16"), "line 1 holds NUL bytes"),
-        ("latin.jsonl", '\n{"text": "café"}'.encode("latin-1"), "line 2: 'text' is not UTF-8"),
-        ("half.jsonl", r'{"text": "\ud83d"}', "line 1: 'text' is not UTF-8"),
+        ("wide.jsonl", LINES.decode().encode("utf-16"), "line 1 is not UTF-8"),
+        ("unmarked.jsonl", LINES.decode().encode("utf-16-be"), "line 1 .* Save it as UTF-8"),
+        ("joined.jsonl", (b"\xef\xbb\xbf" + LINES) * 2, "line 3 is no JSON record: Unexpected UTF-8 BOM"),
+        ("unread.jsonl", '{"text": "a", "note": "é"}'.encode("latin-1"), "line 1 is not UTF-8"),
+        ("latin.jsonl", '\n{"text": "café"}'.encode("latin-1"), "line 2 is not UTF-8"),
+        ("half.jsonl", r'{"text": "\ud83d"}', "line 1: 'text' holds .* half of a character"),
+        ("half_tool.jsonl", json.dumps({"messages": CHAT, "tools": ["\ud83d"]}), "line 1: the example holds"),
         ("cut.jsonl", LINES + b'{"text": "thr', "line 3 is no JSON record: Unterminated string"),
         ("array.json", '[{"text": "a"}]', "line 1 starts a JSON array"),
         ("indented.json", '[\n  {"text": "a"}\n]', "line 1 starts a JSON array"),
@@ -224,6 +232,17 @@ def test_unusable_files_are_refused_with_their_name_and_line(case):
     name, content, message = case
     with pytest.raises(ConfigError, match=f"{name},? {message}"):
         tokens_of(write(name, content))
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_tools_that_are_nested_too_deeply_are_refused_at_any_depth(as_text):
+    reader = documents.DocumentReader(tokenizers.load("bytes"))
+    limit = sys.getrecursionlimit()
+    for depth in (*range(limit - 150, limit + 1), 100_000):  # Near the limit, each step fails at a depth of its own.
+        tools = "[" * depth + "]" * depth
+        line = f'{{"messages": {json.dumps(CHAT)}, "tools": {json.dumps(tools) if as_text else tools}}}'
+        with pytest.raises(ConfigError, match=r"a\.jsonl, line 1"):
+            list(map(reader.encode, reader.pieces(Path(write("a.jsonl", line)))))
 
 
 def test_text_and_examples_in_one_source_are_refused():
