@@ -168,7 +168,7 @@ def _text(name: str, about: str) -> flags.Flag:
 
 
 def _texts(name: str, about: str) -> flags.Flag:
-    flag = flags.MultiFlag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, [], about)
+    flag: flags.Flag = flags.MultiFlag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, [], about)
     flag.help = about  # absl would add that it may be repeated, which not every command allows.
     return flag
 

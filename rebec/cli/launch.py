@@ -24,7 +24,7 @@ def cluster_of(invocation: Invocation) -> launch.Cluster:
             taker = next(kind for kind, names in CLUSTER_FLAGS.items() if name in names)
             raise ConfigError(f"--{name} is for --cluster={taker}, and {flags.cluster} would ignore it.")
     fields = [field.name for field in dataclasses.fields(launch.Cluster) if field.name != "kind"]
-    return launch.Cluster(flags.cluster, **{name: flags[name].value for name in fields})
+    return launch.Cluster(flags.cluster, **{name: getattr(flags, name) for name in fields})
 
 
 def flags_for_the_job(invocation: Invocation) -> list[str]:
