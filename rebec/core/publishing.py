@@ -1,19 +1,32 @@
-"""Replaces several files of a folder in one move, and touches nothing else in it.
+"""Replaces files that Rebec wrote, and touches nothing else.
 
-Swapping whole folders would take the user's files along, and fails for a mount point. So each file first becomes a
-link to its old content, by way of the one link `current`. Turning that to the new files is the move, after which
-each link gives way to its file. A kill leaves links that work, and the next writer settles them.
+Several files of a folder are replaced in one move. Swapping whole folders would take the user's files along, and
+fails for a mount point. So each file first becomes a link to its old content, by way of the one link `current`.
+Turning that to the new files is the move, after which each link gives way to its file. A kill leaves links that work,
+and the next writer settles them.
 """
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from rebec.core import storage
+from rebec.core.errors import ConfigError
 
 _STAGE = ".rebec-draft"
+
+
+def write_named_file(file: Path, content: bytes, signature: re.Pattern[bytes], flag: str) -> None:
+    """Writes a file that the user has named in `flag`. An existing file must be empty or hold the `signature`."""
+    try:
+        if (old := storage.content_of(file)) and not signature.search(old):
+            raise ConfigError(f"{file} exists, and this command did not write it. Move it, or choose another {flag}.")
+        storage.write_whole(file, content)
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be written ({error}). Choose another file for {flag}.") from None
 
 
 @contextlib.contextmanager

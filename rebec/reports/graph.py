@@ -1,24 +1,30 @@
 """Draws a job's configs as a graph, with Fiddle and Graphviz."""
 
 import copy
+import re
 import shutil
 from pathlib import Path
 
 import fiddle as fdl
 
+from rebec.core import publishing
 from rebec.core.config import walk
 from rebec.core.errors import ConfigError
-from rebec.core.storage import write_whole
 from rebec.layers import Config
 from rebec.runs import settings
 from rebec.trainer.job import Job
+
+# A graph ends with this mark, so that a later graph may replace it. Readers of PNG ignore what follows the image.
+_MARK = b"Drawn by rebec show"
+_SIGNATURE = re.compile(_MARK)
+_COMMENTS = {"dot": b"// %b\n", "gv": b"// %b\n", "svg": b"<!-- %b -->\n", "pdf": b"%% %b\n", "png": b"%b"}
 
 
 def draw(job: Job, file: Path) -> None:
     """Writes the graph to a file, in the format that its suffix names."""
     from fiddle import graphviz
 
-    if (kind := file.suffix.lower()[1:]) not in ("dot", "gv", "svg", "png", "pdf"):
+    if (kind := file.suffix.lower()[1:]) not in _COMMENTS:
         raise ConfigError(f"--graph={file} must end in .dot, .svg, .png or .pdf.")
     is_source = kind in ("dot", "gv")
     if not is_source and not shutil.which("dot"):
@@ -34,7 +40,5 @@ def draw(job: Job, file: Path) -> None:
                 config.__arguments__[name] = settings.flatten(value, name)[name]
     graph = graphviz.render(configs)
     graph.attr(rankdir="LR")
-    try:
-        write_whole(file, graph.source.encode(errors="backslashreplace") if is_source else graph.pipe(format=kind))
-    except OSError as error:
-        raise ConfigError(f"{file} cannot be written ({error}). Choose another file for --graph.") from None
+    content = graph.source.encode(errors="backslashreplace") if is_source else graph.pipe(format=kind)
+    publishing.write_named_file(file, content + _COMMENTS[kind] % _MARK, _SIGNATURE, "--graph")

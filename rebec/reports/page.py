@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import itertools
+import re
 import string
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +11,15 @@ from typing import Any
 
 import jinja2
 
-from rebec.core import storage, terminal
+from rebec.core import publishing, storage, terminal
 from rebec.core.errors import ConfigError
 from rebec.reports import charts, history
 from rebec.resolving import differences
 from rebec.runs.directory import RunDirectory, holds_a_run
 
 MAX_RUNS = 1000
+# The reports of every release have this head, so a new report may replace a file that has it.
+_SIGNATURE = re.compile(r"(?s)\A\s*<!DOCTYPE html>.{,99}default-src 'none'.{,999} · Rebec</title>".encode())
 _BUCKETS, _BUCKETS_IN_ALL = 500, 20_000  # Stretches of steps in a line: one for each pixel, or fewer with many runs.
 
 
@@ -38,10 +41,7 @@ def write(paths: Sequence[str], to: str) -> list[str]:
         _Run(name, each.starts, each.settings, history.read(each, buckets))
         for name, each in zip(_names(list(found)), found.values(), strict=True)
     ]
-    try:
-        storage.write_whole(storage.as_path(to), terminal.printable(_page(runs)).encode())
-    except OSError as error:
-        raise ConfigError(f"{to} cannot be written ({error}). Choose another file for --to.") from None
+    publishing.write_named_file(storage.as_path(to), terminal.printable(_page(runs)).encode(), _SIGNATURE, "--to")
     return list(found)
 
 

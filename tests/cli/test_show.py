@@ -43,3 +43,12 @@ def test_without_graphviz_only_its_source_can_be_written(monkeypatch):
 def test_a_setting_stays_text_in_the_graph():
     assert command("show", "--exp=TinyMlp", "--fdl.name=<b>&", "--graph=mlp.svg").status == 0
     assert "'<b>&'" in ElementTree.parse("mlp.svg").getroot().itertext()
+
+
+def test_a_graph_replaces_only_a_graph():
+    Path("mine.dot").write_text("digraph {}")
+    outcome = command("show", "--exp=TinyMlp", "--graph=mine.dot")
+    assert outcome.status == 2 and "did not write it" in outcome.err and Path("mine.dot").read_text() == "digraph {}"
+    for name in ("first", "second"):
+        assert command("show", "--exp=TinyMlp", f"--fdl.name={name}", "--graph=mlp.dot").status == 0
+        assert name in Path("mlp.dot").read_text()

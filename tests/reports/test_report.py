@@ -14,6 +14,17 @@ from rebec.runs.directory import RunDirectory
 from support import command, rows, small_flags
 
 NAME = "<img src=x>"
+HEAD_OF_RELEASE_1 = """
+
+
+
+<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>2 runs · Rebec</title>
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +52,17 @@ def test_a_folder_stands_for_its_runs_and_the_page_needs_nothing_else(trained):
     assert f"{rows(trained / 'other')[-1]['eval_loss']:.5g}" in html and "NUM_TRAIN_STEPS=6" in html
     assert "random_seed" in html and "num_layers" not in html
     assert not re.search(r"<img|<script|<link|https?:|url\(", html)
+
+
+def test_a_report_replaces_only_a_report(run):
+    notes = "<!DOCTYPE html>\n<title>My notes · Rebec</title>"
+    Path("page.html").write_text(notes)
+    outcome = command("report", run, "--to=page.html")
+    assert outcome.status == 2 and "did not write it" in outcome.err and Path("page.html").read_text() == notes
+    Path("page.html").write_text(HEAD_OF_RELEASE_1)
+    assert "6 of 6" in page(run)
+    (run / "metrics.jsonl").unlink()
+    assert "0 of 6" in page(run)
 
 
 def test_a_long_run_makes_a_small_page_that_keeps_its_spikes(run):
