@@ -12,12 +12,12 @@ from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
 from rebec.data import tokenizers
-from rebec.experiments.open_models import folders, matching
+from rebec.experiments.open_models import folders, matching, shards
 from rebec.layers.weights import Weight
 from rebec.resolving import pretrained
 from rebec.resolving.target import Request, find_provenance, open_target, read_weights, reads_init_from
 from rebec.runs import provenance
-from rebec.runs.directory import RunDirectory
+from rebec.runs.directory import RunDirectory, holds_a_run
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints, exports
 
@@ -47,11 +47,12 @@ def export(request: Request, to: str | os.PathLike[str], format: str = "safetens
 def _to_safetensors(request: Request, to: Path) -> Export:
     """Writes one file that is keyed by weight path."""
     file = tensor_files.WHOLE
-    if (to / "config.json").exists() and (to / file).exists():
+    if (to / "config.json").exists() and any((to / name).exists() for name in (file, shards.INDEX)):
         raise ConfigError(f"{to} holds a model for Transformers. Add --format=hf, or choose another folder for --to.")
     if request.job_log_dir and not request.experiment and not request.overrides.settings:
         # A run's weights can be copied as they are, without its code or its data.
         run = RunDirectory(request.job_log_dir)
+        _refuse_another_run(to, request.job_log_dir)
         owner = f"safetensors {_run_identity(run)}"
         exports.check(to, owner, [file])
         read = checkpoints.Checkpoint.weights_on_host
@@ -60,6 +61,7 @@ def _to_safetensors(request: Request, to: Path) -> Export:
         metadata = provenance.as_metadata(provenance.of_checkpoint(run, step))
     else:
         with open_target(request, "read") as ((experiment, job), _, folder):
+            _refuse_another_run(to, folder)
             owner = f"safetensors {_identity(request, folder, job)}"
             exports.check(to, owner, [file])
             model = job.bound_model(job.sample_batch())
@@ -76,6 +78,7 @@ def _to_transformers(request: Request, to: Path) -> Export:
     with open_target(request, "read") as ((experiment, job), _, folder):
         if (to / "experiment").is_dir():
             raise ConfigError(f"{to} holds a run, which this would spoil. Choose another --to.")
+        _refuse_another_run(to, folder)
         owner = f"hf {_identity(request, folder, job)}"
         exports.check(to, owner, folders.PATTERNS)
 
@@ -109,6 +112,13 @@ def _unrolled(on_devices: Arrays, weights: Mapping[str, Weight]) -> dict[str, np
         slices = np.asarray(on_devices.pop(path)).reshape(-1, *weight.hparams.shape)
         arrays.update(zip(weight.unrolled_paths, slices, strict=True))
     return arrays
+
+
+def _refuse_another_run(to: Path, own_folder: str) -> None:
+    """Weights that lie in a run's folder would be taken for that run's."""
+    enclosing = next(filter(holds_a_run, [to.resolve(), *to.resolve().parents]), None)
+    if enclosing and enclosing != Path(own_folder).expanduser().resolve():
+        raise ConfigError(f"--to={to} would write into another run, {enclosing}. Choose another --to.")
 
 
 def _identity(request: Request, folder: str, job: Job) -> str:

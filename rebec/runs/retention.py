@@ -59,24 +59,27 @@ def _strictness(path: str, value: Any) -> float:
 
 
 class Pruner:
-    """Keeps the newest checkpoints, one for each period, and any that is a link, since the user has made that."""
+    """Keeps the newest checkpoints, one for each period, and any that the user has made a link or put a file in."""
 
     def __init__(self, folder: Path, max_to_keep: int | None, period: datetime.timedelta | None) -> None:
         self._folder, self._max_to_keep, self._period = folder, max_to_keep, period
         self._seconds: dict[int, float | None] = {}  # When each step was saved.
+        self._with_users_files: set[int] = set()
 
     def prune(self) -> None:
         if self._max_to_keep is None:
             return
         try:
-            for checkpoint in self._surplus(self._max_to_keep):
-                self._remove(checkpoint.folder)
+            saved = checkpoints.saved(self._folder)
+            for checkpoint in self._surplus(saved[: -self._max_to_keep]):
+                if not self._holds_users_files(checkpoint, newest=saved[-1]):
+                    self._remove(checkpoint.folder)
         except OSError as error:
             _log.warning("An old checkpoint could not be removed, and the next save will try again: %s", error)
 
-    def _surplus(self, max_to_keep: int) -> list[checkpoints.Checkpoint]:
+    def _surplus(self, older: list[checkpoints.Checkpoint]) -> list[checkpoints.Checkpoint]:
         surplus, last_kept = [], None
-        for checkpoint in checkpoints.saved(self._folder)[:-max_to_keep]:
+        for checkpoint in older:
             if os.path.islink(checkpoint.folder):
                 continue
             if self._period is None:
@@ -88,6 +91,16 @@ class Pruner:
             else:
                 surplus.append(checkpoint)
         return surplus
+
+    def _holds_users_files(self, checkpoint: checkpoints.Checkpoint, newest: checkpoints.Checkpoint) -> bool:
+        """The newest checkpoint has just been saved, so it shows which files this version of Orbax writes."""
+        if checkpoint.step in self._with_users_files:
+            return True
+        added = _layout(checkpoint.folder) - _layout(newest.folder)
+        if added:
+            self._with_users_files.add(checkpoint.step)
+            _log.info("%s is kept, since it holds %s, which is no part of a checkpoint.", checkpoint.folder, min(added))
+        return bool(added)
 
     def _saved_at(self, checkpoint: checkpoints.Checkpoint) -> float | None:
         if checkpoint.step not in self._seconds:
@@ -106,6 +119,16 @@ class Pruner:
         else:
             shutil.rmtree(discarded := self._folder / _DISCARDED, ignore_errors=True)
             storage.remove(folder.rename(discarded))
+
+
+def _layout(checkpoint: Path) -> set[str]:
+    """Returns the names in a checkpoint and in its items, without the numbers of the processes that wrote them."""
+    names = set()
+    for item in storage.entries(checkpoint):
+        names.add(item.name)
+        if item.is_dir():
+            names.update(f"{item.name}/{entry.name}" for entry in storage.entries(item))
+    return {re.sub(r"process_\d+", "process_N", name) for name in names}
 
 
 def keep_period(duration: str | None) -> datetime.timedelta | None:

@@ -24,11 +24,7 @@ def check(to: Path, source: str, rivals: Sequence[str]) -> dict[str, int]:
     """
     if any((folder / "_CHECKPOINT_METADATA").exists() for folder in (to.resolve(), *to.resolve().parents)):
         raise ConfigError(f"{to} lies in a checkpoint, which its run may remove. Choose another --to.")
-    try:
-        listed = json.loads(storage.content_of(to / _LIST))
-        earlier, own = listed["source"], dict(listed["files"])
-    except (ValueError, KeyError, TypeError):
-        earlier, own = None, {}
+    earlier, own = _listed(to / _LIST)
     own = {name: own[name] for name in own if name == Path(name).name and (to / name).is_file()}
     if own and earlier != _tag(source):
         raise ConfigError(f"{to} holds the export of another run, or in another format. Choose another --to.")
@@ -59,6 +55,20 @@ def drafted(to: Path, source: str, rivals: Sequence[str]) -> Iterator[Path]:
                 (draft / _LIST).write_text(json.dumps({"source": _tag(source), "files": written}, indent=1))
     except (OSError, safetensors.SafetensorError) as error:
         raise ConfigError(f"{to} cannot be written ({error}). Choose another folder for --to.") from None
+
+
+def _listed(file: Path) -> tuple[str | None, dict[str, int]]:
+    """Returns the source of the earlier export, if there is one, and the checksums of its files."""
+    if not (content := storage.content_of(file)):
+        return None, {}
+    try:
+        listed = json.loads(content)
+        return listed["source"], dict(listed["files"])
+    except (ValueError, KeyError, TypeError):
+        raise ConfigError(
+            f"{file} cannot be read, so it is not known whose export lies there. Move it and that export's files, "
+            "or choose another --to."
+        ) from None
 
 
 def _is_unchanged(file: Path, own: dict[str, int]) -> bool:
