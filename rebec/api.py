@@ -135,8 +135,8 @@ def decode(
 
 def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:
     """The run's own copy, with `encode`, `decode`, `end_id` and `vocab_size`."""
-    if not (run := RunDirectory(job_log_dir)).has_run:
-        raise ConfigError(f"{run.path} holds no run. Name the folder of one.")
+    run = RunDirectory(job_log_dir)
+    run.require_run("Name the folder of one.")
     return tokenizers.load(run.tokenizer)
 
 

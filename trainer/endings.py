@@ -34,7 +34,7 @@ class SkippedSteps:
             self.steps.append(step)
             self.are_too_many |= len(self.steps) >= MOST_SKIPPED
 
-    def check(self, step: int, is_finished: bool) -> None:
+    def check(self, step: int, is_finished: bool, saved_steps: Sequence[int]) -> None:
         """Raises if too many were skipped to go on, or if a finished run skipped most of its last steps."""
         for window in (_WINDOW, _LAST_STEPS):
             skipped, steps = self._among_last(window, step), min(window, step)
@@ -44,10 +44,12 @@ class SkippedSteps:
                     cause = f"The gradient has not been finite since step {skipped[0]}, so {count}"
                 else:
                     cause = f"{count}, as their gradient was not finite or exceeded skip_step_gradient_norm_value"
-                raise DivergedError(
-                    f"{cause}. Go back with {option('--restore_checkpoint_step')} and a lower LEARNING_RATE, "
-                    "or look at the data."
-                )
+                if earlier := [saved for saved in saved_steps if saved < skipped[0]]:
+                    rollback = f"{option('--restore_checkpoint_step')}={max(earlier)}"
+                    way_out = f"Go back with {rollback} and a lower LEARNING_RATE"
+                else:
+                    way_out = "No checkpoint is older than that. Start in another folder with a lower LEARNING_RATE"
+                raise DivergedError(f"{cause}. {way_out}, or look at the data.")
 
     def _among_last(self, count: int, step: int) -> list[int]:
         return [skipped for skipped in self.steps if skipped > step - count]

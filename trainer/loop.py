@@ -26,7 +26,7 @@ from rebec.trainer.callbacks import Metrics, Run
 from rebec.trainer.callbacks.group import CallbackGroup
 from rebec.trainer.endings import DivergedError, InputEndedError, SkippedSteps
 from rebec.trainer.program import Program
-from rebec.weights.checkpoints import Progress, Saver
+from rebec.weights.checkpoints import Progress, Saver, saved
 from rebec.weights.state import TrainState
 
 _log = logging.getLogger(__name__)
@@ -307,7 +307,8 @@ class Loop:
     def _check_ending(self, last_step: int) -> None:
         """Raises if the run has stopped without learning, or before it should have."""
         step = self.progress.step
-        self._skipped.check(step, self._is_finished)
+        saved_steps = [checkpoint.step for checkpoint in saved(self.run_directory.checkpoints)]
+        self._skipped.check(step, self._is_finished, saved_steps)
         if self.feed.batch is None and step < last_step and not self._has_stopped_early:
             if not self.ends_with_input:
                 raise InputEndedError(

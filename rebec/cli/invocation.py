@@ -94,6 +94,8 @@ def parse(arguments: Sequence[str]) -> Invocation:
         _check_flag(command, values[name])
     if settings:
         _check_is_taken(command, SETTINGS)
+    if command != "sweep" and (of_sweep := sorted(settings.keys() & {"SWEEP", "SWEEP_TRIALS"})):
+        raise UsageError(f"--fdl.{of_sweep[0]} has no effect on {command}. Run `rebec sweep`, or leave it out.")
     if "deterministic" in invocation.given:  # It becomes a setting, so that the run keeps it.
         settings["train.deterministic"] = str(values.deterministic)
     if values.temperature == 0 and (idle := [name for name in _OF_SAMPLING if name in invocation.given]):

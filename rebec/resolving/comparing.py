@@ -7,7 +7,6 @@ import sys
 from typing import Any, NamedTuple
 
 from rebec.core.config import walk
-from rebec.core.errors import ConfigError
 from rebec.resolving import differences
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.target import Request, open_target
@@ -50,8 +49,8 @@ def _names_a_run(text: str) -> bool:
 
 
 def _stored(folder: str) -> _Side:
-    if not (run := RunDirectory(folder)).has_run:
-        raise ConfigError(f"{folder} holds no run. Name a run directory, or an experiment.")
+    run = RunDirectory(folder)
+    run.require_run("Name a run directory, or an experiment.")
     return _Side(run.settings, {})
 
 

@@ -133,9 +133,8 @@ def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
 @contextlib.contextmanager
 def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[BaseExperiment]:
     """The run's experiment. Unless that is one of Rebec's with knobs, this executes the run's copy of the source."""
-    if not run.has_run:
-        way_out = option("an experiment with --exp, or another folder", in_python="the folder of one")
-        raise ConfigError(f"{run.path} holds no run. Name {way_out}.")
+    way_out = option("an experiment with --exp, or another folder", in_python="the folder of one")
+    run.require_run(f"Name {way_out}.")
     start = run.starts[-1]
 
     def named(cls: type[BaseExperiment]) -> BaseExperiment:
@@ -157,8 +156,14 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
         source = run.kept / "source"
         original, folders = Path(start["source_folder"] or source), start.get("source_folders", {})
         with importer.isolated(importer.Copy(source, original, folders)):
-            lookup.import_all(start.get("imports", ()))
-            yield named(lookup.find(start["experiment"], source))
+            try:
+                lookup.import_all(start.get("imports", ()))
+                cls = lookup.find(start["experiment"], source)
+            except ConfigError as error:
+                original_code = option("name the original with --exp", in_python="pass the original experiment")
+                advice = f"The run's copy of its code cannot be used. Mend it, or {original_code}."
+                raise ConfigError(f"{error}\n{advice}") from error
+            yield named(cls)
 
 
 def _is_knob_or_dunder(name: str) -> bool:

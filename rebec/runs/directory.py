@@ -70,6 +70,13 @@ class RunDirectory:
     def has_run(self) -> bool:
         return bool(self.starts)
 
+    def require_run(self, advice: str) -> None:
+        """Refuses a folder without a run, and gives `advice`. A run that has lost its record has its own way out."""
+        if self.has_run or checkpoints.saved(self.checkpoints):
+            self._read(records.RUN)
+        else:
+            raise ConfigError(f"{self.path} holds no run. {advice}")
+
     @property
     def starts(self) -> list[dict[str, Any]]:
         """What each start of the run was given, oldest first."""

@@ -60,6 +60,29 @@ def test_an_export_replaces_only_what_this_runs_export_wrote():
     assert "lies in a checkpoint" in export(NEWEST / "out").err
 
 
+def test_an_export_stays_out_of_another_run():
+    before = os.listdir(shutil.copytree("run", "other"))
+    assert all("into another run" in export(to).err for to in ("other", "other/model"))
+    assert os.listdir("other") == before and export("run/model").status == 0
+
+
+@pytest.mark.parametrize("names", [[".rebec-export.json"], ["config.json", "model.safetensors.index.json"]])
+def test_an_export_leaves_alone_what_may_belong_to_another_model(names):
+    Path("out").mkdir()
+    for name in names:
+        Path("out", name).write_text("{")
+    assert export().status == 2 and {file.name: file.read_text() for file in Path("out").iterdir()} == dict.fromkeys(
+        names, "{"
+    )
+
+
+@pytest.mark.parametrize("name", ["NOTES.txt", "weights/NOTES.txt"])
+def test_a_checkpoint_that_holds_a_users_file_is_kept(name):
+    (NEWEST / name).write_text("the best so far")
+    outcome = command(*one_weight(4), EVERY_STEP, "--fdl.train.save_max_to_keep=1", NO_PERIOD)
+    assert steps_saved() == [2, 4] and (NEWEST / name).exists() and outcome.err.count(name) == 1
+
+
 def test_a_run_keeps_its_own_retention_until_it_is_given_another():
     assert command(*one_weight(12), EVERY_STEP).status == 0
     assert command("--job_log_dir=run", "--fdl.NUM_TRAIN_STEPS=13").status == 0
@@ -221,11 +244,20 @@ def test_one_changed_bit_is_neither_undone_nor_believed_unasked(deleted, steps):
 def test_without_a_spare_the_advice_works(name):
     Path("run/experiment/spare.json").unlink()
     Path("run", name).write_text("")
-    refused = command(*one_weight(3))
-    assert refused.status == 2 and "--allow_config_change" in refused.err and export().json["step"] == 2
+    for refused in (command(*one_weight(3)), command("--job_log_dir=run")):
+        assert refused.status == 2 and "--allow_config_change" in refused.err
+    assert export().json["step"] == 2
     assert command(*one_weight(1, run="next"), "--fdl.INIT_FROM=run").status == 0
     assert "Resuming from step 2" in command(*one_weight(3), "--allow_config_change").err
     assert [row["step"] for row in rows("run")] == [1, 2, 3]
+
+
+def test_an_emptied_copy_of_the_code_is_named_and_the_advice_works():
+    copy = Path("run/experiment/source/one_weight.py")
+    copy.write_text("")
+    refused = command("--job_log_dir=run")
+    assert refused.status == 2 and f"{copy} has no experiment" in refused.err and "with --exp" in refused.err
+    assert "Resuming from step 2" in command(*one_weight(3)).err and copy.read_text()
 
 
 def test_another_tools_folder_is_left_alone():

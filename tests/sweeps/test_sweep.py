@@ -55,6 +55,12 @@ def test_a_grid_has_every_combination_once_however_its_values_are_spelt():
     assert trials[-1] == {"A": "None", "B": "[2, 1]", "C": "True"}
 
 
+@pytest.mark.parametrize("flag", ["--fdl.SWEEP_TRIALS=3", "--fdl.SWEEP={'SEED': [1, 2]}"])
+def test_only_a_sweep_takes_the_knobs_of_a_sweep_as_flags(flag):
+    outcome = command("train", "--exp=mine.py:Base", flag)
+    assert outcome.status == 2 and "has no effect on train" in outcome.err
+
+
 def test_a_search_follows_its_seed_and_its_ranges_and_can_be_lengthened():
     space = {"A": "log_uniform:1e-4:1", "B": "uniform:0:1", "C": range(3)}
     trials = search.drawn(space, 400, seed=1)

@@ -26,6 +26,7 @@ def test_a_run_of_skipped_steps_saves_and_fails_each_time(monkeypatch, poisoned,
     poison(monkeypatch, poisoned)
     outcome = command(*one_weight(steps))
     assert outcome.status == 1 and cause in outcome.err and steps_saved() == [saved] == [rows("run")[-1]["step"]]
+    assert "--restore_checkpoint_step" not in outcome.err  # There is no step to go back to.
     assert command(*one_weight(steps)).status == 1
 
 
@@ -33,7 +34,8 @@ def test_skipped_steps_never_cost_the_last_good_checkpoint_and_the_run_can_recov
     flags = [*one_weight(40), "--fdl.CHECKPOINT_EVERY_N_STEPS=10", "--fdl.train.save_max_to_keep=1"]
     flags.append("--fdl.train.save_keep_interval_duration=None")
     poison(monkeypatch, range(11, 41))
-    assert command(*flags).status == 1 and steps_saved() == [10, 20, 30]
+    outcome = command(*flags)
+    assert outcome.status == 1 and steps_saved() == [10, 20, 30] and "--restore_checkpoint_step=10 " in outcome.err
     poison(monkeypatch, [])
     assert command(*flags).status == 0 and steps_saved() == [40]
 

@@ -175,7 +175,8 @@ def _member(module: ModuleType, name: str) -> type[BaseExperiment]:
     if name in members:
         return members[name]
     own = [n for n, cls in members.items() if cls.__module__ == module.__name__]
-    where = getattr(module, "__file__", module.__name__)
+    # In a copy of the code, `__file__` names the original, which is not the file that was read.
+    where = getattr(module.__spec__, "origin", None) or module.__name__
     advice = did_you_mean(name, members) or f" Its experiments: {', '.join(own) or 'none'}."
     raise ConfigError(
         f"{where} has no experiment {name}.{advice}" if name else f"Name a class, as {where}:Class.{advice}"
