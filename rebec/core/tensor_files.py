@@ -22,7 +22,7 @@ def read(file: Path) -> dict[str, np.ndarray]:
     try:
         with safetensors.safe_open(file, "numpy") as checked:
             names = checked.keys()
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, UnicodeError, safetensors.SafetensorError) as error:
         raise ConfigError(f"{file} is not a whole safetensors file: {error}. Fetch or write it again.") from None
     content = np.asarray(np.memmap(file, np.uint8, "r"))
     start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")

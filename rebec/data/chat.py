@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from rebec.core.errors import ConfigError
@@ -30,6 +31,17 @@ def render(template: str, variables: Mapping[str, Any], messages: Messages, add_
         return _compiled(template).render({**given, **variables})
     except Exception as error:  # A template is a program, and may fail in any way.
         raise ConfigError(f"The tokenizer's chat template does not accept the conversation: {error}") from None
+
+
+def check_syntax(file: Path) -> None:
+    """Refuses a file that holds no whole template, as after a download that broke off."""
+    import jinja2
+
+    try:
+        _compiled(file.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise ConfigError(f"{file} is not a whole chat template: {cause}. Fetch or write it again.") from None
 
 
 def around(template: str, variables: Mapping[str, Any], messages: Messages, turn: int) -> tuple[str, str]:

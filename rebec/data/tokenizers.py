@@ -155,6 +155,8 @@ def load(name: str | os.PathLike[str]) -> Tokenizer:
     if not file.is_file():
         guess = did_you_mean(path.name, {BYTES, *(each.name for each in path.parent.glob("*"))})
         raise ConfigError(f"TOKENIZER={name!r} leads to no tokenizer.{guess} {advice}")
+    if name.startswith(hub.PREFIX) and (path / _TEMPLATE_FILE).is_file():
+        chat.check_syntax(path / _TEMPLATE_FILE)  # A run on plain text would pass any damage on to its export.
     try:
         if file.suffix == ".safetensors":
             return _from_metadata(tensor_files.metadata(file))

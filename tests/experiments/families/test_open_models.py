@@ -379,6 +379,7 @@ def test_a_broken_download_is_refused_with_the_name_of_its_file(name):
         ({}, "has no weight_map"),
         ({"weight_map": {}}, "has no weight_map"),
         ({"weight_map": {"lm_head.weight": "model-00003-of-00003.safetensors"}}, "00003.safetensors is not a whole"),
+        ({"weight_map": {"lm_head.weight": "\ud800"}}, "is not a whole"),
     ],
 )
 def test_an_index_that_leads_to_no_weights_is_refused(index, words):
@@ -386,6 +387,14 @@ def test_an_index_that_leads_to_no_weights_is_refused(index, words):
     Path("llama", shards.INDEX).write_text(json.dumps(index))
     with pytest.raises(layers.ConfigError, match=words):
         OpenModel("hf:llama").read(paths=())
+
+
+def test_a_chat_template_that_breaks_off_is_not_passed_on_to_an_export():
+    save("llama", LLAMA)
+    file = Path("llama/chat_template.jinja")
+    file.write_bytes(truncated(file.read_bytes()))
+    outcome = command("export", "--exp=hf:llama", "--format=hf", "--to=out")
+    assert outcome.status == 2 and f"{file} is not a whole chat template" in outcome.err
 
 
 class Disconnected(Exception):
