@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import jax
 
+from rebec.core.classes import is_shipped
 from rebec.core.config import Config, declarations
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Natural, Seed
 from rebec.experiments import inputs, optimization, values
-from rebec.experiments.knobs import is_knob, is_shipped, knob_declarations, raw_knob, reads
+from rebec.experiments.knobs import is_knob, knob_declarations, raw_knob, reads
 from rebec.layers.kernels.choice import KernelName
 from rebec.trainer import BaseInput, Callback, SingleTask
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rebec.core.classes import descendants, is_shipped
 from rebec.core.config import config_fields
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
 from rebec.data.row_formats import labels
-from rebec.experiments import init_from, values
-from rebec.experiments.knobs import is_set_by_user, is_shipped
+from rebec.experiments import init_from
+from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.open_models.model_knobs import KNOB_PATHS
 from rebec.experiments.presets import TinyBert
 from rebec.experiments.registry import register
@@ -123,4 +124,4 @@ def _copy_settings(table: Mapping[str, Any], config: Config[Any], path: str) -> 
 
 
 def _shipped_layer(name: str) -> type | None:
-    return next((cls for cls in values.descendants(BaseLayer) if is_shipped(cls) and cls.__name__ == name), None)
+    return next((cls for cls in descendants(BaseLayer) if is_shipped(cls) and cls.__name__ == name), None)

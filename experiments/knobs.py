@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rebec.core.classes import is_shipped
 from rebec.core.config import declarations
 
 
@@ -18,10 +19,6 @@ class Reads(NamedTuple):
 
 def is_knob(name: str) -> bool:
     return name.isupper() and not name.startswith("_")
-
-
-def is_shipped(cls: type) -> bool:
-    return cls.__module__.startswith("rebec.")
 
 
 def knob_names(experiment: object) -> list[str]:

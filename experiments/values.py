@@ -8,15 +8,15 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from rebec.core.classes import descendants, is_shipped
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.core.hints import DType, IsDType, Lacking, Range
-from rebec.experiments.knobs import is_shipped
 from rebec.layers import BaseLayer
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
@@ -148,12 +148,6 @@ def _choose(name: Any, choices: Mapping[str, Any]) -> Any:
 def _require(condition: bool) -> None:
     if not condition:
         raise _Mismatch
-
-
-def descendants(cls: Any) -> Iterator[type]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from descendants(child)
 
 
 def _by_name(base: type) -> dict[str, type]:

@@ -12,9 +12,10 @@ import numpy as np
 
 from rebec import experiments
 from rebec.core import sharding
+from rebec.core.classes import is_shipped
 from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import published, registry
-from rebec.experiments.knobs import is_knob, is_shipped
+from rebec.experiments.knobs import is_knob
 from rebec.layers import layouts
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve

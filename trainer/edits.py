@@ -15,6 +15,7 @@ from fiddle import history
 
 import rebec
 from rebec.core import tags
+from rebec.core.classes import is_shipped
 from rebec.core.config import Config, HasConfig, are_same, config_fields, declarations, walk
 from rebec.core.errors import ConfigError
 from rebec.layers import usage
@@ -84,18 +85,14 @@ def _edits_of(at: str, configs: dict[str, Any], flags: Collection[str]) -> Itera
         asks = name == CLASS or not (value is None or are_same(value, default) or any(walk(value)))
         asks &= tags.Inert not in marks
         # The user's own classes may use a field in ways that no trace shows, as in a method for decoding.
-        is_ours = _is_shipped(declarations(config.cls).get(name, (config.cls,))[0])
-        must_be_built = asks and (is_flag or all(_is_shipped(cls) for x, cls in holders.items() if x != at))
+        is_ours = is_shipped(declarations(config.cls).get(name, (config.cls,))[0])
+        must_be_built = asks and (is_flag or all(is_shipped(cls) for x, cls in holders.items() if x != at))
         must_be_read = asks and name != CLASS and (is_flag or is_ours)
         above = [f"{x}.{name}" for x in holders if x not in (at, "") and name in config_fields(configs[x])]
         location = entries[-1].location
         place = "a flag" if is_flag else f"{os.path.basename(location.filename)}, line {location.line_number}"
         number = entries[-1].sequence_id
         yield Edit(path, name, value, number, place, must_be_built, must_be_read, above[-1] if above else None)
-
-
-def _is_shipped(cls: Any) -> bool:
-    return str(getattr(cls, "__module__", "")).startswith("rebec.")
 
 
 def _is_default_class(path: str, cls: type, configs: dict[str, Any]) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rebec import layers
+from rebec.core.classes import is_shipped
 from rebec.core.config import Config, walk
 from rebec.core.errors import ConfigError
 from rebec.experiments.families import FAMILIES
-from rebec.experiments.knobs import is_shipped
 from rebec.experiments.open_models.config_json import EXPORT_ADVICE, ConfigJson, Knobs
 from rebec.experiments.open_models.family import Family
 from rebec.experiments.open_models.model_knobs import KNOB_PATHS, knobs_in, unrolled_settings

@@ -1,12 +1,14 @@
 """Files that may lie on a disk or in Google Cloud Storage, which is the object store that Orbax supports."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
 import sysconfig
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar, cast
@@ -82,6 +84,11 @@ def is_installed(file: str) -> bool:
     """Whether a file of code is Python's or a library's."""
     is_library = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     return is_library or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def checksum_of_json(content: object) -> int:
+    """The checksum that a stored record carries of its own content, so that damage shows when it is read."""
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def entries(folder: Path) -> list[Path]:

@@ -2,12 +2,13 @@
 
 import copy
 
+from rebec.core.classes import is_shipped
 from rebec.core.config import Config, declarations
 from rebec.core.errors import ConfigError
 from rebec.experiments import optimization, values
 from rebec.experiments.added_knobs import LAYOUT_KNOBS, TASK_KNOBS, TRAIN_FIELDS, write, write_schedule
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.knobs import forget_reads, is_shipped, knob_owner, raw_knob, reads
+from rebec.experiments.knobs import forget_reads, knob_owner, raw_knob, reads
 from rebec.resolving.overrides import Overrides
 from rebec.runs import settings
 from rebec.trainer import SingleTask

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from rebec.core import hardware, memory, processes
+from rebec.core.classes import is_shipped
 from rebec.core.config import walk
 from rebec.core.hardware import Hardware
 from rebec.core.mesh import Devices
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.knobs import is_shipped, knob_declarations, raw_knob, reads
+from rebec.experiments.knobs import knob_declarations, raw_knob, reads
 from rebec.layers import AutodiffCheckpointType as Policy
 from rebec.layers import StackedTransformerRepeated, any_model
 from rebec.planning import search, tracing

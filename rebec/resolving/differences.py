@@ -11,8 +11,9 @@ from typing import Any
 from fiddle import diffing
 
 from rebec.core import tags
+from rebec.core.classes import descendants
 from rebec.core.config import Settings, config_fields
-from rebec.experiments import inputs, values
+from rebec.experiments import inputs
 from rebec.layers import BaseLayer, Config
 from rebec.runs import settings
 from rebec.runs.settings import Change
@@ -70,6 +71,6 @@ def _is_same_file(old: Table, new: Table, path: str) -> bool:
 
 def _is_default(table: Table, path: str) -> bool:
     name, field = _field(table, path)
-    known = (*values.descendants(BaseLayer), *values.descendants(Settings))
+    known = (*descendants(BaseLayer), *descendants(Settings))
     defaults = next((config_fields(Config(cls)) for cls in reversed(known) if cls.__name__ == name), {})
     return field in defaults and settings.flatten(defaults[field], path)[path] == table[path]

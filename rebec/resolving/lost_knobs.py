@@ -11,12 +11,13 @@ import re
 from typing import Any
 
 from rebec.core.advice import option
+from rebec.core.classes import is_shipped
 from rebec.core.config import are_same, config_fields, walk
 from rebec.core.errors import ConfigError
 from rebec.experiments import registry, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.inputs import PATH_KNOBS
-from rebec.experiments.knobs import is_knob, is_set_by_user, is_shipped, knob_owner, raw_knob, reads
+from rebec.experiments.knobs import is_knob, is_set_by_user, knob_owner, raw_knob, reads
 from rebec.resolving import near_misses
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.probes import Probe, parts

@@ -8,7 +8,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
-from rebec.experiments.knobs import is_knob, is_shipped
+from rebec.core.classes import is_shipped
+from rebec.experiments.knobs import is_knob
 
 # Pax's own experiment files hold these, and nothing reads them there either.
 _MISSPELT_BY_PAX = ("MICROBATCH_SIAZE", "R_COS_MIN_RATIO")

@@ -10,12 +10,13 @@ import fiddle as fdl
 from fiddle import history
 
 from rebec.core import redaction
+from rebec.core.classes import is_shipped
 from rebec.core.config import config_fields, declarations, walk
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.inputs import PATH_KNOBS, absolute
-from rebec.experiments.knobs import is_knob, is_shipped, knob_declarations, knob_names, raw_knob, reads
+from rebec.experiments.knobs import is_knob, knob_declarations, knob_names, raw_knob, reads
 from rebec.resolving import pinning
 from rebec.runs import settings as tables
 from rebec.runs.directory import RunDirectory

@@ -23,13 +23,14 @@ import jax
 
 from rebec.core import accelerators, hardware
 from rebec.core import mesh as meshes
+from rebec.core.classes import is_shipped
 from rebec.core.config import Config, whole_mesh_shape
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.data.base import outline
 from rebec.experiments import init_from, schedule_fitting
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.knobs import forget_reads, is_shipped, knob_rank, own_knobs, raw_knob, reads
+from rebec.experiments.knobs import forget_reads, knob_rank, own_knobs, raw_knob, reads
 from rebec.layers import any_model
 from rebec.pax import device_counts
 from rebec.planning import search, tracing

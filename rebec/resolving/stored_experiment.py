@@ -15,6 +15,7 @@ from typing import Any
 from rebec import __version__
 from rebec.core import hub, redaction
 from rebec.core.advice import option
+from rebec.core.classes import descendants
 from rebec.core.errors import ConfigError
 from rebec.data import splits, tokenizers
 from rebec.data.base import outline
@@ -141,7 +142,7 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
         return (cls if cls.__name__ == start["name"] else type(start["name"], (cls,), {"__module__": "__main__"}))()
 
     if start["unsaved"]:
-        if not (live := [cls for cls in values.descendants(BaseExperiment) if cls.__name__ == start["name"]]):
+        if not (live := [cls for cls in descendants(BaseExperiment) if cls.__name__ == start["name"]]):
             raise ConfigError(
                 f"{start['name']} was defined in a script or a notebook, and {run.path} could not keep "
                 f"{' or '.join(start['unsaved'])}. "

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from rebec.core import storage
+from rebec.core.classes import is_shipped
 
 QUOTED = r"""b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 CODE_CHECKSUM = re.compile(r" \(code [0-9a-f]{8}\)")
@@ -132,7 +133,7 @@ def _numbers(value: Any) -> str | None:
 def _function(function: types.FunctionType) -> str:
     """Its name, the numbers that it has captured, and checksums of captured texts and of a user's code."""
     text, code = printed_function(" ".join([function.__name__, *_captured(function, depth=6)])), function.__code__
-    if not storage.is_installed(code.co_filename) and not str(function.__module__).startswith("rebec."):
+    if not storage.is_installed(code.co_filename) and not is_shipped(function):
         with contextlib.suppress(OSError):  # Code that was typed in has no source.
             text += f" (code {checksum(_code_of(function))})"
     return text

@@ -4,7 +4,6 @@ import functools
 import json
 import logging
 import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ def as_files(run: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, byt
         name: json.dumps({"version": migrations.VERSION, **content}, indent=1) + "\n"
         for name, content in {RUN: run, CONFIG: config}.items()
     }
-    texts[SPARE] = json.dumps({"checksum": _checksum(texts), "files": texts})
+    texts[SPARE] = json.dumps({"checksum": storage.checksum_of_json(texts), "files": texts})
     return {name: text.encode() for name, text in texts.items()}
 
 
@@ -48,14 +47,11 @@ def damaged_content(folder: Path, name: str) -> bytes:
     return stored if _parsed(folder, name, stored) is None else b""
 
 
-def _checksum(texts: Mapping[str, str]) -> int:
-    return zlib.crc32(json.dumps(texts, sort_keys=True).encode())
-
-
 def _spare(folder: Path, name: str) -> bytes:
     try:
         stored = json.loads(storage.content_of(folder / SPARE))
-        return stored["files"][name].encode() if stored["checksum"] == _checksum(stored["files"]) else b""
+        is_whole = stored["checksum"] == storage.checksum_of_json(stored["files"])
+        return stored["files"][name].encode() if is_whole else b""
     except (ValueError, KeyError, TypeError):
         return b""
 

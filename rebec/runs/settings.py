@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import fiddle as fdl
 
 from rebec.core import redaction, tags
+from rebec.core.classes import descendants
 from rebec.core.config import HasConfig, config_fields
 from rebec.layers import BaseLayer
 from rebec.runs.plain_values import CODE_CHECKSUM, plain, shortened
@@ -90,7 +91,7 @@ def bears_on_predictions(table: Mapping[str, Any], path: str) -> bool:
 
 def tags_in(table: Mapping[str, Any], path: str) -> set[Any]:
     """The tags of a setting in a table, which has only the names of classes. An unknown one may be any layer."""
-    known = list(_descendants(HasConfig))
+    known = list(descendants(HasConfig))
     any_layer = [cls for cls in known if BaseLayer in cls.__mro__]
 
     def classes_at(owner: str) -> list[type]:
@@ -104,12 +105,6 @@ def tags_at(path: str, classes_at: Callable[[str], Iterable[Any]]) -> set[Any]:
     steps = path.split(".")
     fields = [(".".join(steps[:index]), step.partition("[")[0]) for index, step in enumerate(steps)]
     return {tag for owner, name in fields for cls in classes_at(owner) for tag in tags.of_field(cls, name)}
-
-
-def _descendants(cls: Any) -> Iterator[type]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _descendants(child)
 
 
 def _differ(old: Any, new: Any) -> bool:

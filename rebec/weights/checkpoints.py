@@ -9,7 +9,6 @@ import logging
 import os
 import re
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -78,10 +77,6 @@ def _items(state: TrainState) -> dict[str, dict[str, Any]]:
     return {"weights": state.weights, "optimizer": optimizer}
 
 
-def _digest(content: Any) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
-
-
 def cause_of(error: BaseException) -> str:
     """One line, out of the page of detail that Orbax or TensorStore gives."""
     return _store_fault(error) or (str(error) or repr(error)).splitlines()[0].split(" [")[0].rstrip(".")
@@ -124,7 +119,7 @@ class Checkpoint:
     def _manifest(self) -> dict[str, Any]:
         try:
             stored = json.loads(storage.retried(self._read_manifest))
-            is_whole = _digest(stored["content"]) == stored["checksum"]
+            is_whole = storage.checksum_of_json(stored["content"]) == stored["checksum"]
         except (*storage.ABSENT, ValueError, KeyError, TypeError):
             is_whole = False
         except OSError as error:
@@ -303,7 +298,8 @@ class Saver:
         sums = jax.device_get(jax.tree.map(checksum, items))
         arrays = jax.tree.map(lambda x, s: {"shape": x.shape, "dtype": str(x.dtype), "checksum": int(s)}, items, sums)
         content = {"version": VERSION, "progress": progress._asdict(), "arrays": arrays}
-        self.write(f"checkpoint_{progress.step:08}", items, {"content": content, "checksum": _digest(content)}, then)
+        manifest = {"content": content, "checksum": storage.checksum_of_json(content)}
+        self.write(f"checkpoint_{progress.step:08}", items, manifest, then)
         if jax.default_backend() == "cpu":  # The write competes for the same cores, and would hold a second state.
             self.wait()
 

@@ -16,12 +16,12 @@ from stored_runs import copy_of, flags, flags_to_resume, resume
 
 import rebec
 from rebec import experiments, layers
+from rebec.core.classes import descendants, is_shipped
 from rebec.core.config import Settings
-from rebec.experiments import values
 from rebec.experiments.decoders import FineTuning
 from rebec.experiments.families.gpt2 import OpenGpt2
 from rebec.experiments.families.llama import OpenLlama
-from rebec.experiments.knobs import is_set_by_user, is_shipped, raw_knob
+from rebec.experiments.knobs import is_set_by_user, raw_knob
 from rebec.pax import catalogue
 from rebec.resolving.overrides import Overrides, set_knobs
 from rebec.runs.directory import RunDirectory
@@ -156,6 +156,6 @@ def test_a_later_release_with_other_defaults_resumes_old_runs_to_the_same_bits(m
 
 def test_classes_that_share_a_name_share_no_field():
     """Defaults are recorded by the name of their class, so that moving a file changes no record."""
-    classes = {*values.descendants(rebec.BaseLayer), *values.descendants(Settings)}
+    classes = {*descendants(rebec.BaseLayer), *descendants(Settings)}
     fields = [(cls.__qualname__, name) for cls in filter(is_shipped, classes) for name in inspect.get_annotations(cls)]
     assert len(fields) == len(set(fields))

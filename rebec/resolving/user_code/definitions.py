@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import fiddle as fdl
 
+from rebec.core.classes import is_shipped
 from rebec.core.config import config_fields
 from rebec.resolving.user_code import kept_code, modules
 from rebec.resolving.user_code.modules import Module
@@ -45,7 +46,7 @@ def roots(value: Any) -> set[Root]:
                 waiting += value.__bases__
                 if _is_users(value.__module__):
                     found.add(Root(value.__module__, value.__qualname__, ""))
-                if not value.__module__.startswith("rebec."):  # A class that `type` made may claim any module.
+                if not is_shipped(value):  # A class that `type` made may claim any module.
                     waiting += [member for member in vars(value).values() if isinstance(member, types.FunctionType)]
             case types.FunctionType():
                 captured, module = list(_captured(value)), value.__globals__.get("__name__", "")

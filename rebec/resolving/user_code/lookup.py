@@ -12,10 +12,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from rebec.core import hub
+from rebec.core.classes import is_shipped
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import registry
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.knobs import is_shipped
 from rebec.experiments.open_models.importing import open_model
 from rebec.resolving.user_code import importer, modules
 
