@@ -1,4 +1,4 @@
-"""Experiments: classes of knobs that build a task's config."""
+"""The experiments that users subclass. Each is a class of knobs that builds the configs of a task and its inputs."""
 
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.bert import TransformerBertPmapAdam, TransformerBertSpmdAdafactor

@@ -1,4 +1,4 @@
-"""Layers and models, with Pax's names, fields, parameter paths and maths."""
+"""The layers and models, and the kernels that they call. They have Pax's names, fields, weight paths and maths."""
 
 from rebec.core.config import Config, instance_field, instantiate, template_field
 from rebec.core.errors import ConfigError

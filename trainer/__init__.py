@@ -1,4 +1,4 @@
-"""Tasks, optimizers, inputs, and the loop that trains them."""
+"""What trains a model: the task, the learner, optimizers, schedules, the compiled step, the loop and callbacks."""
 
 from rebec.core.signals import Preempted
 from rebec.data.base import BaseInput

@@ -1,1 +1,1 @@
-"""The arithmetic whose speed depends on the hardware: matrix products, attention and the loss."""
+"""The arithmetic whose best form depends on the hardware: matmuls, norms, attention and the loss."""

@@ -1,4 +1,4 @@
-"""The `rebec` program."""
+"""The `rebec` command: its flags, and what it prints. The work itself is done by the other packages."""
 
 import gc
 import os

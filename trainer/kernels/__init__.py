@@ -1,1 +1,1 @@
-"""Proves attention kernels on the user's own accelerator, and chooses one for each of a model's cases."""
+"""Tries the attention kernels on the user's own accelerator, and chooses one for each kind of attention layer."""

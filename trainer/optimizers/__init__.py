@@ -1,4 +1,4 @@
-"""Optimizers: from clipped gradients to changes of the weights."""
+"""The optimizers, which turn gradients into updates of the weights: Pax's own, Muon, and any of Optax's."""
 
 from rebec.trainer.optimizers.adafactor import ShardedAdafactor
 from rebec.trainer.optimizers.adam import Adam
