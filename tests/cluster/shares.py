@@ -60,8 +60,8 @@ class StopsOne(rebec.Callback):
         if jax.process_index() == 1 and run.step == 3:
             self.stop_run()
 
-    def on_step(self, run, metrics):
-        if jax.process_index() == 1 and metrics["step"] == 5:
+    def on_save(self, run):
+        if jax.process_index() == 1:
             raise KeyError("the first cause")
 
 

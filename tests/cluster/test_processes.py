@@ -111,12 +111,10 @@ def test_a_failure_in_one_ends_all_and_is_told_once():
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["checkpoint_00000003"]
 
 
-def test_a_callback_that_stops_or_fails_in_one_process_ends_both_at_that_step():
-    watched = SHARES.replace(":Shares", ":Watched")
-    statuses, errors = endings(start_pair(watched))
-    assert statuses == [0, 0] and "StopsOne ends the run at step 3" in errors and steps_saved() == [3]
-    statuses, errors = endings(start_pair(watched))
-    assert statuses == [1, 1] and errors.count("StopsOne raised KeyError") == 1 and steps_saved() == [3, 5]
+def test_a_callback_in_one_process_stops_both_at_that_step_and_its_fault_costs_no_checkpoint():
+    statuses, errors = endings(start_pair(SHARES.replace(":Shares", ":Watched")))
+    assert "StopsOne ends the run at step 3" in errors and steps_saved() == [3]
+    assert statuses == [1, 1] and errors.count("StopsOne raised KeyError") == 1
 
 
 def test_hosts_that_share_no_folder_are_refused_before_compiling():

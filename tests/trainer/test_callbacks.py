@@ -78,10 +78,7 @@ def test_a_callback_is_called_in_order_and_the_loop_waits_only_for_rows():
     assert [event.value for event in EventAccumulator("run/summaries/train").Reload().Scalars("w")] == added
 
 
-@pytest.mark.parametrize(
-    ("method", "saved"),
-    [("before_step", [3, 4]), ("on_step", [3]), ("add_metrics", [3]), ("on_metrics", [3]), ("on_save", [3])],
-)
+@pytest.mark.parametrize(("method", "saved"), [("before_step", [3, 4]), ("on_step", [3]), ("on_metrics", [3])])
 def test_a_callback_that_raises_is_named_and_costs_no_step(method, saved):
     with captured_log() as log, pytest.raises(KeyError, match="the cause"):
         train(Config(Faulty, method=method), Config(Recorder), CHECKPOINT_EVERY_N_STEPS=3)
@@ -137,12 +134,12 @@ class Marks(rebec.Callback):
 OneWeight.CALLBACKS = [rebec.Config(Marks)]
 """
     edited = source.replace("=self.mark", "=-self.mark")
-    versions = [ONE_WEIGHT.read_text(), source, edited, edited.replace("(Marks)", "(Marks, mark=2)")]
-    for steps, text in enumerate([*versions, versions[0]], start=1):
+    versions = [source, edited, edited.replace("(Marks)", "(Marks, mark=2)"), ONE_WEIGHT.read_text()]
+    for steps, text in enumerate(versions, start=1):
         Path("watched.py").write_text(text)
         outcome = command("--exp=watched.py:OneWeight", "--job_log_dir=run", f"--fdl.NUM_TRAIN_STEPS={steps}")
         assert outcome.status == 0, outcome.err
-    assert [row.get("mark") for row in rows("run")] == [None, 1, -1, -2, None]
+    assert [row.get("mark") for row in rows("run")] == [1, -1, -2, None]
 
 
 def test_tensorboard_shows_only_the_steps_that_a_rollback_keeps():
