@@ -3,6 +3,9 @@
 A credential is known by the name that it has, as a knob, a field, a key or an environment variable, or by its form.
 """
 
+import ast
+import contextlib
+import hashlib
 import logging
 import os
 import re
@@ -14,42 +17,82 @@ HIDDEN = "<hidden>"
 # Such a credential could be part of any path or sentence, so it is hidden only under its own name.
 _SHORT_OR_A_WORD = re.compile(r".{0,7}|[A-Z]?[a-z]{7,14}")
 _CERTAIN_NAME = re.compile(
-    r"""(^|_)(password|passwd|passphrase|secret|credentials?|authorization|webhook(_url)?
+    r"""(^|_)((pg)?password|passwd|passphrase|secret|credentials?|authorization|webhook(_url)?
         |(api|access|secret|private|license|account|wandb)_?key
-        |(hf|hub|auth|access|api|bot|bearer|refresh|session|github|slack)_?token)$""",
+        |(hf|hub|auth|access|api|bot|bearer|refresh|session|github|slack)_?token
+        |(db|database|mysql|pg|postgres|mongo|redis|smtp|e?mail|s?ftp|ssh|proxy|admin|user|auth|login)_?(pass|pwd?))$""",
     re.VERBOSE,
 )
-_FILE_NAME = re.compile(r"\.(jsonl?|pem|txt|key|ya?ml|toml|csv|parquet)$")
+_PASS_OF_A_MODEL = re.compile(r"(^|_)(forward|backward|fwd|bwd|compiler|xla)_pass$")
+_WORDS = re.compile(r"([A-Za-z]*+\d*+([_., -]|$))+")  # Such as "two_stage" and "bfloat16".
+_LOCATION = re.compile(r"[~.]{0,2}/|gs://|hf:")
+_FILE_NAME = re.compile(r"\.(jsonl?|pem|txt|key|ya?ml|toml|csv|parquet|npy|safetensors|gz|zst|zip|tar)$")
+# In each form, the group is what stands before the credential.
 _FORMS = re.compile(
-    r"""(?P<kept>://[^\s/:@]*:)[^\s/'"]+(?=@)  # A URL's password.
-    |(?P<scheme>https?://)[\w.~%-]+(?=@)  # A token in place of a user's name.
-    |(?P<query>[?&](?i:[\w-]*(?:token|key|secret|password|signature|sig|credential))=)[^\s&'"{}<%][^\s&'"]*
-    |(?P<hook>hooks\.slack\.com/|/api/webhooks/|Bearer\ (?=\S*\d))[\w./+=-]{8,}
+    r"""(://[^\s/:@\[]*:)(?!\d+/)[^\s'"]+(?=@)  # A URL's password. Digits and a slash are a port and a path.
+    |(https?://)[\w.~%-]+(?=@)  # A token in place of a user's name.
+    |([?&](?i:[\w-]*(?:token|key|secret|password|signature|sig|credential))=)[^\s&'"{}<%][^\s&'"]*
+    |(;\ ?(?i:password|pwd|accountkey|sharedaccesskey)\ ?=\ ?)(?:\{[^}]*}|'[^']+'|[^;'"\n]+)  # A connection string.
+    |(\b(?i:password)=)(?!None\b)[^\s;,)'"]+
+    |(hooks\.slack\.com/|/api/webhooks/|Bearer\ (?=\S*\d))[\w./+=-]{8,}
+    |(/bot\d{5,}:)[\w-]+
     |(?<![\w+/-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}
         |sk-(?=[\w-]*\d)[\w-]{32,}|xox[abeprs]-[\w-]{10,}|AKIA[A-Z0-9]{16}\b|AIza[\w-]{35}\b)
-    |-----BEGIN\ [A-Z\ ]*PRIVATE\ KEY-----[^-]+""",
+    |-----BEGIN\ [A-Z\ ]*PRIVATE\ KEY-----[^-]+(?:-----END\ [A-Z\ ]*-----)?""",
     re.VERBOSE,
 )
+_PLACEHOLDER = re.compile(r"\$?\{[A-Za-z_.]*\d?}|%(\(\w+\))?s|\$[A-Z_]+|<[\w-]+>")
+_WEB_ADDRESS = re.compile(r"""(?P<host>https?://[^\s/?'"]+[/?])(?P<path>[^\s'"<]+)""")
 
 _learned: set[str] = set()
 
 
 def is_credential(name: str, value: Any) -> bool:
-    """Whether a value is one, going by its name. In this field, most tokens and keys are not."""
+    """Whether a value is one, going by its name. In this field, most tokens, keys and passes are not."""
     if not isinstance(value, str) or not value or value == HIDDEN or _FILE_NAME.search(value):
         return False
-    name = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    name = _in_snake_case(name)
     if _CERTAIN_NAME.search(name):
         return True
+    if _LOCATION.match(value) or _PASS_OF_A_MODEL.search(name):
+        return False
     if name == "token":
         return bool(re.fullmatch(r"[A-Za-z0-9][\w.+/=:-]{7,}", value))
-    if re.search(r"(^|_)(token|key|auth|cookie|pass)$", name):  # Only if it looks random.
-        return bool(re.search(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{16,}", value))
+    looks_random = bool(re.search(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{16,}", value))
+    match name.rpartition("_")[2]:
+        case "pwd":
+            return name != "pwd" or looks_random or not _WORDS.fullmatch(value)
+        case "pass" | "pw":
+            return looks_random or not _WORDS.fullmatch(value)
+        case "auth":
+            return looks_random or ":" in value
+        case "token" | "key" | "cookie":
+            return looks_random
     return bool(re.search(r"(^|_)(hook(_url)?|dsn)$", name)) and "://" in value
 
 
-def has_known_form(text: str) -> bool:
-    return _FORMS.search(text) is not None
+def _in_snake_case(name: str) -> str:
+    """It also drops a number at the end, as that of HOOK2."""
+    return re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower().rstrip("0123456789_")
+
+
+def is_login(name: str) -> bool:
+    """Whether a pair of texts under this name is a user and a password, as for the `auth` of HTTP clients."""
+    return _in_snake_case(name).endswith(("auth", "login"))
+
+
+def _names_of_items(name: str, count: int) -> list[str]:
+    return ["user", "password"] if count == 2 and is_login(name) else [name] * count
+
+
+def spans_of_known_forms(text: str) -> list[tuple[int, int]]:
+    """Returns the start and the end of each credential in the text that is known by its form."""
+    spans = []
+    for match in _FORMS.finditer(text):
+        start = match.end(match.lastindex) if match.lastindex else match.start()
+        if not _PLACEHOLDER.fullmatch(text[start : match.end()]):
+            spans.append((start, match.end()))
+    return spans
 
 
 def learn(values: Mapping[str, Any]) -> None:
@@ -57,6 +100,8 @@ def learn(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if isinstance(value, Mapping):
             learn({key: item for key, item in value.items() if isinstance(key, str)})
+        elif isinstance(value, list | tuple):
+            learn(dict(zip(_names_of_items(name, len(value)), value, strict=True)))
         elif is_credential(name, value):
             _learned.add(value)
 
@@ -70,27 +115,62 @@ def hide_within(value: Any, name: str = "") -> Any:
     """The same for a JSON value, whose keys count as names."""
     known = _learned | {text for variable, text in os.environ.items() if is_credential(variable, text)}
     secrets = sorted((text for text in known if not _SHORT_OR_A_WORD.fullmatch(text)), key=len, reverse=True)
+    # Any such address may be a webhook. It may also say which data is read, so a checksum lets a change show.
+    addresses = tuple(text for text in os.environ.values() if _WEB_ADDRESS.fullmatch(text))
+
+    def without_private_path(address: re.Match[str]) -> str:
+        is_private = address[0].startswith(addresses) and not _FILE_NAME.search(address[0])
+        return _without_path(address) if is_private else address[0]
 
     def hidden(value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
             return {hidden(key, ""): hidden(item, str(key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [hidden(item, name) for item in value]
+            return list(map(hidden, value, _names_of_items(name, len(value))))
         if not isinstance(value, str):
             return value
         if is_credential(name, value):
             return HIDDEN
         for secret in secrets:
             value = value.replace(secret, HIDDEN)
-        return _FORMS.sub(lambda match: "".join(filter(None, match.groups())) + HIDDEN, value)
+        for start, end in reversed(spans_of_known_forms(value)):
+            value = value[:start] + HIDDEN + value[end:]
+        return _WEB_ADDRESS.sub(without_private_path, value)
 
     return hidden(value, name)
+
+
+def _without_path(address: re.Match[str]) -> str:
+    digest = hashlib.sha256(address["path"].encode(errors="backslashreplace")).hexdigest()
+    return f"{address['host']}<text {digest[:8]}>"
+
+
+def may_be_equal(first: Any, second: Any) -> bool:
+    """Whether two JSON values are equal but for what is hidden, which depends on the release and the environment."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(may_be_equal(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(may_be_equal, first, second))
+    if not isinstance(first, str) or not isinstance(second, str):
+        return bool(first == second)
+    if _WEB_ADDRESS.sub(_without_path, first) == _WEB_ADDRESS.sub(_without_path, second):
+        return True
+    return _could_stand_for(first, second) or _could_stand_for(second, first)
+
+
+def _could_stand_for(hidden: str, text: str) -> bool:
+    pattern = ".*".join(map(re.escape, hidden.split(HIDDEN)))
+    return re.fullmatch(pattern, text, re.DOTALL) is not None
 
 
 def is_in_flag(name: str, text: str) -> bool:
     """Whether the text of a setting, as a flag gives it, is a credential or holds one."""
     if text.lower() in ("none", "true", "false"):
         return False
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # It is no literal.
+        items = ast.literal_eval(text) if text.startswith(("(", "[")) else None
+        if isinstance(items, list | tuple) and any(map(is_credential, _names_of_items(name, len(items)), items)):
+            return True
     entries = re.findall(r"""["']([\w-]+)["']\s*:\s*["']([^"']*)""", text)  # Those of a dict.
     return hide(text) != text or any(is_credential(*pair) for pair in [(name, text.strip("'\"")), *entries])
 

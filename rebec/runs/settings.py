@@ -109,7 +109,7 @@ def tags_at(path: str, classes_at: Callable[[str], Iterable[Any]]) -> set[Any]:
 
 def _differ(old: Any, new: Any) -> bool:
     """A function may have been stored without a checksum of its code. The run's copy of that code then decides."""
-    return old != new and json.dumps(old) != CODE_CHECKSUM.sub("", json.dumps(new))
+    return not redaction.may_be_equal(old, new) and json.dumps(old) != CODE_CHECKSUM.sub("", json.dumps(new))
 
 
 def _is_gone(path: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

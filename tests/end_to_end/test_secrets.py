@@ -84,6 +84,17 @@ def test_nor_does_an_error_in_python():
         ("cache_key", "shakespeare_v2_tokens", False),
         ("credentials", "account.json", False),
         ("TOKENIZER", "hf:owner/name@revision", False),
+        ("DB_PASS", "opensesame", True),
+        ("SMTP_PWD", "opensesame", True),
+        ("STORE_PASS", "x7Kq2mVb9", True),
+        ("PAD_TOKEN", "<|reserved_special_token_0|>", False),
+        ("NUM_PASSES", "2", False),
+        ("FORWARD_PASS", "fp8_e4m3", False),
+        ("SECOND_PASS", "bfloat16", False),
+        ("PWD", "/home/bob/x7Kq2mVb9ZpL4sTd", False),
+        ("DATA_KEY", "gs://bucket/x7Kq2mVb9ZpL4sTd", False),
+        ("AUTH", "oauth2", False),
+        ("url", "http://h.invalid:8000/@bob", False),
     ],
 )
 def test_a_credential_is_told_from_the_tokens_and_keys_of_a_model(name, value, is_hidden):
@@ -93,6 +104,36 @@ def test_a_credential_is_told_from_the_tokens_and_keys_of_a_model(name, value, i
 def test_a_credential_of_the_environment_is_hidden_under_any_name(monkeypatch):
     monkeypatch.setenv("HOOK", "https://example.com/abc")
     assert redaction.hide("POST https://example.com/abc failed") == "POST <hidden> failed"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "shown"),
+    [
+        ("AUTH", ["bob", "s3cr3t"], ["bob", "<hidden>"]),
+        ("CONN", "Server=x;User Id=bob;Password=s3 cr3t;Port=1", "Server=x;User Id=bob;Password=<hidden>;Port=1"),
+        ("CONN", "host=x password=s3cr3t port=1", "host=x password=<hidden> port=1"),
+        ("BOT", "https://h.invalid/bot123456789:s3-cr3t/send", "https://h.invalid/bot123456789:<hidden>/send"),
+        ("URL", "https://bob:s3/cr@3t@h.invalid/x", "https://bob:<hidden>@h.invalid/x"),
+    ],
+)
+def test_only_the_credential_is_hidden_and_a_run_that_stored_it_resumes(name, value, shown):
+    assert settings.flatten(value, name) == {name: shown} and redaction.is_in_flag(name, repr(value))
+    assert not settings.material_changes({name: value}, {name: shown})
+    assert settings.material_changes({name: value[1:]}, {name: shown})
+
+
+def test_a_web_address_from_the_environment_is_a_checksum_and_other_places_are_shown(monkeypatch):
+    def recorded(value):
+        monkeypatch.setenv("PLACE", value)
+        return settings.flatten(rebec.Config(Holder, content=value), "x")
+
+    address = "https://h.invalid/services/s3cr3t"
+    first, other = recorded(address), recorded(address + "2")
+    assert first["x.content"].startswith("https://h.invalid/<text ") and "s3cr3t" not in str(first)
+    assert settings.material_changes(first, other)
+    assert not settings.material_changes(first, {"x": "Holder", "x.content": address})  # Now the variable is unset.
+    for place in ("/data/corpus", "gs://bucket/corpus", "hf:owner/name", "https://h.invalid/train.jsonl"):
+        assert recorded(place)["x.content"] == place
 
 
 @dataclasses.dataclass

@@ -199,12 +199,45 @@ def test_a_copy_reads_its_credentials_from_the_environment(monkeypatch):
     code = "é = dict(api_key='s3cr3t', eos_token='endoftext', password=('s3cr3t'\n '2'))\nurl = 'ftp://a:s3cr3t@b'\n"
     code += "# TOKEN = 'hf_s3cr3t" + "a" * 30 + "'"
     copy, variables = kept_code.without_credentials(code.encode())
-    assert b"s3cr3t" not in copy and copy.count(b"\n") == 3 and set(variables) == {"API_KEY", "PASSWORD", "URL"}
+    assert (
+        b"s3cr3t" not in copy and copy.count(b"\n") == 3 and set(variables) == {"API_KEY", "PASSWORD", "URL_CREDENTIAL"}
+    )
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     exec(code, original := {})
     exec(copy, copied := {})
     assert copied == original
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'x = "curl https://bob:s3cr3t@h.invalid/ -d done"',
+        'x = "Server=x;User Id=bob;Password=s3cr3t 2;"',
+        'x = f"curl https://bob:s3cr3t@h.invalid/{1 + 1:03} {{a}}"',
+        'x = b"https://bob:s3cr3t@h.invalid/".upper()',
+        'PASSWORD = b"s3cr3t"',
+        r'SECRET_KEY = b"s3cr3t\0\xff"',
+        'DB_PASS = "s3cr3t"',
+        'AUTH = "bob", "s3cr3t"',
+    ],
+)
+def test_a_copy_computes_the_same_from_a_credential_in_any_kind_of_text(code, monkeypatch):
+    copy, variables = kept_code.without_credentials(code.encode())
+    assert b"s3cr3t" not in copy and kept_code.without_credentials(copy) == (copy, {})
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    exec(code, original := {})
+    exec(copy, copied := {})
+    assert copied == original
+
+
+def test_a_copy_keeps_its_docstrings_and_templates():
+    code = b'"""Posts to\nhttps://bob:s3cr3t@h.invalid."""\nurl = "https://{user}:{password}@h.invalid"'
+    copy, variables = kept_code.without_credentials(code)
+    exec(copy, copied := {})
+    assert copied["__doc__"] == "Posts to\nhttps://bob:<hidden>@h.invalid." and not variables
+    assert copy.splitlines()[2] == code.splitlines()[2]
 
 
 def test_another_accounts_code_runs_only_with_consent(project, text_file, monkeypatch):

@@ -78,21 +78,57 @@ def _matches_a_gitignore(file: Path) -> bool:
 
 def without_credentials(code: bytes) -> tuple[bytes, dict[str, str]]:
     """The code with a read of an environment variable in place of each credential, and those variables."""
-    found = sorted(_credentials(modules.parse(code)), key=lambda pair: (pair[1].lineno, pair[1].col_offset))
-    text = importlib.util.decode_source(code) if modules.parse(code).body else ""
-    if not found and not redaction.has_known_form(text):
+    tree = modules.parse(code)
+    found = sorted(_credentials(tree), key=lambda pair: (pair[1].lineno, pair[1].col_offset))
+    text = importlib.util.decode_source(code) if tree.body else ""
+    if not found and not redaction.spans_of_known_forms(text):
         return code, {}
     text = re.sub(r"\A((?:#.*\n)?#.*coding[:=]\s*)[\w.-]+", r"\1utf-8", text)
     lines, variables = text.encode().splitlines(keepends=True), dict[str, str]()
     for name, node in reversed(found):
-        variable, value = re.sub(r"\W", "_", name).upper(), str(node.value)
-        while variables.setdefault(variable, value) != value:
-            variable += "_"
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
-        read = f'__import__("os").getenv("{variable}", ""' + "\n" * (last - first) + ")"  # Lines keep their numbers.
-        line = lines[first][: node.col_offset] + read.encode() + lines[last][node.end_col_offset :]
+        newlines = "\n" * (last - first)  # Lines keep their numbers.
+        replacement = f"({_rewritten(node, name, variables)}{newlines})"
+        line = lines[first][: node.col_offset] + replacement.encode() + lines[last][node.end_col_offset :]
         lines[first : last + 1] = line.splitlines(keepends=True)
     return _with_hidden_comments(b"".join(lines).decode()).encode(), variables
+
+
+def _rewritten(node: ast.expr | ast.Expr, name: str, variables: dict[str, str]) -> str:
+    """Returns code that gives the node's text without spelling out a credential. It adds to `variables`."""
+    match node:
+        case ast.Expr(value=ast.Constant(value=str(docstring))):
+            return repr(redaction.hide(docstring))
+        case ast.JoinedStr(values=parts):
+            return " + ".join(_rewritten(part, name, variables) for part in parts)
+        case ast.Constant(value=str(text)):
+            return _spliced(text, name, variables)
+        case ast.Constant(value=bytes(content)) if b"\0" in content:  # No environment variable can hold that byte.
+            return f'b"".fromhex({_read(f"{name}_HEX", content.hex(), variables)})'
+        case ast.Constant(value=bytes(content)):
+            return f'({_spliced(content.decode("latin-1"), name, variables)}).encode("latin-1")'
+        case ast.expr():  # It is a field of an f-string.
+            return ast.unparse(ast.JoinedStr([node]))
+    raise AssertionError(ast.dump(node))
+
+
+def _spliced(text: str, name: str, variables: dict[str, str]) -> str:
+    """The rest of a longer text stays in the code, so the copy differs from the original only in the credential."""
+    if redaction.is_credential(name, text):
+        return _read(name, text, variables)
+    pieces, position = [], 0
+    for start, end in redaction.spans_of_known_forms(text):
+        pieces += [repr(text[position:start]), _read(f"{name or 'REBEC'}_CREDENTIAL", text[start:end], variables)]
+        position = end
+    return " + ".join([*pieces, repr(text[position:])])
+
+
+def _read(name: str, value: str, variables: dict[str, str]) -> str:
+    """Gives the value an environment variable of its own, and returns code that reads that."""
+    variable = re.sub(r"\W", "_", name).upper()
+    while variables.setdefault(variable, value) != value:
+        variable += "_"
+    return f'__import__("os").getenv("{variable}", "")'
 
 
 def _with_hidden_comments(text: str) -> str:
@@ -104,15 +140,28 @@ def _with_hidden_comments(text: str) -> str:
     return "".join(lines)
 
 
-def _credentials(node: ast.AST, name: str = "") -> Iterator[tuple[str, ast.Constant]]:
-    """Each text in the code that is one, with the name that it is given."""
+def _credentials(node: ast.AST, name: str = "") -> Iterator[tuple[str, ast.expr | ast.Expr]]:
+    """Each text in the code that is one or holds one, with the name that it is given."""
     named: dict[ast.AST | None, str] = {}
     match node:
-        case ast.Constant(value=str(text)):
-            if redaction.is_credential(name, text) or (redaction.has_known_form(text) and not _is_prose(text)):
-                yield name or "REBEC_CREDENTIAL", node
-        case ast.JoinedStr() | ast.MatchValue() | ast.Expr(value=ast.Constant()):  # No call may stand in these.
+        case ast.Constant(value=str() | bytes() as content):
+            text = content if isinstance(content, str) else content.decode("latin-1")
+            if redaction.is_credential(name, text) or redaction.spans_of_known_forms(text):
+                yield name, node
+        case ast.JoinedStr(values=parts):
+            if any(any(_credentials(part)) for part in parts if isinstance(part, ast.Constant)):
+                yield "", node  # A name would speak of the whole text, and not of its constant parts.
             return
+        case ast.Expr(value=ast.Constant(value=docstring)):
+            if isinstance(docstring, str) and redaction.spans_of_known_forms(docstring):
+                yield name, node
+            return
+        case ast.MatchValue():  # No call may stand in a pattern.
+            return
+        case ast.Tuple(elts=[_, password]) | ast.List(elts=[_, password]) if redaction.is_login(name):
+            named = {password: f"{name}_password"}
+        case ast.Call(func=function, args=[_, password]) if ast.unparse(function).endswith("Auth"):
+            named = {password: "auth_password"}
         case ast.Assign(targets=[target, *_], value=value) | ast.AnnAssign(target=target, value=value):
             named = {value: re.findall(r"\w+", ast.unparse(target))[-1]}
         case ast.keyword(arg=str(keyword), value=value):
@@ -131,8 +180,3 @@ def _credentials(node: ast.AST, name: str = "") -> Iterator[tuple[str, ast.Const
             named = {value: str(key.value) for key, value in entries if isinstance(key, ast.Constant)}
     for child in ast.iter_child_nodes(node):
         yield from _credentials(child, named.get(child, ""))
-
-
-def _is_prose(text: str) -> bool:
-    """Such as a message or a sample of data, which shows the form of a URL."""
-    return len(text.split()) > 3 and "PRIVATE KEY" not in text
