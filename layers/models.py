@@ -47,6 +47,7 @@ class BaseModel(BaseLayer):
     new_weights: ClassVar[Sequence[str]] = ()  # Patterns of the weights that INIT_FROM may lack, such as a new head's.
     vocab_knobs: ClassVar[str] = "VOCAB_SIZE"  # The knobs that an error names if `vocab_limit` is too small.
     decoding_task: ClassVar[DecodingTask | None] = None  # None means that the model cannot decode.
+    draws_targets: ClassVar[bool] = False  # Whether it picks the tokens to score at random, anew for each row.
 
     def compute_predictions(self, input_batch: NestedMap) -> Any:
         raise NotImplementedError
@@ -192,6 +193,7 @@ class BertModel(BaseModel):
     """Predicts the tokens of `labels` at masked positions. It masks them itself, unless the batch has `masked_ids`."""
 
     decoding_task: ClassVar[DecodingTask | None] = DecodingTask.FILL_MASKS
+    draws_targets: ClassVar[bool] = True
 
     lm_tpl: Config[Any] = template_field(TransformerLm)
     mask_token_id: Natural = 0

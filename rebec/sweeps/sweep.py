@@ -115,6 +115,11 @@ def _check(every: Sequence[Trial], devices: Devices, will_start: bool, fetches: 
                 f"{every[0]} and {trial} would be scored on different data, so their losses cannot be ranked. Set one "
                 "EVAL_DATA that TRUNCATE cuts alike for all or, on an input of your own, reset_for_eval=True."
             )
+        if yardstick.masked_row_lengths != yardsticks[0].masked_row_lengths:
+            raise ConfigError(
+                f"{every[0]} and {trial} would be scored on different masked tokens, since masks are drawn row by "
+                "row. So their losses cannot be ranked. Run a sweep for each MAX_SEQ_LEN."
+            )
 
 
 @contextlib.contextmanager

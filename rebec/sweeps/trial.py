@@ -53,6 +53,7 @@ class Yardstick(NamedTuple):
 
     tokenizer: str | None
     sets: list[Any]
+    masked_row_lengths: list[int | None]  # Of each set, if the model draws its targets row by row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +142,8 @@ class Trial:
             if fetches:
                 pretrained.fetch(job, self.run)
         self.commits.update({k: x for k, x in pretrained.pinned_knobs(experiment).items() if k not in self.knobs})
-        return Yardstick(tokenizer.fingerprint if tokenizer else None, sets)
+        lengths = [outline(config).row_length for config in job.eval_inputs] if job.model.draws_targets else []
+        return Yardstick(tokenizer.fingerprint if tokenizer else None, sets, lengths)
 
     def train(self) -> Outcome:
         """In this process. A failure is recorded, and then raised."""

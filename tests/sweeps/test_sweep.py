@@ -61,6 +61,14 @@ def test_only_a_sweep_takes_the_knobs_of_a_sweep_as_flags(flag):
     assert outcome.status == 2 and "has no effect on train" in outcome.err
 
 
+def test_a_masked_model_is_ranked_only_at_one_row_length(text_file):
+    flags = ["sweep", "--exp=TinyBert", f"--fdl.TRAIN_DATA={text_file}", "--dry_run"]
+    refused = command(*flags, "--vary=MAX_SEQ_LEN=8,32")
+    assert refused.status == 2 and "different masked tokens" in refused.err
+    assert command(*flags, "--vary=BATCH_SIZE=8,16").status == 0
+    assert sweep("--vary=MAX_SEQ_LEN=8,32", "--dry_run").status == 0  # A causal model scores every token.
+
+
 def test_a_search_follows_its_seed_and_its_ranges_and_can_be_lengthened():
     space = {"A": "log_uniform:1e-4:1", "B": "uniform:0:1", "C": range(3)}
     trials = search.drawn(space, 400, seed=1)
