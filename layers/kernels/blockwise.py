@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from rebec.core import hardware
 from rebec.layers.kernels.matmul import einsum
@@ -106,7 +106,7 @@ class _Tiles:
             allowed &= self.tile_of(self._extra, at)
         return soft_cap(logits, self.cap), allowed
 
-    def tile_of(self, x: Float[Array, "#B #N #T #S"], at: tuple[Array, ...]) -> Float[Array, "r K q s"]:
+    def tile_of(self, x: Shaped[Array, "#B #N #T #S"], at: tuple[Array, ...]) -> Shaped[Array, "r K q s"]:
         rows, queries, keys = self.tiling
         tile = jax.lax.dynamic_slice(x, *self._place_in(x, at))
         return jnp.broadcast_to(tile, (rows, self.heads, queries, keys)).reshape(rows, self.kv_heads, -1, keys)
