@@ -79,7 +79,7 @@ class BaseSoftmax(BaseLayer):
 
         def of_chunk(inputs: Array, ids: Array) -> Array:
             with context.enter():  # A note that is made within the loop could not leave it.
-                uncapped, cap = layer.apply(variables, inputs, method="_logits_and_cap")
+                uncapped, cap = layer.bind(variables)._logits_and_cap(inputs)
             return logprobs(uncapped, cap, ids)
 
         return chunks.map_in_chunks(of_chunk, inputs, ids, max_length=chunk_length)
