@@ -213,6 +213,8 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
             # right result with a wrong gradient. So the rows move first.
             (rows,) = sharding.to_spec(out[:1], x.shape[:1], mesh.axis_names, f"The batch of {self.label}")
             x = jax.lax.with_sharding_constraint(x, PartitionSpec(rows, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)))
+            w_spec = sharding.to_spec(wt, w.shape, mesh.axis_names, f"The weight of {self.label}")
+            w = matmul.gathered_for_rows(w, w_spec, rows)
         return self.shard(matmul.matmul(x, w, dims=dims, flip=flip), out)
 
 

@@ -40,6 +40,21 @@ def matmul(x: Array, w: Array, *, dims: int = 1, flip: bool = False) -> Array:
     return y.reshape(*x.shape[:-dims], *features)
 
 
+def gathered_for_rows(w: Array, spec: PartitionSpec, rows: str | Sequence[str] | None) -> Array:
+    """Gathers a weight over the mesh axes that also shard the rows of its matmul, where XLA cannot be left to do so.
+
+    XLA's partitioner can return rows in the wrong order, in the result or in the gradient, if one axis shards only the
+    rows, another only the weight, and a third both. It does so on a mesh of 2 x 2 x 2 when each device has few rows.
+    """
+    mesh = sharding.current_mesh()
+    row_axes = {axis for axis in sharding.axes_of(rows) if mesh.shape[axis] > 1}
+    weight_axes = {axis for entry in spec for axis in sharding.axes_of(entry) if mesh.shape[axis] > 1}
+    if not (row_axes - weight_axes and weight_axes - row_axes and row_axes & weight_axes):
+        return w
+    kept = (tuple(axis for axis in sharding.axes_of(entry) if axis not in row_axes) or None for entry in spec)
+    return jax.lax.with_sharding_constraint(w, sharding.fit_spec(PartitionSpec(*kept), w.shape, mesh))
+
+
 @jax.custom_jvp
 def _widening_matmul(x: Array, w: Array) -> Array:
     return einsum("mk,kn->mn", x, w)

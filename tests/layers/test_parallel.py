@@ -154,3 +154,25 @@ def test_attention_splits_rows_and_heads_alike(heads, kv_heads, bias_rows, in_pi
         compiled = jax.jit(everything, out_shardings=shardings).lower(*arrays).compile()
         assert_close(compiled(*arrays), on_one_device, atol=2e-5)
     assert expected is None or collectives.count(compiled) == expected
+
+
+@pytest.mark.parametrize(("sizes", "wt"), [((64, 256), ["data", "mdl"]), ((256, 64), ["mdl", "data"])])
+def test_few_rows_stay_in_order_on_a_mesh_of_three_axes(sizes, wt):
+    rows = P(("replica", "data"), "mdl")
+    config = layers.Linear.config(input_dims=sizes[0], output_dims=sizes[1])
+    config.weight_split_dims_mapping.wt = wt
+    config.activation_split_dims_mapping.out = list(rows)
+    linear = layers.instantiate(config)
+    x, w, cotangent = (RANDOM.standard_normal(shape, np.float32) for shape in [(32, sizes[0]), sizes, (32, sizes[1])])
+
+    @jax.jit
+    def both_passes(x, w):
+        y, backward = jax.vjp(
+            lambda x, w: linear.apply({"params": {"w": w}}, jax.lax.with_sharding_constraint(x, rows)), x, w
+        )
+        return y, *backward(cotangent)
+
+    with jax.set_mesh(mesh(2, 2, 2)):
+        found = both_passes(jax.device_put(x, rows), jax.device_put(w, P(*wt)))
+    for each, expected in zip(found, (x @ w, cotangent @ w.T, x.T @ cotangent), strict=True):
+        np.testing.assert_allclose(each, expected, atol=1e-3)
