@@ -33,6 +33,7 @@ class Dataset:
     text_field: str
     refuses_padding: bool
     cache_dir: str | None
+    cut_to: int | None  # The length of a row, if longer examples are truncated to it.
 
     def __post_init__(self) -> None:
         self.shares = files.shares(self.paths)
@@ -85,39 +86,63 @@ class Dataset:
         own, sets = self._named_files, [(other, other._named_files) for other in self.evaluated]
         return [other for other, theirs in sets if not (is_within(own, theirs) and is_within(theirs, own))]
 
-    @functools.cached_property
-    def record_keys(self) -> frozenset[int]:
-        """A hash of each distinct record."""
-        found = (self.records(corpus)["key"].tolist() for corpus in self.corpora)
-        return frozenset(itertools.chain(*found))
+    def record_keys(self, cut_to: int | None) -> dict[int, int]:
+        """Maps the key of each distinct record to its key once it is truncated to a row of this length."""
+        keys: dict[int, int] = {}
+        for corpus in self.corpora:
+            blocks = self.records(corpus)
+            cut_keys = splits.keys_when_cut(corpus, self._unit(corpus), blocks, cut_to)
+            keys.update(zip(blocks["key"].tolist(), cut_keys, strict=True))
+        return keys
 
-    @functools.cached_property
-    def spared_keys(self) -> list[int]:
-        """The keys of the evaluation records, none of which is trained on."""
-        sets = self._spared_sets if self.is_training else []
-        for other in sets:
+    def spared_keys(self, cut_to: int | None) -> dict[int, int]:
+        """Returns the `record_keys` of the evaluation records, none of which is trained on."""
+        keys: dict[int, int] = {}
+        for other in self._spared_sets if self.is_training else []:
             other.workers = self.workers
-        return sorted({key for other in sets for key in other.record_keys})
+            keys |= other.record_keys(cut_to)
+        return keys
 
     @functools.cached_property
     def _spared(self) -> list[np.ndarray]:
-        """The blocks of each source that repeat an evaluation record."""
-        spared = [self.records(corpus, self.spared_keys) for corpus in self.corpora]
+        """The blocks of each source that repeat an evaluation record, as the model sees them."""
+        keys = sorted(set(self.spared_keys(self.cut_to).values()))
+        spared = [self.records(corpus, keys, self.cut_to) for corpus in self.corpora]
         if count := sum(map(len, spared)):
             _log.info("Records that EVAL_DATA also holds are left out of training: %s in all.", f"{count:,}")
         return spared
 
+    @functools.cached_property
+    def _cut_copies(self) -> list[np.ndarray]:
+        """The examples of each source that are not held out, but that TRUNCATE cuts to the same row as one that is."""
+        if self.part != "kept" or self.cut_to is None or self.holds_out_by == "position":
+            return [splits.NO_BLOCKS] * len(self.corpora)
+        keys: set[int] = set()
+        for corpus, blocks in zip(self.corpora, self.held_out, strict=True):
+            if blocks is not None and self._unit(corpus).is_whole:
+                keys.update(splits.keys_when_cut(corpus, self._unit(corpus), blocks, self.cut_to))
+        copies = []
+        for corpus, blocks in zip(self.corpora, self.held_out, strict=True):
+            assert blocks is not None
+            same_rows = self.records(corpus, sorted(keys), self.cut_to)
+            copies.append(same_rows[~np.isin(same_rows["start"], blocks["start"])])
+        if count := sum(map(len, copies)):
+            _log.info(
+                "Examples that TRUNCATE cuts to a held-out one are left out of training: %s in all.", f"{count:,}"
+            )
+        return copies
+
     def _unit(self, corpus: Corpus) -> splits.Unit:
         return self.row_format.split_unit(corpus)
 
-    def records(self, corpus: Corpus, keys: Sequence[int] | None = None) -> np.ndarray:
+    def records(self, corpus: Corpus, keys: Sequence[int] | None = None, cut_to: int | None = None) -> np.ndarray:
         """Returns the key, start and stop of each record in the corpus, or of those that have these keys."""
-        return splits.records(corpus, self._unit(corpus), keys)
+        return splits.records(corpus, self._unit(corpus), keys, cut_to)
 
-    def keys_among(self, chosen: Sequence[Path], keys: Sequence[int]) -> set[int]:
+    def keys_among(self, chosen: Sequence[Path], keys: Sequence[int], cut_to: int | None) -> set[int]:
         """Those of the keys whose records are in these files, which belong to one source."""
         corpus = cache.Entry(chosen, self._reader, self.cache_dir).corpus(self.workers)
-        return set(self.records(corpus, keys)["key"].tolist())
+        return set(self.records(corpus, keys, cut_to)["key"].tolist())
 
     @property
     def _reader(self) -> documents.DocumentReader:
@@ -192,9 +217,10 @@ class Dataset:
 
     def sources(self, row_length: int, truncate: bool) -> Iterator[Source]:
         """Yields each source of the mixture, without what is held out or spared for evaluation."""
-        each = zip(self._annotations, self.corpora, self.held_out, self._spared, strict=True)
-        for annotations, corpus, held_out, spared in each:
+        each = zip(self._annotations, self.corpora, self.held_out, self._spared, self._cut_copies, strict=True)
+        for annotations, corpus, held_out, repeats, cut_copies in each:
             part, blocks = self.part, held_out
+            spared = np.concatenate([repeats, cut_copies])
             if held_out is not None and len(spared) and self.part != "held_out":
                 part = "kept"
                 blocks = spared if self.part == "all" else np.concatenate([held_out, spared])

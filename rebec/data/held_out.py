@@ -28,11 +28,12 @@ class Record(NamedTuple):
     identity: str | None  # Of the held-out data. None if the run has trained on all of its data.
     trained_files: frozenset[str]
     spared: frozenset[int] = frozenset()  # The keys of the evaluation records that it has never trained on.
+    cut_to: int | None = None  # The shortest row to which it has truncated examples.
 
     def encode(self) -> bytes:
         content = {"block_length": self.split.block_length, "keys": [f"{key:016x}" for key in self.split.keys]}
         content |= {"trained_files": sorted(self.trained_files), "spared": [f"{x:016x}" for x in sorted(self.spared)]}
-        return json.dumps(content | {"identity": self.identity}).encode()
+        return json.dumps(content | {"identity": self.identity, "cut_to": self.cut_to}).encode()
 
 
 def for_training(training: Dataset, evaluation: Mapping[str, Dataset], history: History | None) -> HeldOut:
@@ -50,8 +51,10 @@ def for_training(training: Dataset, evaluation: Mapping[str, Dataset], history: 
     found = training.split._replace(keys=tuple(keys))
     trained_files = _names(training) | (earlier.trained_files if earlier else frozenset())
     # A record that an earlier start has trained on stays so, even if this one leaves it out.
-    seen = _trained_records(training, training.spared_keys, earlier) if earlier else set()
-    record = Record(found, identity, trained_files, frozenset(training.spared_keys) - seen)
+    spared = training.spared_keys(earlier.cut_to if earlier else None)
+    seen = _trained_records(training, spared, earlier) if earlier else set()
+    cut_to = min(filter(None, [training.cut_to, earlier.cut_to if earlier else None]), default=None)
+    record = Record(found, identity, trained_files, frozenset(spared) - seen, cut_to)
 
     dropped_sets = []
     for name, source in evaluation.items():
@@ -63,8 +66,8 @@ def for_training(training: Dataset, evaluation: Mapping[str, Dataset], history: 
                 raise ConfigError(_trained_on(file))
             _log.warning("%s Training goes on without the set %s.", _trained_on(file), name)
             dropped_sets.append(name)
-        elif seen and source.part == "all" and not _is_same(source, training) and seen & source.record_keys:
-            raise ConfigError(_trained_on_records(source, seen))
+        elif seen and source.part == "all" and not _is_same(source, training) and seen & set(source.record_keys(None)):
+            raise ConfigError(_trained_on_records(source, seen, earlier.cut_to if earlier else None))
     return HeldOut(record.encode(), dropped_sets)
 
 
@@ -91,8 +94,10 @@ def for_scoring(training: Dataset, evaluation: Mapping[str, Dataset], history: H
             if not files.names_all_of(training.paths, source.paths):
                 raise ConfigError(_trained_on(file))
             trained_sets.append(name)
-        elif record and source.part == "all" and (seen := _trained_records(training, source.record_keys, record)):
-            raise ConfigError(_trained_on_records(source, seen))
+        elif record and source.part == "all":
+            keys = source.record_keys(record.cut_to)
+            if seen := _trained_records(training, keys, record):
+                raise ConfigError(_trained_on_records(source, seen, record.cut_to))
     return trained_sets
 
 
@@ -105,7 +110,7 @@ def _read(history: History | None, training: Dataset) -> Record | None:
         content = json.loads(history.record.decode())
         split = splits.Split(content["block_length"], tuple(int(key, 16) for key in content["keys"]))
         spared = frozenset(int(key, 16) for key in content["spared"])
-        return Record(split, content["identity"], frozenset(content["trained_files"]), spared)
+        return Record(split, content["identity"], frozenset(content["trained_files"]), spared, content["cut_to"])
     except (ValueError, KeyError, TypeError):
         return _inferred(history, training)
 
@@ -117,10 +122,11 @@ def _inferred(history: History, training: Dataset) -> Record:
     except ConfigError:  # They are not at hand, so none of them can be scored.
         return Record(splits.NOTHING, None, frozenset())
     is_split = history.part == "kept"
-    if not (is_split or training.spared_keys) or history.fingerprint != training.fingerprint:
-        return Record(splits.NOTHING, None, trained_files)
+    spared = frozenset(training.spared_keys(None))
+    if not (is_split or spared) or history.fingerprint != training.fingerprint:
+        return Record(splits.NOTHING, None, trained_files, cut_to=training.cut_to)
     split, identity = (training.split, training.held_out_identity) if is_split else (splits.NOTHING, None)
-    return Record(split, identity, trained_files, frozenset(training.spared_keys))
+    return Record(split, identity, trained_files, spared, training.cut_to)
 
 
 def _follow(record: Record, training: Dataset, sources: Iterable[Dataset]) -> None:
@@ -148,31 +154,37 @@ def _trained_file(source: Dataset, record: Record) -> Path | None:
     return next((file for file in scored if _names_of(file) & record.trained_files), None)
 
 
-def _trained_records(training: Dataset, keys: Iterable[int], record: Record) -> set[int]:
-    """Those of the keys whose records are in the files that the run has trained on, as far as those are at hand."""
-    unknown, seen = sorted(set(keys) - record.spared), set()
+def _trained_records(training: Dataset, keys: Mapping[int, int], record: Record) -> set[int]:
+    """Returns the keys of the records that are in the files that the run has trained on, as far as those are at hand.
+
+    `keys` maps the key of each record to its key under the run's truncation, which is what is compared.
+    """
+    unknown = {key: cut_key for key, cut_key in keys.items() if key not in record.spared}
     if not unknown or training.holds_out_by == "position":
         return set()
     try:
         found_files = training.found_files
     except ConfigError:
         return set()
+    seen_when_cut: set[int] = set()
     for found in found_files:
         if trained := [file for file in found if _content_name(file) in record.trained_files]:
-            seen |= training.keys_among(trained, unknown)
+            seen_when_cut |= training.keys_among(trained, sorted(set(unknown.values())), record.cut_to)
+    seen = {key for key, cut_key in unknown.items() if cut_key in seen_when_cut}
     if seen and record.identity:
         seen -= set(record.split.keys)  # An example that was held out has the same key.
     return seen
 
 
-def _trained_on_records(source: Dataset, seen: set[int]) -> str:
+def _trained_on_records(source: Dataset, seen: set[int], cut_to: int | None) -> str:
     found = [(corpus, source.records(corpus, sorted(seen))["start"]) for corpus in source.corpora]
     corpus, starts = next((corpus, starts) for corpus, starts in found if len(starts))
     document = int(corpus.offsets().searchsorted(starts.min(), "right")) - 1
     where = corpus.chunks[0].where if source.reads_only_ids() else corpus.where(document)
+    as_cut = f" as TRUNCATE cut it at MAX_SEQ_LEN={cut_to}" if cut_to else ""
     return (
         f"The run has trained on {sum(len(starts) for _, starts in found):,} of the records in EVAL_DATA, such as "
-        f"{where}, so it cannot be scored on them. Remove them, or name other files."
+        f"{where}{as_cut}, so it cannot be scored on them. Remove them, or name other files."
     )
 
 

@@ -3,6 +3,9 @@
 A corpus is read as blocks: an example is one, and so is a document, unless it is long enough for several. A block's
 key is a hash of its tokens, and the blocks with the lowest keys are held out. So copies fall on one side, the order of
 the files does not matter, and the keys find the same blocks again after the data has changed.
+
+TRUNCATE may cut distinct examples to the same row. It has no say in what is held out, which must not depend on the
+length of a row. Instead, training leaves out the examples that it would cut to the same row as one that is scored.
 """
 
 import contextlib
@@ -42,6 +45,7 @@ class Split(NamedTuple):
 
 
 NOTHING = Split(1, ())
+NO_BLOCKS = np.zeros(0, _BLOCK)
 
 
 class Unit(NamedTuple):
@@ -102,7 +106,7 @@ def draw(corpora: Sequence[Corpus], units: Sequence[Unit]) -> Split:
 def find(corpus: Corpus, split: Split, unit: Unit) -> np.ndarray:
     """The `key`, `start` and `stop` of each block of the corpus that is held out, in the order of the keys."""
     if not split.keys:
-        return np.zeros(0, _BLOCK)
+        return NO_BLOCKS
     length = None if unit.is_whole else split.block_length
     keys = np.array(split.keys, "<u8")
 
@@ -115,15 +119,31 @@ def find(corpus: Corpus, split: Split, unit: Unit) -> np.ndarray:
     return _scan(corpus, length, held_out, purpose=split.keys)
 
 
-def records(corpus: Corpus, unit: Unit, keys: Sequence[int] | None = None) -> np.ndarray:
-    """Like `find`, for all of the records or those with these keys. Only a very long document counts as several."""
+def records(corpus: Corpus, unit: Unit, keys: Sequence[int] | None = None, cut_to: int | None = None) -> np.ndarray:
+    """Like `find`, for all of the records or those with these keys. Only a very long document counts as several.
+
+    With `cut_to`, the key of an example covers only the tokens that a row of this length holds.
+    """
     length = None if unit.is_whole else _LONGEST_BLOCK
+    limit = _token_limit(corpus, unit, cut_to)
     if keys is None:
-        return _scan(corpus, length, lambda blocks: blocks, purpose="all")
+        return _scan(corpus, length, lambda blocks: blocks, "all", limit)
     if not keys:
-        return np.zeros(0, _BLOCK)
+        return NO_BLOCKS
     wanted = np.array(keys, "<u8")
-    return _scan(corpus, length, lambda blocks: blocks[np.isin(blocks["key"], wanted)], purpose=tuple(keys))
+    return _scan(corpus, length, lambda blocks: blocks[np.isin(blocks["key"], wanted)], tuple(keys), limit)
+
+
+def keys_when_cut(corpus: Corpus, unit: Unit, blocks: np.ndarray, cut_to: int | None) -> list[int]:
+    """Returns the key that `records` gives to each of these blocks under `cut_to`."""
+    limit = _token_limit(corpus, unit, cut_to)
+    keys = []
+    for key, start, stop in blocks.tolist():
+        if limit is not None and stop - start > limit:
+            keys.append(_key(0, corpus.read(start, start + limit).tokens.astype("<i4")))
+        else:
+            keys.append(key)
+    return keys
 
 
 def spans(corpus: Corpus, selection: Selection) -> list[range]:
@@ -162,6 +182,13 @@ def _share_of(count: int, share: float, most: int) -> int:
     return min(max(1, int(count * share)), most)
 
 
+def _token_limit(corpus: Corpus, unit: Unit, cut_to: int | None) -> int | None:
+    """Returns how many tokens of a document a model sees, or None if it sees all of them."""
+    if cut_to is None or not unit.is_whole:
+        return None
+    return cut_to + 1 if corpus.holds_examples else cut_to  # A prompt's first token is only read, so one more fits.
+
+
 def _lowest(corpus: Corpus, length: int | None) -> np.ndarray:
     def lowest(blocks: np.ndarray) -> np.ndarray:
         return blocks[blocks["key"] <= np.unique(blocks["key"])[:_CANDIDATES][-1]]
@@ -170,15 +197,20 @@ def _lowest(corpus: Corpus, length: int | None) -> np.ndarray:
 
 
 def _scan(
-    corpus: Corpus, length: int | None, select: Callable[[np.ndarray], np.ndarray], purpose: object
+    corpus: Corpus,
+    length: int | None,
+    select: Callable[[np.ndarray], np.ndarray],
+    purpose: object,
+    limit: int | None = None,
 ) -> np.ndarray:
     """The blocks that `select` leaves. Finding them reads every token, so they are kept in the token cache."""
-    name = hashlib.sha256(repr(([chunk.name for chunk in corpus.chunks], length, purpose)).encode()).hexdigest()[:32]
+    identity = [chunk.name for chunk in corpus.chunks], length, purpose, limit
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     file = corpus.folder.with_name("splits") / f"{name}.npz"
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return np.load(io.BytesIO(file.read_bytes()))["blocks"]  # The archive has a checksum.
-    selected = np.zeros(0, _BLOCK)
-    for blocks in _blocks(corpus, length):
+    selected = NO_BLOCKS
+    for blocks in _blocks(corpus, length, limit):
         selected = select(np.concatenate([selected, blocks]))
     selected.sort(order=["key", "start"])
     with contextlib.suppress(OSError):  # A read-only cache still serves.
@@ -188,15 +220,18 @@ def _scan(
     return selected
 
 
-def _blocks(corpus: Corpus, length: int | None) -> Iterator[np.ndarray]:
-    """All of them, a few at a time. Without a `length`, each document is one."""
+def _blocks(corpus: Corpus, length: int | None, limit: int | None) -> Iterator[np.ndarray]:
+    """Yields all blocks, a few at a time. Without a `length`, each document is one. A key covers `limit` tokens."""
     places: list[tuple[int, int, int]] = []
     for place in _places(corpus, length):
         places.append(place)
         if place[2] - places[0][1] >= _TOKENS_READ_AT_ONCE or place[2] == corpus.size:
             origin = places[0][1]
             tokens = corpus.read(origin, place[2]).tokens.astype("<i4", copy=False)
-            keyed = [(_key(n, tokens[start - origin : stop - origin]), start, stop) for n, start, stop in places]
+            keyed = []
+            for number, start, stop in places:
+                block = tokens[start - origin : stop - origin]
+                keyed.append((_key(number, block[:limit]), start, stop))
             yield np.array(keyed, _BLOCK)
             places = []
 

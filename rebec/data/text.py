@@ -71,6 +71,7 @@ class TextInput(BaseInput):
             text_field=self.text_field,
             refuses_padding=self.refuses_padding,
             cache_dir=self.cache_dir,
+            cut_to=self.seq_len if self.truncate else None,
         )
         self._batch_size = self.batch_size
         self._own_rows: Sequence[int] = range(self.batch_size)
@@ -114,7 +115,10 @@ class TextInput(BaseInput):
             sample_size = self.dataset.row_format.rows_in_sample(self.seq_len)
             return in_order[:sample_size] if self.reads_sample and len(in_order) else in_order
         if not all(self.sources) and self.truncate:
-            raise ConfigError(f"At MAX_SEQ_LEN={self.seq_len}, TRUNCATE leaves no answer to learn. Raise the length.")
+            raise ConfigError(
+                f"At MAX_SEQ_LEN={self.seq_len}, TRUNCATE leaves no answer to learn, or only copies of what is held "
+                "out or in EVAL_DATA. Raise the length."
+            )
         if not all(self.sources):
             raise ConfigError(
                 "A source of TRAIN_DATA has only copies of what is held out or in EVAL_DATA. Leave it out, or "

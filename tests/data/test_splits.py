@@ -1,6 +1,7 @@
 """What is held out, and which files stay out of training."""
 
 import collections
+import gzip
 import os
 from pathlib import Path
 
@@ -125,6 +126,34 @@ def test_evaluation_records_are_left_out_of_other_training_files():
         != inputs(EVAL_DATA=write("few.jsonl", labelled(test[1:])), **knobs).training.fingerprint_of_data()
     )
     assert inputs(experiments.TinyLm, EVAL_DATA="test.jsonl", **knobs).training.sources[0].tokens == 20 * 13
+
+
+@pytest.mark.parametrize("name", ["test.jsonl", "test.txt"])
+def test_a_compressed_copy_of_an_evaluation_file_is_left_out_of_training(name):
+    content = labelled(words(5)) if name.endswith(".jsonl") else words(1, length=20_000)[0]
+    write("ds/train.txt", "0123456789"), write(f"ds/{name}.gz", gzip.compress(content.encode()))
+    training = inputs(experiments.TinyLm, TRAIN_DATA="ds", EVAL_DATA=write(f"ds/{name}", content)).training
+    assert spans(training) == [range(training.dataset.corpora[0].size - 11, training.dataset.corpora[0].size)]
+
+
+def test_labelled_texts_that_are_cut_to_one_row_fall_on_one_side():
+    starts = words(40, length=16)
+    knobs = {"TRAIN_DATA": write("a.jsonl", labelled(x + end for x in starts for end in "123")), "TRUNCATE": True}
+    training, evaluation, _ = inputs(**knobs)
+    held = set(texts_of(evaluation["held_out"]))
+    assert held and collections.Counter(texts_of(training)) == dict.fromkeys(set(starts) - held, 3)
+
+    # The second record differs from a training record in the last token that a row holds.
+    test = write("test.jsonl", labelled([starts[0] + "4", starts[1][:15] + "?1"]))
+    assert collections.Counter(texts_of(inputs(EVAL_DATA=test, **knobs).training)) == dict.fromkeys(starts[1:], 3)
+
+
+def test_examples_that_are_cut_to_one_row_fall_on_one_side_and_any_length_holds_out_the_same():
+    answers = [x + last + end for x in words(50, length=6) for last in "ab" for end in "12"]
+    file = write("a.jsonl", json_lines({"prompt": "?", "completion": answer} for answer in answers))
+    held, kept = (served(file, part, truncate=True) for part in ("held_out", "kept"))
+    assert held and not set(held) & set(kept) and len(kept) == 200 - 2 * len(set(held))
+    assert sorted(held) == sorted(row[:8] for row in served(file, "held_out", seq_len=16, truncate=True))
 
 
 def test_an_evaluation_during_training_reads_the_same_tokens_at_any_batch_size():

@@ -1,13 +1,16 @@
 """A run's scores never count what it has trained on, however its data changes."""
 
+import functools
 import json
 import os
 from pathlib import Path
 
 import pytest
-from data_files import json_lines, write
+from data_files import json_lines, text_input, write
 from stored_runs import copy_of, flags, flags_to_resume
 
+from rebec import ConfigError
+from rebec.data.base import History
 from rebec.trainer import held_out
 from support import command, rows, small_flags
 
@@ -75,6 +78,21 @@ def test_eval_refuses_what_the_run_has_trained_on():
     assert evaluate(f"--fdl.EVAL_DATA={later}").json["tokens"] == 4
     os.rename("ds", "moved")
     assert is_refused(evaluate("--fdl.EVAL_DATA=moved/val.jsonl"), "or a copy of it")
+
+
+def test_a_new_set_is_compared_with_the_rows_to_which_the_run_cut_its_examples():
+    def examples(answers):
+        return json_lines({"prompt": "?", "completion": answer} for answer in answers)
+
+    def score(answer):
+        source = text_input(write("new.jsonl", examples([answer])), seq_len=16)
+        return training(seq_len=16).hold_out_for_scoring({"new": source}, History(record, "all", None))
+
+    training = functools.partial(text_input, write("a.jsonl", examples(["12345678a"])), is_training=True)
+    record = training(truncate=True).hold_out_for_training({}, None).record
+    assert score("123456?8a") == []
+    with pytest.raises(ConfigError, match="line 1 as TRUNCATE cut it at MAX_SEQ_LEN=8"):
+        score("1234567?a")
 
 
 @pytest.mark.slow
