@@ -10,6 +10,7 @@ def is_shipped(cls: object) -> bool:
 
 def descendants(cls: type) -> Iterator[type]:
     """Yields every subclass that has been defined so far, direct or not."""
-    for child in cls.__subclasses__():
+    children: list[type] = cls.__subclasses__()
+    for child in children:
         yield child
         yield from descendants(child)
