@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
@@ -87,7 +87,7 @@ class BaseSoftmax(BaseLayer):
     def __call__(
         self,
         inputs: Float[Array, "... D"],
-        class_weights: Float[Array, "... 1"],
+        class_weights: Real[Array, "... 1"],
         class_ids: Int[Array, "... 1"] | None = None,
         class_probabilities: Float[Array, "... V"] | None = None,
     ) -> NestedMap:
