@@ -102,6 +102,7 @@ def evaluate(request: target.Request) -> evaluation.Evaluation:
             None if target.reads_init_from(request, run, job) else run,
             functools.partial(target.read_weights, request, folder, job),
             refit_kernels="ATTENTION_KERNEL" not in request.overrides.settings,
+            allow_change=request.allow_config_change,
         )
 
 

@@ -42,17 +42,22 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(
-    job: Job, run: RunDirectory | None, read_weights: Callable[[BoundModel], StoredWeights], refit_kernels: bool
+    job: Job,
+    run: RunDirectory | None,
+    read_weights: Callable[[BoundModel], StoredWeights],
+    refit_kernels: bool,
+    allow_change: bool,
 ) -> Evaluation:
     """Scores stored weights on all of the job's evaluation data.
 
     `run` is the run that trained them, if any, and says which data it held out. With `refit_kernels`, an attention
-    kernel that the job names gives way to another if it cannot serve on this machine.
+    kernel that the job names gives way to another if it cannot serve on this machine. `allow_change` accepts a run
+    that has lost its record of the data.
     """
     if not job.eval_inputs:
         raise ConfigError(f"{job.name} has no evaluation input. Add one with is_training=False to its datasets().")
     sources = {config.name: whole_input(job, config) for config in job.eval_inputs}
-    trained_sets = held_out.for_scoring(job, run, sources)
+    trained_sets = held_out.for_scoring(job, run, sources, allow_change)
     passes = {}
     for name, source in sources.items():
         batches = job.reader(source).one_pass()

@@ -1,14 +1,22 @@
 """Lets a job's training input keep evaluation data apart, and keeps its record of that in the run."""
 
+import logging
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rebec.core import storage
+from rebec.core.advice import option
+from rebec.core.errors import ConfigError
 from rebec.data.base import BaseInput, History, outline
 from rebec.runs.directory import RunDirectory
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
 FILE = "data/held_out.json"  # Under the run's `experiment` folder.
+CHECKSUM = "held_out_checksum"  # Under this key, each start of the run notes the file that it wrote.
+
+_log = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
@@ -17,31 +25,52 @@ class Inputs(NamedTuple):
     kept: dict[str, bytes]  # The files for the run to keep.
 
 
-def for_training(job: Job, run: RunDirectory | None = None) -> Inputs:
+def for_training(job: Job, run: RunDirectory | None = None, allow_change: bool = False) -> Inputs:
     """Opens the inputs of a start of the run, and tokenises their data."""
     training, evaluation = job.open_input(job.train_input), {x.name: job.open_input(x) for x in job.eval_inputs}
-    record, dropped_sets = training.hold_out_for_training(evaluation, _history(run))
+    record, dropped_sets = training.hold_out_for_training(evaluation, _history(run, allow_change))
     evaluation = {name: source for name, source in evaluation.items() if name not in dropped_sets}
     return Inputs(training, evaluation, {FILE: record} if record else {})
 
 
-def for_scoring(job: Job, run: RunDirectory | None, evaluation: Mapping[str, BaseInput]) -> list[str]:
+def for_scoring(
+    job: Job, run: RunDirectory | None, evaluation: Mapping[str, BaseInput], allow_change: bool
+) -> list[str]:
     """Makes the inputs serve what the run held out, and refuses what it trained on.
 
     It returns the names of the sets that the run has trained on by the user's own choice.
     """
     if outline(job.train_input).holds_out_by is None:  # Then there is no need to build the training input.
         return []
-    return job.open_input(job.train_input).hold_out_for_scoring(evaluation, _history(run))
+    return job.open_input(job.train_input).hold_out_for_scoring(evaluation, _history(run, allow_change))
 
 
-def _history(run: RunDirectory | None) -> History | None:
+def checksum(kept: Mapping[str, bytes]) -> int | None:
+    """Returns the checksum of the record among these files, or None if there is no record."""
+    return zlib.crc32(kept[FILE]) if FILE in kept else None
+
+
+def _history(run: RunDirectory | None, allow_change: bool) -> History | None:
     """Returns None before the first checkpoint, since no weights have seen any data."""
     if run is None or not checkpoints.saved(run.checkpoints):
         return None
-    try:
-        record = (run.kept / FILE).read_bytes()
-    except FileNotFoundError:
-        record = None
-    settings = run.settings if run.has_settings else {}
+    # Without its starts, the run's rule for holding data out is unknown, so its settings do not show what it held out.
+    settings = run.settings if run.has_run and run.has_settings else {}
+    record = _read_record(run, allow_change)
     return History(record, settings.get("train_input.part"), settings.get("train_input.fingerprint"))
+
+
+def _read_record(run: RunDirectory, allow_change: bool) -> bytes | None:
+    """Returns None if the run has no record. To do without one that was lost needs the user's consent."""
+    file = run.path / "experiment" / FILE
+    record = storage.content_of(file)
+    expected = run.starts[-1].get(CHECKSUM) if run.has_run else None
+    if expected is None or expected == zlib.crc32(record):
+        return record or None
+    if not allow_change:
+        raise ConfigError(
+            f"{file} is missing or damaged, so it is not known which data the run has trained on. Restore it, or pass "
+            f"{option('--allow_config_change')} if TRAIN_DATA names all that the run has ever trained on, unchanged."
+        )
+    _log.info("%s is missing or damaged, so TRAIN_DATA is taken to be all that the run has trained on.", file)
+    return None

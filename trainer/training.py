@@ -88,7 +88,7 @@ def train(
     runtime.use_compilation_cache()
 
     # Open the data.
-    source, eval_inputs, held_out_files = held_out.for_training(job, run)
+    source, eval_inputs, held_out_files = held_out.for_training(job, run, options.allow_config_change)
     feed = Feed(job.reader(source))
     eval_readers = {name: job.reader(eval_input) for name, eval_input in eval_inputs.items()}
     settings = job.settings() | fingerprints(source, eval_inputs)
@@ -152,6 +152,7 @@ def train(
             run.set_aside_after(progress.step)
             if has_work or origin.rolls_back:
                 start = {"step": progress.step, "time": time.time(), **record, **code_record, "chosen": chosen}
+                start[held_out.CHECKSUM] = held_out.checksum(held_out_files)
                 run.record_start(start, {**files, **held_out_files, **code_files}, settings)
 
         # Train.

@@ -57,7 +57,7 @@ class Dataset:
                 "Narrow one of them, so that each file is in one source."
             )
         own = list(itertools.chain(*found))
-        left_out = {file for other in self._spared_sets for file in files.copies(own, other._named_files)}
+        left_out = {file for other in self._spared_sets for file in files.copies(own, other.named_files)}
         found = [[file for file in source if file not in left_out] for source in found]
         if emptied := [paths for (paths, _), source in zip(self.shares, found, strict=True) if not source]:
             raise ConfigError(
@@ -71,7 +71,8 @@ class Dataset:
         return [self.row_format.find_files(paths) for paths, _ in self.shares]
 
     @property
-    def _named_files(self) -> list[Path]:
+    def named_files(self) -> list[Path]:
+        """All of the files that its paths name, including those that it leaves out."""
         return list(itertools.chain(*self._named_by_source))
 
     @functools.cached_property
@@ -83,7 +84,7 @@ class Dataset:
         def is_within(some: list[Path], others: list[Path]) -> bool:
             return len(files.copies(some, others)) == len(some)
 
-        own, sets = self._named_files, [(other, other._named_files) for other in self.evaluated]
+        own, sets = self.named_files, [(other, other.named_files) for other in self.evaluated]
         return [other for other, theirs in sets if not (is_within(own, theirs) and is_within(theirs, own))]
 
     def record_keys(self, cut_to: int | None) -> dict[int, int]:

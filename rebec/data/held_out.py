@@ -7,6 +7,7 @@ of the data.
 
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 from collections.abc import Iterable, Mapping
@@ -49,7 +50,8 @@ def for_training(training: Dataset, evaluation: Mapping[str, Dataset], history: 
     # A block that this start lacks is forgotten, since its text may be there in another form, and be trained on.
     keys = sorted(set(training.held_out_keys)) if identity else []
     found = training.split._replace(keys=tuple(keys))
-    trained_files = _names(training) | (earlier.trained_files if earlier else frozenset())
+    trained_files = _names(training, itertools.chain(*training.found_files))
+    trained_files |= earlier.trained_files if earlier else frozenset()
     # A record that an earlier start has trained on stays so, even if this one leaves it out.
     spared = training.spared_keys(earlier.cut_to if earlier else None)
     seen = _trained_records(training, spared, earlier) if earlier else set()
@@ -118,13 +120,15 @@ def _read(history: History | None, training: Dataset) -> Record | None:
 def _inferred(history: History, training: Dataset) -> Record:
     """Without a record, only the very data that the run has trained on shows what it held out."""
     try:
-        trained_files = _names(training)
+        every_file = _names(training, training.named_files)
     except ConfigError:  # They are not at hand, so none of them can be scored.
         return Record(splits.NOTHING, None, frozenset())
     is_split = history.part == "kept"
     spared = frozenset(training.spared_keys(None))
     if not (is_split or spared) or history.fingerprint != training.fingerprint:
-        return Record(splits.NOTHING, None, trained_files, cut_to=training.cut_to)
+        # The run may also have trained on the files that today's EVAL_DATA leaves out.
+        return Record(splits.NOTHING, None, every_file, cut_to=training.cut_to)
+    trained_files = _names(training, itertools.chain(*training.found_files))
     split, identity = (training.split, training.held_out_identity) if is_split else (splits.NOTHING, None)
     return Record(split, identity, trained_files, spared, training.cut_to)
 
@@ -194,10 +198,10 @@ def _trained_on(file: Path) -> str:
     )
 
 
-def _names(training: Dataset) -> frozenset[str]:
+def _names(training: Dataset, own_files: Iterable[Path]) -> frozenset[str]:
     if training.paths is None:
         return frozenset()
-    return frozenset(name for found in training.found_files for file in found for name in _names_of(file))
+    return frozenset(name for file in own_files for name in _names_of(file))
 
 
 def _names_of(file: Path) -> set[str]:

@@ -134,7 +134,9 @@ def find_provenance(request: Request, folder: str, job: Job) -> Provenance | Non
     run = RunDirectory(folder)
     if reads_init_from(request, run, job):
         return pretrained.of_first_weights(job)
-    return provenance.of_checkpoint(run, request.step) if run.has_run else None
+    if run.has_run or checkpoints.saved(run.checkpoints):
+        return provenance.of_checkpoint(run, request.step)
+    return None
 
 
 def reads_init_from(request: Request, run: RunDirectory, job: Job) -> bool:

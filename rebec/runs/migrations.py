@@ -97,7 +97,7 @@ def _start_of_format_1(start: dict[str, Any]) -> dict[str, Any]:
     suffixes = set(re.findall(r"\.(\w+)['\"]", start["paths"].get("TRAIN_DATA", "").lower()))
     is_raw = bool(suffixes) and suffixes <= {"npy", "bin", "u16", "uint16"} and not start["tokenizer"]["file"]
     implicit |= {"positions": None, "raw_ids": is_raw, "replaced": {}, "commits": {}, "knobs": None}
-    implicit |= {"account": None, "code": None, "source_folders": {}, "imports": []}
+    implicit |= {"account": None, "code": None, "source_folders": {}, "imports": [], "held_out_checksum": None}
     given = {key: redaction.without_credentials(_renamed(start[key])) for key in ("overrides", "paths")}
     experiment = _MOVED_EXPERIMENTS.get(start["experiment"], start["experiment"])
     return implicit | start | given | {"experiment": experiment}

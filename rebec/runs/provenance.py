@@ -41,6 +41,7 @@ class Provenance(NamedTuple):
     tokenizer: str | None = None  # As TOKENIZER takes it. None: nothing says what the ids stand for.
     positions: int | None = None  # The trained rows of a table of positions. None: all that there are.
     code: Mapping[str, Any] | None = None  # Checksums of the user's code that trained them, if those were recorded.
+    is_lost: bool = False  # Whether they are a run's, whose records are missing or damaged.
 
 
 def read(source: str) -> Provenance | None:
@@ -80,7 +81,7 @@ def _before(run: RunDirectory, step: float) -> Provenance:
         table, tokenizer, starts = dict(run.settings), run.tokenizer, run.starts
     except ConfigError:  # The weights outlive damaged records.
         kept = run.kept / "tokenizer"
-        return Provenance(str(run.path), tokenizer=os.path.abspath(kept) if kept.is_dir() else None)
+        return Provenance(str(run.path), tokenizer=os.path.abspath(kept) if kept.is_dir() else None, is_lost=True)
     while len(starts) > 1 and starts[-1]["step"] >= step:
         replaced = run.kept / f"before_start_{len(starts)}" / "tokenizer"
         *starts, later = starts

@@ -128,7 +128,7 @@ class Trial:
         """
         is_settled = self.is_settled
         experiment, job = self._resolved(self.sweep.overrides.mesh, devices)
-        source, evaluated, _ = held_out.for_training(job, self.run)
+        source, evaluated, _ = held_out.for_training(job, self.run, self.sweep.allow_config_change)
         tokenizer = source.tokenizer_of_ids()
         sets = [_identity(evaluated[config.name], config) for config in job.eval_inputs if config.name in evaluated]
         if not is_settled:
@@ -177,7 +177,7 @@ class Trial:
         old = self.run.settings
         mesh, hosts = old["model.ici_mesh_shape"], old["train_input.num_infeed_hosts"]
         job = self._resolved(",".join(map(str, mesh)), Devices(math.prod(mesh), hosts, hosts)).job
-        new = _settings_of(job, self.run)
+        new = _settings_of(job, self.run, self.sweep.allow_config_change)
         if outline(job.train_input).global_batch_size is None:
             # Pax's files size the batches of their own inputs by the devices at hand, which are not the trial's.
             new |= {path: value for path, value in old.items() if path.endswith(".batch_size")}
@@ -219,9 +219,9 @@ def _changes_of_the_result(old: dict[str, Any], new: dict[str, Any], outcome: Ou
     return [change for change in shared if matters(*change)]
 
 
-def _settings_of(job: Job, run: RunDirectory) -> dict[str, Any]:
+def _settings_of(job: Job, run: RunDirectory, allow_change: bool) -> dict[str, Any]:
     """With fingerprints of the data, for which it is read."""
-    source, evaluated, _ = held_out.for_training(job, run)
+    source, evaluated, _ = held_out.for_training(job, run, allow_change)
     return job.settings() | training.fingerprints(source, evaluated)
 
 

@@ -244,10 +244,12 @@ def test_one_changed_bit_is_neither_undone_nor_believed_unasked(deleted, steps):
 def test_without_a_spare_the_advice_works(name):
     Path("run/experiment/spare.json").unlink()
     Path("run", name).write_text("")
-    for refused in (command(*one_weight(3)), command("--job_log_dir=run")):
+    start_from_it = (*one_weight(1, run="next"), "--fdl.INIT_FROM=run")
+    for flags in (one_weight(3), ["--job_log_dir=run"], ["eval", *one_weight(3)], start_from_it):
+        refused = command(*flags)
         assert refused.status == 2 and "--allow_config_change" in refused.err
     assert export().json["step"] == 2
-    assert command(*one_weight(1, run="next"), "--fdl.INIT_FROM=run").status == 0
+    assert command(*start_from_it, "--allow_config_change").status == 0
     assert "Resuming from step 2" in command(*one_weight(3), "--allow_config_change").err
     assert [row["step"] for row in rows("run")] == [1, 2, 3]
 

@@ -80,6 +80,22 @@ def test_eval_refuses_what_the_run_has_trained_on():
     assert is_refused(evaluate("--fdl.EVAL_DATA=moved/val.jsonl"), "or a copy of it")
 
 
+@pytest.mark.slow
+def test_a_lost_record_is_named_and_lets_no_training_file_be_scored():
+    write("ds/a.jsonl", sums(range(200))), write("ds/b.jsonl", sums(range(200, 400)))
+    train()
+    file, first = Path("run/experiment", held_out.FILE), keys()
+    trained, resume = "--fdl.EVAL_DATA=ds/a.jsonl", ("--job_log_dir=run", "--fdl.NUM_TRAIN_STEPS=2")
+    edited = json.dumps(json.loads(file.read_text()) | {"trained_files": []})
+    for damage in (lambda: file.write_text(edited), lambda: file.write_text(""), file.unlink):
+        damage()
+        for outcome in (evaluate(trained), command(*resume)):
+            assert is_refused(outcome, "held_out.json is missing or damaged")
+    assert is_refused(evaluate(trained, "--allow_config_change"), "has trained on")
+    assert command(*resume, "--allow_config_change").status == 0 and keys() == first
+    assert is_refused(evaluate(trained), "has trained on")
+
+
 def test_a_new_set_is_compared_with_the_rows_to_which_the_run_cut_its_examples():
     def examples(answers):
         return json_lines({"prompt": "?", "completion": answer} for answer in answers)

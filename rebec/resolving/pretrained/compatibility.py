@@ -37,6 +37,11 @@ def check(
     trains: bool = True,
 ) -> None:
     """Compares the job with what is known of its weights. `inputs` are those that the model will read."""
+    if found.is_lost and not allow_change:
+        raise ConfigError(
+            f"The run.json or config.json of {found.source} is missing or damaged, so the settings of its weights "
+            f"cannot be checked. Restore it, or pass {option('--allow_config_change')} if they are those given now."
+        )
     lines = settings.as_lines(provenance.changes(found.settings, settings.flatten(job.task_config)))
     if mismatch := model_tokenizer.mismatch(experiment, job, found, inputs):
         lines += f"\n  tokenizer: {mismatch}"
