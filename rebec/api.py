@@ -173,7 +173,7 @@ def _train(resolved: Resolved, overrides: Overrides, run: RunDirectory, options:
     def review_code(program: Program) -> tuple[dict[str, Any], dict[str, bytes]]:
         code = Code(job, program.abstract_batch)
         code.check_start(run, options.allow_config_change)
-        return stored_experiment.describe_code(experiment, code)
+        return stored_experiment.describe_code(experiment, code, overrides)
 
     record |= pretrained.record(experiment, job, run, found)
     return training.train(job, run, record, kept, options, review_code)

@@ -49,7 +49,11 @@ def _to_safetensors(request: Request, to: Path) -> Export:
     file = tensor_files.WHOLE
     if (to / "config.json").exists() and any((to / name).exists() for name in (file, shards.INDEX)):
         raise ConfigError(f"{to} holds a model for Transformers. Add --format=hf, or choose another folder for --to.")
-    if request.job_log_dir and not request.experiment and not request.overrides.settings:
+    if (
+        request.job_log_dir
+        and not request.experiment
+        and not (request.overrides.settings or request.overrides.fiddlers)
+    ):
         # A run's weights can be copied as they are, without its code or its data.
         run = RunDirectory(request.job_log_dir)
         _refuse_another_run(to, request.job_log_dir)

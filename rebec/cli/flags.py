@@ -64,6 +64,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     """Returns new flags, in groups with the commands that take them."""
     experiment = [
         _text("exp", "The experiment: a registered name, module.Class, file.py:Class or hf:NAME."),
+        _texts("fiddler", "Edits the task's config with module.function or file.py:function. It may be repeated."),
         _text("job_log_dir", "The run directory, runs/<Class> by default. An existing run needs no --exp."),
         _text("cache_dir", "The folder for token caches. The default is the user's cache folder."),
         _switch("trust_remote_code", "Executes the code in a run that another account wrote."),

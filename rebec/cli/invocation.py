@@ -58,7 +58,7 @@ class Invocation:
         return Request(
             experiment=self.flags.exp,
             job_log_dir=self.flags.job_log_dir,
-            overrides=Overrides(self.settings, next(iter(self.flags.mesh), None)),
+            overrides=Overrides(self.settings, next(iter(self.flags.mesh), None), fiddlers=tuple(self.flags.fiddler)),
             step=self.flags.restore_checkpoint_step,
             cache_dir=self.flags.cache_dir,
             allow_config_change=self.flags.allow_config_change,

@@ -29,7 +29,7 @@ def cluster_of(invocation: Invocation) -> launch.Cluster:
 
 def flags_for_the_job(invocation: Invocation) -> list[str]:
     """Returns the flags that the job's processes get unchanged."""
-    return invocation.arguments_without("exp", "job_log_dir", "cache_dir", *_OF_ANY_CLUSTER)
+    return invocation.arguments_without("exp", "fiddler", "job_log_dir", "cache_dir", *_OF_ANY_CLUSTER)
 
 
 def as_output(launched: launch.Launched, cluster: launch.Cluster) -> Output:

@@ -27,7 +27,7 @@ def run(invocation: Invocation) -> Output:
     devices = Devices(flags.cpu_devices or children.count_devices())
     if flags.dry_run:
         return _as_output(sweep.standings(_trials(invocation), devices))
-    ranking = sweep.train_all(_trials(invocation), devices, invocation.arguments_without("exp"))
+    ranking = sweep.train_all(_trials(invocation), devices, invocation.arguments_without("exp", "fiddler"))
     has_result = any(outcome.status == "finished" for _, outcome in ranking)
     return _as_output(ranking, 0 if has_result else FAILURE)
 

@@ -17,7 +17,7 @@ from rebec.experiments import init_from
 from rebec.experiments.knobs import raw_knob
 from rebec.layers.kernels import choice
 from rebec.pax import device_counts
-from rebec.resolving import device_defaults, pretrained, stand_in_data
+from rebec.resolving import device_defaults, fiddlers, pretrained, stand_in_data
 from rebec.resolving.overrides import absolute_paths
 from rebec.resolving.resolve import resolve
 from rebec.resolving.target import Request, open_experiment
@@ -137,6 +137,7 @@ def _check_files(request: Request, cluster: Cluster, job: Job, folder: str, resu
     if size > _LARGE_CORPUS_BYTES:
         given = {"exp": request.experiment, "job_log_dir": request.job_log_dir, "cache_dir": request.cache_dir}
         flags = [f"--{name}={value}" for name, value in given.items() if value]
+        flags += [f"--fiddler={text}" for text in request.overrides.fiddlers]
         command = shlex.join(["rebec", "prepare", *flags, *setting_flags(request.overrides.settings)])
         _log.warning(
             "%s of data is not tokenised yet, and the job's devices would wait for that. To do it first:\n  %s",
@@ -156,15 +157,17 @@ def describe(
     """
     folder, settings = str(storage.absolute(folder)), {**request.overrides.settings, **pinned}
     # If no experiment is named, the run has its own copy of the code.
-    code, credentials, notes = snapshot.pack(cls) if request.experiment else snapshot.Snapshot({}, {}, [])
+    transforms = request.overrides.fiddlers
+    code, credentials, notes = snapshot.pack(cls if request.experiment else object, fiddlers.users_modules(transforms))
     for note in notes:
         _log.info("%s", note)
     name, *flags = command
     arguments = [name, f"--job_log_dir={folder}"]
     if request.experiment:
-        arguments.append(f"--exp={lookup.importable_as(cls) if code else request.experiment}")
-    arguments += [*flags, *setting_flags(settings)]
-    if cluster.kind == "kubernetes" and not (request.experiment or request.trust_remote_code) and lookup.module_of(cls):
+        arguments.append(f"--exp={lookup.importable_as(cls) if lookup.module_of(cls) else request.experiment}")
+    arguments += [*flags, *fiddlers.as_flags(transforms), *setting_flags(settings)]
+    checks_trust = cluster.kind == "kubernetes" and not (request.experiment or request.trust_remote_code)
+    if checks_trust and (lookup.module_of(cls) or RunDirectory(folder).starts[-1].get("fiddlers")):
         arguments.append("--trust_remote_code")  # The run has passed that check here, and pods run as another user.
     if cluster.kind != "local" or cluster.dry_run:
         _refuse_credentials(settings)

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar, dataclass_transform
 
 import fiddle as fdl
 import numpy as np
-from fiddle import history
+from fiddle import history, selectors
 from flax import linen as nn
 
 from rebec.core.errors import ConfigError, UnknownFieldError, did_you_mean
@@ -22,7 +22,9 @@ T = TypeVar("T")
 _DEFAULT_CONFIG = "rebec.default_config"
 _IS_TEMPLATE = "rebec.is_template"
 
-history.add_exclude_location(__file__)  # So that the history of a field names the line that set it.
+# The history of a field should name the line that set it, also if that line used a selector.
+history.add_exclude_location(__file__)
+history.add_exclude_location(inspect.getfile(selectors.select))
 
 
 class Config(fdl.Config[T]):

@@ -1,9 +1,9 @@
-"""Changes to an experiment from outside its class: knobs, edits of the built config, and the mesh."""
+"""Changes to an experiment from outside its class: knobs, fiddlers, edits of the built config, and the mesh."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import fiddle as fdl
@@ -33,6 +33,7 @@ class Overrides:
     defaults: pinning.Defaults = dataclasses.field(default_factory=dict)  # Those that a run started with.
     chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The knobs that it chose for its device.
     run: RunDirectory | None = None  # That run, which also keeps what it took over from its INIT_FROM.
+    fiddlers: Sequence[str] = ()  # Functions that edit the task, in order, such as "lab.widen(factor=2)".
 
     def over(self, earlier: "Overrides") -> "Overrides":
         sets_mesh = any(name.lower().endswith("mesh_shape") for name in self.settings)
@@ -40,7 +41,8 @@ class Overrides:
         kept = {name: x for name, x in earlier.settings.items() if name.rpartition(".")[2] not in fields}
         mesh = self.mesh or (None if sets_mesh else earlier.mesh)
         pinned = self if self.defaults else earlier
-        return Overrides({**kept, **self.settings}, mesh, pinned.defaults, pinned.chosen, pinned.run)
+        fiddlers = self.fiddlers or earlier.fiddlers
+        return Overrides({**kept, **self.settings}, mesh, pinned.defaults, pinned.chosen, pinned.run, fiddlers)
 
     @property
     def new_settings(self) -> set[str]:

@@ -54,9 +54,10 @@ class Probe:
     def is_replaced_later(self, name: str, owner: type | None) -> bool:
         """Whether the knob may have had an effect before the flags, and the classes that come after its owner."""
         lineage = type(self.given).__mro__
-        if not self._flags and (owner is None or (owner is lineage[0] and not any(map(is_knob, vars(self.given))))):
+        has_flags = bool(self._flags or self.overrides.fiddlers)
+        if not has_flags and (owner is None or (owner is lineage[0] and not any(map(is_knob, vars(self.given))))):
             return False
-        overrides = dataclasses.replace(self.overrides, settings={})
+        overrides = dataclasses.replace(self.overrides, settings={}, fiddlers=())
         try:
             earlier = self.given if owner is None else type("Earlier", lineage[lineage.index(owner) :], {})()
         except Exception:  # A mix-in need not make an experiment without those classes.

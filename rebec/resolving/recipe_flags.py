@@ -12,7 +12,7 @@ from rebec.planning.recipes import Recipe
 from rebec.planning.workload import Workload
 from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
-from rebec.resolving.resolve import build_task
+from rebec.resolving.resolve import build_task, transform
 from rebec.runs import settings
 from rebec.trainer.job import Job
 
@@ -77,6 +77,7 @@ class Levers:
     def _config(self, added: dict[str, str]) -> dict[str, Any]:
         overrides = Overrides(added).over(self._overrides)
         _, task, _ = build_task(self._experiment, overrides)
+        task = transform(task, overrides)
         overriding.edit_paths(task, overrides)
         return settings.flatten(task)
 

@@ -3,13 +3,14 @@
 1. Knobs. A run's pinned defaults replace today's, and flags win over classes. INIT_FROM brings its tokenizer.
 2. `task()`. A run's pinned defaults then fill the fields that it left unset.
 3. Added knobs, among them the layout. They fill what `task()` left unset, unless a flag or a later class set them.
-4. Path edits, which win over all of that.
-5. Inputs, whose batch may depend on the size of the mesh. The schedule is then fitted to the length of the run.
-6. A check that every knob has reached the job. Edits of fields are listed here, and checked when the model is built.
-7. What is still left to the device: the dtype, and what is recomputed.
-8. The mesh.
+4. Config transforms: the fiddlers, in the order given.
+5. Path edits, which win over all of that.
+6. Inputs, whose batch may depend on the size of the mesh. The schedule is then fitted to the length of the run.
+7. A check that every knob has reached the job. Edits of fields are listed here, and checked when the model is built.
+8. What is still left to the device: the dtype, and what is recomputed.
+9. The mesh.
 
-`_configure` takes steps 1 to 5, and `draft` adds step 6.
+`_configure` takes steps 1 to 6, and `draft` adds step 7.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ from rebec.experiments.knobs import forget_reads, knob_rank, own_knobs, raw_knob
 from rebec.layers import any_model
 from rebec.pax import device_counts
 from rebec.planning import search, tracing
-from rebec.resolving import added_knobs, device_defaults, lost_knobs, pinning, pretrained
+from rebec.resolving import added_knobs, device_defaults, fiddlers, lost_knobs, pinning, pretrained
 from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.probes import Probe
@@ -141,6 +142,8 @@ def _configure(
     experiment = copy.copy(experiment)
     experiment._num_devices, experiment._num_processes = devices.count, devices.processes
     experiment, task, placeholder = build_task(experiment, overrides)
+    declared_steps = task.train.num_train_steps
+    task = transform(task, overrides)
     overriding.edit_paths(task, overrides)
     open_steps = schedule_fitting.open_fields(experiment, task)
     overriding.check_fields(task)
@@ -166,7 +169,8 @@ def _configure(
     for config in (train_input, *eval_inputs):
         pinning.pin_fields(config, overrides.defaults)
         config.cls.fill_in_config(config, task.train.random_seed, cache_dir)
-    if _epochs_replace_steps(experiment) and "train.num_train_steps" not in overrides.settings:
+    has_edited_steps = "train.num_train_steps" in overrides.settings or task.train.num_train_steps != declared_steps
+    if _epochs_replace_steps(experiment) and not has_edited_steps:
         task.train.num_train_steps = own_knobs(experiment, BaseExperiment)["NUM_TRAIN_STEPS"]
         reads(experiment).by_rebec.discard("NUM_TRAIN_STEPS")
     schedule_fitting.fit(experiment, task, open_steps, train_input)
@@ -190,6 +194,15 @@ def build_task(experiment: BaseExperiment, overrides: Overrides) -> tuple[BaseEx
         added_knobs.apply_remaining(experiment, task, overrides)
     pinning.pin_fields(task, overrides.defaults)
     return experiment, task, placeholder
+
+
+def transform(task: Config[SingleTask], overrides: Overrides) -> Config[SingleTask]:
+    """Applies the config transforms in order. A run's pinned defaults also reach the configs that they add."""
+    has_begun_with_some = overrides.run is not None and bool(overrides.run.starts[-1].get("fiddlers"))
+    for text in overrides.fiddlers:
+        task = fiddlers.apply(task, text, must_edit=not has_begun_with_some)
+        pinning.pin_fields(task, overrides.defaults)
+    return task
 
 
 def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:

@@ -22,7 +22,7 @@ from rebec.data.base import outline
 from rebec.experiments import inputs, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, raw_knob, reads
-from rebec.resolving import lost_knobs, pinning
+from rebec.resolving import fiddlers, lost_knobs, pinning
 from rebec.resolving.overrides import Overrides, absolute_paths, set_knobs
 from rebec.resolving.user_code import importer, kept_code, lookup, trust
 from rebec.resolving.user_code.code_changes import Code
@@ -62,6 +62,7 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
         "paths": redaction.without_credentials(paths),
         "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
         "knobs": lost_knobs.record(experiment, overrides),
+        "fiddlers": [fiddlers.portable(text) for text in overrides.fiddlers],
         "mesh": overrides.mesh,
         "defaults": pinning.record(experiment, configs, overrides.defaults),
         "held_out": splits.rules(outline(job.train_input).holds_out_by or "content"),
@@ -72,11 +73,14 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
     return record, files
 
 
-def describe_code(experiment: BaseExperiment, code: Code) -> tuple[dict[str, Any], dict[str, bytes]]:
+def describe_code(
+    experiment: BaseExperiment, code: Code, overrides: Overrides
+) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The same for the user's code. The model has been traced by now, and so has made its late imports."""
     cls, _ = _class_and_knobs(experiment)
     checksums, own = code.record(), lookup.module_of(cls)
-    kept = kept_code.keep(lookup.modules_of(cls, code.modules), own and own.name)
+    named = ([own.name] if own else []) + fiddlers.users_modules(overrides.fiddlers)
+    kept = kept_code.keep(lookup.modules_of(cls, [*code.modules, *named]), named)
     for note in kept.notes():
         _log.info("%s", note)
     record = {
@@ -103,7 +107,8 @@ def stored_overrides(run: RunDirectory, with_paths: bool = True) -> Overrides:
     start = run.starts[-1]
     paths = {knob: text for knob, text in start["paths"].items() if with_paths and knob != "TOKENIZER"}
     settings = paths | start["overrides"] | _kept_tokenizer(run)
-    return Overrides(settings, start["mesh"], run.defaults, run.chosen.get("knobs", {}), run)
+    kept = [fiddlers.in_copy(text, run.kept / "source") for text in start.get("fiddlers", ())]
+    return Overrides(settings, start["mesh"], run.defaults, run.chosen.get("knobs", {}), run, kept)
 
 
 def with_pinned_defaults(overrides: Overrides, run: RunDirectory) -> Overrides:
@@ -141,6 +146,9 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
     def named(cls: type[BaseExperiment]) -> BaseExperiment:
         return (cls if cls.__name__ == start["name"] else type(start["name"], (cls,), {"__module__": "__main__"}))()
 
+    has_fiddlers = bool(start.get("fiddlers"))
+    if has_fiddlers and not trust_remote_code:  # Even an installed function may do anything with the run's arguments.
+        trust.check(run)
     if start["unsaved"]:
         if not (live := [cls for cls in descendants(BaseExperiment) if cls.__name__ == start["name"]]):
             raise ConfigError(
@@ -149,7 +157,7 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
                 + option("Name the class with --exp=file.py:Class.", in_python="Define the class again first.")
             )
         yield live[-1]()
-    elif (shipped := lookup.find_shipped(start["experiment"])) and not start.get("imports"):
+    elif (shipped := lookup.find_shipped(start["experiment"])) and not start.get("imports") and not has_fiddlers:
         yield named(shipped)  # Nothing that the run holds or names comes within reach of an import.
     else:
         if not trust_remote_code:

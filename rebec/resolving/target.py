@@ -109,6 +109,11 @@ def _overrides(request: Request, purpose: Purpose, experiment: BaseExperiment, f
             # A run that only happens to lie in the default folder has no say over other weights.
             if not request.job_log_dir and pretrained.is_foreign(_init_from(experiment, merged), run):
                 return request.overrides
+            if request.experiment and stored.fiddlers and not request.overrides.fiddlers:
+                raise ConfigError(
+                    f"The run in {folder} was trained with --fiddler={run.starts[-1]['fiddlers'][0]}. Give its "
+                    "fiddlers again, or name it with --job_log_dir alone to use its own copy of the code."
+                )
             return merged
     # A command that only looks at an experiment gives today's, unless it is pointed at a run.
     if (request.job_log_dir or purpose == "train") and holds_a_run(storage.as_path(folder)):

@@ -13,6 +13,7 @@ from rebec.cluster.submission import setting_flags
 from rebec.core import signals, storage
 from rebec.core.errors import INTERRUPTED, PREEMPTED, ConfigError
 from rebec.core.mesh import Devices
+from rebec.resolving import fiddlers
 from rebec.resolving.overrides import set_knobs
 from rebec.resolving.target import Request, default_folder, find_experiment
 from rebec.resolving.user_code import lookup, snapshot
@@ -69,7 +70,8 @@ def train_all(every: Sequence[Trial], devices: Devices, flags: Sequence[str]) ->
     A child runs `rebec sweep` with the experiment, its settings and `flags`, which must give it the same trials.
     """
     _check(every, devices, will_start=True, fetches=True)
-    packed = snapshot.pack(type(every[0].experiment))  # The user may edit the code between trials.
+    transforms = fiddlers.users_modules(every[0].sweep.overrides.fiddlers)
+    packed = snapshot.pack(type(every[0].experiment), transforms)  # The user may edit the code between trials.
     code = packed.code | packed.credentials
     outcomes = [trial.standing if trial.is_settled else _train_in_child(trial, flags, code) for trial in every]
     return _ranked(every, outcomes)
@@ -138,7 +140,9 @@ def _train_in_child(trial: Trial, flags: Sequence[str], code: Mapping[str, str])
     """There, not even a crash of the process ends the sweep, and each trial has all of the devices' memory."""
     _log.info("\n%s", trial)
     trial.record(Outcome("waiting"))
-    experiment = lookup.importable_as(type(trial.experiment)) if code else trial.sweep.experiment
+    cls = type(trial.experiment)
+    experiment = lookup.importable_as(cls) if lookup.module_of(cls) else trial.sweep.experiment
+    flags = [*flags, *fiddlers.as_flags(trial.sweep.overrides.fiddlers)]
     settings = setting_flags({**trial.sweep.overrides.settings, **trial.commits})
     command = children.Command(["sweep", f"--exp={experiment}", *flags, *settings, f"--trial={trial.index}"], code)
     with children.running([command], stdout=subprocess.DEVNULL) as ((process,), received):

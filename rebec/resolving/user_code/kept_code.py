@@ -30,9 +30,9 @@ class KeptCode(NamedTuple):
             yield f"The copy of {path} holds no credential. It reads {', '.join(variables)} from the environment."
 
 
-def keep(found: Sequence[Module], named: str | None) -> KeptCode:
-    """`named` is the experiment's own module, which is kept even if git ignores it."""
-    originals = [module.file for module in found if module.file == module.original and module.name != named]
+def keep(found: Sequence[Module], named: Collection[str]) -> KeptCode:
+    """`named` are the modules of the experiment and its fiddlers, which are kept even if git ignores them."""
+    originals = [module.file for module in found if module.file == module.original and module.name not in named]
     ignored, kept = ignored_by_git(originals), KeptCode({}, {}, [], {})
     for module in found:
         if module.path in kept.folders:

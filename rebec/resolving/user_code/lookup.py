@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rebec.core import hub
 from rebec.core.classes import is_shipped
@@ -47,9 +47,9 @@ def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
     folder = (folder or Path.cwd()).absolute()
     file, has_file, name = spec.rpartition(":")
     if has_file or spec.lower().endswith(".py"):
-        return _member(_import_file(folder / Path(file or spec).expanduser()), name if has_file else "")
+        return _member(import_file(folder / Path(file or spec).expanduser()), name if has_file else "")
     module_name, _, name = spec.rpartition(".")
-    if not module_name or not (module := _import_module(module_name, folder)):
+    if not module_name or not (module := import_module(module_name, folder)):
         if cls := registry.get(spec):
             return cls
         advice = did_you_mean(name, [cls.__name__ for cls in registry.get_all().values()])
@@ -126,7 +126,8 @@ def _search_first(folder: Path) -> None:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
 
 
-def _import_module(name: str, folder: Path) -> ModuleType | None:
+def import_module(name: str, folder: Path) -> ModuleType | None:
+    """Looks in `folder` first. Returns None if there is no such module."""
     if not all(part.isidentifier() for part in name.split(".")):
         return None
     _search_first(folder)
@@ -139,19 +140,22 @@ def _import_module(name: str, folder: Path) -> ModuleType | None:
     return None
 
 
-def _import_file(file: Path) -> Any:
+def import_file(file: Path, reuse: bool = False) -> ModuleType:
+    """Executes the file as a module. With `reuse`, a file that has been imported is not executed again."""
     if not file.is_file():
         advice = did_you_mean(file.name, [other.name for other in file.parent.glob("*.py")])
         raise ConfigError(f"There is no file {file}.{advice}")
     root = file.parent
     while (root / "__init__.py").exists():
         root = root.parent
-    if root != file.parent and (module := _import_module(".".join(file.relative_to(root).with_suffix("").parts), root)):
+    if root != file.parent and (module := import_module(".".join(file.relative_to(root).with_suffix("").parts), root)):
         return module
     name = file.stem.replace(".", "_")
     is_taken = name in sys.modules and not ((same := modules.loaded(name)) and same.file == file)
     if name in sys.stdlib_module_names or is_taken:
         name = f"{name}_experiment"
+    if reuse and (same := modules.loaded(name)) and same.file == file:
+        return sys.modules[name]
     sys.modules.pop(name, None)  # So that it comes last, and whatever follows it was imported since.
     spec = importlib.util.spec_from_loader(name, loader := importer.Loader(name, str(file)))
     assert spec is not None

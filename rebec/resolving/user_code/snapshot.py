@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rebec.core.errors import ConfigError
-from rebec.resolving.user_code import importer, kept_code, lookup
+from rebec.resolving.user_code import importer, kept_code, lookup, modules
 from rebec.resolving.user_code.modules import Module
 
 MAX_CHARS = 1_000_000  # Kubernetes stores no object much larger.
@@ -30,14 +30,15 @@ class Snapshot(NamedTuple):
     notes: list[str]  # What travels, and what does not.
 
 
-def pack(cls: type) -> Snapshot:
-    """The user's modules that the class needs, and the rest of the packages in its folder."""
-    if not (own := lookup.module_of(cls)):
+def pack(cls: type, others: Sequence[str] = ()) -> Snapshot:
+    """The user's modules that the class and the `others` need, and the rest of the packages in its folder."""
+    named = [module for module in (lookup.module_of(cls), *map(modules.loaded, others)) if module]
+    if not named:
         return Snapshot({}, {}, [])
-    found = lookup.modules_of(cls)
+    own, found = named[0], lookup.modules_of(cls, others)
     packages = {Path(x.path).parts[0] for x in found if x.folder == own.folder and x.original.name == "__init__.py"}
     packages |= {Path(own.path).parts[0]} if "/" in own.path else set()
-    kept = kept_code.keep([*found, *_unimported(own, sorted(packages), found)], own.name)
+    kept = kept_code.keep([*found, *_unimported(own, sorted(packages), found)], [module.name for module in named])
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         contents = kept.files | {_FOLDERS: json.dumps([str(own.folder), kept.folders]).encode()}
         for name in sorted(contents):
