@@ -20,7 +20,8 @@ __version__ = "1.0.0"
 if not os.path.isdir(os.path.join(__path__[0], "layers")):
     __path__.append(os.path.dirname(__path__[0]))
 
-_HOMES = {
+# The names that `rebec` exports, by the module that defines them. The rest of `__all__` are subpackages.
+_EXPORTS = {
     "rebec.experiments": ("BaseExperiment", "register"),
     "rebec.api": ("load", "load_tokenizer", "train"),
     "rebec.layers": ("BaseLayer", "BaseModel", "Config", "ConfigError", "NestedMap", "instantiate"),
@@ -51,8 +52,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'rebec' has no attribute {name!r}")
-    home = next((module for module, names in _HOMES.items() if name in names), None)
-    return getattr(importlib.import_module(home), name) if home else importlib.import_module(f"rebec.{name}")
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    return importlib.import_module(f"rebec.{name}")
 
 
 def __dir__() -> list[str]:

@@ -1,3 +1,5 @@
+"""Runs the `rebec` command as `python -m rebec`."""
+
 import sys
 
 from rebec.cli import main

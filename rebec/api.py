@@ -1,4 +1,4 @@
-"""Training and loading from Python. These raise, and never exit."""
+"""The Python entry points, which the commands call too. They raise exceptions, and never exit the process."""
 
 import dataclasses
 import functools
@@ -29,12 +29,12 @@ from rebec.trainer.kernels import ahead
 from rebec.trainer.program import Program
 from rebec.weights import checkpoints
 
-_FIRST_PROFILED_STEP = 3  # The steps before it are slower.
+_FIRST_PROFILED_STEP = 3  # Earlier steps are slower than the rest, so they would mislead.
 
 
 @dataclasses.dataclass(frozen=True)
 class StartOptions:
-    """What one start of a run does. The run keeps none of this for its next start."""
+    """The options for one start of a run. Unlike settings, they are not kept for the next start."""
 
     stop_after: int | None = None
     evaluate: bool = True
@@ -52,7 +52,13 @@ def train(
     restore_checkpoint_step: int | None = None,
     allow_config_change: bool = False,
 ) -> training.Result:
-    """Trains, or resumes, as the command does. `stop_after` is a step at which to save and return early."""
+    """Trains an experiment in `job_log_dir`, or resumes the run there, and returns the final state and metrics.
+
+    `stop_after` is a step at which to save and return early. The other arguments are the flags of `rebec train`.
+
+    >>> result = rebec.train(rebec.experiments.TinyLm, "runs/tiny")
+    >>> result.step, result.metrics["loss"]
+    """
     terminal.show_log()
     experiment = experiment() if isinstance(experiment, type) else experiment
     if not isinstance(experiment, BaseExperiment):
@@ -77,16 +83,20 @@ def load(
     trust_remote_code: bool = False,
     allow_config_change: bool = False,
 ) -> tuple[SingleTask, dict[str, Any]]:
-    """A run's task and weights, for `task.model.apply({"params": params}, batch)`. By default, of its newest step.
+    """Returns a run's task and its weights at `step`, which is the newest checkpoint by default.
 
-    `trust_remote_code` executes the code in a run that another account wrote. `allow_config_change` accepts a
-    notebook's class that has been defined again to compute something else.
+    `trust_remote_code` allows executing the code in a run that another account wrote. `allow_config_change` accepts a
+    notebook's class that has been redefined to compute something else.
+
+    >>> task, params = rebec.load("runs/tiny")
+    >>> outputs = task.model.apply({"params": params}, batch)
     """
-    run, step = RunDirectory(job_log_dir), values.convert(step, Natural | None, "step")
+    run = RunDirectory(job_log_dir)
+    step = values.convert(step, Natural | None, "step")
     with stored_experiment.rebuilt(run, trust_remote_code) as experiment:
         overrides = dataclasses.replace(stored_experiment.stored_overrides(run), mesh=None)
         job = resolve(experiment, overrides, refit=True, devices=Devices(1)).job
-        if run.starts[-1]["unsaved"]:  # The code is then not the run's own copy.
+        if run.starts[-1]["unsaved"]:  # The run has no copy of some code, so the live code may have changed.
             Code(job).check(provenance.of_checkpoint(run, step), allow_config_change)
         task = job.task
     _, weights = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
@@ -116,14 +126,15 @@ def decode(
                 f"{job.name} cannot decode: its {type(job.task.model).__name__} is no LanguageModel, which continues "
                 "a text, and no BertModel, which fills in masks. To score it, use rebec eval."
             )
-        found = target.find_provenance(request, folder, job)
-        if (name := pretrained.tokenizer_of(experiment, job, found)) is None:
+        origin = target.find_provenance(request, folder, job)
+        tokenizer_name = pretrained.tokenizer_of(experiment, job, origin)
+        if tokenizer_name is None:
             raise ConfigError(
                 "Nothing says what this model's ids stand for, since it was trained on raw ids or by another program. "
                 "Name their tokenizer, as --fdl.TOKENIZER=tokenizer.json, hf:NAME or bytes."
             )
-        tokenizer = tokenizers.load(name)
-        positions = position_limit(job.model, found.positions if found else None)
+        tokenizer = tokenizers.load(tokenizer_name)
+        positions = position_limit(job.model, origin.positions if origin else None)
         ids = prompts.encode(prompt, job.model, tokenizer, options, positions)
         bound = job.bound_model(job.sample_batch())
         with out_of_memory.explained(bound):
@@ -135,9 +146,12 @@ def decode(
 
 
 def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:
-    """The run's own copy, with `encode`, `decode`, `end_id` and `vocab_size`."""
+    """Returns the run's own copy of its tokenizer, which has `encode`, `decode`, `end_id` and `vocab_size`.
+
+    >>> ids = rebec.load_tokenizer("runs/tiny").encode("To be")
+    """
     run = RunDirectory(job_log_dir)
-    run.require_run("Name the folder of one.")
+    run.require_run("Name a run directory.")
     return tokenizers.load(run.tokenizer)
 
 
@@ -154,26 +168,27 @@ def start(request: target.Request, options: StartOptions) -> tuple[training.Resu
             job = dataclasses.replace(job, eval_inputs=[], unscored_inputs=job.eval_inputs)
         if options.profiler_port:
             jax.profiler.start_server(options.profiler_port)
-        for_trainer = training.Options(
+        trainer_options = training.Options(
             stop_after=options.stop_after,
             restore_step=request.step,
             allow_config_change=request.allow_config_change,
             save_checkpoints=options.save_checkpoints,
             write_summaries=options.write_summaries,
         )
-        return _train(Resolved(experiment, job), overrides, run, for_trainer), folder
+        return _train(Resolved(experiment, job), overrides, run, trainer_options), folder
 
 
 def _train(resolved: Resolved, overrides: Overrides, run: RunDirectory, options: training.Options) -> training.Result:
+    """Checks where the weights come from, describes this start for the run's records, and trains."""
     experiment, job = resolved
     pretrained.check_same_commits(job)
-    found = pretrained.check_start(experiment, job, run, options.allow_config_change)
-    record, kept = stored_experiment.describe(experiment, job, overrides)
+    origin = pretrained.check_start(experiment, job, run, options.allow_config_change)
+    record, kept_files = stored_experiment.describe(experiment, job, overrides)
 
     def review_code(program: Program) -> tuple[dict[str, Any], dict[str, bytes]]:
         code = Code(job, program.abstract_batch)
         code.check_start(run, options.allow_config_change)
         return stored_experiment.describe_code(experiment, code, overrides)
 
-    record |= pretrained.record(experiment, job, run, found)
-    return training.train(job, run, record, kept, options, review_code)
+    record |= pretrained.record(experiment, job, run, origin)
+    return training.train(job, run, record, kept_files, options, review_code)

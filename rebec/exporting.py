@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 class Export(NamedTuple):
-    """Describes what an export wrote."""
+    """What an export wrote."""
 
     path: Path  # The safetensors file, or the folder for Transformers.
     step: int
@@ -40,7 +40,7 @@ def export(request: Request, to: str | os.PathLike[str], format: str = "safetens
     if format not in FORMATS:
         raise ConfigError(f"There is no export format {format!r}. Choose {' or '.join(FORMATS)}.")
     if "://" in os.fspath(to):
-        raise ConfigError(f"export writes to a local folder, and --to={to} is none. Copy the export afterwards.")
+        raise ConfigError(f"export writes to a local folder, and --to={to} is a URL. Copy the export afterwards.")
     return FORMATS[format](request, Path(to).expanduser())
 
 
@@ -81,19 +81,19 @@ def _to_transformers(request: Request, to: Path) -> Export:
     """Writes config.json, the weights and the tokenizer. Every check comes before the weights are read."""
     with open_target(request, "read") as ((experiment, job), _, folder):
         if (to / "experiment").is_dir():
-            raise ConfigError(f"{to} holds a run, which this would spoil. Choose another --to.")
+            raise ConfigError(f"{to} holds a run, which an export would damage. Choose another --to.")
         _refuse_another_run(to, folder)
         owner = f"hf {_identity(request, folder, job)}"
         exports.check(to, owner, folders.PATTERNS)
 
         batch = job.sample_batch()
-        found = find_provenance(request, folder, job)
+        origin = find_provenance(request, folder, job)
         row_length = batch["ids"].shape[-1] if "ids" in batch else 0
-        match = matching.match(job.task_config.model, row_length, found.positions if found else None)
+        match = matching.match(job.task_config.model, row_length, origin.positions if origin else None)
         if hub.is_on_hub(job.task.train.init_from):
             match.config["rebec_init_from"] = job.task.train.init_from
 
-        tokenizer_name = pretrained.tokenizer_of(experiment, job, found)
+        tokenizer_name = pretrained.tokenizer_of(experiment, job, origin)
         tokenizer = tokenizers.load(tokenizer_name) if tokenizer_name else None
         if tokenizer is None:
             _log.warning("The ids come from your own input or arrays, so no tokenizer is written. TOKENIZER names one.")
@@ -110,7 +110,7 @@ FORMATS: Mapping[str, Callable[[Request, Path], Export]] = {"safetensors": _to_s
 
 
 def _unrolled(on_devices: Arrays, weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
-    """Returns each layer's slice of the weights on the host. It empties `on_devices`, to free memory as it goes."""
+    """Returns the weights on the host, with stacked layers taken apart. It empties `on_devices` to free memory."""
     arrays: dict[str, np.ndarray] = {}
     for path, weight in weights.items():
         slices = np.asarray(on_devices.pop(path)).reshape(-1, *weight.hparams.shape)
@@ -119,14 +119,15 @@ def _unrolled(on_devices: Arrays, weights: Mapping[str, Weight]) -> dict[str, np
 
 
 def _refuse_another_run(to: Path, own_folder: str) -> None:
-    """Weights that lie in a run's folder would be taken for that run's."""
-    enclosing = next(filter(holds_a_run, [to.resolve(), *to.resolve().parents]), None)
+    """Refuses a destination inside another run, because the export would be mistaken for that run's weights."""
+    destination = to.resolve()
+    enclosing = next(filter(holds_a_run, [destination, *destination.parents]), None)
     if enclosing and enclosing != Path(own_folder).expanduser().resolve():
         raise ConfigError(f"--to={to} would write into another run, {enclosing}. Choose another --to.")
 
 
 def _identity(request: Request, folder: str, job: Job) -> str:
-    """Says whose weights these are, so that only an export of the same run or model can replace this one."""
+    """Returns whose weights these are, so that only an export of the same run or model can replace this export."""
     run = RunDirectory(folder)
     if not reads_init_from(request, run, job):
         return _run_identity(run)
@@ -135,7 +136,7 @@ def _identity(request: Request, folder: str, job: Job) -> str:
 
 
 def _run_identity(run: RunDirectory) -> str:
-    """A copy of a run counts as another run, and so does a fresh start in the same folder."""
+    """Returns the run's path and start time, so that a copy or a fresh start in the folder counts as another run."""
     path = run.path if storage.is_remote(run.path) else run.path.resolve()
     began = max((start["time"] for start in run.starts if start["step"] == 0), default=None)
     return f"{path} {began}"

@@ -15,7 +15,10 @@ _HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command, and returns its exit status."""
+    """Runs the command that `arguments` (by default, `sys.argv[1:]`) name, and returns its exit status.
+
+    >>> status = main(["show", "--exp=TinyLm"])
+    """
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or _HELP & set(arguments) or arguments[0] == "help":
         command = next((word for word in arguments if word in flags.COMMANDS), None)
@@ -27,17 +30,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         invocation = parse(arguments)
     except UsageError as error:
-        print(f"Error: {ascii(str(error))[1:-1] if not str(error).isprintable() else error}", file=sys.stderr)
+        message = str(error)
+        if not message.isprintable():
+            message = ascii(message)[1:-1]  # Escapes control characters, and drops the quotes that `ascii` adds.
+        print(f"Error: {message}", file=sys.stderr)
         return USER_ERROR
 
     # XLA's own log is pages of detail about errors that reach Python anyway.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if not os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION"):  # That is the older name. With both, JAX finds no GPU.
+    if not os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION"):  # If both variables are set, JAX finds no GPU.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
-    # Until the loop takes the signal over, there is nothing to save.
-    previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(PREEMPTED))
+    # Until the training loop installs its own handler, there is nothing to save.
+    previous_handler = signal.signal(signal.SIGTERM, lambda *_: os._exit(PREEMPTED))
     try:
-        gc.disable()  # JAX comes with the next line, and collecting what it creates is a quarter of the wait.
+        gc.disable()  # The next line imports JAX, and garbage collection would take a quarter of that time.
         from rebec.cli import commands
 
         gc.enable()
@@ -45,4 +51,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(signal.SIGTERM, previous_handler)

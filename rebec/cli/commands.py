@@ -27,28 +27,30 @@ from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine
 from rebec.weights.checkpoints import CheckpointError
 
-_MODULES = {"eval": "evaluate", "list": "listing"}  # Each other command has a module of its own name.
-_CHECK_DEVICES = 8  # Unless --cpu_devices says otherwise.
+_MODULES = {"eval": "evaluate", "list": "listing"}  # Every other command's module has the command's name.
+_CHECK_DEVICES = 8  # The default of --cpu_devices for `rebec check`.
 _PEER_REPORTS_WITHIN_S = 30
-_IS_ON_A_TERMINAL = os.isatty(1)  # A terminal that has closed no longer says so.
+_IS_ON_A_TERMINAL = os.isatty(1)  # This is asked early, because `isatty` is false once the terminal has closed.
 
 _log = logging.getLogger(__name__)
 
 
 def run(invocation: Invocation) -> int:
+    """Runs a parsed command, with logging and signal handlers in place, and returns its exit status."""
     children.die_with_parent()
     terminal.show_log()
     terminal.hide_orbax_log()
     accelerators.shorten_jax_log()
-    # Until the loop takes these signals over, there is nothing to save.
-    numbers = [number for number in signals.stopping() if number != signal.SIGINT]
+    # Until the training loop installs its own handlers, there is nothing to save.
+    stop_signals = [number for number in signals.stopping() if number != signal.SIGINT]
     stderr: Any = terminal.Forgiving(sys.stderr or io.StringIO())
-    stops_at_once = signals.handled(numbers, lambda *_: os._exit(membership.end_all(PREEMPTED, "")))
+    stops_at_once = signals.handled(stop_signals, lambda *_: os._exit(membership.end_all(PREEMPTED, "")))
     with stops_at_once, contextlib.redirect_stderr(stderr), advice.for_command_line():
         return _status_of(invocation)
 
 
 def _status_of(invocation: Invocation) -> int:
+    """Runs the command, and turns any exception into a message and an exit status for the whole job."""
     try:
         return _run(invocation)
     except signals.Preempted:
@@ -56,18 +58,19 @@ def _status_of(invocation: Invocation) -> int:
     except KeyboardInterrupt:
         return membership.end_all(INTERRUPTED, "")
     except processes.PeerError as error:
-        time.sleep(_PEER_REPORTS_WITHIN_S)  # That process ends this one, once it has told the cause.
+        time.sleep(_PEER_REPORTS_WITHIN_S)  # The failed process reports the cause, and then ends this process.
         return membership.end_all(FAILURE, str(error))
-    except ConnectionError:  # It names no file, so only its traceback says whose it is.
+    except ConnectionError:  # This OSError names no file, so only its traceback shows where it came from.
         return membership.end_all(FAILURE, traceback.format_exc().rstrip())
     except (ConfigError, CheckpointError, DivergedError, InputEndedError, OSError) as error:
         return membership.end_all(USER_ERROR if isinstance(error, ConfigError) else FAILURE, str(error))
-    except (Exception, SystemExit):  # A sys.exit() in the user's code has left the command undone.
+    except (Exception, SystemExit):  # A sys.exit() in the user's code leaves the command unfinished.
         return membership.end_all(FAILURE, traceback.format_exc().rstrip())
 
 
 def _run(invocation: Invocation) -> int:
-    command, flags = invocation.command, invocation.flags
+    command = invocation.command
+    flags = invocation.flags
     trains_or_scores = command in ("train", "eval") or flags.trial is not None
     computes = trains_or_scores or command in ("decode", "check", "doctor")
     if flags.cpu_devices or not computes or accelerators.is_cpu_asked_for():
@@ -83,10 +86,11 @@ def _run(invocation: Invocation) -> int:
         ahead.try_kernels(lambda: _survey_kernels(invocation), _own_gpu())
     has_joined = trains_or_scores and _join(invocation)
     with membership.together() if has_joined else contextlib.nullcontext():
-        for name in filter(NOTES.__contains__, invocation.given):
-            if not (has_joined and name == "jax_fully_async_checkpoint"):
+        for name in invocation.flag_names:
+            joined_the_job = has_joined and name == "jax_fully_async_checkpoint"
+            if name in NOTES and not joined_the_job:
                 _log.info("--%s has nothing to do: %s.", name, NOTES[name])
-        with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the result.
+        with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not mix with the result.
             module = _MODULES.get(command, command)
             output = importlib.import_module(f"rebec.cli.{module}").run(invocation)
         text = metrics.as_json(output.document) if flags.json else terminal.printable(output.text)
@@ -96,12 +100,13 @@ def _run(invocation: Invocation) -> int:
 
 
 def _print(result: str) -> None:
-    """A reader that has gone, as in `rebec show | head`, changes no status. A full disk does."""
+    """Prints the result. A closed pipe or terminal, as in `rebec show | head`, is no error, but a full disk is."""
     try:
         print(result, flush=True)
     except OSError as error:
         terminal.discard(sys.stdout)
-        if error.errno != errno.EPIPE and not (error.errno == errno.EIO and _IS_ON_A_TERMINAL):
+        terminal_has_closed = error.errno == errno.EIO and _IS_ON_A_TERMINAL
+        if error.errno != errno.EPIPE and not terminal_has_closed:
             raise
 
 
@@ -115,7 +120,7 @@ def _survey_kernels(invocation: Invocation) -> tuple[Cases, Machine]:
 
 
 def _own_gpu() -> int | None:
-    """The first of this process's GPUs, where it shares a node with other tasks."""
+    """Returns the index of this process's first GPU if it shares a Slurm node with other tasks, and otherwise None."""
     member = membership.from_slurm(os.environ)
     return member.gpus[0] if member and member.gpus else None
 

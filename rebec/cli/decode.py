@@ -25,14 +25,18 @@ def run(invocation: Invocation) -> Output:
 
 
 def stream(tokens: Iterable[int], as_text: Callable[[list[int]], str], screen: TextIO) -> list[int]:
-    """Prints each character once its last token has come, and returns the ids."""
-    ids, shown = [], 0
+    """Prints the text of `tokens` as they arrive, and returns their ids.
+
+    A character may span several tokens, so it is held back until its last token has arrived.
+    """
+    ids = []
+    num_shown = 0
     try:
         for token in tokens:
             ids.append(token)
             text = as_text(ids).rstrip("\N{REPLACEMENT CHARACTER}")
-            print(terminal.printable(text[shown:]), end="", file=screen, flush=True)
-            shown = max(shown, len(text))
+            print(terminal.printable(text[num_shown:]), end="", file=screen, flush=True)
+            num_shown = max(num_shown, len(text))
     finally:
-        print(terminal.printable(as_text(ids)[shown:]), file=screen)
+        print(terminal.printable(as_text(ids)[num_shown:]), file=screen)
     return ids

@@ -1,4 +1,4 @@
-"""`rebec diff`: what differs between two experiments or runs."""
+"""`rebec diff`: prints the settings that differ between two experiments or runs."""
 
 from rebec.cli.invocation import Invocation, Output
 from rebec.core.errors import ConfigError
@@ -13,5 +13,5 @@ def run(invocation: Invocation) -> Output:
     if flags.exp and flags.job_log_dir:
         raise ConfigError("diff takes --exp or --job_log_dir, and not both. Name the other side with --against.")
     changes = comparing.compare(invocation.request, flags.against)
-    lines = [f"{path}: {as_text(was)} -> {as_text(now)}" for path, was, now in changes]
+    lines = [f"{path}: {as_text(old)} -> {as_text(new)}" for path, old, new in changes]
     return Output([change._asdict() for change in changes], "\n".join(lines) or "Nothing differs.")

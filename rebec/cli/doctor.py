@@ -1,4 +1,4 @@
-"""`rebec doctor`: the devices and versions, and each attention kernel's trial on them."""
+"""`rebec doctor`: reports the devices and versions, and checks and times each attention kernel."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,9 @@ def _lines(document: Mapping[str, Any]) -> Iterator[str]:
     yield from (f"{name}={value}" for name, value in document["environment"].items())
     for case, chosen in document["auto"].items():
         yield f"\nAttention ({case}), forward and backward:"
-        for row in (row for row in document["kernels"] if row["case"] == case):
+        for row in document["kernels"]:
+            if row["case"] != case:
+                continue
             outcome = f"passed, {row['seconds'] * 1e3:.2f} ms" if row["ok"] else f"no: {row['reason']}"
             yield f"  {row['name']:<11}{outcome}"
         yield f"  With ATTENTION_KERNEL='auto', a new run would use {chosen}."

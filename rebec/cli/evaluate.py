@@ -1,13 +1,12 @@
 """`rebec eval`: scores a checkpoint on all of the evaluation data."""
 
 import math
-from typing import Any
 
 from rebec import api
 from rebec.cli.invocation import Invocation, Output
 from rebec.trainer.evaluation import Evaluation
 
-_ALREADY_SAID = ("total_loss", "avg_xent", "log_pplx", "num_predictions")
+_REPEAT_THE_HEADLINE = ("total_loss", "avg_xent", "log_pplx", "num_predictions")  # The text leaves these out.
 
 
 def run(invocation: Invocation) -> Output:
@@ -15,12 +14,18 @@ def run(invocation: Invocation) -> Output:
     return Output(_as_document(result), _as_text(result))
 
 
-def _as_document(result: Evaluation) -> dict[str, Any]:
+def _as_document(result: Evaluation) -> dict[str, object]:
     sets = {}
     for name, score in result.scores.items():
         sets[name] = {**score.metrics, "loss": score.loss, "tokens": score.tokens}
     tokens = round(sum(score.tokens for score in result.scores.values()))
-    document = {"step": result.step, "loss": result.loss, "tokens": tokens, "source": result.source, "sets": sets}
+    document: dict[str, object] = {
+        "step": result.step,
+        "loss": result.loss,
+        "tokens": tokens,
+        "source": result.source,
+        "sets": sets,
+    }
     if result.partial:
         document["partial"] = result.partial
     if result.accuracy is not None:
@@ -38,5 +43,5 @@ def _as_text(result: Evaluation) -> str:
         lines.append(
             f"{title}: loss {loss:.4f} nats per {unit} ({loss / math.log(2):.4f} bits), over {tokens:,.0f} {unit}s"
         )
-        lines += [f"  {metric} {value:.4f}" for metric, value in metrics.items() if metric not in _ALREADY_SAID]
+        lines += [f"  {metric} {value:.4f}" for metric, value in metrics.items() if metric not in _REPEAT_THE_HEADLINE]
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""`rebec export`: a checkpoint as one safetensors file, keyed by parameter path, or as a folder for Transformers."""
+"""`rebec export`: writes a checkpoint's weights as one safetensors file, or as a folder for Transformers."""
 
 from rebec import exporting
 from rebec.cli.invocation import Invocation, Output

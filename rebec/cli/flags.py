@@ -23,7 +23,7 @@ COMMANDS = {
     "doctor": "Reports the devices, and checks and times each attention kernel on them.",
     "launch": "Trains on several processes, on Slurm or on Kubernetes.",
     "sweep": "Trains the trials of a search over knobs, and ranks them.",
-    "report": "Draws runs on one HTML page.",
+    "report": "Plots the metrics of one or more runs on an HTML page.",
 }
 _TAKE_AN_EXPERIMENT = [name for name in COMMANDS if name not in ("list", "report")]
 _TAKE_A_MESH = [name for name in _TAKE_AN_EXPERIMENT if name != "doctor"]
@@ -33,16 +33,17 @@ _TRAIN = ["train", "launch", "sweep"]
 SETTINGS = "fdl."  # The prefix of every flag that sets a knob or a path.
 
 _ANY_CLUSTER = ("cluster", "nodes", "gpus_per_node", "dry_run")
+# The flags that each kind of cluster takes.
 CLUSTER_FLAGS = {
     "local": _ANY_CLUSTER,
     "slurm": (*_ANY_CLUSTER, "time", "partition", "account", "sbatch"),
     "kubernetes": (*_ANY_CLUSTER, "image", "namespace", "volume_claim"),
 }
 
-# Pax's flags that have nothing left to do, with the reason.
+# Pax's flags that are accepted but have no effect, each with the reason.
 NOTES = {
     "jax_fully_async_checkpoint": "checkpoints are always written in the background",
-    "globally_use_hardware_rng": "random draws always use the generator that is the same on every mesh",
+    "globally_use_hardware_rng": "random keys always use the generator that is the same on every mesh",
     "tfds_data_dir": "Rebec does not read TensorFlow datasets",
     "exit_after_ondemand_checkpoint": "SIGTERM always saves and then exits",
     "tensorstore_use_ocdbt": "checkpoints always use OCDBT",
@@ -50,7 +51,7 @@ NOTES = {
     "alsologtostderr": "the log always goes to standard error",
     "logtostderr": "the log always goes to standard error",
 }
-# Those that are refused when they are switched on, with what to do instead.
+# Pax's flags that are refused when they are switched on, each with what to do instead.
 REFUSALS = {
     "decode_during_train": "run `rebec decode` on the run, which works while it trains",
     "eval_during_decode": "run `rebec eval`",
@@ -63,83 +64,83 @@ _UNLISTED = {"mode", *NOTES, *REFUSALS}  # The help leaves these out, since only
 def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     """Returns new flags, in groups with the commands that take them."""
     experiment = [
-        _text("exp", "The experiment: a registered name, module.Class, file.py:Class or hf:NAME."),
-        _texts("fiddler", "Edits the task's config with module.function or file.py:function. It may be repeated."),
-        _text("job_log_dir", "The run directory, runs/<Class> by default. An existing run needs no --exp."),
-        _text("cache_dir", "The folder for token caches. The default is the user's cache folder."),
-        _switch("trust_remote_code", "Executes the code in a run that another account wrote."),
+        _string("exp", "The experiment: a registered name, module.Class, file.py:Class or hf:NAME."),
+        _strings("fiddler", "Edits the task's config with module.function or file.py:function. It may be repeated."),
+        _string("job_log_dir", "The run directory, runs/<Class> by default. An existing run needs no --exp."),
+        _string("cache_dir", "The folder for token caches. The default is the user's cache folder."),
+        _boolean("trust_remote_code", "Allows executing the code stored in a run that another account wrote."),
     ]
     mesh = [
-        _texts("mesh", "The size of each mesh axis, such as 1,4,2 or 1,-1,2, or auto. check takes several meshes."),
-        _whole("cpu_devices", "Runs on this many virtual CPU devices.", 1, 4096),
+        _strings("mesh", "The size of each mesh axis, such as 1,4,2 or 1,-1,2, or auto. check takes several meshes."),
+        _integer("cpu_devices", "Runs on this many virtual CPU devices.", 1, 4096),
     ]
-    step = _whole("restore_checkpoint_step", "Uses this step's checkpoint, not the newest. Training rolls back.", 0)
-    consent = _switch("allow_config_change", "Uses the weights although the settings, code or data have changed.")
-    deterministic = _switch("deterministic", "Gives the same bits every time on a GPU, at some cost in speed.")
+    step = _integer("restore_checkpoint_step", "Restores this step instead of the newest. Training rolls back.", 0)
+    consent = _boolean("allow_config_change", "Uses the weights even if the settings, code or data have changed.")
+    deterministic = _boolean("deterministic", "Makes results on a GPU bitwise reproducible, at some cost in speed.")
     training = [
-        _switch("profile", "Records a profile of a few steps under the run's summaries."),
-        _whole("jax_profiler_port", "Starts JAX's profiler server on this port.", 1, 65535),
-        _switch("eval_on_test", "Turns off evaluation during training.", default=True),
-        _switch("enable_checkpoint_saving", "Turns off checkpoints.", default=True),
-        _switch("enable_summary_writer", "Turns off TensorBoard summaries.", default=True),
+        _boolean("profile", "Records a profile of a few steps under the run's summaries."),
+        _integer("jax_profiler_port", "Starts JAX's profiler server on this port.", 1, 65535),
+        _boolean("eval_on_test", "Turns off evaluation during training.", default=True),
+        _boolean("enable_checkpoint_saving", "Turns off checkpoints.", default=True),
+        _boolean("enable_summary_writer", "Turns off TensorBoard summaries.", default=True),
     ]
     processes = [
-        _text("server_addr", "The HOST:PORT of process 0, for processes that you start yourself."),
-        _whole("num_hosts", "The number of processes that you start yourself.", 1),
-        _whole("host_idx", "The index of this process among those that you start yourself, from 0.", 0),
-        _switch("multiprocess_gpu", "Joins the job of several processes that JAX detects."),
+        _string("server_addr", "The HOST:PORT of process 0, for processes that you start yourself."),
+        _integer("num_hosts", "The number of processes that you start yourself.", 1),
+        _integer("host_idx", "The index of this process among those that you start yourself, from 0.", 0),
+        _boolean("multiprocess_gpu", "Joins the multi-process job that JAX detects in the environment."),
     ]
     decode = [
-        _text("prompt", "The text to continue."),
-        _switch("chat", "Puts the prompt in the tokenizer's chat template."),
-        _whole("max_tokens", "The largest number of tokens to generate.", 0),
-        _real("temperature", "The temperature for sampling. The default, 0, takes the likeliest token.", 0, default=0),
-        _whole("top_k", "Samples from only this many of the likeliest tokens.", 1),
-        _real("top_p", "Samples from the likeliest tokens whose probabilities add up to this.", 0, 1),
-        _whole("seed", "The seed for sampling.", 0, 2**32 - 1, default=0),
+        _string("prompt", "The text to continue."),
+        _boolean("chat", "Puts the prompt in the tokenizer's chat template."),
+        _integer("max_tokens", "The largest number of tokens to generate.", 0),
+        _float("temperature", "The temperature for sampling. The default, 0, takes the likeliest token.", 0, default=0),
+        _integer("top_k", "Samples from only this many of the likeliest tokens.", 1),
+        _float("top_p", "Samples from the likeliest tokens whose probabilities add up to this.", 0, 1),
+        _integer("seed", "The seed for sampling.", 0, 2**32 - 1, default=0),
     ]
-    to = _text("to", "The folder that export writes, or the HTML file that report writes.")
+    to = _string("to", "The output: a folder for export, or an HTML file for report.")
     export = [
         _choice("format", "The format: safetensors, or hf for Transformers.", ["safetensors", "hf"], "safetensors"),
     ]
     prepare = [
-        _whole("workers", "The number of cores that tokenise. The default is all of them.", 1, 1024),
+        _integer("workers", "The number of cores that tokenise. The default is all of them.", 1, 1024),
     ]
     show = [
-        _switch("origins", "Says which class or flag set each knob."),
-        _text("graph", "Draws the config in this .dot, .svg, .png or .pdf file."),
+        _boolean("origins", "Says which class or flag set each knob."),
+        _string("graph", "Draws the config as a graph in this .dot, .svg, .png or .pdf file."),
     ]
     diff = [
-        _text("against", "The experiment or run directory to compare with."),
+        _string("against", "The experiment or run directory to compare with."),
     ]
     plan = [
-        _whole("devices", "The number of devices to plan for.", 1, 2**20),
-        _text("device", "The kind of device to plan for, such as h100, or its memory, such as 24GiB."),
+        _integer("devices", "The number of devices to plan for.", 1, 2**20),
+        _string("device", "The kind of device to plan for, such as h100, or its memory, such as 24GiB."),
     ]
     cluster = [
         _choice("cluster", "The kind of cluster: local, slurm or kubernetes. A sweep takes slurm.", CLUSTER_FLAGS),
-        _whole("nodes", "The number of machines or, with --cluster=local, of processes.", 1, 2**16, default=1),
-        _switch("dry_run", "Prints what would be run, and runs nothing."),
-        _text("time", "Slurm's time limit, such as 4:00:00. The job saves and requeues itself before it."),
-        _text("partition", "The Slurm partition to run in."),
-        _text("account", "The Slurm account to charge."),
-        _texts("sbatch", "A further option of sbatch, as in --sbatch=--qos=high. It may be repeated."),
+        _integer("nodes", "The number of machines or, with --cluster=local, of processes.", 1, 2**16, default=1),
+        _boolean("dry_run", "Prints what would be run, without running it."),
+        _string("time", "Slurm's time limit, such as 4:00:00. The job saves and requeues itself before it."),
+        _string("partition", "The Slurm partition to run in."),
+        _string("account", "The Slurm account to charge."),
+        _strings("sbatch", "A further option of sbatch, as in --sbatch=--qos=high. It may be repeated."),
     ]
-    gpus_per_node = _whole("gpus_per_node", "The number of GPUs in each node.", 0, 256)
+    gpus_per_node = _integer("gpus_per_node", "The number of GPUs in each node.", 0, 256)
     kubernetes = [
-        _text("image", "The container image for Kubernetes."),
-        _text("namespace", "The Kubernetes namespace. The default is kubectl's own."),
-        _text("volume_claim", "The Kubernetes volume for the run, as CLAIM or CLAIM:MOUNT. The default is rebec-runs."),
+        _string("image", "The container image for Kubernetes."),
+        _string("namespace", "The Kubernetes namespace. The default is kubectl's own."),
+        _string("volume_claim", "The run's Kubernetes volume, as CLAIM or CLAIM:MOUNT. The default is rebec-runs."),
     ]
     sweep = [
-        _texts("vary", "A knob and its values, as in --vary=LEARNING_RATE=1e-3,3e-3. It may be repeated."),
-        _whole("trials", "Draws this many trials at random, instead of training the whole grid.", 1),
-        _whole("trial", "Trains only the trial with this index, from 0.", 0),
+        _strings("vary", "A knob and its values, as in --vary=LEARNING_RATE=1e-3,3e-3. It may be repeated."),
+        _integer("trials", "Samples this many trials at random, instead of training the whole grid.", 1),
+        _integer("trial", "Trains only the trial with this index, from 0.", 0),
     ]
     every_command = [
-        _switch("json", "Prints the result as one JSON document."),
+        _boolean("json", "Prints the result as one JSON document."),
         _choice("mode", "Names the command, as Pax does.", ["train", "eval", "decode", "decode_once"]),
-        *(_text(name, "") if name.endswith("_dir") else _switch(name, "") for name in (*NOTES, *REFUSALS)),
+        *(_string(name, "") if name.endswith("_dir") else _boolean(name, "") for name in (*NOTES, *REFUSALS)),
     ]
     return [
         (_TAKE_AN_EXPERIMENT, experiment),
@@ -164,30 +165,32 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     ]
 
 
-def _text(name: str, about: str) -> flags.Flag:
-    return flags.Flag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, about)
+def _string(name: str, help_text: str) -> flags.Flag:
+    return flags.Flag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, help_text)
 
 
-def _texts(name: str, about: str) -> flags.Flag:
-    flag: flags.Flag = flags.MultiFlag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, [], about)
-    flag.help = about  # absl would add that it may be repeated, which not every command allows.
+def _strings(name: str, help_text: str) -> flags.Flag:
+    flag: flags.Flag = flags.MultiFlag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, [], help_text)
+    flag.help = help_text  # absl would add that the flag may be repeated, which not every command allows.
     return flag
 
 
-def _switch(name: str, about: str, default: bool = False) -> flags.Flag:
-    return flags.BooleanFlag(name, default, about)
+def _boolean(name: str, help_text: str, default: bool = False) -> flags.Flag:
+    return flags.BooleanFlag(name, default, help_text)
 
 
-def _choice(name: str, about: str, choices: Iterable[str], default: str | None = None) -> flags.Flag:
-    return flags.Flag(flags.EnumParser(list(choices)), flags.ArgumentSerializer(), name, default, about)
+def _choice(name: str, help_text: str, choices: Iterable[str], default: str | None = None) -> flags.Flag:
+    return flags.Flag(flags.EnumParser(list(choices)), flags.ArgumentSerializer(), name, default, help_text)
 
 
-def _whole(name: str, about: str, least: int, most: int | None = None, default: int | None = None) -> flags.Flag:
-    return flags.Flag(flags.IntegerParser(least, most), flags.ArgumentSerializer(), name, default, about)
+def _integer(name: str, help_text: str, low: int, high: int | None = None, default: int | None = None) -> flags.Flag:
+    return flags.Flag(flags.IntegerParser(low, high), flags.ArgumentSerializer(), name, default, help_text)
 
 
-def _real(name: str, about: str, least: float, most: float | None = None, default: float | None = None) -> flags.Flag:
-    return flags.Flag(flags.FloatParser(least, most), flags.ArgumentSerializer(), name, default, about)
+def _float(
+    name: str, help_text: str, low: float, high: float | None = None, default: float | None = None
+) -> flags.Flag:
+    return flags.Flag(flags.FloatParser(low, high), flags.ArgumentSerializer(), name, default, help_text)
 
 
 # The commands that take each flag.
@@ -215,7 +218,8 @@ def overview() -> str:
         *_columns(list(COMMANDS.items())),
         "",
         "`rebec COMMAND --help` lists the flags of a command.",
-        "Exit status: 0 done, 2 your mistake, 1 any other failure; after saving, 75 SIGTERM, 130 Ctrl-C.",
+        "Exit status: 0 success, 2 invalid flags or settings, 1 any other failure, 75 SIGTERM, 130 Ctrl-C.",
+        "Training saves a checkpoint before it exits on SIGTERM or Ctrl-C.",
     ]
     return "\n".join(lines)
 
@@ -227,10 +231,11 @@ def help_of(command: str) -> str:
     for commands, group in _groups():
         for flag in group:
             if command in commands and flag.name not in _UNLISTED:
-                rows.append((f"--no{flag.name}" if flag.default is True else f"--{flag.name}", flag.help))
+                spelling = f"--no{flag.name}" if flag.default is True else f"--{flag.name}"
+                rows.append((spelling, flag.help))
     if command in TAKEN_BY[SETTINGS]:
         rows.append(("--fdl.KNOB=VALUE", "Sets a knob, as in --fdl.NUM_LAYERS=4."))
-        rows.append(("--fdl.PATH=VALUE", "Edits the built task, as in --fdl.train.random_seed=7."))
+        rows.append(("--fdl.PATH=VALUE", "Sets a field of the task's config, as in --fdl.train.random_seed=7."))
     rows.append(("--flagfile", "Reads more flags from this file, one on each line."))
     return "\n".join([f"Usage: rebec {command} {arguments}", "", COMMANDS[command], "", "Flags:", *_columns(rows)])
 
@@ -239,4 +244,4 @@ def _columns(rows: Sequence[tuple[str, str]]) -> list[str]:
     indent = max(len(name) for name, _ in rows) + 4
     width = max(shutil.get_terminal_size((120, 24)).columns, 2 * indent)
     wrapper = textwrap.TextWrapper(width, subsequent_indent=" " * indent, break_on_hyphens=False)
-    return [wrapper.fill(f"  {name}".ljust(indent) + about) for name, about in rows]
+    return [wrapper.fill(f"  {name}".ljust(indent) + help_text) for name, help_text in rows]

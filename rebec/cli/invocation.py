@@ -1,10 +1,10 @@
-"""Parses a command line, and refuses what its command would ignore. Nothing here imports JAX."""
+"""Parses a command line, and refuses any flag that the command would ignore. Nothing here imports JAX."""
 
 import dataclasses
 import difflib
 import re
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from absl import flags
 
@@ -14,43 +14,46 @@ from rebec.core import redaction
 if TYPE_CHECKING:
     from rebec.resolving.target import Request
 
-_OTHER_WORDS = {"resume": "train", "run": "train", "generate": "decode", "sample": "decode", "submit": "launch"}
-# A later flag replaces an earlier one. But whoever repeats one of these expects a result for each.
-_ONLY_ONE = ("prompt", "against", "mesh")
-_OF_SAMPLING = ("top_k", "top_p", "seed")
+# Words that users try as commands, each with the command to suggest.
+_SYNONYMS = {"resume": "train", "run": "train", "generate": "decode", "sample": "decode", "submit": "launch"}
+# A repeated flag normally replaces the earlier value. These are refused, as the user would expect a result for each.
+_NOT_REPEATABLE = ("prompt", "against", "mesh")
+_SAMPLING_FLAGS = ("top_k", "top_p", "seed")
 _SETTING = re.compile(r"--?fdl\.(?P<name>[^=]*)(=(?P<value>.*))?", re.DOTALL)
 
 
 class UsageError(Exception):
-    """The command line itself is wrong."""
+    """An error in the command line itself. Its message hides credentials."""
 
     def __str__(self) -> str:
         return redaction.hide(super().__str__())
 
 
 class Output(NamedTuple):
-    """What a command gives back."""
+    """The result of a command, in both of the forms in which it can be printed."""
 
-    document: Any  # For --json.
-    text: str  # For a person.
-    status: int = 0
+    document: object  # What --json prints.
+    text: str  # What is printed without --json.
+    status: int = 0  # The exit status.
 
 
 @dataclasses.dataclass(frozen=True)
 class Invocation:
+    """A parsed command line."""
+
     command: str
     flags: flags.FlagValues
-    settings: dict[str, str]  # From --fdl.NAME=VALUE.
-    paths: list[str]  # The words after `report`.
+    settings: dict[str, str]  # The value of each --fdl.NAME=VALUE, by name.
+    paths: list[str]  # The run directories that follow `report`.
 
     @property
-    def given(self) -> list[str]:
-        """The names of the flags on the command line."""
+    def flag_names(self) -> list[str]:
+        """The names of the flags that appear on the command line, apart from the settings."""
         return [name for name in TAKEN_BY if name != SETTINGS and self.flags[name].present]
 
     @property
     def request(self) -> "Request":
-        """What the command works on."""
+        """The experiment or run that the command works on, with its overrides."""
         # These import JAX, which parsing must not wait for.
         from rebec.resolving.overrides import Overrides
         from rebec.resolving.target import Request
@@ -67,17 +70,18 @@ class Invocation:
         )
 
     def arguments_without(self, *left_out: str) -> list[str]:
-        """Returns the given flags for another process, without the settings and without those that are named."""
+        """Returns the flags as arguments for another process, apart from the settings and those in `left_out`."""
         arguments = []
-        for name in self.given:
+        for name in self.flag_names:
             if name not in left_out:
                 value = self.flags[name].value
-                arguments += [f"--{name}={each}" for each in (value if isinstance(value, list) else [value])]
+                items = value if isinstance(value, list) else [value]
+                arguments += [f"--{name}={item}" for item in items]
         return arguments
 
 
 def parse(arguments: Sequence[str]) -> Invocation:
-    """Parses a command line. Flags may come before the command, and without a command it trains."""
+    """Parses a command line, or raises `UsageError`. Flags may precede the command, which defaults to `train`."""
     values = define()
     try:
         settings, others = _split_off_settings(values.read_flags_from_files(arguments))
@@ -90,24 +94,29 @@ def parse(arguments: Sequence[str]) -> Invocation:
 
     command, paths = _command(words, values.mode)
     invocation = Invocation(command, values, settings, paths)
-    for name in invocation.given:
+    flag_names = invocation.flag_names
+    for name in flag_names:
         _check_flag(command, values[name])
     if settings:
         _check_is_taken(command, SETTINGS)
-    if command != "sweep" and (of_sweep := sorted(settings.keys() & {"SWEEP", "SWEEP_TRIALS"})):
-        raise UsageError(f"--fdl.{of_sweep[0]} has no effect on {command}. Run `rebec sweep`, or leave it out.")
-    if "deterministic" in invocation.given:  # It becomes a setting, so that the run keeps it.
+    sweep_knobs = sorted(settings.keys() & {"SWEEP", "SWEEP_TRIALS"})
+    if sweep_knobs and command != "sweep":
+        raise UsageError(f"--fdl.{sweep_knobs[0]} has no effect on {command}. Run `rebec sweep`, or leave it out.")
+    if "deterministic" in flag_names:  # The flag becomes a setting, so that the run keeps it.
         settings["train.deterministic"] = str(values.deterministic)
-    if values.temperature == 0 and (idle := [name for name in _OF_SAMPLING if name in invocation.given]):
-        raise UsageError(f"--{idle[0]} has no effect when the likeliest token is taken. Add --temperature=1.")
+    sampling = [name for name in _SAMPLING_FLAGS if name in flag_names]
+    if sampling and values.temperature == 0:
+        raise UsageError(f"--{sampling[0]} has no effect when the likeliest token is taken. Add --temperature=1.")
     return invocation
 
 
 def _split_off_settings(arguments: Iterable[str]) -> tuple[dict[str, str], list[str]]:
     """Returns the settings, whose names absl cannot know beforehand, and the other arguments."""
-    settings, others = {}, []
+    settings = {}
+    others = []
     for argument in arguments:
-        if not (setting := _SETTING.fullmatch(argument)):
+        setting = _SETTING.fullmatch(argument)
+        if setting is None:
             others.append(argument)
         elif setting["value"] is None:
             raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
@@ -119,13 +128,15 @@ def _split_off_settings(arguments: Iterable[str]) -> tuple[dict[str, str], list[
 
 def _command(words: Sequence[str], mode: str | None) -> tuple[str, list[str]]:
     """Returns the command that the words or Pax's --mode name, and the words after it."""
-    of_mode = mode and mode.removesuffix("_once")
-    command, *paths = words or [of_mode or "train"]
+    mode_command = mode and mode.removesuffix("_once")
+    command, *paths = words or [mode_command or "train"]
     if command not in COMMANDS:
-        advice = _nearest(_OTHER_WORDS.get(command, command), list(COMMANDS))
-        advice = advice if command.islower() else f" Did you mean --exp={command}?"
+        if command.islower():
+            advice = _nearest(_SYNONYMS.get(command, command), list(COMMANDS))
+        else:
+            advice = f" Did you mean --exp={command}?"
         raise UsageError(f"There is no command {command}.{advice}")
-    if (paths and command != "report") or of_mode not in (None, command):
+    if (paths and command != "report") or mode_command not in (None, command):
         extra = paths[0] if paths else f"--mode={mode}"
         raise UsageError(f"{extra} is one argument too many. Write flags as --name=value, and quote globs and spaces.")
     return command, paths
@@ -137,7 +148,7 @@ def _check_flag(command: str, flag: flags.Flag) -> None:
     _check_is_taken(command, flag.name)
     if flag.value in ("", [""]) and flag.name != "prompt":
         raise UsageError(f"--{flag.name} needs a value.")
-    if flag.present > 1 and flag.name in _ONLY_ONE and (command, flag.name) != ("check", "mesh"):
+    if flag.present > 1 and flag.name in _NOT_REPEATABLE and (command, flag.name) != ("check", "mesh"):
         raise UsageError(f"{command} takes one --{flag.name}, and was given {flag.present}. Run it for each.")
 
 
@@ -147,11 +158,12 @@ def _check_is_taken(command: str, name: str) -> None:
 
 
 def _flag_advice(name: str) -> str:
-    if name.isupper() or "." in name:  # It is a setting, with its prefix left out or mistyped.
+    if name.isupper() or "." in name:  # The name is a setting's, with its prefix left out or mistyped.
         return " Did you mean --fdl." + re.sub(r"^f\w{1,3}\.", "", name) + "?"
     return _nearest(f"--{name}", [f"--{known}" for known in (*define(), "flagfile")])
 
 
 def _nearest(word: str, choices: Sequence[str]) -> str:
+    """Returns a sentence that suggests the choice closest to `word`, with a leading space."""
     matches = [choice for choice in choices if choice.startswith(word)] or difflib.get_close_matches(word, choices, n=1)
     return f" Did you mean {matches[0]}?" if matches else " See rebec --help."

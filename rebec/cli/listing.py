@@ -1,4 +1,4 @@
-"""`rebec list`: the registered experiments."""
+"""`rebec list`: lists the registered experiments, each with the first line of its docstring."""
 
 import inspect
 

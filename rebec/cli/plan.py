@@ -1,4 +1,4 @@
-"""`rebec plan`: the meshes for a number and kind of devices, best first."""
+"""`rebec plan`: ranks the meshes for a number and kind of devices, best first."""
 
 import shlex
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from rebec.planning import search
 from rebec.planning.notes import commas, seconds
 from rebec.resolving import plans
 
-_SHOWN = 8  # Meshes in the table. --json has all.
+_MAX_ROWS = 8  # The number of meshes in the table. --json lists all of them.
+# The table's columns of sizes: candidate heading, and the field of a candidate that it shows.
 _MEMORY = {
     "Weights": "weight_bytes",
     "Optimizer": "optimizer_bytes",
@@ -29,35 +30,38 @@ def run(invocation: Invocation) -> Output:
 
 
 def _summary(document: dict[str, Any]) -> Iterator[str]:
-    candidates, (rows, positions), nodes = document["candidates"], document["batch"], document["nodes"]
+    candidates = document["candidates"]
+    rows, positions = document["batch"]
+    nodes = "1 node" if document["nodes"] == 1 else f"{document['nodes']:,} nodes"
     yield f"{document['name']}: {document['parameters']:,} parameters, in batches of {rows:,} x {positions:,}."
     yield (
-        f"{document['devices']:,} x {document['device']} in {nodes:,} node{'s' * (nodes > 1)}, "
-        f"each device with {in_units(document['usable_bytes'])} to use. Axes: {', '.join(document['axes'])}."
+        f"{document['devices']:,} x {document['device']} in {nodes}, "
+        f"candidate device with {in_units(document['usable_bytes'])} to use. Axes: {', '.join(document['axes'])}."
     )
     if candidates:
         name, unit = ("GiB", 2**30) if candidates[0]["total_bytes"] >= 2**30 else ("MiB", 2**20)
         header = ["Mesh", "Keeps", "Microbatches", *_MEMORY, "Fits", *_TRAFFIC, "Step"]
-        yield "\n" + table([header, *(_row(each, unit) for each in candidates[:_SHOWN])])
-        if len(candidates) > _SHOWN:
-            yield f"... and {len(candidates) - _SHOWN} more, which --json lists."
+        yield "\n" + table([header, *(_row(candidate, unit) for candidate in candidates[:_MAX_ROWS])])
+        if len(candidates) > _MAX_ROWS:
+            yield f"... and {len(candidates) - _MAX_ROWS} more, which --json lists."
         yield "\nKeeps is the checkpoint policy: what the backward pass does not compute again."
-        yield f"Sizes are {name} on each device; the last two are its traffic in a step, within and between nodes."
-        yield "Weights and optimizer state are exact. All other figures are estimates."
+        yield f"Sizes are {name} on candidate device; the last two are its traffic in a step, within and between nodes."
+        yield "Weights and optimizer state are exact. All other numbers are estimates."
     yield from (f"Note: {note}" for note in document["notes"])
 
 
 def _conclusion(document: dict[str, Any], searched: bool) -> str:
-    if fitting := [each for each in document["candidates"] if each["fits"]]:
+    if fitting := [candidate for candidate in document["candidates"] if candidate["fits"]]:
         return f"Add to your command:\n{shlex.join(fitting[0]['flags'])}"
     if fewest := document["on_fewest_devices"]:
-        count, flags = document["fewest_devices"], shlex.join(fewest["flags"])
+        count = document["fewest_devices"]
+        flags = shlex.join(fewest["flags"])
         return f"Nothing here fits. The fewest devices that would are {count:,}, with:\n{flags}"
     if not searched:
         return "Nothing here fits. Leave out --mesh to see what would."
     return (
         f"Nothing fits, even on {search.MOST_DEVICES:,} devices. Shrink the model or MAX_SEQ_LEN, or use a class "
-        "that splits its weights."
+        "that shards its weights."
     )
 
 
@@ -65,11 +69,11 @@ def _row(candidate: dict[str, Any], unit: int) -> list[str]:
     def sizes(fields: dict[str, str]) -> list[str]:
         return [f"{candidate[field] / unit:,.1f}" for field in fields.values()]
 
-    parts = [candidate["grad_accum_steps"], candidate["pipeline_microbatches"]]
+    microbatches = [candidate["grad_accum_steps"], candidate["pipeline_microbatches"]]
     return [
         commas(candidate["mesh"]),
         (candidate["checkpoint_policy"] or "all").removeprefix("SAVE_").lower(),
-        " x ".join(str(part) for part in parts if part > 1) or "1",
+        " x ".join(str(count) for count in microbatches if count > 1) or "1",
         *sizes(_MEMORY),
         "yes" if candidate["fits"] else "no",
         *sizes(_TRAFFIC),

@@ -9,12 +9,12 @@ from rebec.runs.directory import RunDirectory
 
 def run(invocation: Invocation) -> Output:
     with open_target(invocation.request) as target:
-        fetched, sets = prepare(target.resolved.job, RunDirectory(target.folder), invocation.flags.workers)
-    lines = [f"{fetched} is in the Hugging Face cache."] if fetched else []
+        model_name, sets = prepare(target.resolved.job, RunDirectory(target.folder), invocation.flags.workers)
+    lines = [f"{model_name} is in the Hugging Face cache."] if model_name else []
     lines += [_line(name, prepared) for name, prepared in sets.items()]
     counts = {name: {"documents": prepared.documents, "tokens": prepared.tokens} for name, prepared in sets.items()}
-    first = next(iter(counts.values()), {})
-    return Output({**first, "sets": counts}, "\n".join(lines))
+    first_set = next(iter(counts.values()), {})
+    return Output({**first_set, "sets": counts}, "\n".join(lines))
 
 
 def _line(name: str, prepared: Prepared) -> str:

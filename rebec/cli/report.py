@@ -1,4 +1,4 @@
-"""`rebec report`: one HTML page about one run or many."""
+"""`rebec report`: writes an HTML page about one run or many."""
 
 from rebec.cli.invocation import Invocation, Output
 from rebec.core.errors import ConfigError

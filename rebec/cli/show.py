@@ -1,4 +1,4 @@
-"""`rebec show`: an experiment's knobs, config and weights, from shapes alone."""
+"""`rebec show`: prints an experiment's knobs, config and weights. It needs only shapes, and allocates no weights."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from rebec.runs import settings
 
 
 def run(invocation: Invocation) -> Output:
-    flags, request = invocation.flags, invocation.request
+    flags = invocation.flags
+    request = invocation.request
     with open_target(request) as target:
         if flags.graph:
             graph.draw(target.resolved.job, Path(flags.graph).expanduser())
@@ -29,32 +30,41 @@ def run(invocation: Invocation) -> Output:
 
 
 def _as_text(document: dict[str, Any]) -> str:
-    """What people look for most comes last, where it stays on the screen."""
-
-    def split(spec: Sequence[Any]) -> str:
-        return ", ".join("+".join(axes_of(entry)) or "-" for entry in spec)
-
-    def sizes(shape: Sequence[int]) -> str:
-        return " x ".join(map(str, shape)) or "scalar"
-
-    shown = document["config"] | document["knobs"] | {"mesh": list(document["mesh"].values())}
-    origins = document.get("origins", {})
-    knobs = [["Knob", *["Set by"] * bool(origins), "Value"]]
-    for name in origins or document["knobs"]:
-        knobs.append([name, *([origins[name]] if origins else []), json.dumps(shown.get(name), ensure_ascii=False)])
-    weights = [
-        [weight["path"], weight["role"], sizes(weight["shape"]), split(weight["spec"]), sizes(weight["device_shape"])]
-        for weight in document["weights"]
-    ]
+    """Returns the text to print. What people look for most comes last, where it stays on the screen."""
     mesh = " x ".join(f"{name} {size}" for name, size in document["mesh"].items())
     return "\n".join(
         [
             settings.as_text(document["config"], with_none=True),
-            table(knobs) + "\n",
-            table([["Weight", "Role", "Shape", "Split on", "Each device holds"], *weights]) + "\n",
+            _knob_table(document) + "\n",
+            _weight_table(document) + "\n",
             f"{document['name']}: {document['parameters']:,} parameters, on a mesh of {mesh}.",
             f"Each device holds {memory.in_units(document['weight_bytes'])} of weights and "
             f"{memory.in_units(document['optimizer_bytes'])} of optimizer state.",
             *(f"Note: {note}" for note in document["notes"]),
         ]
     )
+
+
+def _knob_table(document: dict[str, Any]) -> str:
+    values = document["config"] | document["knobs"] | {"mesh": list(document["mesh"].values())}
+
+    def value_of(name: str) -> str:
+        return json.dumps(values.get(name), ensure_ascii=False)
+
+    if origins := document.get("origins"):
+        rows = [[name, origin, value_of(name)] for name, origin in origins.items()]
+        return table([["Knob", "Set by", "Value"], *rows])
+    rows = [[name, value_of(name)] for name in document["knobs"]]
+    return table([["Knob", "Value"], *rows])
+
+
+def _weight_table(document: dict[str, Any]) -> str:
+    rows = [["Weight", "Role", "Shape", "Sharded on", "Each device holds"]]
+    for weight in document["weights"]:
+        axes = ", ".join("+".join(axes_of(entry)) or "-" for entry in weight["spec"])
+        rows.append([weight["path"], weight["role"], _sizes(weight["shape"]), axes, _sizes(weight["device_shape"])])
+    return table(rows)
+
+
+def _sizes(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"

@@ -12,7 +12,7 @@ from rebec.sweeps.trial import Trial
 
 
 def run(invocation: Invocation) -> Output:
-    """Each child process, and each task of a Slurm array, comes back here with --trial."""
+    """Runs or submits the sweep. Each child process or Slurm array task calls this again, with --trial."""
     flags = invocation.flags
     if flags.cluster:
         if flags.cluster != "slurm" or flags.trial is not None:
@@ -20,8 +20,9 @@ def run(invocation: Invocation) -> Output:
         cluster = launch.cluster_of(invocation)
         launched = sweep.submit(_trials(invocation), cluster, launch.flags_for_the_job(invocation))
         return launch.as_output(launched, cluster)
-    if idle := [name for name in invocation.given if name in CLUSTER_FLAGS["slurm"] and name != "dry_run"]:
-        raise ConfigError(f"--{idle[0]} has nothing to do in a sweep without --cluster. Add that, or leave it out.")
+    unused = [name for name in invocation.flag_names if name in CLUSTER_FLAGS["slurm"] and name != "dry_run"]
+    if unused:
+        raise ConfigError(f"--{unused[0]} has nothing to do in a sweep without --cluster. Add that, or leave it out.")
     if flags.trial is not None:
         return _as_output(sweep.train_one(named_trial(invocation)))
     devices = Devices(flags.cpu_devices or children.count_devices())
@@ -34,12 +35,13 @@ def run(invocation: Invocation) -> Output:
 
 def named_trial(invocation: Invocation) -> Trial:
     """Returns the trial that --trial names."""
-    every, index = _trials(invocation), invocation.flags.trial
+    trials = _trials(invocation)
+    index = invocation.flags.trial
     if invocation.flags.dry_run:
         raise ConfigError("--dry_run lists every trial, and --trial trains one. Leave one of them out.")
-    if index >= len(every):
-        raise ConfigError(f"There is no --trial={index}: the sweep's trials are 0 to {len(every) - 1}.")
-    return every[index]
+    if index >= len(trials):
+        raise ConfigError(f"There is no --trial={index}: the sweep's trials are 0 to {len(trials) - 1}.")
+    return trials[index]
 
 
 def _trials(invocation: Invocation) -> list[Trial]:

@@ -1,4 +1,4 @@
-"""`rebec train`: trains, or resumes."""
+"""`rebec train`: trains an experiment, or resumes its run."""
 
 from rebec import api
 from rebec.cli.invocation import Invocation, Output
@@ -10,6 +10,7 @@ def run(invocation: Invocation) -> Output:
 
 
 def options_of(invocation: Invocation) -> api.StartOptions:
+    """Returns the options that the flags set for this start of a run."""
     flags = invocation.flags
     return api.StartOptions(
         evaluate=flags.eval_on_test,

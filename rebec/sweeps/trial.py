@@ -1,4 +1,4 @@
-"""One trial: its folder, its checks, and the record of how it ended."""
+"""One trial of a sweep: its folder, its checks, and the record of how it ended."""
 
 import ast
 import dataclasses
@@ -33,38 +33,42 @@ from rebec.trainer.endings import DivergedError
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
-VERSION = 2
+VERSION = 2  # The format of the record of an outcome.
 
 _RECORD = "logs/outcome.json"
-_OF_THE_RESULT = re.compile(r"train\.init_skip|eval_inputs(\[\d+]\.(fingerprint|eval_loop_num_batches))?")
+_AFFECTS_THE_LOSS = re.compile(r"train\.init_skip|eval_inputs(\[\d+]\.(fingerprint|eval_loop_num_batches))?")
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """How a trial ended, or that it is still waiting to be trained."""
+
     status: str  # "finished", "diverged", "failed" or "waiting".
     loss: float | None = None
     loss_of: str | None = None  # "evaluation" or "training".
     step: int | None = None
-    cause: str | None = None
+    cause: str | None = None  # Why the trial diverged or failed.
 
 
-class Yardstick(NamedTuple):
-    """Losses can be ranked only where these are the same."""
+class LossBasis(NamedTuple):
+    """What a trial's loss is measured on. Two losses can be compared only if their bases are equal."""
 
-    tokenizer: str | None
-    sets: list[Any]
-    masked_row_lengths: list[int | None]  # Of each set, if the model draws its targets row by row.
+    tokenizer: str | None  # The tokenizer's fingerprint.
+    sets: list[object]  # The identity of each evaluation set.
+    masked_row_lengths: list[int | None]  # The row length of each set, if the model masks tokens row by row.
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """One combination of knobs in a sweep, which trains as a run of its own."""
+
     index: int
     knobs: Knobs
     experiment: BaseExperiment
     sweep: Request  # The request of the whole sweep.
     options: api.StartOptions
     sweep_folder: str
-    # From `check`: the knobs that name the Hub and do not vary, each with its commit.
+    # `check` fills this in: each knob that names the Hub and does not vary, pinned to its commit.
     commits: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -72,19 +76,24 @@ class Trial:
 
     @property
     def values(self) -> dict[str, Any]:
+        """The trial's knobs as JSON values."""
         return {name: settings.flatten(ast.literal_eval(text), name)[name] for name, text in self.knobs.items()}
 
     @property
     def folder(self) -> str:
-        """Named after the knobs and never the index, so that a changed search finds each trial where it left it."""
+        """The trial's run directory. It is named after the knobs, so that an edited search finds its old trials."""
         pairs = sorted(self.knobs.items())
-        words = ",".join(name.split(".")[-1] + "=" + re.sub(r"[^\w.+-]+", "_", text).strip("_") for name, text in pairs)
+        words = []
+        for name, text in pairs:
+            value = re.sub(r"[^\w.+-]+", "_", text).strip("_")
+            words.append(f"{name.split('.')[-1]}={value}")
+        label = ",".join(words)[:60].lstrip(".")
         digest = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:8]
-        return os.path.join(self.sweep_folder, f"{words[:60].lstrip('.')}-{digest}")
+        return os.path.join(self.sweep_folder, f"{label}-{digest}")
 
     @property
     def request(self) -> Request:
-        """The request of this trial alone."""
+        """The sweep's request, with this trial's knobs and folder."""
         overrides = dataclasses.replace(self.sweep.overrides, settings={**self.sweep.overrides.settings, **self.knobs})
         return dataclasses.replace(self.sweep, overrides=overrides, job_log_dir=self.folder)
 
@@ -94,37 +103,41 @@ class Trial:
 
     @functools.cached_property
     def standing(self) -> Outcome:
-        """Before any training. A result counts only if it is that of the run which is asked for now."""
+        """The outcome before this process trains anything. A result of other settings or code counts as waiting."""
         outcome = self.recorded()
         return outcome if self._is_up_to_date() or outcome.status == "failed" else Outcome("waiting")
 
     @property
     def is_settled(self) -> bool:
-        """Whether to train it again would change nothing. Any failure but divergence may have been mended since."""
+        """Whether training again would change nothing. A failure is retried, as its cause may have been fixed."""
         return self.standing.status in ("finished", "diverged")
 
     def recorded(self) -> Outcome:
-        """How the run's latest start ended."""
+        """Returns how the run's latest start ended, according to its record."""
         try:
             record = json.loads((self.run.path / _RECORD).read_text(encoding="utf-8"))
-        except (FileNotFoundError, ValueError):  # Training will find out again.
+        except (FileNotFoundError, ValueError):  # Training the trial again rewrites the record.
             return Outcome("waiting")
         if record["version"] > VERSION:
             raise ConfigError(f"{self.folder} was written by a newer Rebec. Upgrade to read it.")
         if record["version"] < VERSION and record["outcome"]["status"] == "finished":
-            return Outcome("waiting")  # Its loss is that of its own first batches, so it is scored again.
-        return Outcome(**record["outcome"]) if record["starts"] == len(self.run.starts) else Outcome("waiting")
+            return Outcome("waiting")  # Older records scored only the first batches, so the trial is scored again.
+        if record["starts"] != len(self.run.starts):  # The run has been started again since the record was written.
+            return Outcome("waiting")
+        return Outcome(**record["outcome"])
 
     def record(self, outcome: Outcome) -> Outcome:
+        """Writes the outcome into the trial's folder, and returns it."""
         if processes.is_leader():
             record = {"version": VERSION, "starts": len(self.run.starts), "outcome": vars(outcome)}
             write_whole(self.run.path / _RECORD, json.dumps(record).encode())
         return outcome
 
-    def check(self, devices: Devices, will_start: bool, fetches: bool) -> Yardstick:
-        """Refuses whatever the data and the shapes show to be wrong. It touches no device.
+    def check(self, devices: Devices, will_start: bool, fetches: bool) -> LossBasis:
+        """Checks the trial's data and shapes without touching a device, and returns what its loss is measured on.
 
-        The devices and the initial weights matter only if it `will_start`. With `fetches`, it downloads those weights.
+        With `will_start`, it also checks the devices and the initial weights. With `fetches`, it downloads those
+        weights.
         """
         is_settled = self.is_settled
         experiment, job = self._resolved(self.sweep.overrides.mesh, devices)
@@ -141,16 +154,19 @@ class Trial:
             pretrained.check_start(experiment, job, self.run, self.sweep.allow_config_change)
             if fetches:
                 pretrained.fetch(job, self.run)
-        self.commits.update({k: x for k, x in pretrained.pinned_knobs(experiment).items() if k not in self.knobs})
+        for knob, pinned in pretrained.pinned_knobs(experiment).items():
+            if knob not in self.knobs:
+                self.commits[knob] = pinned
         lengths = [outline(config).row_length for config in job.eval_inputs] if job.model.draws_targets else []
-        return Yardstick(tokenizer.fingerprint if tokenizer else None, sets, lengths)
+        return LossBasis(tokenizer.fingerprint if tokenizer else None, sets, lengths)
 
     def train(self) -> Outcome:
-        """In this process. A failure is recorded, and then raised."""
+        """Trains and scores the trial in this process, and records the outcome. A failure is recorded, then raised."""
         try:
             result, _ = api.start(self.request, self.options)
-            step, loss = result.step, result.metrics.get("loss")
-            del result  # Its state holds memory that the evaluation needs.
+            step = result.step
+            loss = result.metrics.get("loss")
+            del result  # The training state holds memory that the evaluation needs.
             is_scored = self._has_evaluation()
             if is_scored:
                 loss = api.evaluate(self.request).loss
@@ -166,22 +182,23 @@ class Trial:
         return self.record(Outcome("finished", loss, "evaluation" if is_scored else "training", step))
 
     def _has_evaluation(self) -> bool:
-        """Whether its latest start had anything to score."""
+        """Returns whether the run's latest start had any evaluation data."""
         return "eval_inputs[0].fingerprint" in self.run.settings
 
     def _is_up_to_date(self) -> bool:
-        """Whether its folder holds the run that is asked for now. Checkpoints of another run are refused."""
+        """Returns whether the folder holds the run that is asked for now, and refuses checkpoints of another run."""
         if not (self.run.path / "config.json").exists():  # A start writes this last.
             return False
-        # On the run's own devices, which this machine may lack.
+        # The settings are resolved for the devices that the run was trained on, which this machine may lack.
         old = self.run.settings
-        mesh, hosts = old["model.ici_mesh_shape"], old["train_input.num_infeed_hosts"]
+        mesh = old["model.ici_mesh_shape"]
+        hosts = old["train_input.num_infeed_hosts"]
         job = self._resolved(",".join(map(str, mesh)), Devices(math.prod(mesh), hosts, hosts)).job
         new = _settings_of(job, self.run, self.sweep.allow_config_change)
         if outline(job.train_input).global_batch_size is None:
             # Pax's files size the batches of their own inputs by the devices at hand, which are not the trial's.
             new |= {path: value for path, value in old.items() if path.endswith(".batch_size")}
-        changes = settings.material_changes(old, new) + _changes_of_the_result(old, new, self.recorded())
+        changes = settings.material_changes(old, new) + _changes_affecting_the_loss(old, new, self.recorded())
         if changes and checkpoints.saved(self.run.checkpoints):
             raise ConfigError(
                 f"{self.folder} was trained with other settings:{settings.as_lines(changes)}\nGo back to those, or "
@@ -205,29 +222,30 @@ class Trial:
         return resolved
 
 
-def _changes_of_the_result(old: dict[str, Any], new: dict[str, Any], outcome: Outcome) -> list[settings.Change]:
-    """A run may carry on after these, but its loss could not be ranked with those of trials that start now."""
+def _changes_affecting_the_loss(old: dict[str, Any], new: dict[str, Any], outcome: Outcome) -> list[settings.Change]:
+    """Returns the changes that a run could resume under, but that make its loss incomparable with new trials'."""
 
-    def matters(path: str, was: Any, now: Any) -> bool:
+    def matters(path: str, before: Any, after: Any) -> bool:
         if path == "train.init_from":
-            return (was and inputs.absolute("INIT_FROM", was)) != (now and inputs.absolute("INIT_FROM", now))
+            return (before and inputs.absolute("INIT_FROM", before)) != (after and inputs.absolute("INIT_FROM", after))
         if path in ("train.num_train_steps", "train_input.num_epochs"):
-            return outcome.status == "finished" and (now or math.inf) < (was or 0)
-        return was != now and _OF_THE_RESULT.fullmatch(path) is not None
+            return outcome.status == "finished" and (after or math.inf) < (before or 0)
+        return before != after and _AFFECTS_THE_LOSS.fullmatch(path) is not None
 
     shared = (settings.Change(path, old[path], new[path]) for path in new if path in old)
     return [change for change in shared if matters(*change)]
 
 
 def _settings_of(job: Job, run: RunDirectory, allow_change: bool) -> dict[str, Any]:
-    """With fingerprints of the data, for which it is read."""
+    """Returns the job's settings with the fingerprints of its data, which requires reading the data."""
     source, evaluated, _ = held_out.for_training(job, run, allow_change)
     return job.settings() | training.fingerprints(source, evaluated)
 
 
-def _identity(source: BaseInput, config: Config[BaseInput]) -> Any:
-    """What a whole pass over an evaluation input holds."""
-    if (identity := source.identity_of_whole_pass()) is not None:
+def _identity(source: BaseInput, config: Config[BaseInput]) -> object:
+    """Returns a value that is equal for two evaluation inputs if a whole pass over each holds the same data."""
+    identity = source.identity_of_whole_pass()
+    if identity is not None:
         return identity
     # The size of a user's batches matters where a pass ends after a number of them.
     sizes = {path: size for path, size in settings.flatten(config).items() if path.endswith("batch_size")}

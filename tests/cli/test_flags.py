@@ -14,7 +14,11 @@ from support import ROOT, command
 
 def parsed(line):
     invocation = parse(line.split())
-    return invocation.command, {name: invocation.flags[name].value for name in invocation.given}, invocation.settings
+    return (
+        invocation.command,
+        {name: invocation.flags[name].value for name in invocation.flag_names},
+        invocation.settings,
+    )
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_a_python_caller_is_advised_no_flag(text_file, knobs, advice):
 
 
 def test_loading_an_empty_folder_advises_no_flag():
-    with pytest.raises(rebec.ConfigError, match=r"nowhere holds no run\. Name the folder of one\.$"):
+    with pytest.raises(rebec.ConfigError, match=r"nowhere holds no run\. Name a run directory\.$"):
         rebec.load("nowhere")
 
 
