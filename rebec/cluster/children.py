@@ -17,13 +17,17 @@ _PIPE_VARIABLE = "REBEC_PARENT_PIPE"
 
 
 class Command(NamedTuple):
+    """What one child process runs."""
+
     arguments: Sequence[str]  # The arguments of `rebec`.
     environment: Mapping[str, str]  # The variables to add to the parent's.
 
 
 class Children(NamedTuple):
+    """The child processes that `running` has started."""
+
     processes: list[subprocess.Popen[str]]
-    received: list[int]  # The signals that have been passed on so far.
+    received: list[int]  # The signals that have been forwarded to the children so far.
 
 
 def this_program() -> list[str]:
@@ -36,10 +40,10 @@ def this_program() -> list[str]:
 
 @contextlib.contextmanager
 def running(commands: Sequence[Command], stdout: int) -> Iterator[Children]:
-    """Starts a child for each command, and passes on to them every signal to stop. The caller waits for them."""
+    """Starts a child for each command, and forwards every stop signal to the children. The caller waits for them."""
     children = Children([], [])
 
-    def pass_on(number: int, _: object) -> None:
+    def forward(number: int, _: object) -> None:
         children.received.append(number)
         for process in children.processes:
             process.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
@@ -54,10 +58,11 @@ def running(commands: Sequence[Command], stdout: int) -> Iterator[Children]:
                 stdout=stdout,
                 text=True,
                 pass_fds=[childs_end],
-                process_group=0,  # It then gets each Ctrl-C once, from here. A second would stop it before it saved.
+                # The child then gets each Ctrl-C only once, from here. A second would stop it before it has saved.
+                process_group=0,
             )
             children.processes.append(process)
-        with signals.handled(signals.stopping(), pass_on):
+        with signals.handled(signals.stopping(), forward):
             yield children
     finally:
         os.close(childs_end)
@@ -65,8 +70,9 @@ def running(commands: Sequence[Command], stdout: int) -> Iterator[Children]:
 
 
 def die_with_parent() -> None:
-    """If `running` started this process, has it killed as soon as its parent is gone."""
-    if not (pipe := os.environ.pop(_PIPE_VARIABLE, None)):
+    """Makes this process kill itself as soon as its parent is gone, if `running` started it."""
+    pipe = os.environ.pop(_PIPE_VARIABLE, None)
+    if not pipe:
         return
 
     def watch() -> None:
@@ -77,9 +83,10 @@ def die_with_parent() -> None:
 
 
 def count_devices() -> int:
-    """Returns how many devices a child will find. To look for them here would take them from it."""
-    line = [sys.executable, "-P", "-c", "import jax; print(jax.device_count())"]
-    found = subprocess.run(line, capture_output=True, text=True)
-    if found.returncode:
-        raise OSError(f"JAX cannot open this machine's devices: {found.stderr.strip().rpartition(os.linesep)[2]}")
-    return int(found.stdout.split()[-1])
+    """Returns how many devices a child will find. A subprocess counts them, as opening them here would claim them."""
+    command = [sys.executable, "-P", "-c", "import jax; print(jax.device_count())"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        last_line = result.stderr.strip().rpartition(os.linesep)[2]
+        raise OSError(f"JAX cannot open this machine's devices: {last_line}")
+    return int(result.stdout.split()[-1])

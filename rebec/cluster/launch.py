@@ -63,7 +63,7 @@ class Cluster:
 
 
 class Launched(NamedTuple):
-    """What became of a job."""
+    """The outcome of launching a job."""
 
     folder: str
     name: str | None = None  # The cluster's name for the job. A dry run has none.
@@ -93,35 +93,47 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
             run.check_same_run(job.settings() | fingerprints, request.allow_config_change)
         Code(job, program.abstract_batch).check_start(run, request.allow_config_change)
         step = request.step
-        step = None if run.last_rollback and run.last_rollback["restore_step"] == step else step  # It may be pruned.
+        if run.last_rollback and run.last_rollback["restore_step"] == step:
+            step = None  # The run has already rolled back to this step, whose checkpoint may have been pruned since.
         if resumes or step is not None:
-            checkpoints.read_to_resume(run.checkpoints, step, lambda found: found.check_fit(program.abstract_state))
-        paths = {knob: x for knob, x in absolute_paths(experiment).items() if x != repr(raw_knob(experiment, knob))}
-        paths |= pretrained.pinned_knobs(experiment)
+            checkpoints.read_to_resume(run.checkpoints, step, lambda saved: saved.check_fit(program.abstract_state))
+        paths = absolute_paths(experiment)
+        pinned = {knob: path for knob, path in paths.items() if path != repr(raw_knob(experiment, knob))}
+        pinned |= pretrained.pinned_knobs(experiment)
         if cluster.kind != "kubernetes" and not cluster.dry_run:  # Pods have their own cache.
             pretrained.fetch(job, run)
-        submission = describe(request, cluster, ["train", *flags], type(experiment), folder, paths)
+        submission = describe(request, cluster, ["train", *flags], type(experiment), folder, pinned)
     return submit(submission, cluster)
 
 
 def check_kernels(job: Job) -> None:
-    """Refuses a named attention kernel that could serve the model on no known device. The job's own are not at hand."""
+    """Refuses a named attention kernel that no known device can run for this model.
+
+    The job's own devices cannot be inspected from the machine that launches it.
+    """
     if not any(path.endswith(".kernel") and str(value) in choice.FUSED for path, value in job.settings().items()):
-        return  # That saves a trace of the model.
-    for case, asked in job.attention_cases():
-        # Where the dtype is left to the device, the case has a CPU's, and an accelerator would take bfloat16.
-        forms = [case, case._replace(dtype="bfloat16")] if device_defaults.has_chosen_dtype(job) else [case]
-        devices = [hardware.current(), *hardware.KNOWN.values()]
-        if asked != "auto" and all(choice.obstacle(asked, form, device) for form in forms for device in devices):
-            on_gpu, on_tpu = (choice.obstacle(asked, forms[-1], hardware.named(name)) for name in ("h100", "v6e"))
+        return  # No fused kernel is named, so the model need not be traced.
+    devices = [hardware.current(), *hardware.KNOWN.values()]
+    for case, kernel in job.attention_cases():
+        if kernel == "auto":
+            continue
+        variants = [case]
+        if device_defaults.has_chosen_dtype(job):  # The case has the CPU's dtype, and an accelerator would differ.
+            variants.append(case._replace(dtype="bfloat16"))
+        if all(choice.obstacle(kernel, variant, device) for variant in variants for device in devices):
+            on_gpu = choice.obstacle(kernel, variants[-1], hardware.named("h100"))
+            on_tpu = choice.obstacle(kernel, variants[-1], hardware.named("v6e"))
             raise ConfigError(
-                f"ATTENTION_KERNEL={asked!r} cannot serve this model ({forms[-1]}) on any device. On an H100, "
+                f"ATTENTION_KERNEL={kernel!r} cannot serve this model ({variants[-1]}) on any device. On an H100, "
                 f"{on_gpu}; on a TPU, {on_tpu}. Set ATTENTION_KERNEL='auto' for the best kernel that can."
             )
 
 
 def _check_files(request: Request, cluster: Cluster, job: Job, folder: str, resumes: bool) -> dict[str, str]:
-    """For a run that resumes, it returns the training data's fingerprint, unless that would take long."""
+    """Checks that the job's data and initial weights exist, and warns of a large corpus that is not tokenised.
+
+    Returns the training data's fingerprints if the run resumes, unless computing them would take long.
+    """
     inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs)]
     try:
         init_from.check_exists(None if resumes else job.task.train.init_from)
@@ -135,8 +147,8 @@ def _check_files(request: Request, cluster: Cluster, job: Job, folder: str, resu
         paths = [path for source in inputs for path in source.paths_to_mount()]
         kubernetes.warn_of_paths(paths, str(storage.absolute(folder)), cluster.volume_claim)
     if size > _LARGE_CORPUS_BYTES:
-        given = {"exp": request.experiment, "job_log_dir": request.job_log_dir, "cache_dir": request.cache_dir}
-        flags = [f"--{name}={value}" for name, value in given.items() if value]
+        values = {"exp": request.experiment, "job_log_dir": request.job_log_dir, "cache_dir": request.cache_dir}
+        flags = [f"--{name}={value}" for name, value in values.items() if value]
         flags += [f"--fiddler={text}" for text in request.overrides.fiddlers]
         command = shlex.join(["rebec", "prepare", *flags, *setting_flags(request.overrides.settings)])
         _log.warning(
@@ -151,11 +163,12 @@ def _check_files(request: Request, cluster: Cluster, job: Job, folder: str, resu
 def describe(
     request: Request, cluster: Cluster, command: Sequence[str], cls: type, folder: str, pinned: Mapping[str, str]
 ) -> Submission:
-    """Returns the submission that runs a command of `rebec`, which comes with its flags, on the experiment `cls`.
+    """Returns the submission that runs `command`, a subcommand of `rebec` and its flags, on the experiment `cls`.
 
-    `pinned` are knobs in a form that means the same in the job: files by absolute path, and Hub models by commit.
+    `pinned` holds knobs in a form that means the same in the job: files by absolute path, and Hub models by commit.
     """
-    folder, settings = str(storage.absolute(folder)), {**request.overrides.settings, **pinned}
+    folder = str(storage.absolute(folder))
+    settings = {**request.overrides.settings, **pinned}
     # If no experiment is named, the run has its own copy of the code.
     transforms = request.overrides.fiddlers
     code, credentials, notes = snapshot.pack(cls if request.experiment else object, fiddlers.users_modules(transforms))
@@ -168,15 +181,17 @@ def describe(
     arguments += [*flags, *fiddlers.as_flags(transforms), *setting_flags(settings)]
     checks_trust = cluster.kind == "kubernetes" and not (request.experiment or request.trust_remote_code)
     if checks_trust and (lookup.module_of(cls) or RunDirectory(folder).starts[-1].get("fiddlers")):
-        arguments.append("--trust_remote_code")  # The run has passed that check here, and pods run as another user.
+        # The run's stored code has passed the trust check here, and would fail it in pods, which run as another user.
+        arguments.append("--trust_remote_code")
     if cluster.kind != "local" or cluster.dry_run:
         _refuse_credentials(settings)
     if request.cache_dir:
         arguments.append(f"--cache_dir={os.path.abspath(os.path.expanduser(request.cache_dir))}")
     gpus = cluster.gpus_per_node or 0
-    asked = {accelerators.LAUNCHED_NODES: str(cluster.nodes), accelerators.LAUNCHED_GPUS: str(cluster.nodes * gpus)}
-    asked |= {trust.ACCOUNT_VARIABLE: account} if (account := trust.account()) else {}
-    return Submission(arguments, asked, folder, cluster.nodes, gpus, code, credentials)
+    variables = {accelerators.LAUNCHED_NODES: str(cluster.nodes), accelerators.LAUNCHED_GPUS: str(cluster.nodes * gpus)}
+    if account := trust.account():
+        variables[trust.ACCOUNT_VARIABLE] = account
+    return Submission(arguments, variables, folder, cluster.nodes, gpus, code, credentials)
 
 
 def _refuse_credentials(settings: Mapping[str, str]) -> None:
@@ -188,12 +203,13 @@ def _refuse_credentials(settings: Mapping[str, str]) -> None:
 
 
 def submit(submission: Submission, cluster: Cluster, trials: Sequence[int] = ()) -> Launched:
-    """Hands the job to the cluster or, if that is local, runs it. With `trials`, it is a Slurm array."""
+    """Submits the job to the cluster, or runs a local job to its end. With `trials`, the job is a Slurm array."""
     folder = submission.folder
     if cluster.kind == "slurm":
         named = {"--partition": cluster.partition, "--account": cluster.account}
-        given = [(name, value) for name, value in named.items() if value]
-        options = slurm.options_of(submission, cluster.time, [*given, *slurm.parse_options(cluster.sbatch)], trials)
+        requested: list[slurm.Option] = [(name, value) for name, value in named.items() if value]
+        requested += slurm.parse_options(cluster.sbatch)
+        options = slurm.options_of(submission, cluster.time, requested, trials)
         if cluster.dry_run:
             return Launched(folder, text=slurm.script(submission, options))
         return Launched(folder, *slurm.submit(submission, options))
@@ -205,7 +221,7 @@ def submit(submission: Submission, cluster: Cluster, trials: Sequence[int] = ())
             return Launched(folder, text=manifest)
         return Launched(folder, *kubernetes.submit(submission, manifest, cluster.namespace))
     if cluster.dry_run:
-        lines = (shlex.join([*children.this_program(), *each.arguments]) for each in local.commands(submission))
+        lines = (shlex.join([*children.this_program(), *command.arguments]) for command in local.commands(submission))
         return Launched(folder, text="\n".join(lines))
     status, printed = local.run(submission)
     return Launched(folder, submission.name, status=status, result=json.loads(printed or "{}"))

@@ -1,4 +1,4 @@
-"""A job's processes on this machine, talking over loopback."""
+"""Runs a job's processes on this machine, where they talk over loopback."""
 
 import concurrent.futures
 import logging
@@ -10,31 +10,34 @@ from rebec.cluster import children
 from rebec.cluster.submission import Submission
 from rebec.core.errors import ConfigError
 
-_GRACE_S = 5
+_GRACE_S = 5  # After one process fails, the others have this long to exit before they are killed.
 
 _log = logging.getLogger(__name__)
 
 
 def commands(job: Submission) -> list[children.Command]:
+    """Returns the command for each of the job's processes, with a free port for their coordinator."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = [f"--server_addr=127.0.0.1:{probe.getsockname()[1]}", f"--num_hosts={job.nodes}"]
+        coordinator_flags = [f"--server_addr=127.0.0.1:{probe.getsockname()[1]}", f"--num_hosts={job.nodes}"]
     environment = {**job.environment, **job.code, **job.credentials}
     return [
-        children.Command([*job.arguments, *meeting, f"--host_idx={index}"], environment | gpus)
+        children.Command([*job.arguments, *coordinator_flags, f"--host_idx={index}"], environment | gpus)
         for index, gpus in enumerate(_gpu_shares(job))
     ]
 
 
 def run(job: Submission) -> tuple[int, str]:
-    """Returns the status of the first process to fail, and the result that the leader printed."""
+    """Runs the job. Returns 0 and the leader's standard output, or else the status of the first process to fail."""
     with (
         children.running(commands(job), stdout=subprocess.PIPE) as (processes, _),
         concurrent.futures.ThreadPoolExecutor(len(processes)) as pool,
     ):
         outputs = {pool.submit(process.communicate): process for process in processes}
         ended = (outputs[output] for output in concurrent.futures.as_completed(outputs))
-        if (failed := next((process for process in ended if process.returncode), None)) is None:
-            return 0, next(iter(outputs)).result()[0]
+        failed = next((process for process in ended if process.returncode), None)
+        if failed is None:
+            leader_stdout, _ = next(iter(outputs)).result()
+            return 0, leader_stdout
         if failed.returncode < 0:
             _log.error("Process %d was killed by signal %d.", processes.index(failed), -failed.returncode)
         concurrent.futures.wait(outputs, _GRACE_S)
@@ -44,9 +47,13 @@ def run(job: Submission) -> tuple[int, str]:
 
 
 def _gpu_shares(job: Submission) -> list[dict[str, str]]:
-    if not (each := job.gpus_per_node):
+    """Returns the environment variables that give each process its own GPUs, or the CPU."""
+    per_process = job.gpus_per_node
+    if not per_process:
         return [{"JAX_PLATFORMS": "cpu"}] * job.nodes
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(job.nodes * each)))).split(",")
-    if len(names) < job.nodes * each:
-        raise ConfigError(f"CUDA_VISIBLE_DEVICES names fewer than {job.nodes * each} GPUs. Lower --nodes.")
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(names[index * each :][:each])} for index in range(job.nodes)]
+    total = job.nodes * per_process
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(total)))).split(",")
+    if len(names) < total:
+        raise ConfigError(f"CUDA_VISIBLE_DEVICES names fewer than {total} GPUs. Lower --nodes.")
+    shares = [names[start : start + per_process] for start in range(0, total, per_process)]
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]

@@ -19,12 +19,12 @@ from rebec.core.errors import ConfigError
 _HEARTBEAT_TIMEOUT_S = 20
 _JOIN_TIMEOUT_S = 1800  # A pod may wait for its node, and then for its image.
 _POLL_S = 0.5
-_FAREWELL_MS = 3000
+_EXIT_BARRIER_MS = 3000
 _COORDINATOR_STAYS_S = 2
-_ENDING = "rebec/ending"
+_ENDING = "rebec/ending"  # The coordinator's key for the first failure's exit status, and the last barrier's name.
 
 _log = logging.getLogger(__name__)
-_is_ending = threading.RLock()
+_exit_lock = threading.RLock()
 
 
 class _NoClusterError(ConfigError):
@@ -32,16 +32,17 @@ class _NoClusterError(ConfigError):
 
 
 class Member(NamedTuple):
-    """One process's place in its job. What is None is left to JAX's own detection."""
+    """One process's place in its job, as `jax.distributed.initialize` takes it. JAX detects what is None."""
 
-    address: str | None = None  # Of process 0.
-    total: int | None = None
-    number: int | None = None
-    gpus: list[int] | None = None  # Counted among those that the process can see. None: all of them.
+    address: str | None = None  # The HOST:PORT of the coordinator, which runs in process 0.
+    total: int | None = None  # The number of processes.
+    number: int | None = None  # This process's index.
+    gpus: list[int] | None = None  # Indices into the GPUs that the process can see, or None for all of them.
 
 
 def from_flags(address: str | None, count: int | None, number: int | None, env: Mapping[str, str]) -> Member:
-    if number is None and "JOB_COMPLETION_INDEX" in env:  # A pod of an Indexed Job.
+    """Returns the member that --server_addr, --num_hosts and --host_idx describe."""
+    if number is None and "JOB_COMPLETION_INDEX" in env:  # Kubernetes sets this in each pod of an Indexed Job.
         number = int(env["JOB_COMPLETION_INDEX"])
     if address is None or count is None or number is None or not re.fullmatch(r".+:\d{1,5}", address):
         raise ConfigError("Give each process all of --server_addr=HOST:PORT, --num_hosts=N and --host_idx=I.")
@@ -51,7 +52,10 @@ def from_flags(address: str | None, count: int | None, number: int | None, env: 
 
 
 def from_slurm(env: Mapping[str, str]) -> Member | None:
-    """For a task of `srun`. JAX's own reading would give each task one GPU, even where it has a node to itself."""
+    """Returns the member that Slurm's variables describe, or None unless this is one of several tasks of `srun`.
+
+    JAX's own detection would give each task one GPU, even where the task has a node to itself.
+    """
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return None
     if _is_typed_in_a_shell(env):
@@ -78,24 +82,29 @@ def _is_typed_in_a_shell(env: Mapping[str, str]) -> bool:
 
 
 def _share_of_gpus(env: Mapping[str, str]) -> list[int] | None:
-    if (names := env.get("CUDA_VISIBLE_DEVICES", "")) in ("", "NoDevFiles"):
+    """Returns the indices of this Slurm task's GPUs among the visible ones, or None if Slurm names no GPUs."""
+    names = env.get("CUDA_VISIBLE_DEVICES", "")
+    if names in ("", "NoDevFiles"):
         return None
     visible = len(names.split(","))
-    if "SLURM_GPUS_PER_TASK" in env or visible < int(env.get("SLURM_GPUS_ON_NODE", 0)):  # Slurm has shared them out.
-        return list(range(visible))
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # Such as 2(x3),1.
-    tasks = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))][int(env["SLURM_NODEID"])]
+    if "SLURM_GPUS_PER_TASK" in env or visible < int(env.get("SLURM_GPUS_ON_NODE", 0)):
+        return list(range(visible))  # Slurm has already divided the node's GPUs among its tasks.
+    tasks_per_node = []
+    for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"]):
+        tasks_per_node += [int(count)] * int(repeats or 1)  # For example, "2(x3),1" means [2, 2, 2, 1].
+    tasks = tasks_per_node[int(env["SLURM_NODEID"])]
     if visible % tasks:
         raise ConfigError(
             f"This node has {tasks} tasks for its {visible} GPUs ({names}). Start one for each node, or each GPU."
         )
-    share, place = visible // tasks, int(env["SLURM_LOCALID"])
-    return list(range(place * share, (place + 1) * share))
+    per_task = visible // tasks
+    first = int(env["SLURM_LOCALID"]) * per_task
+    return list(range(first, first + per_task))
 
 
 def join(member: Member) -> bool:
     """Waits for the job's other processes, and returns whether there are any."""
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the loop.
+    jax.config.update("jax_enable_preemption_service", False)  # The service would take SIGTERM from the train loop.
     if accelerators.expected_platform() == "gpu":
         runtime.autotune_in_each_process()
     is_local = bool(member.address and member.address.startswith(("127.", "localhost:")))
@@ -121,8 +130,8 @@ def join(member: Member) -> bool:
 def join_if_detected(env: Mapping[str, str]) -> bool:
     """Joins the job that JAX's own detection finds, such as a TPU pod, and returns whether there is one."""
     tpu_hosts = env.get("TPU_PROCESS_BOUNDS") or env.get("TPU_HOST_BOUNDS")
-    if tpu_hosts == "1,1,1" and env.get("MEGASCALE_NUM_SLICES", "1") == "1":  # It may be one host of a pod, alone.
-        return False
+    if tpu_hosts == "1,1,1" and env.get("MEGASCALE_NUM_SLICES", "1") == "1":
+        return False  # This host runs alone, even if it belongs to a pod.
     try:
         return join(Member())
     except _NoClusterError:
@@ -131,11 +140,11 @@ def join_if_detected(env: Mapping[str, str]) -> bool:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """The work of a process that has joined. It ends as soon as another fails, and otherwise waits for them all."""
+    """Wraps a joined process's work. The process exits as soon as another fails, and otherwise waits for the rest."""
     is_done = threading.Event()
     watcher = threading.Thread(target=_watch, args=[is_done], daemon=True)
     watcher.start()
-    # Gloo prints to the process's standard output, which is for the result alone.
+    # Gloo prints to the process's standard output, which is reserved for the command's result.
     result = open(os.dup(1), "w")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     with result, contextlib.redirect_stdout(result):
@@ -147,15 +156,18 @@ def together() -> Iterator[None]:
 
 
 def end_all(status: int, cause: str) -> int:
-    """Reports why this process ends. If it is one of several, it ends them all with the first such status."""
+    """Logs the cause of an exit and returns the status, if this process runs alone.
+
+    In a job of several processes, this does not return: they all exit with the first status that any of them reports.
+    """
     if not jax.distributed.is_initialized():
         if cause:
             _log.error("%s", cause)
         return status
-    with _is_ending:
+    with _exit_lock:
         try:
             processes.coordinator().key_value_set(_ENDING, json.dumps(status))
-        except jax.errors.JaxRuntimeError:  # Another process was first, and this is only its consequence.
+        except jax.errors.JaxRuntimeError:  # Another process failed first, and caused this failure.
             _exit(_posted_status() or status)
         if cause:
             _log.error("Process %d: %s", processes.number(), cause)
@@ -179,15 +191,15 @@ def _posted_status() -> int | None:
 def _watch(is_done: threading.Event) -> None:
     while not is_done.wait(_POLL_S):
         if status := _posted_status():
-            with _is_ending:
+            with _exit_lock:
                 _exit(status)
 
 
 def _exit(status: int) -> NoReturn:
-    """An ordinary exit would wait minutes for a dead process. So the living meet, and then go at once."""
+    """Exits right after a short barrier with the surviving processes. A normal exit waits minutes for a dead one."""
     sys.stderr.flush()
     with contextlib.suppress(jax.errors.JaxRuntimeError):
-        processes.coordinator().wait_at_barrier(_ENDING, _FAREWELL_MS)
+        processes.coordinator().wait_at_barrier(_ENDING, _EXIT_BARRIER_MS)
     if processes.holds_coordinator():  # Any process that outlived the coordinator would abort, and not be requeued.
         time.sleep(_COORDINATOR_STAYS_S)
     os._exit(status)

@@ -1,4 +1,4 @@
-"""What is asked of a cluster, and how its client program is called."""
+"""The description of a job that is submitted to a cluster, and a function that calls the cluster's client."""
 
 import dataclasses
 import re
@@ -11,22 +11,24 @@ from rebec.core.errors import ConfigError
 
 
 class ClusterError(OSError):
-    """The cluster's own program failed."""
+    """A failure of the cluster's client, such as `sbatch` or `kubectl`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Submission:
-    arguments: Sequence[str]  # Of `rebec`, in each process.
+    """Everything that a cluster needs to start a job's processes."""
+
+    arguments: Sequence[str]  # The arguments of `rebec` in each process.
     environment: Mapping[str, str]
-    folder: str  # The run's, as an absolute path.
+    folder: str  # The absolute path of the run's folder.
     nodes: int
     gpus_per_node: int
-    code: Mapping[str, str]  # More of the environment, which only its owner should read.
-    credentials: Mapping[str, str]  # More still, which no script or printed manifest may hold.
+    code: Mapping[str, str]  # Variables that carry the user's code, which only the job's owner should read.
+    credentials: Mapping[str, str]  # Variables that carry credentials, which no script or printed manifest may hold.
 
     @property
     def name(self) -> str:
-        """The folder's name, in the letters that every scheduler allows."""
+        """The job's name, which is made from the folder's name with only the characters that every scheduler allows."""
         words = re.findall(r"[a-z0-9]+", Path(self.folder).name.lower())
         return "-".join(["rebec", *words])[:40].rstrip("-")
 
@@ -36,13 +38,14 @@ def setting_flags(settings: Mapping[str, str]) -> list[str]:
 
 
 def call(command: Sequence[str], document: str = "", environment: Mapping[str, str] | None = None) -> str:
+    """Runs a cluster's client with `document` as its standard input, and returns its standard output."""
     try:
         with waits.announced(lambda: f"{command[0]} to answer"):
-            done = subprocess.run(command, input=document, capture_output=True, text=True, env=environment)
+            result = subprocess.run(command, input=document, capture_output=True, text=True, env=environment)
     except FileNotFoundError:
         raise ConfigError(
             f"There is no {command[0]} on this machine. Launch from one that has it, or pass --dry_run."
         ) from None
-    if done.returncode:
-        raise ClusterError(f"{command[0]} did not take the job: {done.stderr.strip()}")
-    return done.stdout.strip()
+    if result.returncode:
+        raise ClusterError(f"{command[0]} did not take the job: {result.stderr.strip()}")
+    return result.stdout.strip()

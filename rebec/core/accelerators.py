@@ -1,4 +1,4 @@
-"""The machine's GPUs or TPUs, and whether JAX can use them. Where it cannot, JAX would fall back to the CPU."""
+"""Finds the machine's GPUs or TPUs, and checks that JAX can use them and will not fall back to the CPU."""
 
 import functools
 import glob
@@ -18,7 +18,8 @@ from rebec.core import waits
 from rebec.core.errors import ConfigError
 
 # In these variables, `launch` tells each process what the whole job asked for.
-LAUNCHED_GPUS, LAUNCHED_NODES = "REBEC_NUM_GPUS", "REBEC_NUM_NODES"
+LAUNCHED_GPUS = "REBEC_NUM_GPUS"
+LAUNCHED_NODES = "REBEC_NUM_NODES"
 
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -27,7 +28,10 @@ _TPU_DEVICE_IDS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "
 _PLUGIN_LOGGER = "jax._src.xla_bridge"
 _NO_GPUS = ("", "-1", "NoDevFiles")  # The values of CUDA_VISIBLE_DEVICES that hide every GPU.
 _NVIDIA_SMI_TIMEOUT_S = 30
-_CUDA_12_DRIVER, _CUDA_13_DRIVER, _CUDA_13_CAPABILITY = 525, 580, 7.5  # The oldest that each supports.
+# The oldest driver and the lowest compute capability that each version of CUDA supports.
+_CUDA_12_DRIVER = 525
+_CUDA_13_DRIVER = 580
+_CUDA_13_CAPABILITY = 7.5
 
 
 class NvidiaGpu(NamedTuple):
@@ -37,13 +41,13 @@ class NvidiaGpu(NamedTuple):
 
 
 def nvidia_gpus() -> list[NvidiaGpu]:
-    """The GPUs that nvidia-smi lists, which ignores CUDA_VISIBLE_DEVICES. Without that program, the list is empty."""
+    """Returns the GPUs that nvidia-smi lists, regardless of CUDA_VISIBLE_DEVICES. Without nvidia-smi there are none."""
     program = shutil.which("nvidia-smi")
     return list(_listed_by(program)) if program else []
 
 
 def expected_platform() -> str:
-    """Whether this process would train on a "gpu", a "tpu" or the "cpu". This opens no backend."""
+    """Returns the platform that this process should train on, "gpu", "tpu" or "cpu", without opening a backend."""
     platforms = _named_platforms()
     if is_cpu_asked_for():
         return "cpu"
@@ -69,18 +73,25 @@ def is_cpu_asked_for() -> bool:
 
 
 def problem() -> str | None:
-    """Why JAX cannot use the machine's accelerator, with the way out, or None if it can. This opens the backend."""
+    """Returns why JAX cannot use the machine's accelerator and the fix, or None if it can. This opens the backend."""
     try:
-        found = devices()
+        all_devices = devices()
     except ConfigError as error:
         return str(error)
-    platform, wanted = found[0].platform, _launched_gpus()
-    gpus = len(found) if platform == "gpu" else 0
+    platform = all_devices[0].platform
+    gpus = len(all_devices) if platform == "gpu" else 0
+    wanted = _launched_gpus()
     if wanted and gpus < wanted:
         return f"The job asked for {wanted} GPU{'s' if wanted > 1 else ''}, and JAX finds {gpus}. {_why_too_few(gpus)}"
-    expected, share = expected_platform(), jax.config.values["jax_cuda_visible_devices"]  # Joining a job sets it.
-    if gpus and share != "all" and (own := jax.local_device_count()) < (given := len(share.split(","))):
-        return f"This process was given {given} GPUs, and JAX finds {own}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    visible = jax.config.values["jax_cuda_visible_devices"]  # Joining a job sets this to the process's own GPUs.
+    if gpus and visible != "all":
+        assigned = len(visible.split(","))
+        if jax.local_device_count() < assigned:
+            return (
+                f"This process was given {assigned} GPUs, and JAX finds {jax.local_device_count()}. "
+                "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+            )
+    expected = expected_platform()
     if platform != "cpu" or expected == "cpu":
         return None
     if expected == "gpu" and "SLURM_JOB_ID" in os.environ and not _slurm_gave_gpus():
@@ -89,15 +100,15 @@ def problem() -> str | None:
 
 
 def check() -> None:
-    """Refuses to go on where the CPU, or too few GPUs, would silently take the place of the right devices."""
+    """Raises a ConfigError if the CPU, or too few GPUs, would silently take the place of the expected devices."""
     if cause := problem():
         raise ConfigError(cause)
 
 
 def devices() -> list[jax.Device]:
-    """Opens the backend, as `jax.devices` does, but explains a failure."""
+    """Returns `jax.devices()`, which opens the backend. A failure becomes a ConfigError that explains the cause."""
     if os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") and os.environ.get("XLA_CLIENT_MEM_FRACTION") == "0.9":
-        # The user's own file has set the older name since the command set its default, and JAX refuses both.
+        # The user's file has set the older variable after the command set the newer, and JAX refuses to have both.
         del os.environ["XLA_CLIENT_MEM_FRACTION"]
     awaited = "JAX to open the devices of every process" if jax.distributed.is_initialized() else "JAX's devices"
     try:
@@ -108,7 +119,7 @@ def devices() -> list[jax.Device]:
 
 
 def are_devices_open() -> bool:
-    """Whether JAX has opened its backend. This does not open it, and only one thread may ask at a time."""
+    """Returns whether JAX has opened its backend, without opening it. Only one thread may call this at a time."""
     # JAX has no public function for this, but it refuses a new number of CPU devices once they are open.
     count = jax.config.values["jax_num_cpu_devices"]
     try:
@@ -120,28 +131,29 @@ def are_devices_open() -> bool:
 
 
 def shorten_jax_log() -> None:
-    """JAX logs a page of traceback for a plugin that fails to load. This leaves one line, with the error."""
+    """Replaces the page of traceback that JAX logs for a plugin that fails to load with one line."""
     logging.getLogger(_PLUGIN_LOGGER).addFilter(_without_traceback)
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
     if record.exc_info and record.exc_info[1]:
-        record.msg, record.args = "%s: %s", (record.getMessage(), _in_one_line(record.exc_info[1]))
+        record.args = (record.getMessage(), _in_one_line(record.exc_info[1]))
+        record.msg = "%s: %s"
         record.exc_info = None
     return True
 
 
 @functools.cache
 def _listed_by(program: str) -> tuple[NvidiaGpu, ...]:
-    for fields in ("name,driver_version,compute_cap", "name,driver_version"):  # Old drivers lack the third.
-        line = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
+    for fields in ("name,driver_version,compute_cap", "name,driver_version"):  # Old drivers lack compute_cap.
+        command = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
         try:
             with waits.announced(lambda: "nvidia-smi to list the GPUs"):
-                done = subprocess.run(line, capture_output=True, text=True, timeout=_NVIDIA_SMI_TIMEOUT_S)
+                result = subprocess.run(command, capture_output=True, text=True, timeout=_NVIDIA_SMI_TIMEOUT_S)
         except (OSError, subprocess.TimeoutExpired):
             break
-        if done.returncode == 0:
-            rows = (row.split(",")[:3] for row in done.stdout.splitlines() if row.strip())
+        if result.returncode == 0:
+            rows = (row.split(",")[:3] for row in result.stdout.splitlines() if row.strip())
             return tuple(NvidiaGpu(*map(str.strip, row)) for row in rows)
     return ()
 
@@ -212,8 +224,10 @@ def _why_no_tpu(error: BaseException | None) -> str:
 
 
 def _why_no_gpu(error: BaseException | None) -> str:
-    gpu, plugins = next(iter(nvidia_gpus()), NvidiaGpu("")), _cuda_plugins()
-    driver, capability = _number(gpu.driver_version), _number(gpu.compute_capability)
+    gpu = next(iter(nvidia_gpus()), NvidiaGpu(""))
+    plugins = _cuda_plugins()
+    driver = _version_number(gpu.driver_version)
+    capability = _version_number(gpu.compute_capability)
     if driver < _CUDA_12_DRIVER:
         return f"The driver, {gpu.driver_version}, is too old for JAX. Upgrade it to {_CUDA_13_DRIVER} or newer."
     if not any("cuda12" in name for name in plugins):
@@ -225,7 +239,8 @@ def _why_no_gpu(error: BaseException | None) -> str:
     if not plugins:
         older = "" if gpu.driver_version else f", or '.[cuda12]' with a driver older than {_CUDA_13_DRIVER}."
         return f"JAX's CUDA plugin is not installed. {_install('cuda')}{older}"
-    if error := _load_error(plugins) or error:
+    error = _load_error(plugins) or error
+    if error:
         return f"JAX's CUDA plugin failed to load: {_in_one_line(error)}"
     return "JAX's CUDA plugin finds no device. Check that nvidia-smi lists one, and that a container was given it."
 
@@ -236,7 +251,7 @@ def _install(extra: str, replaced: str = "") -> str:
 
 
 def _load_error(plugins: list[str]) -> BaseException | None:
-    """JAX only logs the error of a plugin that fails to load, perhaps long ago, so this loads the plugin again."""
+    """Loads the newest plugin again and returns its error, if any. JAX only logged that error, perhaps long ago."""
     try:
         importlib.import_module(max(plugins)).initialize()
     except Exception as error:
@@ -245,7 +260,7 @@ def _load_error(plugins: list[str]) -> BaseException | None:
     return None
 
 
-def _number(version: str) -> float:
+def _version_number(version: str) -> float:
     """Reads 550.54 from "550.54.15". An unknown version counts as new."""
     try:
         return float(".".join(version.split(".")[:2]))

@@ -6,7 +6,7 @@ A message is written once, with `option("--flag")` wherever it names a flag.
 import contextlib
 from collections.abc import Iterator
 
-# Any other flag is an argument of the same name. `{}` stands for the flag's value.
+# The Python equivalents of flags, with `{}` for the flag's value. Any other flag is an argument of the same name.
 _IN_PYTHON = {
     "--allow_config_change": "allow_config_change=True",
     "--trust_remote_code": "trust_remote_code=True",
@@ -17,14 +17,15 @@ _IN_PYTHON = {
     "--multiprocess_gpu": "jax.distributed.initialize() before JAX computes anything",
 }
 
-_is_command_line = False  # This is no context variable, since other threads write messages too.
+_is_command_line = False  # This is not a ContextVar, since other threads write messages too.
 
 
 @contextlib.contextmanager
 def for_command_line() -> Iterator[None]:
-    """Has `option` give flags. At all other times, the reader has called Rebec from Python."""
+    """Makes `option` return flags within this block. Outside it, the reader has called Rebec from Python."""
     global _is_command_line
-    previous, _is_command_line = _is_command_line, True
+    previous = _is_command_line
+    _is_command_line = True
     try:
         yield
     finally:

@@ -8,9 +8,9 @@ from types import ModuleType
 from rebec.core import redaction
 
 FAILURE = 1
-USER_ERROR = 2
-PREEMPTED = 75
-INTERRUPTED = 130
+USER_ERROR = 2  # The command raised a ConfigError, so running it again will not help.
+PREEMPTED = 75  # A signal such as SIGTERM stopped the run, which can be resumed.
+INTERRUPTED = 130  # The user pressed Ctrl-C.
 
 
 class ConfigError(ValueError):
@@ -25,7 +25,7 @@ class UnknownFieldError(ConfigError, AttributeError):
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Imports a library that comes with one of Rebec's extras."""
+    """Imports and returns a module from one of Rebec's extras. If it is missing, the error says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -33,7 +33,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, with a space before it; empty if none is near."""
+    """Returns " Did you mean X?" for the choice that is nearest to `name`, or an empty string if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

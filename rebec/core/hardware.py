@@ -9,7 +9,8 @@ from rebec.core import memory, processes
 from rebec.core.errors import ConfigError, did_you_mean
 
 GIB = 2**30
-USABLE_SHARE = 0.85  # Of a device's memory. The command lets JAX take 90%, and an estimate needs some room.
+# The share of a device's memory that a plan may fill. The command lets JAX take 90%, and an estimate needs a margin.
+USABLE_SHARE = 0.85
 
 _UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -23,12 +24,12 @@ class Hardware(NamedTuple):
     platform: str  # "cpu", "gpu" or "tpu".
     compute_capability: str = ""  # For an NVIDIA GPU, a version such as "9.0". Other devices have none.
     name: str = ""  # The name that `--device` takes.
-    kind: str = ""  # What JAX calls it, without the brand.
-    memory: float = 0
-    flops: float = 0  # Dense, in bfloat16 with float32 sums. A T4 has no bfloat16, and computes it as float32.
-    memory_rate: float = 0
-    node_rate: float = 0  # To the rest of its node: NVLink, PCIe, or one axis of a TPU slice.
-    network_rate: float = 0  # Its share of the links between nodes, as these are usually built.
+    kind: str = ""  # JAX's `device_kind`, without the brand.
+    memory: float = 0  # The size of the device's memory, in bytes.
+    flops: float = 0  # The dense bfloat16 peak, with float32 accumulation. A T4 computes bfloat16 as float32.
+    memory_rate: float = 0  # The memory bandwidth, in bytes.
+    node_rate: float = 0  # The bandwidth to the rest of the node: NVLink, PCIe, or one axis of a TPU slice.
+    network_rate: float = 0  # One device's share of the bandwidth between nodes, in a typical cluster.
     node_size: int = 0  # The most devices in a node. A TPU's node is its slice.
 
     @property
@@ -39,7 +40,7 @@ class Hardware(NamedTuple):
 
     @property
     def has_bfloat16(self) -> bool:
-        """A CPU counts as lacking it, since XLA's bfloat16 gains nothing on most, and is far slower on some."""
+        """Whether bfloat16 is worth using. XLA's bfloat16 gains nothing on most CPUs, and is far slower on some."""
         is_old_nvidia = 0 < self.generation < 8
         return self.platform != "cpu" and not is_old_nvidia
 
@@ -48,7 +49,10 @@ class Hardware(NamedTuple):
         return round(USABLE_SHARE * self.memory)
 
     def peak_flops(self, itemsize: int) -> float:
-        """For operands of that many bytes. A float32 matmul is TF32 on a GPU that has it, and bfloat16 on a TPU."""
+        """Returns the peak FLOP/s of a matmul whose operands have `itemsize` bytes in each element.
+
+        A float32 matmul runs as TF32 on a GPU that supports it, and as bfloat16 on a TPU.
+        """
         has_tf32 = self.platform == "gpu" and self.kind != "T4"
         return self.flops * min(1, 2 / itemsize) if has_tf32 else self.flops
 
@@ -69,7 +73,7 @@ KNOWN = {
         Hardware("gpu", "8.0", "a100-40gb", "A100-SXM4-40GB", 40 * GIB, 312e12, 1.55e12, 300e9, 25e9, 8),
         Hardware("gpu", "8.0", "a100-pcie", "A100 80GB PCIe", 80 * GIB, 312e12, 1.94e12, 32e9, 12.5e9, 8),
         Hardware("gpu", "8.0", "a100-pcie-40gb", "A100-PCIE-40GB", 40 * GIB, 312e12, 1.55e12, 32e9, 12.5e9, 8),
-        # Error correction takes a sixteenth of the memory of these three.
+        # Error correction takes a sixteenth of the memory of the L40S, the L4 and the T4.
         Hardware("gpu", "8.9", "l40s", "L40S", 45 * GIB, 362e12, 864e9, 32e9, 6.25e9, 8),
         Hardware("gpu", "8.9", "l4", "L4", 22.5 * GIB, 121e12, 300e9, 32e9, 1.5625e9, 8),
         Hardware("gpu", "7.5", "t4", "T4", 15 * GIB, 8.1e12, 320e9, 16e9, 1.5625e9, 8),
@@ -81,13 +85,14 @@ KNOWN = {
         Hardware("tpu", "", "tpu-v5e", "TPU v5e", 16 * GIB, 197e12, 0.8e12, 100e9, 3.125e9, 256),
         Hardware("tpu", "", "tpu-v5p", "TPU v5p", 95 * GIB, 459e12, 2.77e12, 200e9, 6.25e9, 6144),
         Hardware("tpu", "", "tpu-v6e", "TPU v6e", 32 * GIB, 918e12, 1.6e12, 200e9, 12.5e9, 256),
-        # JAX makes two devices of each of these chips, so the figures are half a chip's.
+        # JAX makes two devices of each TPU7x chip, so these numbers are for half a chip.
         Hardware("tpu", "", "tpu7x", "TPU7x", 96 * GIB, 1153.5e12, 3.69e12, 100e9, 6.25e9, 18432),
     )
 }
+# Other names that JAX reports for the kinds in the table.
 _SAME_KINDS = {
     "H100 80GB HBM3": "H100",
-    "GH200 120GB": "GH200 480GB",  # That size is the CPU's memory.
+    "GH200 120GB": "GH200 480GB",  # These sizes are those of the CPU's memory.
     "TPU v5 lite": "TPU v5e",
     "TPU v5": "TPU v5p",
     "TPU v6 lite": "TPU v6e",
@@ -96,16 +101,17 @@ DEFAULT = KNOWN["h100"]
 
 
 def named(text: str) -> Hardware:
-    """By a name such as "H100", "v5e" or "TPU v5e", or by a memory size such as "24GiB"."""
+    """Returns the hardware for a name such as "H100", "v5e" or "TPU v5e", or for a memory size such as "24GiB"."""
 
     def plain(name: str) -> str:
         return re.sub(r"[-_ ]|^tpu", "", name.lower())
 
-    if size := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([mgt]i?)b?", text.lower()):
-        if amount := float(size[1]) * _UNITS[size[2]]:
-            return _of_memory(text, amount)
-    elif found := [hardware for name, hardware in KNOWN.items() if plain(name) == plain(text)]:
-        return found[0]
+    size = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([mgt]i?)b?", text.lower())
+    if size and float(size[1]) > 0:
+        return _of_memory(text, float(size[1]) * _UNITS[size[2]])
+    for name, hardware in KNOWN.items():
+        if plain(name) == plain(text):
+            return hardware
     raise ConfigError(
         f"--device={text} must be a memory size, such as 24GiB, or one of {', '.join(sorted(KNOWN))}."
         + did_you_mean(text.lower(), KNOWN)
@@ -113,19 +119,23 @@ def named(text: str) -> Hardware:
 
 
 def of_kind(device_kind: str) -> Hardware | None:
-    """By JAX's name for a device. The whole name must match: a MIG slice or a laptop's variant is another device."""
+    """Returns the table's entry for JAX's `device_kind`, or None if there is none.
+
+    The whole name must match, since a MIG slice or a laptop's variant is another device.
+    """
     kind = re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", device_kind)
-    return next((hardware for hardware in KNOWN.values() if hardware.kind == _SAME_KINDS.get(kind, kind)), None)
+    kind = _SAME_KINDS.get(kind, kind)
+    return next((hardware for hardware in KNOWN.values() if hardware.kind == kind), None)
 
 
 def current() -> Hardware:
-    """The kind of device that programs are traced for. If the table lacks it, its memory and speeds are not known."""
+    """Returns the kind of device that programs are traced for. If the table lacks it, its memory and speeds are 0."""
     device = jax.devices()[0]
     return of_kind(device.device_kind) or Hardware(device.platform, getattr(device, "compute_capability", ""))
 
 
 def for_planning() -> Hardware:
-    """The current device, with a memory and speeds even if the table lacks it.
+    """Returns the current device. If the table lacks it, its memory is measured and its speeds are an H100's.
 
     Every process of a job must call this. They all get the same answer, so that they choose the same mesh.
     """
@@ -140,5 +150,5 @@ def for_planning() -> Hardware:
 
 
 def _of_memory(name: str, size: float) -> Hardware:
-    """A device of which nothing else is known borrows its speeds."""
+    """Returns a device of which only the memory size is known, with the default device's speeds."""
     return DEFAULT._replace(name=name, memory=size, compute_capability="")

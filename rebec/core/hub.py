@@ -1,4 +1,4 @@
-"""`hf:NAME` and `hf:NAME@REVISION`: a model on the Hugging Face Hub, or a folder that is laid out like one."""
+"""Resolves `hf:NAME` and `hf:NAME@REVISION`, which name a Hugging Face Hub model or a folder with its layout."""
 
 import functools
 import re
@@ -10,11 +10,12 @@ PREFIX = "hf:"
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _LONGEST_CAUSE = 300
-_SMALL_FILES = ("config.json", "tokenizer_config.json")  # Every model or tokenizer has one, and we read it anyway.
+# Fetching these files reveals the commit. Every model or tokenizer has one of them, which is needed anyway.
+_SMALL_FILES = ("config.json", "tokenizer_config.json")
 
 
 def is_on_hub(source: object) -> bool:
-    """Whether this is `hf:NAME`, for a name that is no path."""
+    """Returns whether `source` is `hf:NAME` with a name on the Hub, rather than a path."""
     if not isinstance(source, str) or not source.startswith(PREFIX):
         return False
     name = source.removeprefix(PREFIX)
@@ -26,20 +27,20 @@ def without_revision(source: str) -> str:
 
 
 def pinned(source: str) -> str:
-    """`hf:NAME@COMMIT`, with the commit at which the branch or tag stood when it was first asked for."""
+    """Returns `hf:NAME@COMMIT`, with the commit that the revision had when first asked for. A path is unchanged."""
     if not is_on_hub(source) or _COMMIT.fullmatch(source.partition("@")[2]):
         return source
     return f"{without_revision(source)}@{_fetched(source, _SMALL_FILES).name}"  # A snapshot is named by its commit.
 
 
 def folder(source: str, patterns: tuple[str, ...]) -> Path:
-    """A local folder with the model's files that match the patterns, which are fetched if need be."""
+    """Returns a local folder with the model's files that match the glob `patterns`, downloading them if necessary."""
     if is_on_hub(source):
         return _fetched(pinned(source), patterns)
     name = source.removeprefix(PREFIX)
-    if "://" in name or not (local := Path(name).expanduser()).is_dir():
+    if "://" in name or not Path(name).expanduser().is_dir():
         raise ConfigError(f"{name} is no folder. After {PREFIX}, give a model's folder, or its OWNER/NAME on the Hub.")
-    return local
+    return Path(name).expanduser()
 
 
 def forget_commits() -> None:
@@ -52,11 +53,12 @@ def _fetched(source: str, patterns: tuple[str, ...]) -> Path:
     name, has_revision, revision = source.removeprefix(PREFIX).partition("@")
     if has_revision and not revision:
         raise ConfigError(f"{source} needs a branch, a tag or a commit after the @.")
-    hub, tqdm = require("huggingface_hub", "hf"), require("huggingface_hub.utils", "hf").tqdm
-    late = functools.partialmethod(tqdm.__init__, delay=1)  # No bars for files that are already here.
-    bar = type("LateBar", (tqdm,), {"__init__": late})
+    hub = require("huggingface_hub", "hf")
+    tqdm = require("huggingface_hub.utils", "hf").tqdm
+    # The progress bar appears only after a second, so that files that are already cached show none.
+    bar = type("DelayedBar", (tqdm,), {"__init__": functools.partialmethod(tqdm.__init__, delay=1)})
     try:
-        found = hub.snapshot_download(name, revision=revision or None, allow_patterns=list(patterns), tqdm_class=bar)
+        path = hub.snapshot_download(name, revision=revision or None, allow_patterns=list(patterns), tqdm_class=bar)
     except Exception as error:  # The errors of its HTTP client and its Xet client share no other base class.
         first_line = str(error).strip().partition("\n")[0]
         cause = first_line[:_LONGEST_CAUSE].rstrip(".") or type(error).__name__
@@ -65,4 +67,4 @@ def _fetched(source: str, patterns: tuple[str, ...]) -> Path:
             "name and the network; a gated or private model needs `hf auth login`. For a machine without a network, "
             "run `rebec prepare` first on one that shares its Hugging Face cache."
         ) from None
-    return Path(found)
+    return Path(path)

@@ -1,7 +1,7 @@
-"""One writer at a time, on any store.
+"""A lock that admits one writer at a time, on a disk or in a bucket.
 
-Many stores have no `flock`, or one that stops at the edge of a host. So a lock is a small file that its holder keeps
-rewriting. One whose holder has died, or that stays the same for half a minute, is taken over.
+Many stores have no `flock`, or one that works only within a host. So a lock is a small file that its holder keeps
+rewriting. A lock is taken over if its holder has died, or if the file stays the same for half a minute.
 """
 
 import contextlib
@@ -13,84 +13,100 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from rebec.core import storage, waits
+
+if TYPE_CHECKING:
+    import tensorstore
 
 STALE_AFTER_S = 30.0
 RENEW_EVERY_S = 2.0
 
 _POLL_S = 0.2
 
+T = TypeVar("T")
+
 
 class Lock:
+    """The lock whose file is at `path`. Take it with `with Lock(path).held(when_busy): ...`."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._file = _Object(path) if storage.is_remote(path) else _File(path)
+        self._file = _BucketObject(path) if storage.is_remote(path) else _LocalFile(path)
         self._holder = {"id": uuid.uuid4().hex, "machine": _machine(), "pid": os.getpid()}
         self._in_use = threading.RLock()
 
     @contextlib.contextmanager
     def held(self, when_busy: Callable[[], None]) -> Iterator[None]:
-        """Calls `when_busy` once if a living process has the lock. Unless that raises, it waits for its turn."""
+        """Holds the lock within this block.
+
+        If a living process has the lock, this calls `when_busy` once, and then waits its turn unless that call raises.
+        """
         self._acquire(when_busy)
-        is_over = threading.Event()
-        renewer = threading.Thread(target=self._renew, args=[is_over], daemon=True)
+        is_released = threading.Event()
+        renewer = threading.Thread(target=self._renew, args=[is_released], daemon=True)
         renewer.start()
         try:
             yield
         finally:
-            is_over.set()
+            is_released.set()
             renewer.join()
             with contextlib.suppress(OSError):
                 if not self.is_lost():
                     self._file.remove()
 
     def is_lost(self) -> bool:
-        """Whether another process has taken over, as it may while this one is frozen."""
+        """Returns whether another process has taken over the lock, which can happen while this process is frozen."""
         try:
             with self._in_use:
                 content = self._file.read()
-        except OSError:  # That says nothing about the holder.
+        except OSError:  # A failed read says nothing about the holder.
             return False
-        return content is None or _holder_in(content).get("id", self._holder["id"]) != self._holder["id"]
+        if content is None:
+            return True
+        holder = _holder_in(content)
+        return "id" in holder and holder["id"] != self._holder["id"]
 
     def _acquire(self, when_busy: Callable[[], None]) -> None:
-        seen, since, is_busy = None, time.monotonic(), False
+        last_content = None
+        last_change = time.monotonic()
+        is_busy = False
         awaited = f"{self._path} to be renewed, or to lapse after {STALE_AFTER_S:.0f} s"
         with waits.announced(lambda: f"another process to give up {self._path}" if is_busy else awaited):
             while not self._file.create(self._content()):
                 content = storage.retried(self._file.read)
-                if content != seen:
-                    if seen and content and not is_busy:
+                if content != last_content:
+                    if last_content and content and not is_busy:  # The lock was renewed, so its holder is alive.
                         is_busy = True
                         when_busy()
-                    seen, since = content, time.monotonic()
-                if _has_died(_holder_in(content)) or time.monotonic() - since > STALE_AFTER_S:
+                    last_content = content
+                    last_change = time.monotonic()
+                if _has_died(_holder_in(content)) or time.monotonic() - last_change > STALE_AFTER_S:
                     self._file.remove()
                 else:
                     time.sleep(_POLL_S)
 
-    def _renew(self, is_over: threading.Event) -> None:
-        while not is_over.wait(RENEW_EVERY_S):
+    def _renew(self, is_released: threading.Event) -> None:
+        while not is_released.wait(RENEW_EVERY_S):
             with self._in_use, contextlib.suppress(OSError):
                 if not self.is_lost():
                     self._file.write(self._content())
 
     def _content(self) -> bytes:
-        """The time only makes each renewal differ, since the clocks of two hosts need not agree."""
+        """Returns the lock file's content. Its time only makes each renewal differ, as hosts' clocks may disagree."""
         return json.dumps({**self._holder, "time": time.time()}).encode()
 
 
-def _holder_in(content: bytes | None) -> dict[str, Any]:
-    """It is empty for a file that is being written."""
+def _holder_in(content: bytes | None) -> dict[str, object]:
+    """Returns the holder that a lock file names, or an empty dict if the file is absent or is being written."""
     with contextlib.suppress(ValueError, TypeError):
         return dict(json.loads(content or b""))
     return {}
 
 
 def _machine() -> str:
-    """Names the processes whose numbers this one can look up."""
+    """Returns an identifier that processes share if they can look up each other's process IDs."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
@@ -98,19 +114,20 @@ def _machine() -> str:
         return socket.gethostname()
 
 
-def _has_died(holder: dict[str, Any]) -> bool:
-    if holder.get("machine") != _machine() or not isinstance(holder.get("pid"), int):
+def _has_died(holder: dict[str, object]) -> bool:
+    pid = holder.get("pid")
+    if holder.get("machine") != _machine() or not isinstance(pid, int):
         return False
     try:
-        os.kill(holder["pid"], 0)
+        os.kill(pid, 0)
     except OSError as error:
         return isinstance(error, ProcessLookupError)
-    with contextlib.suppress(OSError):  # One that its parent has not yet waited for still has its number.
-        return Path(f"/proc/{holder['pid']}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
+    with contextlib.suppress(OSError):  # A zombie, which its parent has not yet waited for, still has its process ID.
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
     return False
 
 
-class _File:
+class _LocalFile:
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -141,8 +158,8 @@ class _File:
         self._path.unlink(missing_ok=True)
 
 
-class _Object:
-    """In a bucket, through TensorStore, which keeps no stale listing as gcsfs does."""
+class _BucketObject:
+    """A lock file in a bucket. It is accessed through TensorStore, since gcsfs caches listings that go stale."""
 
     def __init__(self, path: Path) -> None:
         import tensorstore
@@ -151,14 +168,15 @@ class _Object:
         self._store = tensorstore.KvStore.open({"driver": "gcs", "bucket": bucket}).result()
 
     def create(self, content: bytes) -> bool:
-        """Of two that get past this together, the earlier finds the lock lost before it changes a record."""
-        if is_free := self.read() is None:
-            self.write(content)
-        return is_free
+        # This is not atomic. If two processes both succeed, the earlier finds its lock lost before it changes a record.
+        if self.read() is not None:
+            return False
+        self.write(content)
+        return True
 
     def read(self) -> bytes | None:
-        found = self._result(self._store.read(self._key))
-        return found.value if found.state == "value" else None
+        result = self._result(self._store.read(self._key))
+        return result.value if result.state == "value" else None
 
     def write(self, content: bytes | None) -> None:
         self._result(self._store.write(self._key, content))
@@ -166,7 +184,7 @@ class _Object:
     def remove(self) -> None:
         self.write(None)
 
-    def _result(self, future: Any) -> Any:
+    def _result(self, future: "tensorstore.Future[T]") -> T:
         try:
             return future.result()
         except ValueError as error:

@@ -1,11 +1,10 @@
-"""The mesh of devices: reading its shape, checking it against the machine, and splitting a batch over it."""
+"""The device mesh: parsing its shape, checking it against the machine, creating it, and sharding a batch over it."""
 
 import collections
 import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,14 +14,18 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from rebec.core import accelerators, sharding
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
+from rebec.core.hints import SplitDims
 
 AXIS_NAMES = ("replica", "data", "mdl")
 MAX_DEVICES = 2**20
 
+# A task's `inputs_split_mapping`, which says how to shard a batch's arrays of each rank, under keys such as "map_2d".
+InputsMapping = Mapping[str, SplitDims] | None
+
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """The devices of a job. Those of one node share fast links."""
+    """The numbers of devices, nodes and processes in a job. The devices of one node share fast links."""
 
     count: int
     nodes: int = 1
@@ -30,9 +33,9 @@ class Devices:
 
     @classmethod
     def at_hand(cls) -> "Devices":
-        """The devices of the job that this process is part of."""
+        """Returns the devices of the job that this process is part of."""
         if jax.distributed.is_initialized() or accelerators.LAUNCHED_GPUS in os.environ:
-            accelerators.check()  # Before a mesh is fitted to the wrong devices, while other processes wait.
+            accelerators.check()  # Fail before a mesh is fitted to the wrong devices while other processes wait.
         devices = accelerators.devices()
         sizes = _node_sizes(devices, _is_each_process_a_node(devices))
         nodes = len(sizes) if len(set(sizes)) == 1 else 1  # No axis can run between nodes of different sizes.
@@ -47,14 +50,16 @@ class Devices:
         return self.count // self.processes
 
     def check(self, shape: Sequence[int]) -> None:
-        needed, otherwise = math.prod(shape), f"{option('--mesh=auto')} for a mesh that fits"
+        """Raises a ConfigError unless a mesh of this shape fits. A job of several processes must use every device."""
+        needed = math.prod(shape)
+        otherwise = f"{option('--mesh=auto')} for a mesh that fits"
         if self.processes > 1 and needed != self.count:
             raise ConfigError(
                 f"The mesh {list(shape)} needs {needed} devices, and the job's {self.processes} processes have "
                 f"{self.count} in all. Ask for {needed}, or use {otherwise}."
             )
         if needed > self.count:
-            accelerators.check()  # The devices may be there, and JAX unable to use them.
+            accelerators.check()  # The real cause may be that JAX cannot use the machine's accelerators.
             raise ConfigError(
                 f"The mesh {list(shape)} needs {needed} devices, and this machine has {self.count}. Use "
                 f"{option(f'--cpu_devices={needed}')} to try it on virtual ones, or {otherwise}."
@@ -62,14 +67,14 @@ class Devices:
 
 
 def _is_each_process_a_node(devices: Sequence[jax.Device]) -> bool:
-    """Otherwise a node is what XLA calls a slice: a TPU slice, or the GPUs of one host.
+    """Returns whether each process counts as a node. If not, a node is a TPU slice, or the GPUs of one host.
 
     `launch` checks a job with each pod as a node, and Kubernetes may then put any number of pods on a host.
     """
     if devices[0].platform != "gpu":
         return devices[0].platform == "cpu"
-    is_launched_so = os.environ.get(accelerators.LAUNCHED_NODES) == str(jax.process_count())
-    return is_launched_so or len(set(_node_sizes(devices, by_process=False))) > 1
+    was_launched_by_node = os.environ.get(accelerators.LAUNCHED_NODES) == str(jax.process_count())
+    return was_launched_by_node or len(set(_node_sizes(devices, by_process=False))) > 1
 
 
 def _node_sizes(devices: Sequence[jax.Device], by_process: bool) -> list[int]:
@@ -77,31 +82,35 @@ def _node_sizes(devices: Sequence[jax.Device], by_process: bool) -> list[int]:
     return list(collections.Counter(nodes).values())
 
 
-def batch_axes(inputs_split_mapping: Mapping[str, Any] | None, axis_names: Sequence[str]) -> tuple[str, ...]:
-    """The mesh axes that split the rows of a batch. Unless the task says, all but the last of several."""
+def batch_axes(inputs_split_mapping: InputsMapping, axis_names: Sequence[str]) -> tuple[str, ...]:
+    """Returns the mesh axes that shard a batch's rows. The default is every axis but the last, or the only axis."""
     if not inputs_split_mapping:
         return tuple(axis_names[:-1] or axis_names)
     name, mapping = min(inputs_split_mapping.items())
-    return sharding.axes_of(
-        sharding.to_spec(mapping, [1] * len(mapping), axis_names, f"inputs_split_mapping.{name}")[0]
-    )
+    spec = sharding.to_spec(mapping, [1] * len(mapping), axis_names, f"inputs_split_mapping.{name}")
+    return sharding.axes_of(spec[0])
 
 
-def batch_spec(shape: Sequence[int], inputs_split_mapping: Mapping[str, Any] | None, axis_names: Sequence[str]) -> Any:
+def batch_spec(shape: Sequence[int], inputs_split_mapping: InputsMapping, axis_names: Sequence[str]) -> PartitionSpec:
+    """Returns the partition spec for a batch's array of this shape. By default, only its rows are sharded."""
+    if not shape:
+        return PartitionSpec()
     mapping = (inputs_split_mapping or {}).get(f"map_{len(shape)}d")
     if mapping is None:
-        mapping = [batch_axes(inputs_split_mapping, axis_names), *[None] * len(shape)][: len(shape)]
-    return sharding.to_spec(mapping, shape, axis_names, "A batch entry") if shape else PartitionSpec()
+        mapping = [batch_axes(inputs_split_mapping, axis_names), *[None] * (len(shape) - 1)]
+    return sharding.to_spec(mapping, shape, axis_names, "A batch entry")
 
 
 def batch_placement(
-    mesh: Mesh | AbstractMesh, inputs_split_mapping: Mapping[str, Any] | None, shape: Sequence[int]
+    mesh: Mesh | AbstractMesh, inputs_split_mapping: InputsMapping, shape: Sequence[int]
 ) -> NamedSharding:
+    """Returns the sharding for a batch's array of this shape, without the mesh axes that do not divide it."""
     spec = batch_spec(shape, inputs_split_mapping, mesh.axis_names)
     return NamedSharding(mesh, sharding.fit_spec(spec, shape, mesh))
 
 
 def parse_shape(text: str, axis_names: Sequence[str], devices: int) -> list[int]:
+    """Returns the mesh shape for a value of --mesh, such as "1,-1,2"."""
     try:
         shape = [int(size) for size in text.strip("[]()").split(",")]
     except ValueError:
@@ -110,7 +119,7 @@ def parse_shape(text: str, axis_names: Sequence[str], devices: int) -> list[int]
 
 
 def complete_shape(shape: Sequence[int], axis_names: Sequence[str], devices: int) -> list[int]:
-    """Checks a shape, and gives a -1 in it the remaining devices."""
+    """Checks a mesh shape, and returns it with any -1 replaced by the number of remaining devices."""
     if len(shape) != len(axis_names):
         raise ConfigError(f"The mesh {list(shape)} needs {len(axis_names)} sizes, for {', '.join(axis_names)}.")
     fixed = [size for size in shape if size != -1]
@@ -119,7 +128,7 @@ def complete_shape(shape: Sequence[int], axis_names: Sequence[str], devices: int
             f"The mesh {list(shape)} needs sizes from 1, at most one -1, and at most {MAX_DEVICES} devices."
         )
     if -1 in shape and devices % math.prod(fixed):
-        accelerators.check()  # The devices may be there, and JAX unable to use them.
+        accelerators.check()  # The real cause may be that JAX cannot use the machine's accelerators.
         raise ConfigError(
             f"The mesh {list(shape)} needs a multiple of {math.prod(fixed)} devices, and there are {devices}. "
             f"To try it on virtual ones, use {option(f'--cpu_devices={math.prod(fixed)}')}."
@@ -132,22 +141,26 @@ def describe(mesh: Mesh | AbstractMesh) -> str:
 
 
 def abstract(shape: Sequence[int], axis_names: Sequence[str]) -> AbstractMesh:
+    """Returns a mesh without devices, on which programs can be traced."""
     return AbstractMesh(tuple(shape), tuple(axis_names), (AxisType.Auto,) * len(shape))
 
 
 def between_nodes(shape: Sequence[int], nodes: int, wanted: Sequence[int] | None = None) -> list[int]:
-    """How many nodes each axis spans: as `wanted`, where that fits, and else the leading axes."""
+    """Returns how many nodes each mesh axis spans. This follows `wanted` where it fits, then fills the leading axes."""
     spans = [1] * len(shape)
     for sizes in (wanted or [], shape):
         for axis, size in enumerate(sizes):
-            spans[axis] *= math.gcd(nodes // math.prod(spans), size // spans[axis], shape[axis] // spans[axis])
+            nodes_left = nodes // math.prod(spans)
+            spans[axis] *= math.gcd(nodes_left, size // spans[axis], shape[axis] // spans[axis])
     return spans
 
 
 def create(shape: Sequence[int], axis_names: Sequence[str], dcn_shape: Sequence[int] | None = None) -> Mesh:
-    """A mesh of the devices at hand. In one process, of the first ones, if it needs fewer than there are."""
-    at_hand, devices, needed = Devices.at_hand(), jax.devices(), math.prod(shape)
+    """Returns a mesh of this job's devices. A single process uses its first devices, if the mesh needs only some."""
+    at_hand = Devices.at_hand()
     at_hand.check(shape)
+    devices = jax.devices()
+    needed = math.prod(shape)
     # A mesh such as [2, 1, 8] fits a TPU slice of 4 x 4 only if an axis of the slice may be split.
     if at_hand.nodes > 1:
         dcn = between_nodes(shape, at_hand.nodes, dcn_shape)

@@ -1,4 +1,4 @@
-"""What the processes of a job tell each other. It goes through JAX's coordinator, so it never waits for a device.
+"""Communication between the processes of a job. It goes through JAX's coordinator, so it never waits for a device.
 
 JAX has no public interface to its coordinator. This file imports the private one, and only for a job of many processes.
 """
@@ -16,11 +16,12 @@ from rebec.core.errors import ConfigError
 if TYPE_CHECKING:
     from jax._src.distributed import State
 
-_A_MONTH_MS = 30 * 86_400_000  # Another process may be tokenising. A dead one is noticed by its heartbeat.
+# Barriers wait this long because another process may be tokenising. The heartbeat detects a process that has died.
+_A_MONTH_MS = 30 * 86_400_000
 _MOST_NAMED = 8
 
 T = TypeVar("T")
-_turns = itertools.count()
+_turns = itertools.count()  # This numbers the calls of `gather`, which every process makes in the same order.
 
 
 class PeerError(RuntimeError):
@@ -28,14 +29,14 @@ class PeerError(RuntimeError):
 
 
 def distributed_state() -> "State":
-    """JAX's record of the job that this process has joined, or is joining."""
+    """Returns JAX's record of the job that this process has joined, or is joining."""
     from jax._src import distributed
 
     return distributed.global_state
 
 
 def coordinator() -> Any:
-    """The client of the job's key-value store and barriers."""
+    """Returns the client for the job's key-value store and barriers."""
     if not jax.distributed.is_initialized():
         raise ConfigError(
             f"This process is one of {jax.process_count()}, and has not joined the others. "
@@ -45,9 +46,9 @@ def coordinator() -> Any:
 
 
 def number() -> int:
-    """This process's `jax.process_index()`, by which devices, Orbax and users' inputs know it. It opens no device.
+    """Returns this process's `jax.process_index()`, which Orbax and users' inputs go by, without opening a device.
 
-    Until the devices are open it is the number with which the process joined, which differs on a TPU pod.
+    Until the devices are open, it returns the number with which the process joined, which differs on a TPU pod.
     """
     if not jax.distributed.is_initialized():
         return 0
@@ -68,10 +69,14 @@ def holds_coordinator() -> bool:
 
 
 def gather(value: T | None) -> dict[int, T]:
-    """Waits for all processes, and returns each one's value, in their order. None is left out, and costs least."""
+    """Waits for all processes, and returns their values by process index, in order. Every process must call this.
+
+    A value of None is left out of the result, and is the cheapest to send.
+    """
     if jax.process_count() == 1:
         return {} if value is None else {0: value}
-    client, turn = coordinator(), next(_turns)
+    client = coordinator()
+    turn = next(_turns)
     if value is not None:
         client.key_value_set_bytes(f"rebec/{turn}/{number()}", pickle.dumps(value))
     with waits.announced(lambda: _absent(turn)):
@@ -80,13 +85,14 @@ def gather(value: T | None) -> dict[int, T]:
     if is_leader():
         client.key_value_delete(f"rebec/{turn - 1}/")
     gathered = {index: pickle.loads(values[index]) for index in sorted(values)}
-    if value is not PeerError and (failed := [index for index, x in gathered.items() if x is PeerError]):
+    failed = [index for index, sent in gathered.items() if sent is PeerError]
+    if failed and value is not PeerError:
         raise PeerError(f"Process {failed[0]} has failed.")
     return gathered
 
 
 def tell_of_failure() -> None:
-    """Takes this process's turn at the others' next `gather`, which raises `PeerError` for them."""
+    """Joins the other processes' next `gather`, and makes it raise `PeerError` in each of them."""
     gather(PeerError)
 
 
@@ -95,7 +101,7 @@ def wait_for_all() -> None:
 
 
 def _absent(turn: int) -> str | None:
-    """Names the processes that are not waiting at this turn. Only the first of those that wait gets an answer."""
+    """Describes the processes that have not reached this `gather`. All but the first waiting process get None."""
     try:
         coordinator().key_value_set(f"rebec/waiting/{number()}", str(turn), allow_overwrite=True)
         turns = coordinator().key_value_dir_get("rebec/waiting/")

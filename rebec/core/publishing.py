@@ -1,9 +1,9 @@
 """Replaces files that Rebec wrote, and touches nothing else.
 
-Several files of a folder are replaced in one move. Swapping whole folders would take the user's files along, and
-fails for a mount point. So each file first becomes a link to its old content, by way of the one link `current`.
-Turning that to the new files is the move, after which each link gives way to its file. A kill leaves links that work,
-and the next writer settles them.
+Several files of a folder are replaced atomically. Swapping whole folders would take the user's files along, and fails
+for a mount point. So each file first becomes a symlink to its old content, by way of a single symlink, `current`.
+Pointing `current` at the new files switches them all at once, and then each symlink is replaced by its file. A kill
+leaves symlinks that work, and the next writer turns them back into files.
 """
 
 import contextlib
@@ -22,7 +22,8 @@ _STAGE = ".rebec-draft"
 def write_named_file(file: Path, content: bytes, signature: re.Pattern[bytes], flag: str) -> None:
     """Writes a file that the user has named in `flag`. An existing file must be empty or hold the `signature`."""
     try:
-        if (old := storage.content_of(file)) and not signature.search(old):
+        old = storage.content_of(file)
+        if old and not signature.search(old):
             raise ConfigError(f"{file} exists, and this command did not write it. Move it, or choose another {flag}.")
         storage.write_whole(file, content)
     except OSError as error:
@@ -31,9 +32,9 @@ def write_named_file(file: Path, content: bytes, signature: re.Pattern[bytes], f
 
 @contextlib.contextmanager
 def replacing(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
-    """Gives a draft folder, whose files replace those of `folder` as the block ends, while the `stale` ones go.
+    """Yields a draft folder. When the block ends, its files replace those of `folder`, and `stale` files are removed.
 
-    The caller keeps other writers out.
+    The caller must keep other writers out.
     """
     settle(folder)
     draft = folder / _STAGE / "new"
@@ -49,53 +50,57 @@ def replacing(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
 
 
 def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
-    """An object store has no such move, so there they are written one by one, in their order."""
+    """Writes `files` into `folder` atomically. A bucket cannot do that, so there they are written in order."""
     with contextlib.nullcontext(folder) if storage.is_remote(folder) else replacing(folder) as draft:
         for name, content in files.items():
             storage.write_whole(draft / name, content)
 
 
 def files_in(folder: Path) -> list[str]:
+    """Returns the sorted relative paths of all files under `folder`."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
 def settle(folder: Path) -> None:
-    """Turns the links of a switch back into files, and removes its draft."""
+    """Turns the symlinks that `replacing` has left in `folder` back into files, and removes the draft folder."""
     stage = folder / _STAGE
     if storage.is_remote(folder) or not stage.is_dir():
         return
     current = stage / "current"
     if current.is_symlink() and current.resolve().parent == folder.resolve() / _STAGE:
         for name in {*files_in(stage / "old"), *files_in(stage / "new")}:
-            if (folder / name).is_symlink() and os.readlink(folder / name) == _route(folder, name):
-                _take(current / name, folder / name)
+            if (folder / name).is_symlink() and os.readlink(folder / name) == _link_target(folder, name):
+                _move_or_remove(current / name, folder / name)
     shutil.rmtree(stage)
 
 
 def _switch(folder: Path, names: list[str], stale: Iterable[str]) -> None:
-    stage, names = folder / _STAGE, list(dict.fromkeys([*names, *stale]))
+    stage = folder / _STAGE
+    names = list(dict.fromkeys([*names, *stale]))
     (stage / "old").mkdir()
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     try:
         _link(stage, stage / "current", "old")
-    except OSError:  # This file system has no links. Each file is still replaced whole.
+    except OSError:  # This file system has no symlinks. Each single file is still replaced atomically.
         for name in names:
-            _take(stage / "new" / name, folder / name)
+            _move_or_remove(stage / "new" / name, folder / name)
         return
     for name in names:
         if (folder / name).exists():
             _duplicate(folder / name, stage / "old" / name)
         if (folder / name).exists() or (stage / "new" / name).exists():
-            _link(stage, folder / name, _route(folder, name))
+            _link(stage, folder / name, _link_target(folder, name))
     _link(stage, stage / "current", "new")
 
 
-def _route(folder: Path, name: str) -> str:
+def _link_target(folder: Path, name: str) -> str:
+    """Returns the relative path from the file `name` in `folder` to its counterpart under `current`."""
     return os.path.relpath(folder.resolve() / _STAGE / "current" / name, (folder / name).parent.resolve())
 
 
 def _link(stage: Path, path: Path, target: str) -> None:
+    """Atomically replaces `path` with a symlink to `target`."""
     os.symlink(target, stage / "link")
     os.replace(stage / "link", path)
 
@@ -108,7 +113,7 @@ def _duplicate(file: Path, target: Path) -> None:
         shutil.copy2(file, target)
 
 
-def _take(source: Path, target: Path) -> None:
+def _move_or_remove(source: Path, target: Path) -> None:
     if source.exists():
         os.replace(source, target)
     else:

@@ -1,6 +1,6 @@
 """Recognises credentials, and keeps them out of what Rebec stores and prints. Nothing here imports JAX.
 
-A credential is known by the name that it has, as a knob, a field, a key or an environment variable, or by its form.
+A credential is recognised by its form, or by the name of the knob, field, key or environment variable that holds it.
 """
 
 import ast
@@ -14,7 +14,7 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 
-# Such a credential could be part of any path or sentence, so it is hidden only under its own name.
+# A short or word-like credential could be part of any path or sentence, so it is hidden only under its own name.
 _SHORT_OR_A_WORD = re.compile(r".{0,7}|[A-Z]?[a-z]{7,14}")
 _CERTAIN_NAME = re.compile(
     r"""(^|_)((pg)?password|passwd|passphrase|secret|credentials?|authorization|webhook(_url)?
@@ -24,7 +24,7 @@ _CERTAIN_NAME = re.compile(
     re.VERBOSE,
 )
 _PASS_OF_A_MODEL = re.compile(r"(^|_)(forward|backward|fwd|bwd|compiler|xla)_pass$")
-_WORDS = re.compile(r"([A-Za-z]*+\d*+([_., -]|$))+")  # Such as "two_stage" and "bfloat16".
+_WORDS = re.compile(r"([A-Za-z]*+\d*+([_., -]|$))+")  # Plain words, such as "two_stage" and "bfloat16".
 _LOCATION = re.compile(r"[~.]{0,2}/|gs://|hf:")
 _FILE_NAME = re.compile(r"\.(jsonl?|pem|txt|key|ya?ml|toml|csv|parquet|npy|safetensors|gz|zst|zip|tar)$")
 # In each form, the group is what stands before the credential.
@@ -47,8 +47,8 @@ _WEB_ADDRESS = re.compile(r"""(?P<host>https?://[^\s/?'"]+[/?])(?P<path>[^\s'"<]
 _learned: set[str] = set()
 
 
-def is_credential(name: str, value: Any) -> bool:
-    """Whether a value is one, going by its name. In this field, most tokens, keys and passes are not."""
+def is_credential(name: str, value: object) -> bool:
+    """Returns whether the value called `name` is a credential. In ML, most "tokens", "keys" and "passes" are not."""
     if not isinstance(value, str) or not value or value == HIDDEN or _FILE_NAME.search(value):
         return False
     name = _in_snake_case(name)
@@ -72,12 +72,12 @@ def is_credential(name: str, value: Any) -> bool:
 
 
 def _in_snake_case(name: str) -> str:
-    """It also drops a number at the end, as that of HOOK2."""
+    """Returns the name in snake case and without a trailing number, so that HOOK2 becomes hook."""
     return re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower().rstrip("0123456789_")
 
 
 def is_login(name: str) -> bool:
-    """Whether a pair of texts under this name is a user and a password, as for the `auth` of HTTP clients."""
+    """Returns whether a pair of strings under this name is a user and a password, like the `auth` of HTTP clients."""
     return _in_snake_case(name).endswith(("auth", "login"))
 
 
@@ -95,34 +95,34 @@ def spans_of_known_forms(text: str) -> list[tuple[int, int]]:
     return spans
 
 
-def learn(values: Mapping[str, Any]) -> None:
-    """Notes the credentials among these named values, so that they are also hidden wherever else they turn up."""
+def learn(values: Mapping[str, object]) -> None:
+    """Remembers the credentials among these named values, so that they are also hidden wherever else they appear."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             learn({key: item for key, item in value.items() if isinstance(key, str)})
         elif isinstance(value, list | tuple):
             learn(dict(zip(_names_of_items(name, len(value)), value, strict=True)))
-        elif is_credential(name, value):
+        elif isinstance(value, str) and is_credential(name, value):
             _learned.add(value)
 
 
 def hide(text: str) -> str:
-    """The text, with a mark in place of each credential."""
+    """Returns the text with `<hidden>` in place of each credential."""
     return hide_within(text)
 
 
 def hide_within(value: Any, name: str = "") -> Any:
-    """The same for a JSON value, whose keys count as names."""
+    """Returns a copy of the JSON value called `name`, with its credentials hidden. Its keys count as names too."""
     known = _learned | {text for variable, text in os.environ.items() if is_credential(variable, text)}
     secrets = sorted((text for text in known if not _SHORT_OR_A_WORD.fullmatch(text)), key=len, reverse=True)
-    # Any such address may be a webhook. It may also say which data is read, so a checksum lets a change show.
+    # A URL in the environment may be a webhook. It may also name data, so a checksum of its path lets a change show.
     addresses = tuple(text for text in os.environ.values() if _WEB_ADDRESS.fullmatch(text))
 
     def without_private_path(address: re.Match[str]) -> str:
         is_private = address[0].startswith(addresses) and not _FILE_NAME.search(address[0])
         return _without_path(address) if is_private else address[0]
 
-    def hidden(value: Any, name: str) -> Any:
+    def hidden(value: object, name: str) -> object:
         if isinstance(value, Mapping):
             return {hidden(key, ""): hidden(item, str(key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -145,8 +145,8 @@ def _without_path(address: re.Match[str]) -> str:
     return f"{address['host']}<text {digest[:8]}>"
 
 
-def may_be_equal(first: Any, second: Any) -> bool:
-    """Whether two JSON values are equal but for what is hidden, which depends on the release and the environment."""
+def may_be_equal(first: object, second: object) -> bool:
+    """Returns whether two JSON values are equal apart from hidden parts, which vary by release and environment."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(may_be_equal(first[key], second[key]) for key in first)
     if isinstance(first, list) and isinstance(second, list):
@@ -164,15 +164,17 @@ def _could_stand_for(hidden: str, text: str) -> bool:
 
 
 def is_in_flag(name: str, text: str) -> bool:
-    """Whether the text of a setting, as a flag gives it, is a credential or holds one."""
+    """Returns whether `text`, the value of the flag for the setting `name`, is a credential or contains one."""
     if text.lower() in ("none", "true", "false"):
         return False
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # It is no literal.
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # It may not parse.
         items = ast.literal_eval(text) if text.startswith(("(", "[")) else None
         if isinstance(items, list | tuple) and any(map(is_credential, _names_of_items(name, len(items)), items)):
             return True
-    entries = re.findall(r"""["']([\w-]+)["']\s*:\s*["']([^"']*)""", text)  # Those of a dict.
-    return hide(text) != text or any(is_credential(*pair) for pair in [(name, text.strip("'\"")), *entries])
+    if hide(text) != text or is_credential(name, text.strip("'\"")):
+        return True
+    dict_items = re.findall(r"""["']([\w-]+)["']\s*:\s*["']([^"']*)""", text)
+    return any(is_credential(key, value) for key, value in dict_items)
 
 
 def without_credentials(flags: Mapping[str, str]) -> dict[str, str]:
@@ -180,6 +182,6 @@ def without_credentials(flags: Mapping[str, str]) -> dict[str, str]:
 
 
 def hide_in_record(record: logging.LogRecord) -> bool:
-    """A filter for a handler of the log."""
+    """Hides the credentials in a log record. This is a logging filter that lets every record through."""
     record.msg, record.args = hide(record.getMessage()), None
     return True

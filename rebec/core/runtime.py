@@ -1,7 +1,6 @@
 """Settings of the compiler and of the process that make training faster. A user's own setting wins."""
 
 import os
-from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -11,19 +10,21 @@ from rebec.core import hardware, storage
 SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
 
 
-def compiler_options(deterministic: bool) -> dict[str, Any]:
+def compiler_options(deterministic: bool) -> dict[str, bool]:
+    """Returns the XLA options for compiling a step on the current platform, except those that XLA_FLAGS sets."""
     by_platform = {
         "gpu": {
-            "xla_gpu_enable_triton_gemm": False,  # cuBLAS is faster for large products, and needs no tuning run.
-            "xla_gpu_enable_latency_hiding_scheduler": True,  # Overlaps collectives with arithmetic.
+            "xla_gpu_enable_triton_gemm": False,  # cuBLAS is faster for large matmuls, and needs no tuning run.
+            "xla_gpu_enable_latency_hiding_scheduler": True,  # This overlaps collectives with compute.
             "xla_gpu_deterministic_ops": deterministic,
-            SHARD_AUTOTUNING: False,  # For a Python program that joined by itself; see `autotune_in_each_process`.
+            # A user's program that joins a job by itself has not called `autotune_in_each_process`.
+            SHARD_AUTOTUNING: False,
         },
-        # Without it, XLA copies every weight and all of the optimizer's state in each step.
+        # Without this option, XLA copies every weight and all of the optimizer's state in each step.
         "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
     }
     options = by_platform.get(hardware.current().platform, {})
-    return {name: x for name, x in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def use_compilation_cache() -> None:
@@ -35,10 +36,10 @@ def use_compilation_cache() -> None:
 
 
 def autotune_in_each_process() -> None:
-    """Stops XLA from sharing out the autotuning of GPU programs. This must come before the backend opens.
+    """Stops XLA from dividing the autotuning of GPU programs among processes. Call this before the backend opens.
 
-    Only process 0 writes the compilation cache. If the others cannot see that folder, then on a restart it alone
-    finds a program there, and they would wait for its share of the autotuning for ever.
+    Only process 0 writes the compilation cache. If the others cannot see that folder, then on a restart only process 0
+    finds a cached program, and the others would wait forever for its share of the autotuning.
     """
     flags = os.environ.get("XLA_FLAGS", "")
     if SHARD_AUTOTUNING not in flags:
@@ -46,7 +47,10 @@ def autotune_in_each_process() -> None:
 
 
 def use_cpu_devices(count: int) -> None:
-    """A collective blocks a thread on each device, so with only one thread for each, two at once can deadlock."""
+    """Makes JAX create `count` virtual CPU devices, with spare threads.
+
+    A collective blocks a thread on each device, so with one thread per device, two collectives at once can deadlock.
+    """
     jax.config.update("jax_num_cpu_devices", count)
     if count > 1:
         os.environ.setdefault("PJRT_NPROC", str(max(4 * count, os.cpu_count() or 1)))

@@ -1,4 +1,4 @@
-"""From split mappings, as configs hold them, to partition specs on the current mesh."""
+"""Turns the `split_dims_mapping` values of configs into partition specs on the current mesh."""
 
 import math
 from collections.abc import Sequence
@@ -11,49 +11,62 @@ from jaxtyping import Array
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.core.hints import SplitDims
 
+# What shards one dimension in a mapping or a spec: None or -1 for nothing, or mesh axes by name or by index.
+Entry = str | int | Sequence[str | int] | None
+
 
 def current_mesh() -> AbstractMesh:
-    """The mesh of the enclosing `jax.set_mesh`; `.empty` without one."""
+    """Returns the mesh of the enclosing `jax.set_mesh`. Outside such a block, the mesh's `empty` is True."""
     return jax.sharding.get_abstract_mesh()
 
 
-def axes_of(entry: Any) -> tuple[Any, ...]:
-    """The mesh axes in one entry of a mapping or a spec."""
-    return tuple(axis for axis in (entry if isinstance(entry, list | tuple) else [entry]) if axis not in (None, -1))
+def axes_of(entry: Entry) -> tuple[Any, ...]:
+    """Returns the mesh axes in one entry of a mapping or a spec, as names or indices."""
+    axes = entry if isinstance(entry, list | tuple) else [entry]
+    return tuple(axis for axis in axes if axis not in (None, -1))
 
 
-def num_shards(entry: Any, mesh: Mesh | AbstractMesh) -> int:
+def num_shards(entry: Entry, mesh: Mesh | AbstractMesh) -> int:
+    """Returns the number of shards into which one entry of a spec cuts its dimension."""
     return math.prod(mesh.shape[axis] for axis in axes_of(entry))
 
 
 def to_spec(mapping: SplitDims, shape: Sequence[int], axis_names: Sequence[str], subject: str) -> PartitionSpec:
-    """Checks the mapping of an array, which `subject` names in the error. JAX itself pads a short one in silence."""
+    """Returns the partition spec for the mapping of an array of this shape. An error calls the array `subject`.
+
+    The mapping needs an entry for every dimension, whereas JAX would silently pad a short spec.
+    """
     if mapping is None:
         return PartitionSpec(*[None] * len(shape))
 
     def refuse(problem: str) -> ConfigError:
-        return ConfigError(f"{subject} has shape {list(shape)} and is split as {mapping!r}: {problem}")
+        return ConfigError(f"{subject} has shape {list(shape)} and is sharded as {mapping!r}: {problem}")
 
     if isinstance(mapping, str) or len(mapping) != len(shape):
         raise refuse(f"give one entry for each of its {len(shape)} dimensions, with None for those that stay whole.")
-    known = dict(enumerate(axis_names)) | {name: name for name in axis_names}
+    name_of = dict(enumerate(axis_names)) | {name: name for name in axis_names}
     used = [axis for entry in mapping for axis in axes_of(entry)]
     for axis in used:
-        if axis not in known:
+        if axis not in name_of:
             hint = did_you_mean(str(axis), axis_names)
             raise refuse(f"the mesh has no axis {axis!r}; its axes are {', '.join(axis_names)}.{hint}")
-        if [known.get(other) for other in used].count(known[axis]) > 1:
-            raise refuse(f"the mesh axis {known[axis]!r} is used twice; an axis can split only one dimension.")
-    return PartitionSpec(*(tuple(known[axis] for axis in axes_of(entry)) or None for entry in mapping))
+        if [name_of.get(other) for other in used].count(name_of[axis]) > 1:
+            raise refuse(f"the mesh axis {name_of[axis]!r} is used twice; an axis can shard only one dimension.")
+    entries = [tuple(name_of[axis] for axis in axes_of(entry)) for entry in mapping]
+    return PartitionSpec(*(axes or None for axes in entries))
 
 
 def fit_spec(spec: PartitionSpec, shape: Sequence[int], mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    """Drops each mesh axis that does not divide its dimension. Nothing is padded, so no shape depends on the mesh."""
+    """Returns `spec` without the mesh axes that do not divide their dimension.
+
+    Nothing is padded instead, so no array's shape depends on the mesh.
+    """
     entries = []
     for entry, size in zip(spec, shape, strict=True):
         kept: tuple[str, ...] = ()
         for axis in axes_of(entry):
-            kept += (axis,) if size % num_shards((*kept, axis), mesh) == 0 else ()
+            if size % num_shards((*kept, axis), mesh) == 0:
+                kept += (axis,)
         entries.append(kept or None)
     return PartitionSpec(*entries)
 
@@ -64,7 +77,11 @@ def maybe_shard(
     mesh_axis_names: Sequence[str] | None = None,
     subject: str = "An activation",
 ) -> Array:
-    """Tells the compiler how to split `x`. Does nothing without a mapping, axis names or a mesh."""
+    """Returns `x` with a sharding constraint, or unchanged if there is no mapping, no axis names or no mesh.
+
+    For example, `maybe_shard(x, ["data", None, "mdl"], self.mesh_axis_names)` shards the first and the last of three
+    dimensions.
+    """
     if split_dims_mapping is None or mesh_axis_names is None or current_mesh().empty:
         return x
     return jax.lax.with_sharding_constraint(x, to_spec(split_dims_mapping, x.shape, mesh_axis_names, subject))

@@ -1,11 +1,12 @@
-"""Turns Ctrl-C, SIGTERM and their like into a request to stop, so that the loop can save first."""
+"""Turns Ctrl-C, SIGTERM and similar signals into a request to stop, so that the train loop can save first."""
 
 import contextlib
 import logging
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from types import FrameType
+from typing import Self
 
 from rebec.core import processes
 
@@ -13,24 +14,27 @@ _log = logging.getLogger(__name__)
 
 
 class Preempted(BaseException):
-    """The run was stopped by a signal, and has saved what it could. Like KeyboardInterrupt, it is no error."""
+    """A signal stopped the run, which has saved what it could. Like KeyboardInterrupt, this is not an error."""
 
 
 def stopping() -> list[signal.Signals]:
-    """The signals on which a run saves and stops.
+    """Returns the signals on which a run saves and stops.
 
-    A terminal that closes sends SIGHUP, and schedulers warn with the rest. Those four stay with whoever has claimed
-    them, as `nohup` does.
+    Besides SIGINT and SIGTERM, a closing terminal sends SIGHUP, and schedulers warn with SIGUSR1, SIGUSR2 or SIGXCPU.
+    Any of these four is left out if it is ignored, as under `nohup`, or already has a handler of its own.
     """
     others = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
-    claimable = (signal.SIG_DFL, signal.getsignal(signal.SIGTERM))
-    free = [x for x in others if signal.getsignal(x) in claimable and signal.getsignal(x) != signal.SIG_IGN]
+    replaceable: list[object] = [signal.SIG_DFL]
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+        replaceable.append(signal.getsignal(signal.SIGTERM))
+    free = [number for number in others if signal.getsignal(number) in replaceable]
     return [signal.SIGINT, signal.SIGTERM, *free]
 
 
 @contextlib.contextmanager
-def handled(numbers: Iterable[int], handler: Callable[[int, Any], Any]) -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()  # Only that thread gets signals.
+def handled(numbers: Iterable[int], handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    """Installs `handler` for these signals within the block. Only the main thread can, so elsewhere it does nothing."""
+    is_main = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
@@ -40,6 +44,8 @@ def handled(numbers: Iterable[int], handler: Callable[[int, Any], Any]) -> Itera
 
 
 class StopRequest:
+    """A context manager that records stop signals, and on exit raises KeyboardInterrupt or `Preempted` if one came."""
+
     def __init__(self) -> None:
         self._received: int | None = None
         self._handlers = contextlib.ExitStack()
@@ -50,24 +56,26 @@ class StopRequest:
         return self._received is not None
 
     def poll(self) -> int | None:
-        """The signal that any process has had. All must ask at the same point, and so they stop at the same step."""
+        """Returns the signal that any process has received, or None.
+
+        All processes must call this at the same point, which makes them stop at the same step.
+        """
         return max(processes.gather(self._received).values(), default=None)
 
     def __enter__(self) -> Self:
-        self._handlers.enter_context(handled(stopping(), self._note))
+        self._handlers.enter_context(handled(stopping(), self._record))
         return self
 
-    def __exit__(self, error_type: Any, *_: Any) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with self._handlers:
-            received = error_type is None and self.poll()
+            received = self.poll() if error_type is None else None
         if received:
             raise KeyboardInterrupt if received == signal.SIGINT else Preempted
 
-    def _note(self, number: int, _: Any) -> None:
+    def _record(self, number: int, _: FrameType | None) -> None:
         if self._received == number == signal.SIGINT:
             raise KeyboardInterrupt
         if not self._received:
-            _log.info(
-                "Stopping after this step, to save.%s", " Ctrl-C again stops at once." * (number == signal.SIGINT)
-            )
+            hint = " Ctrl-C again stops at once." if number == signal.SIGINT else ""
+            _log.info("Stopping after this step, to save.%s", hint)
         self._received = number

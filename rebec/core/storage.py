@@ -1,4 +1,4 @@
-"""Files that may lie on a disk or in Google Cloud Storage, which is the object store that Orbax supports."""
+"""Operations on files that are on a disk or in Google Cloud Storage, the object store that Orbax supports."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from etils import epath
 
 from rebec.core.errors import ConfigError
 
-ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)  # Any other OSError may pass.
+ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)  # Any other OSError may be transient.
 RETRY_PAUSES_S = (0.1, 1.0, 3.0)
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
+    """Returns a path object for a local or a gs:// path, with ~ expanded. Any other URL is refused."""
     if is_remote(path):
         return cast(Path, epath.Path(path))
     if "://" in os.fspath(path):
@@ -37,10 +38,12 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 
 class _LocalPath(type(epath.Path("/"))):  # type: ignore[misc]
-    _uri_scheme = None  # Its parent takes /s3/x for s3://x, and likewise /gs, /az and /hf.
+    """An etils path that is always taken literally, as a path on this machine."""
+
+    _uri_scheme = None  # The base class reads /s3/x as s3://x, and likewise /gs, /az and /hf.
 
     def glob(self, pattern: str) -> Iterator[epath.Path]:
-        """Its parent reads brackets in the folder's own name as a pattern, and then Orbax saves nothing that loads."""
+        # The base class reads brackets in the folder's own name as a pattern, so Orbax could not restore what it saved.
         return map(type(self), Path(self).glob(pattern))
 
 
@@ -58,18 +61,22 @@ def check_checkpoint_path(path: str | os.PathLike[str]) -> None:
 
 
 def for_orbax(path: Path) -> epath.Path:
+    """Returns the path in the form that Orbax needs, after checking that it can hold checkpoints."""
     check_checkpoint_path(path)
     return epath.Path(path) if is_remote(path) else _LocalPath(absolute(path))
 
 
 def for_jax(folder: Path) -> str:
-    """JAX too reads a path through etils. With a second slash in front, /s3/x is the same folder and stays one."""
+    """Returns the folder as a string that JAX, which reads paths through etils, takes for a local path.
+
+    Etils would read /s3/x as s3://x. A second leading slash prevents that, and names the same folder.
+    """
     local = os.fspath(folder)
     return local if os.fspath(epath.Path(local)) == local else f"/{local}"
 
 
 def retried(read: Callable[[], T]) -> T:
-    """Tries again for a few seconds after an error that may pass, such as a network file system gives."""
+    """Returns `read()`, retrying for a few seconds after a transient error, such as a network file system gives."""
     for pause in RETRY_PAUSES_S:
         try:
             return read()
@@ -81,22 +88,26 @@ def retried(read: Callable[[], T]) -> T:
 
 
 def is_installed(file: str) -> bool:
-    """Whether a file of code is Python's or a library's."""
+    """Returns whether a source file belongs to Python's standard library or to an installed package."""
     is_library = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     return is_library or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def checksum_of_json(content: object) -> int:
-    """The checksum that a stored record carries of its own content, so that damage shows when it is read."""
+    """Returns the checksum that a stored record carries of its own content, to reveal corruption when it is read."""
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def entries(folder: Path) -> list[Path]:
+    """Returns the sorted paths in a folder, or an empty list if the folder does not exist."""
     return retried(lambda: sorted(folder.iterdir()) if folder.exists() else [])
 
 
 def write_whole(path: Path, content: bytes, drafts: Path | None = None, mode: int = 0o666) -> None:
-    """A kill at any moment leaves the old file or the new one. Its draft lies beside it, or else in `drafts`."""
+    """Writes a file atomically, so that a kill at any moment leaves either the old file or the new one.
+
+    The temporary file is created in `drafts`, or by default beside `path`.
+    """
     if is_remote(path):  # An object appears whole or not at all.
         path.write_bytes(content)
         return
@@ -114,7 +125,7 @@ def write_whole(path: Path, content: bytes, drafts: Path | None = None, mode: in
 
 
 def move(source: Path, target: Path) -> None:
-    """Renames a folder, or copies it if `checkpoints` lies on another file system than the rest of its run."""
+    """Renames a folder, or copies it across file systems, as when a run's checkpoints are on another disk."""
     if is_remote(source):
         source.rename(target)
     else:
@@ -140,9 +151,9 @@ def copy(source: Path, target: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """Only its owner may enter it, since tokens give the text away. It is made so if it is missing or open."""
+    """Creates and returns Rebec's cache folder. Only its owner may enter it, since cached tokens reveal the text."""
     folder = platformdirs.user_cache_path("rebec")
-    with contextlib.suppress(OSError):  # Whoever writes there reports that.
+    with contextlib.suppress(OSError):  # The code that writes to the folder will report the error.
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if folder.stat().st_mode & 0o077:
             folder.chmod(0o700)
@@ -150,7 +161,7 @@ def cache_folder() -> Path:
 
 
 def content_of(file: Path) -> bytes:
-    """It is empty if there is no such file."""
+    """Returns the file's bytes, which are empty if there is no such file."""
     try:
         return retried(file.read_bytes)
     except ABSENT:

@@ -1,4 +1,4 @@
-"""Safetensors files. They are read as mapped memory, so that taking a slice of a tensor reads only that slice."""
+"""Reads and writes safetensors files. Reads are memory-mapped, so taking a slice of a tensor reads only that slice."""
 
 import json
 import math
@@ -18,7 +18,10 @@ _LENGTH_BYTES = 8  # The file starts with the length of its JSON header.
 
 
 def read(file: Path) -> dict[str, np.ndarray]:
-    """The library checks the file, but its slices are copies, which cannot be transposed first."""
+    """Returns the file's tensors by name, as read-only views of the memory-mapped file.
+
+    The safetensors library only validates the file, since its slices are copies, which cannot be transposed first.
+    """
     try:
         with safetensors.safe_open(file, "numpy") as checked:
             names = checked.keys()
@@ -32,14 +35,14 @@ def read(file: Path) -> dict[str, np.ndarray]:
         kind = dtype.rstrip("0123456789")
         if kind not in _KINDS or dtype == "F4":
             raise ConfigError(f"{file} holds {name} as {dtype}, which Rebec lacks. Use weights that are not quantized.")
-        numbers = jnp.dtype(dtype.replace(kind, _KINDS[kind]))
-        return np.frombuffer(content, numbers, math.prod(shape), start + data_offsets[0]).reshape(shape)
+        numpy_dtype = jnp.dtype(dtype.replace(kind, _KINDS[kind]))
+        return np.frombuffer(content, numpy_dtype, math.prod(shape), start + data_offsets[0]).reshape(shape)
 
     return {name: view(name, **header[name]) for name in names}
 
 
 def metadata(file: Path) -> dict[str, str]:
-    """Empty for a file that is not whole, which `read` refuses."""
+    """Returns the metadata in the file's header. It is empty for a damaged file, which `read` refuses."""
     try:
         with safetensors.safe_open(file, "numpy") as opened:
             return opened.metadata() or {}
@@ -48,6 +51,7 @@ def metadata(file: Path) -> dict[str, str]:
 
 
 def write(file: Path, tensors: Iterable[tuple[str, np.ndarray]], metadata: dict[str, str]) -> None:
+    """Writes pairs of a name and a tensor to a safetensors file, with the permissions of any ordinary file."""
     file.touch()
     mode = file.stat().st_mode  # The library would let only its owner read the file.
     safetensors.numpy.save_file({name: np.require(x, requirements="C") for name, x in tensors}, file, metadata)

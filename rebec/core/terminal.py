@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from rich.console import Console
 
@@ -14,12 +14,14 @@ from rebec.core import processes, redaction
 
 LONGEST_SILENCE_S = 30
 
+_LABELS_AND_STYLES = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}
+
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
 def discard(stream: IO[str]) -> None:
-    """Sends the rest of a stream nowhere, along with what Python would try to flush as it exits."""
+    """Redirects a stream to the null device, including what Python would try to flush as it exits."""
     with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
@@ -54,32 +56,31 @@ class Forgiving:
 
 class _Console(Console):
     @property  # type: ignore[misc]
-    def file(self) -> Any:
-        return Forgiving(super().file)
+    def file(self) -> IO[str]:
+        return cast(IO[str], Forgiving(super().file))
 
 
 console = _Console(stderr=True)
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a name or a path cannot steer the terminal."""
+    """Returns the text with its control characters escaped, so that a name or a path cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Plain columns that are never cut or wrapped, so that they can be searched."""
+    """Formats rows as plain aligned columns, which are never cut or wrapped, so that they can be searched."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        label, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
-            record.levelno, ("", None)
-        )
+        label, style = _LABELS_AND_STYLES.get(record.levelno, ("", None))
+        # On a terminal, the progress bar already shows what a record marked `is_in_bar` says.
         is_in_bar = getattr(record, "is_in_bar", False) and console.is_terminal
-        is_heard = processes.is_leader() or record.levelno >= logging.ERROR or hasattr(record, "is_from_any_process")
-        if is_heard and not is_in_bar:
+        is_shown = processes.is_leader() or record.levelno >= logging.ERROR or hasattr(record, "is_from_any_process")
+        if is_shown and not is_in_bar:
             console.out(label + printable(record.getMessage()), style=style, highlight=False)
 
 
@@ -87,20 +88,21 @@ def show_log() -> None:
     """Sends Rebec's log to the terminal, unless the program has given that log a handler of its own."""
     logger = logging.getLogger("rebec")
     if not logger.handlers:
-        logger.addHandler(handler := _Handler())
+        handler = _Handler()
         handler.addFilter(redaction.hide_in_record)
+        logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
 
 
 def hide_orbax_log() -> None:
-    """Each of its threads and tasks logs a page about a failed read or write, which Rebec reports in one line."""
+    """Silences Orbax, whose threads and tasks each log a page about a failure that Rebec reports in one line."""
     logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
     logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in record.getMessage())
 
 
 def counted(batches: Iterable[T], name: str) -> Iterator[T]:
-    """Says now and then how far a long evaluation is."""
+    """Yields the batches of the evaluation `name`, and logs its progress every 30 seconds."""
     last_line = time.monotonic()
     for index, batch in enumerate(batches):
         if time.monotonic() - last_line > LONGEST_SILENCE_S:

@@ -1,4 +1,4 @@
-"""Says what a long wait is for, so that it cannot be taken for a hang."""
+"""Logs what a long wait is for, so that it is not mistaken for a hang."""
 
 import contextlib
 import logging
@@ -19,14 +19,16 @@ def announced(awaited: Callable[[], str | None]) -> Iterator[None]:
     `awaited` completes that sentence, or returns None if another process speaks for this one. It is first called
     halfway to the first line, and that answer is dropped, so that processes can tell each other that they wait.
     """
-    is_over, started = threading.Event(), time.monotonic()
+    is_over = threading.Event()
+    started = time.monotonic()
 
     def watch() -> None:
         pause = _FIRST_LOOK_S
         if not is_over.wait(pause):
             awaited()
         while not is_over.wait(pause):
-            if (text := awaited()) and not is_over.is_set():
+            text = awaited()
+            if text and not is_over.is_set():
                 seconds = time.monotonic() - started
                 _log.info("Waiting for %s (%.0f s so far).", text, seconds, extra={"is_from_any_process": True})
             pause = min(4 * pause, _LONGEST_SILENCE_S)

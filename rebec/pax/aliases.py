@@ -16,13 +16,15 @@ from rebec.trainer import optimizers, schedules
 from rebec.trainer.callbacks import early_stopping_fn
 
 
-def _take(home: Any, names: str) -> dict[str, Any]:
-    return {name: getattr(home, name) for name in names.split()}
+def _take(module: types.ModuleType, names: str) -> dict[str, object]:
+    """Returns the module's attributes for the space-separated `names`."""
+    return {name: getattr(module, name) for name in names.split()}
 
 
-def _classes(home: types.ModuleType, base: type) -> dict[str, Any]:
-    exported = {name: getattr(home, name) for name in home.__all__}
-    return {name: x for name, x in exported.items() if isinstance(x, type) and issubclass(x, base)}
+def _classes(module: types.ModuleType, base: type) -> dict[str, object]:
+    """Returns the subclasses of `base` that the module exports, by name."""
+    exported = {name: getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in exported.items() if isinstance(value, type) and issubclass(value, base)}
 
 
 _BUILDING = _take(layers, "instantiate template_field instance_field")
@@ -52,7 +54,7 @@ _LAYERS = {
     ),
 }
 
-ALIASES: dict[str, dict[str, Any]] = {
+ALIASES: dict[str, dict[str, object]] = {
     "paxml.base_experiment": _take(experiments, "BaseExperiment")
     | {"BaseExperimentT": type[experiments.BaseExperiment]},
     "paxml.experiment_registry": _take(registry, "register get get_all get_registry_tags"),
@@ -89,7 +91,7 @@ ALIASES: dict[str, dict[str, Any]] = {
         "Metrics": Metrics,
         "WeightedScalars": Metrics,
     },
-    "praxis.layers": {name: x for names in _LAYERS.values() for name, x in names.items()},
+    "praxis.layers": {name: value for names in _LAYERS.values() for name, value in names.items()},
     **{f"praxis.layers.{module}": names for module, names in _LAYERS.items()},
     "praxis.optimizers": _classes(optimizers, optimizers.BaseOptimizer),
     "praxis.pax_fiddle": {

@@ -2,25 +2,28 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from rebec.core.errors import ConfigError
 
 
-def _check(holds: Callable[..., bool], wish: str) -> Callable[..., None]:
+def _check(holds: Callable[..., bool], requirement: str) -> Callable[..., None]:
+    """Returns a function that raises unless `holds` is true of its values. Its message is "... must `requirement`"."""
+
     def check(
-        *values: Any, msg: str | None = None, exception_type: type[Exception] = ConfigError, **options: Any
+        *values: object, msg: str | None = None, exception_type: type[Exception] = ConfigError, **options: object
     ) -> None:
-        names = [options.pop(name, None) for name in ("value_str", "value_str1", "value_str2")]
+        labels = [options.pop(name, None) for name in ("value_str", "value_str1", "value_str2")]
         if not holds(*values, **options):
-            subject = f"{names[0] or names[1]}: " if names[0] or names[1] else ""
-            raise exception_type(msg or f"{subject}{values[0]!r} must {wish.format(*values[1:])}.")
+            label = labels[0] or labels[1]
+            prefix = f"{label}: " if label else ""
+            raise exception_type(msg or f"{prefix}{values[0]!r} must {requirement.format(*values[1:])}.")
 
     return check
 
 
-def _is_between(value: Any, low: Any, high: Any, left_strict: bool = False, right_strict: bool = False) -> bool:
-    return (low < value if left_strict else low <= value) and (value < high if right_strict else value <= high)
+def _is_between(value: float, low: float, high: float, left_strict: bool = False, right_strict: bool = False) -> bool:
+    is_above_low = low < value if left_strict else low <= value
+    return is_above_low and (value < high if right_strict else value <= high)
 
 
 eq = _check(operator.eq, "equal {!r}")

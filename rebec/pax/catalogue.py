@@ -16,7 +16,7 @@ from rebec.trainer import BaseInput, SingleTask, optimizers, schedules
 
 
 class SyntheticDataset(BaseExperiment):
-    """A mix-in that trains and evaluates on constant batches. Each process gives its own devices' share."""
+    """A mix-in that trains and evaluates on constant batches. Each process supplies the rows for its own devices."""
 
     PERCORE_BATCH_SIZE = 16
     MAX_SEQ_LEN = 1024
@@ -31,7 +31,7 @@ class SyntheticDataset(BaseExperiment):
 
 
 class C4Adam:
-    """What c4's two base classes add to their parents."""
+    """The knobs and the Adam optimizer that the two base classes in Pax's `c4` module add to their parents."""
 
     NUM_LAYERS = 32
     NUM_HEADS = 16
@@ -61,35 +61,38 @@ class C4Adam:
         task = super().task()  # type: ignore[misc]
         lm = task.model.lm_tpl
         lm.packed_input = self.PACKED_INPUT
-        innermost_stack(lm.stacked_transformer_tpl).transformer_layer_params_tpl.tr_atten_tpl.use_bias = self.USE_BIAS
-        (lm.separate_embedding_tpl or lm.softmax_tpl).lookup_style = self.EMBEDDING_LOOKUP_STYLE
+        layer = innermost_stack(lm.stacked_transformer_tpl).transformer_layer_params_tpl
+        layer.tr_atten_tpl.use_bias = self.USE_BIAS
+        embedding = lm.separate_embedding_tpl or lm.softmax_tpl
+        embedding.lookup_style = self.EMBEDDING_LOOKUP_STYLE
 
         is_cosine = self.LR_SCHEDULE == "linear_rampup_cosine_decay"
         schedule = Config(schedules.LinearRampupCosineDecay if is_cosine else schedules.LinearRampupExponentialDecay)
+        prefix = "LR_COS_" if is_cosine else "LR_LRED_"
         for field in ("warmup_steps", "decay_start", "decay_end", "min_ratio", "max"):
-            knob = f"LR_{'COS' if is_cosine else 'LRED'}_{field.removesuffix('_steps').upper()}"
+            knob = prefix + field.removesuffix("_steps").upper()
             setattr(schedule, field, getattr(self, knob))
 
-        def given(value: float | None, default: float) -> float:
+        def or_default(value: float | None, default: float) -> float:
             return default if value is None or (value == 0 and self.ZERO_MEANS_DEFAULT) else value
 
         task.train.learner.optimizer = optimizers.Adam.config(
             learning_rate=self.LEARNING_RATE,
             lr_schedule=schedule,
             weight_decay=self.WEIGHT_DECAY or 0.0,
-            beta1=given(self.ADAM_BETA1, 0.9),
-            beta2=given(self.ADAM_BETA2, 0.999),
-            epsilon=given(self.ADAM_EPSILON, 1e-6),
+            beta1=or_default(self.ADAM_BETA1, 0.9),
+            beta2=or_default(self.ADAM_BETA2, 0.999),
+            epsilon=or_default(self.ADAM_EPSILON, 1e-6),
             epsilon_root=self.ADAM_EPSILON_ROOT or 0.0,
-            clip_gradient_norm_to_value=given(self.CLIP_GRADIENT_NORM_TO_VALUE, 5.0),
-            clip_threshold=given(self.ADAM_CLIP_THRESHOLD, 1.0),
+            clip_gradient_norm_to_value=or_default(self.CLIP_GRADIENT_NORM_TO_VALUE, 5.0),
+            clip_threshold=or_default(self.ADAM_CLIP_THRESHOLD, 1.0),
         )
         return task
 
 
 class TransformerLmSpmdAdam(C4Adam, TransformerLmSpmdAdafactor):  # type: ignore[misc]
-    """As in Pax, a subclass must make NUM_HEADS times DIMS_PER_HEAD equal MODEL_DIMS."""
+    """A language model trained with Adam. As in Pax, NUM_HEADS times DIMS_PER_HEAD must equal MODEL_DIMS."""
 
 
 class TransformerLmSpmdPipelineAdam(C4Adam, TransformerLmSpmdPipelineAdafactor):  # type: ignore[misc]
-    """The same, pipelined."""
+    """A pipelined language model trained with Adam. NUM_HEADS times DIMS_PER_HEAD must equal MODEL_DIMS."""

@@ -1,7 +1,7 @@
-"""A patch that has JAX count devices that are not at hand.
+"""A patch that makes JAX report the device counts of another machine or job.
 
-Pax's files size their batches by `jax.device_count()` and its like. To plan or to launch a job for other devices, their
-code has to run under this patch. Rebec's own code is handed a `Devices` instead.
+Pax's files size their batches by `jax.device_count()` and similar functions. To plan or to launch a job for other
+devices, their code has to run under this patch. Rebec's own code is handed a `Devices` instead.
 """
 
 import contextlib

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.pax.aliases import ALIASES
 
-# What to use instead of a name that is missing, by a part of that name. The first that matches counts.
+# Advice on what to use instead of a missing name. The first key that is a substring of the name applies.
 _INSTEAD = {
     "seqio": "name text files in TRAIN_DATA, or write a BaseInput",
     "input": "name text files in TRAIN_DATA, or write a BaseInput",
@@ -25,7 +25,7 @@ _INSTEAD = {
 }
 
 
-def _lacking(name: str, siblings: Collection[str]) -> str:
+def _missing_name_message(name: str, siblings: Collection[str]) -> str:
     instead = next(advice for part, advice in _INSTEAD.items() if part in name.lower())
     return f"Rebec has no {name}: {instead}.{did_you_mean(name.rpartition('.')[2], siblings)}"
 
@@ -35,7 +35,7 @@ def _submodules(package: str) -> set[str]:
 
 
 class _MissingName(ConfigError, ImportError):
-    """Not an AttributeError, whose message `from module import name` would replace with its own."""
+    """A name of Pax's that Rebec lacks. If it were an AttributeError, `from ... import` would replace its message."""
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -46,7 +46,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return None
         if name not in ALIASES and not _submodules(name):
             package = name.rpartition(".")[0]
-            raise _MissingName(_lacking(name, [*_submodules(package), *ALIASES.get(package, ())]))
+            raise _MissingName(_missing_name_message(name, [*_submodules(package), *ALIASES.get(package, ())]))
         return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: types.ModuleType) -> None:
@@ -59,6 +59,6 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def install() -> None:
-    """From now on, Pax's module names give Rebec's objects, even if Pax is installed. The command line calls this."""
+    """Makes Pax's module names import Rebec's objects, even if Pax is installed. The command line calls this."""
     if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Importer())

@@ -12,6 +12,8 @@ from rebec.layers.nested_map import NestedMap
 
 
 class SyntheticLmData(Configurable):
+    """A generator of constant language-model batches, in which every token is 1 and nothing is padding."""
+
     name: str = "input"
     batch_size: Count = 0
     seq_len: Count = 0
@@ -29,7 +31,7 @@ class SyntheticLmData(Configurable):
 
 
 class LingvoInputAdaptor(BaseInput):
-    """Serves the generator in `input`, whose own `batch_size` counts."""
+    """An input that serves the batches of the generator in `input`, which also sets the batch size."""
 
     input: Config[Any] = template_field(None)
     num_batches: Count | None = None

@@ -66,7 +66,7 @@ MISTAKES = {
     "--mesh=1x2": "a size for each of replica, data, mdl",
     "--mesh=1,4,1 --fdl.BATCH_SIZE=10": "Set BATCH_SIZE=12, or use --mesh=auto",
     "--mesh=2,2,2 --fdl.SHARDING=3d --fdl.HIDDEN_DIMS=30": "dimension of 30 that is split 4 ways",
-    f"{PROJ}=['data','mdl']": "combined_qkv/w (qkv, model, heads, head) has shape [3, 16, 4, 4] and is split as",
+    f"{PROJ}=['data','mdl']": "combined_qkv/w (qkv, model, heads, head) has shape [3, 16, 4, 4] and is sharded as",
     f"{PROJ}=['data','mld',None]": "the mesh has no axis 'mld'",
     f"{PROJ}=['mdl',2,None]": "the mesh axis 'mdl' is used twice",
     "--fdl.NUM_HEADS=3": "NUM_HEADS=3 times DIMS_PER_HEAD=4 must be MODEL_DIMS=16",
