@@ -84,9 +84,10 @@ def _node_sizes(devices: Sequence[jax.Device], by_process: bool) -> list[int]:
 
 def batch_axes(inputs_split_mapping: InputsMapping, axis_names: Sequence[str]) -> tuple[str, ...]:
     """Returns the mesh axes that shard a batch's rows. The default is every axis but the last, or the only axis."""
-    if not inputs_split_mapping:
+    mappings = {name: mapping for name, mapping in (inputs_split_mapping or {}).items() if mapping}
+    if not mappings:
         return tuple(axis_names[:-1] or axis_names)
-    name, mapping = min(inputs_split_mapping.items())
+    name, mapping = min(mappings.items())
     spec = sharding.to_spec(mapping, [1] * len(mapping), axis_names, f"inputs_split_mapping.{name}")
     return sharding.axes_of(spec[0])
 

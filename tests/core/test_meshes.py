@@ -93,3 +93,9 @@ def test_with_a_task_for_each_gpu_a_node_is_still_a_host(use, monkeypatch):
     monkeypatch.setenv("REBEC_NUM_NODES", "2")
     assert Devices.at_hand() == Devices(4, 2, 4)
     assert table(meshes.create([2, 1, 2], meshes.AXIS_NAMES), "slice_index").tolist() == [[[0, 0]], [[1, 1]]]
+
+
+def test_a_rank_without_a_mapping_shards_its_rows_like_the_other_ranks():
+    mapping = {"map_0d": (), "map_1d": None, "map_2d": ("data", "mdl")}
+    assert meshes.batch_spec([8], mapping, meshes.AXIS_NAMES) == jax.P("data")
+    assert meshes.batch_axes({"map_1d": None}, meshes.AXIS_NAMES) == ("replica", "data")
