@@ -142,7 +142,7 @@ def for_planning() -> Hardware:
     device = current()
     if device.name in KNOWN:
         return device
-    capacities = processes.gather(memory.capacity(jax.local_device_count()))
+    capacities = processes.gather(memory.capacity(jax.device_count()))
     measured = _of_memory(jax.devices()[0].device_kind, min(capacities.values()))
     if device.platform == "cpu":  # Virtual devices rehearse a job on GPUs.
         return measured

@@ -6,7 +6,7 @@ import jax
 import pytest
 from jax._src.pallas.mosaic import tpu_info
 
-from rebec.core import hardware, memory
+from rebec.core import hardware, memory, processes
 from support import command
 
 
@@ -85,3 +85,12 @@ def test_an_unknown_gpu_is_planned_with_its_own_memory_and_capability(monkeypatc
 def test_plan_takes_a_devices_usual_name(device, name, gib):
     found = command("plan", "--exp=TinyMlp", "--devices=2", f"--device={device}", "--json").json
     assert (found["device"], found["usable_bytes"]) == (name, round(0.85 * gib * 2**30))
+
+
+def test_virtual_devices_are_planned_with_a_share_of_their_own_hosts_memory(monkeypatch):
+    alone = hardware.for_planning().memory
+    count = jax.local_device_count()
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(jax, "device_count", lambda: 2 * count)
+    monkeypatch.setattr(processes, "gather", lambda value: {0: value, 1: value})
+    assert hardware.for_planning().memory == alone
