@@ -1,14 +1,14 @@
-"""One step as several microbatches in turn, with the result of the whole batch and a share of its activations."""
+"""Gradient accumulation: runs a batch as several microbatches in turn, for the same result in less memory."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Arrays
+from rebec.core.hints import Arrays, Batch
 from rebec.data.base import num_rows
 from rebec.layers.models import Metrics
 
@@ -18,11 +18,17 @@ class Pass(NamedTuple):
 
     metrics: Metrics
     updated: Arrays  # New values of the variables that are not trained.
-    grads: Arrays  # Of the mean loss.
+    grads: Arrays  # The gradient of the mean loss.
 
 
-def in_microbatches(run: Callable[[Any, Int[Array, " B"] | None], Pass], batch: Any, count: int, zeros: Arrays) -> Pass:
-    """Combines `run(microbatch, its rows' places in the batch)`. `zeros` has the gradient's shapes and shardings."""
+def in_microbatches(
+    run: Callable[[Batch, Int[Array, " B"] | None], Pass], batch: Batch, count: int, zeros: Arrays
+) -> Pass:
+    """Calls `run` on each of `count` microbatches, and returns what one pass over the whole batch would give.
+
+    `run` takes a microbatch and the indices of its rows in the batch, which are None if there is only one microbatch.
+    `zeros` has the shapes and shardings of the gradient.
+    """
     if count == 1:
         return run(batch, None)
     rows = num_rows(batch)
@@ -33,22 +39,25 @@ def in_microbatches(run: Callable[[Any, Int[Array, " B"] | None], Pass], batch: 
             f"multiply it. Set GRAD_ACCUM_STEPS={fitting}, or BATCH_SIZE={rows + -rows % count}."
         )
 
-    def add(sums: Arrays, index: Array) -> tuple[Arrays, Any]:
-        def part(x: Array) -> Array:
-            """Strided, so that each device keeps the rows that it has."""
+    def accumulate(sums: Arrays, index: Array) -> tuple[Arrays, tuple[Metrics, Arrays]]:
+        def microbatch_of(x: Array) -> Array:
+            """Takes every `count`-th row, so that each device keeps the rows that it already has."""
             return x.reshape(-1, count, *x.shape[1:])[:, index] if x.shape[:1] == (rows,) else x
 
-        metrics, updated, grads = run(jax.tree.map(part, batch), part(jnp.arange(rows)))
-        return {path: sums[path] + _weighed(grads[path], metrics["loss"][1]) for path in sums}, (metrics, updated)
+        metrics, updated, grads = run(jax.tree.map(microbatch_of, batch), microbatch_of(jnp.arange(rows)))
+        _, loss_weight = metrics["loss"]
+        sums = {path: sums[path] + _weighted(grads[path], loss_weight) for path in sums}
+        return sums, (metrics, updated)
 
-    sums, (metrics, updated) = jax.lax.scan(add, zeros, jnp.arange(count))
+    sums, stacked = jax.lax.scan(accumulate, zeros, jnp.arange(count))
+    metrics, updated = stacked
     metrics = {name: _pooled(name, *pairs) for name, pairs in metrics.items()}
     grads = {path: _divided(total, metrics["loss"][1]) for path, total in sums.items()}
     return Pass(metrics, jax.tree.map(_merged, updated), grads)
 
 
-def _weighed(mean: Array, weight: Array) -> Array:
-    """A microbatch of padding adds nothing, even if its mean is NaN."""
+def _weighted(mean: Array, weight: Array) -> Array:
+    """Returns mean times weight. A microbatch of padding gives 0, even if its mean is NaN."""
     return jnp.where(weight > 0, mean * weight, 0)
 
 
@@ -57,11 +66,15 @@ def _divided(total: Array, weight: Array) -> Array:
 
 
 def _pooled(name: str, means: Array, weights: Array) -> tuple[Array, Array]:
+    """Combines a metric's (mean, weight) pairs, one from each microbatch, into a single pair."""
     if name.startswith("num_"):  # A count, such as num_predictions.
         return means.sum(), weights.mean()
-    return _divided(_weighed(means, weights).sum(), weights.sum()), weights.sum()
+    return _divided(_weighted(means, weights).sum(), weights.sum()), weights.sum()
 
 
 def _merged(values: Array) -> Array:
-    """Every microbatch starts from the step's variables, so that a running mean or a counter moves once a step."""
+    """Combines the values that the microbatches gave a variable that is not trained.
+
+    Every microbatch starts from the same variables, so that a running mean or a counter moves once in a step.
+    """
     return values.mean(axis=0) if jnp.issubdtype(values.dtype, jnp.floating) else values[-1]

@@ -16,7 +16,7 @@ from rebec.trainer.scoring import Score, Scorer, weighted_mean
 from rebec.weights.bound_model import BoundModel
 from rebec.weights.state import StoredWeights
 
-# Only reading a user's input shows whether it ends. These are the batches to read in search of that end.
+# Only reading a user's input shows whether it ends. The search for its end gives up after this many batches.
 SHORT_SEARCH = 1000
 LONG_SEARCH = 10_000  # For an input that `must_end`.
 
@@ -51,7 +51,7 @@ def evaluate(
     """Scores stored weights on all of the job's evaluation data.
 
     `run` is the run that trained them, if any, and says which data it held out. With `refit_kernels`, an attention
-    kernel that the job names gives way to another if it cannot serve on this machine. `allow_change` accepts a run
+    kernel that the job names is replaced by another if it cannot run on this machine. `allow_change` accepts a run
     that has lost its record of the data.
     """
     if not job.eval_inputs:
@@ -63,7 +63,7 @@ def evaluate(
         batches = job.reader(source).one_pass()
         first = next(batches)
         passes[name] = terminal.counted(itertools.chain([first], batches), name)
-    processes.wait_for_all()  # One may still be tokenising.
+    processes.wait_for_all()  # Another process may still be tokenising.
     model = job.bound_model(first)
     selection.choose(model, job.task.train.deterministic, refit=refit_kernels)
     scorer = Scorer(model, job.task.train)
@@ -71,25 +71,28 @@ def evaluate(
         weights = read_weights(model)
         scores = {name: scorer.score(weights.arrays, batches) for name, batches in passes.items()}
     loss = pooled_loss(scores.values())
-    partial = {name: x.eval_loop_num_batches for name, x in sources.items() if x.eval_loop_num_batches is not None}
+    limits = {name: source.eval_loop_num_batches for name, source in sources.items()}
+    partial = {name: limit for name, limit in limits.items() if limit is not None}
     return Evaluation(weights.step, weights.source, job.model.scored_unit, loss, scores, trained_sets, partial)
 
 
 def must_end(config: Config[BaseInput]) -> bool:
-    """Whether a user's input says that it is finite. As in Pax, `reset_for_eval` does, unless a limit comes with it."""
+    """Returns whether an input declares that it is finite. As in Pax, `reset_for_eval` without a limit does so."""
     limit = config.eval_loop_num_batches
     has_own_limit = "eval_loop_num_batches" in config.__arguments__ or limit != BaseInput.eval_loop_num_batches
     return limit in (None, -1) or (config.reset_for_eval and not has_own_limit)
 
 
 def whole_input(job: Job, config: Config[BaseInput]) -> BaseInput:
-    """Opens an evaluation input so that one pass reads all of it. Only one whose end is not found keeps its limit."""
+    """Opens an evaluation input so that one pass reads all of it. If its end is not found, it keeps its batch limit."""
     config = config.cls.config_for_whole_pass(config)
     whole = config.clone().set(eval_loop_num_batches=None)
     if config.eval_loop_num_batches in (None, -1):
         return job.open_input(whole)
-    rest = itertools.islice(job.open_input(config), LONG_SEARCH if must_end(config) else SHORT_SEARCH, None)
-    if any(processes.gather(next(rest, None) is None).values()):
+    search_length = LONG_SEARCH if must_end(config) else SHORT_SEARCH
+    later_batches = itertools.islice(job.open_input(config), search_length, None)
+    has_ended = next(later_batches, None) is None
+    if any(processes.gather(has_ended).values()):
         return job.open_input(whole)
     if must_end(config):
         raise ConfigError(
@@ -100,13 +103,15 @@ def whole_input(job: Job, config: Config[BaseInput]) -> BaseInput:
 
 
 def pooled_loss(scores: Iterable[Score]) -> float:
-    if (loss := weighted_mean([(each.loss, each.tokens) for each in scores])) == float("inf"):
+    """Returns the mean loss over the tokens of all scores, and refuses an infinite loss."""
+    loss = weighted_mean([(score.loss, score.tokens) for score in scores])
+    if loss == float("inf"):
         raise unknown_label("The evaluation data")
     return loss
 
 
 def unknown_label(where: str) -> ConfigError:
-    """The error for an infinite loss, which is what a softmax gives for a label that is none of its classes."""
+    """Returns the error for an infinite loss, which a softmax gives for a label that is none of its classes."""
     return ConfigError(
         f"{where} has a label out of range, or an infinite loss for another reason. Labels must be from 0 to one below "
         "the softmax's num_classes, which in a language model is VOCAB_SIZE. Renumber them, raise that size, or give "
@@ -115,4 +120,8 @@ def unknown_label(where: str) -> ConfigError:
 
 
 def as_row(scores: Mapping[str, Score]) -> dict[str, float]:
-    return {f"eval/{name}/{metric}": value for name, each in scores.items() for metric, value in each.metrics.items()}
+    """Returns the metrics of all sets under the names that they have in metrics.jsonl."""
+    row: dict[str, float] = {}
+    for name, score in scores.items():
+        row |= {f"eval/{name}/{metric}": value for metric, value in score.metrics.items()}
+    return row

@@ -34,16 +34,20 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """The configs of a task and its inputs, and the shape of the mesh to run them on."""
+
     name: str
     task_config: Config[SingleTask]
     train_input: Config[BaseInput]
     eval_inputs: Sequence[Config[BaseInput]]
     mesh_shape: Sequence[int]
     axis_names: Sequence[str]
-    between_nodes: Sequence[int] | None = None  # The experiment's DCN shape. None: leading axes span nodes.
-    chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The knobs that were left to the device.
-    edits: Sequence[editing.Edit] | None = None  # Those to check. None: a run carries on as it began.
-    unscored_inputs: Sequence[Config[BaseInput]] = ()  # Switched off, but their files still stay out of training.
+    between_nodes: Sequence[int] | None = None  # The experiment's DCN shape. With None, the leading axes span nodes.
+    chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The knobs that were chosen for the device.
+    # The edits of the config that must have an effect. With None, as when a run resumes unchanged, none is checked.
+    edits: Sequence[editing.Edit] | None = None
+    # Evaluation inputs that are switched off. Their files still stay out of training.
+    unscored_inputs: Sequence[Config[BaseInput]] = ()
     # Reads the weights that the task's `init_from` names.
     init_source: warm_start.Source | None = dataclasses.field(default=None, compare=False)
 
@@ -57,26 +61,28 @@ class Job:
         return any_model.as_model(self.task.model)
 
     def on_mesh(self, shape: Sequence[int]) -> "Job":
-        """The same job on a mesh of this shape, which its layers are told."""
+        """Returns the same job on a mesh of this shape, with the mesh fields of its layers set to match."""
         task = self.task_config.clone()
         for path, config in walk(task.model):
             if hasattr(config, "ici_mesh_shape") and (not path or config.ici_mesh_shape is not None):
-                config.ici_mesh_shape, config.dcn_mesh_shape = list(shape), None
+                config.ici_mesh_shape = list(shape)
+                config.dcn_mesh_shape = None
                 config.mesh_axis_names = list(self.axis_names)
         return dataclasses.replace(self, task_config=task, mesh_shape=shape)
 
     def ending_by(self, step: int) -> "Job":
+        """Returns the same job, ending at `step` at the latest, with its learning rate schedule fitted to that end."""
         task = self.task_config.clone()
         task.train.num_train_steps = min(task.train.num_train_steps, step)
         schedules.fit_config(task.train.learner.optimizer.lr_schedule, task.train.num_train_steps)
         return dataclasses.replace(self, task_config=task)
 
     def on_one_device(self) -> "Job":
-        """The same job on a mesh whose axes all have size 1."""
+        """Returns the same job on a mesh whose axes all have size 1."""
         return self.on_mesh([1] * len(self.axis_names))
 
     def attention_cases(self) -> list[tuple[Case, str]]:
-        """The options of its attention layers, each with the kernel that it asks for. They hold on any mesh."""
+        """Returns the options of the attention layers, each with the kernel that it asks for. No mesh changes them."""
         alone = self.on_one_device()
         return alone.task.bind(alone.abstract_mesh, self.sample_batch()).inventory.attention_cases
 
@@ -90,18 +96,20 @@ class Job:
 
     @functools.cached_property
     def mesh(self) -> Mesh:
-        """Of the devices at hand."""
+        """The job's mesh, made of the devices at hand."""
         return meshes.create(self.mesh_shape, self.axis_names, self.between_nodes)
 
     def settings(self) -> dict[str, Any]:
-        inputs = settings.flatten(self.train_input, "train_input") | settings.flatten(
-            list(self.eval_inputs), "eval_inputs"
-        )
-        return settings.flatten(self.task_config) | inputs
+        """Returns every setting of the task and the inputs, by path."""
+        train_input = settings.flatten(self.train_input, "train_input")
+        eval_inputs = settings.flatten(list(self.eval_inputs), "eval_inputs")
+        return settings.flatten(self.task_config) | train_input | eval_inputs
 
     def open_input(self, config: Config[BaseInput]) -> BaseInput:
+        """Builds an input for this process, and refuses a tokenizer that has more ids than the model."""
         source = instantiate(config.clone().set(infeed_host_index=processes.number()))
-        tokenizer, limit = source.tokenizer_of_ids(), self.model.vocab_limit
+        tokenizer = source.tokenizer_of_ids()
+        limit = self.model.vocab_limit
         source.join_job([*self.eval_inputs, *self.unscored_inputs], limit)
         if tokenizer and limit is not None and limit < tokenizer.needed_ids:
             raise ConfigError(
@@ -111,26 +119,28 @@ class Job:
         return source
 
     def reader(self, source: BaseInput) -> Reader:
+        """Returns a reader that shards the input's batches over the job's mesh."""
         mapping = self.task.train.inputs_split_mapping
         return Reader(source, functools.partial(meshes.batch_placement, self.mesh, mapping))
 
     def sample_batch(self) -> NestedMap:
-        """A batch with the shapes of the training batches. It reads no text files."""
+        """Returns a batch with the shapes of the training batches. It reads no text files."""
         return instantiate(self.train_input).batch_for_shapes()
 
     def uneven_batch(self, batch: NestedMap) -> str | None:
-        """Why the mesh cannot split this batch; None if it can."""
-        rows, ways = num_rows(batch), sharding.num_shards(self._batch_axes, self.abstract_mesh)
+        """Returns why the mesh cannot shard this batch, or None if it can."""
+        axes = self._batch_axes
+        rows = num_rows(batch)
+        ways = sharding.num_shards(axes, self.abstract_mesh)
         if rows % ways == 0:
             return None
-        axes = self._batch_axes
         return (
             f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
             f"Set BATCH_SIZE={rows + -rows % ways}, or use {option('--mesh=auto')}."
         )
 
     def check(self, devices: meshes.Devices) -> Program:
-        """Refuses what shapes show to be wrong for these devices, which need not be at hand."""
+        """Checks the job against devices that need not be at hand, and returns its program on an abstract mesh."""
         devices.check(self.mesh_shape)
         _warn_of_idle_devices(self.abstract_mesh.size, devices.count)
         batch = self.sample_batch()
@@ -139,25 +149,25 @@ class Job:
         return self.built_on(self.abstract_mesh, batch)
 
     def built_on(self, mesh: Mesh | AbstractMesh, batch: NestedMap) -> Program:
-        """Refuses an edit of the config that does not reach what is built."""
+        """Builds the program on this mesh, and refuses any edit of the config that has no effect on it."""
         if self.edits is None:
             return Program(self.task, mesh, batch)
         # The check has to see the task being built.
         return editing.checked(self.edits, lambda: Program(instantiate(self.task_config), mesh, batch))
 
     def bound_model(self, batch: NestedMap) -> BoundModel:
-        """The model on this machine's devices, without its learner, for evaluation, decoding and export."""
+        """Returns the model on this machine's devices, without its learner, for evaluation, decoding and export."""
         if self.edits:  # Only a trace of the training step can show that an edit has no effect at all.
             return self.built_on(self.mesh, batch).model
         return self.task.bind(self.mesh, batch)
 
     def first_weights(self, model: BoundModel) -> Arrays:
-        """The weights that INIT_FROM gives the model, on its mesh. There are none if that is not set."""
+        """Returns the weights that INIT_FROM gives the model, on its mesh. Without INIT_FROM, the dict is empty."""
         return warm_start.first_weights(model, self.init_source, self.task.train.init_skip)
 
     def program(self, batch: NestedMap) -> Program:
-        """The task on this machine's devices. Whatever can be checked on shapes is checked here."""
-        mesh = self.mesh  # First, since a mesh that the machine lacks is the plainer mistake.
+        """Returns the program on this machine's devices, after every check that needs only shapes."""
+        mesh = self.mesh  # This comes first, since a mesh that does not fit the machine is the plainer mistake.
         _warn_of_idle_devices(mesh.size, jax.device_count())
         if problem := self.uneven_batch(batch):
             raise ConfigError(problem)

@@ -21,6 +21,8 @@ from rebec.trainer.optimizers.per_layer import per_layer
 
 
 class Learner(Configurable):
+    """Says which loss to minimise and which weights to train, and turns their gradients into an update."""
+
     optimizer: BaseOptimizer | None = None
     loss_name: str | None = None  # The model's metric to minimise.
     check_valid_step: bool = True
@@ -57,13 +59,15 @@ class Learner(Configurable):
     def check(self, weights: Mapping[str, Weight]) -> None:
         """Refuses a model that this learner cannot train."""
         assert self.optimizer is not None
-        if not (trained := _trained(weights)):
+        trained = _trained(weights)
+        if not trained:
             raise ConfigError("The model has no weight to train. If FREEZE is set, leave some out of it.")
         self.optimizer.check(trained)
 
     def loss_name_in(self, metrics: Collection[str]) -> str:
         """Returns `loss_name`, after checking that it is among the names of the model's metrics."""
-        if (name := str(self.loss_name)) not in metrics:
+        name = str(self.loss_name)
+        if name not in metrics:
             raise ConfigError(
                 f"The learner's loss_name is {name!r}, and the model returns no (value, weight) pair of that name. "
                 f"It returns: {', '.join(metrics) or 'none'}.{did_you_mean(name, metrics)}"
@@ -71,10 +75,12 @@ class Learner(Configurable):
         return name
 
     def transformation(self, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
-        """Returns the optimizer for those of the weights that are trained. It keeps no state for the others."""
+        """Returns the optimizer for the trained weights. It keeps no state for the other weights."""
         assert self.optimizer is not None
         weights = _trained(weights)
-        undecayed = {path for path, x in weights.items() if not self.decay_norms_and_biases and _is_norm_or_bias(x)}
+        undecayed = set()
+        if not self.decay_norms_and_biases:
+            undecayed = {path for path, weight in weights.items() if _is_norm_or_bias(weight)}
         optimizer = self.optimizer.exempting(undecayed).transformation(weights)
         if self.optimizer.couples(weights):
             weights = {path: dataclasses.replace(weight, stack=()) for path, weight in weights.items()}
@@ -88,7 +94,10 @@ class Learner(Configurable):
         state: optax.OptState,
         is_allowed: ArrayLike = True,
     ) -> tuple[Arrays, optax.OptState, Arrays]:
-        """Returns the new weights, the new state, and figures to log. A skipped step changes neither of the first."""
+        """Returns the new parameters, the new optimizer state, and metrics to log.
+
+        The step is skipped if its gradient is bad or `is_allowed` is false. Parameters and state then do not change.
+        """
         assert self.optimizer is not None
         grads = jax.tree.map(jnp.float32, grads)
         squares = {path: jnp.square(grad).sum() for path, grad in grads.items()}
@@ -102,14 +111,15 @@ class Learner(Configurable):
         updates, new_state = self.transformation(weights).update(grads, state, point)
         new_params = self.optimizer.evaluation_point(optax.apply_updates(point, updates), new_state)
 
-        skips = self.check_valid_step and self.enable_skip_step_on_gradient_anomalies
-        is_taken = norm < (self.skip_step_gradient_norm_value or jnp.inf) if skips else jnp.bool(True)
+        is_taken = jnp.bool(True)
+        if self.check_valid_step and self.enable_skip_step_on_gradient_anomalies:
+            is_taken = norm < (self.skip_step_gradient_norm_value or jnp.inf)  # This is also false for NaN.
         is_taken &= jnp.bool(is_allowed)
         params, state = optax.tree.where(is_taken, (new_params, new_state), (params, state))
-        figures = {"learning_rate": rate, "grad_norm": norm, "skipped": ~is_taken}
+        metrics = {"learning_rate": rate, "grad_norm": norm, "skipped": ~is_taken}
         if self.grad_norm_individual_vars:
-            figures |= {f"grad_norm/{path}": jnp.sqrt(square) for path, square in squares.items()}
-        return params, state, figures
+            metrics |= {f"grad_norm/{path}": jnp.sqrt(square) for path, square in squares.items()}
+        return params, state, metrics
 
 
 def _trained(weights: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -117,5 +127,5 @@ def _trained(weights: Mapping[str, Weight]) -> dict[str, Weight]:
 
 
 def _is_norm_or_bias(weight: Weight) -> bool:
-    """Whether it is a vector in its layer, or is named as a bias or a scale. Attention's have a row for each head."""
+    """Returns whether a weight is a vector or is named as a bias or a scale. Attention's biases are not vectors."""
     return len(weight.hparams.shape) < 2 or weight.path.rpartition("/")[2] in ("b", "bias", "scale")

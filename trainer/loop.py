@@ -40,10 +40,10 @@ class StepInFlight(NamedTuple):
     metrics: Arrays
 
 
-class WishToStop(NamedTuple):
-    """What a process that has a reason to stop tells the others."""
+class ReasonToStop(NamedTuple):
+    """What a process that wants to stop tells the other processes."""
 
-    is_interrupted: bool  # Whether it has had a signal, or one of its callbacks has failed.
+    is_interrupted: bool  # Whether the process has had a signal, or one of its callbacks has failed.
     stopper: str | None  # The name of a callback that has asked to stop.
 
 
@@ -69,7 +69,7 @@ class Window:
 
 @dataclasses.dataclass
 class Loop:
-    """One start of a run. Every process runs its own loop, and all take the same turns at the same steps."""
+    """One start of a run. Every process runs its own loop, and all take the same branches at the same steps."""
 
     program: Program
     state: TrainState
@@ -101,7 +101,7 @@ class Loop:
         has_work = self.progress.step < last_step and self.feed.batch is not None
         self._is_last_step = not has_work
         with self._with_callbacks():
-            self._agree_on_stopping()  # A callback may have asked for that as it started.
+            self._agree_on_stopping()  # A callback may have asked to stop as it started.
             if not self._is_last_step:
                 with contextlib.closing(self._saver):
                     self._train_until(last_step)
@@ -117,7 +117,7 @@ class Loop:
         while not self._is_last_step:
             self._start_step()
             step = self.progress.step
-            # This step stays in flight, so that the devices have work while the host reads the one before.
+            # This step stays in flight, so that the devices have work while the host reads the previous step.
             if len(self._in_flight) > 1:
                 self._finish_step()
 
@@ -140,7 +140,7 @@ class Loop:
             self._is_last_step |= self._skipped.are_too_many
             self._saver.raise_if_failed()
             if saves or self._is_last_step:
-                self._save(prunes=step not in self._skipped.steps)  # After a skipped step, the way back is older.
+                self._save(prunes=step not in self._skipped.steps)  # A rollback would need an older checkpoint.
                 self._agree_on_stopping()
             self._window = Window()
 
@@ -188,19 +188,19 @@ class Loop:
     def _agree_on_stopping(self) -> bool:
         """Makes this the last step of all processes if any of them has a reason to stop.
 
-        Returns whether the run is interrupted, by a signal or a callback's fault, and so should save without delay.
+        Returns whether the run is interrupted, by a signal or a callback's error, and so should save without delay.
         """
         is_interrupted = self.stop_request.is_received or self.callbacks.has_failed
         stopper = self.callbacks.stopper()
-        wish = WishToStop(is_interrupted, stopper) if is_interrupted or stopper else None
-        with self._saving_on_failure():  # Here the others also hear of a fault in one process's input.
-            wishes = processes.gather(wish).values()
-        for wish in wishes:
+        reason = ReasonToStop(is_interrupted, stopper) if is_interrupted or stopper else None
+        with self._saving_on_failure():  # Here the others also hear of an error in one process's input.
+            reasons = processes.gather(reason).values()
+        for reason in reasons:
             self._is_last_step = True
-            if wish.stopper and not self._has_stopped_early:
+            if reason.stopper and not self._has_stopped_early:
                 self._has_stopped_early = True
-                _log.info("The callback %s ends the run at step %s.", wish.stopper, f"{self.progress.step:,}")
-        return any(wish.is_interrupted for wish in wishes)
+                _log.info("The callback %s ends the run at step %s.", reason.stopper, f"{self.progress.step:,}")
+        return any(reason.is_interrupted for reason in reasons)
 
     @property
     def _is_finished(self) -> bool:
@@ -229,22 +229,24 @@ class Loop:
         }
 
     def _mfu(self, tokens_per_s: float) -> float | None:
-        """Returns the share of the devices' peak FLOP/s that this speed means, if that peak is known."""
+        """Returns the share of the devices' peak FLOP/s that this speed reaches, or None if the peak is unknown."""
         known = hardware.of_kind(jax.devices()[0].device_kind)
         if known is None or not known.flops:
             return None
         return tokens_per_s * self.program.inventory.flops_per_token / (known.flops * self.program.mesh.size)
 
     def _evaluate(self) -> dict[str, float]:
-        program, weights = self.program, self.state.weights
+        """Scores the current weights, and returns the results as entries for the row of metrics."""
+        scorer = self.program.scorer
+        weights = self.state.weights
         with self._saving_on_failure(can_tell_others=False):
             passes = {name: reader.one_pass() for name, reader in self.eval_inputs.items()}
-            scores = {name: program.scorer.score(weights, batches) for name, batches in passes.items()}
+            scores = {name: scorer.score(weights, batches) for name, batches in passes.items()}
             row = {"eval_loss": evaluation.pooled_loss(scores.values())} if scores else {}
         if scores:
             _log.info("step %s  eval_loss %.4f", f"{self.progress.step:,}", row["eval_loss"])
         if not self._train.eval_skip_train and self.feed.batch is not None:
-            scores["train"] = program.scorer.score(weights, [self.feed.batch])
+            scores["train"] = scorer.score(weights, [self.feed.batch])
         self._evaluated_step = self.progress.step
         return row | evaluation.as_row(scores)
 
@@ -257,7 +259,7 @@ class Loop:
         self.callbacks.on_metrics(self._snapshot(), row)
 
     def _save(self, prunes: bool) -> None:
-        """Starts to write a checkpoint. With `prunes`, older ones may be removed once it is whole."""
+        """Starts to write a checkpoint. With `prunes`, older checkpoints may be removed once it is complete."""
         if not _are_finite(self.program.model.trained_of(self.state.weights)):
             raise DivergedError(
                 f"The weights are not finite at step {self.progress.step}, so they are not saved. Lower LEARNING_RATE, "
@@ -319,7 +321,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _saving_on_failure(self, can_tell_others: bool = True) -> Iterator[None]:
-        """A fault in the block must not cost the steps before it.
+        """Saves the run if the block raises, so that the error does not cost the steps before it.
 
         Processes can only save together. `can_tell_others` says that the others will next wait for this one in
         `processes.gather`, at this same step, and not on a device.
@@ -343,7 +345,10 @@ class Loop:
         self._save_unsaved_steps()
 
     def _halt(self, step: int, position: str) -> NoReturn:
-        """The state is still that of the step before, since a step that halts the run stops all updates."""
+        """Saves the steps before `step`, whose batch had a label out of range, and raises.
+
+        The state is still that of the step before, since a step that halts the run stops all updates.
+        """
         self._is_last_step = True
         self._in_flight.clear()
         self.progress = self.progress._replace(step=step - 1)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -14,41 +13,43 @@ from rebec.trainer.program import Program
 from rebec.weights.bound_model import BoundModel
 
 
-def check(program: Program, compiled: Any = None) -> None:
-    """On a CPU the system would kill the process without a word. Before compiling, only the gradients are known."""
-    state, usage = program.abstract_state, compiled and compiled.memory_analysis()
+def check(program: Program, compiled: jax.stages.Compiled | None = None) -> None:
+    """Refuses a program that does not fit in memory. On a CPU, the system would kill it with no message.
+
+    Without the `compiled` step, only the state and the gradients are counted.
+    """
+    state = program.abstract_state
+    usage = compiled.memory_analysis() if compiled else None
     temporaries = usage.temp_size_in_bytes if usage else None
     gradients = bytes_per_device(program.model.trained_of(state.weights)) // 2  # They may be in bfloat16.
     if bytes_per_device(state) + (temporaries or gradients) > memory.capacity(program.mesh.size):
-        raise _out_of_memory(program, temporaries)
+        raise _training_error(program, temporaries)
 
 
 @contextlib.contextmanager
 def explained(subject: Program | BoundModel) -> Iterator[None]:
-    """Turns a lack of memory into an error that says what training a program, or only using a model, needs."""
+    """Turns running out of memory in the block into a `ConfigError` that says how much memory `subject` needs."""
     try:
         yield
     except ConfigError:
         raise
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
-        if (
-            isinstance(error, MemoryError)
-            or str(error).startswith("RESOURCE_EXHAUSTED")
-            or "Out of memory" in str(error)
-        ):
-            if isinstance(subject, BoundModel):
-                raise _out_of_memory_in_use(subject) from error
-            raise _out_of_memory(subject, None) from error
-        raise
+        if not _is_out_of_memory(error):
+            raise
+        if isinstance(subject, BoundModel):
+            raise _inference_error(subject) from error
+        raise _training_error(subject, None) from error
 
 
-def _out_of_memory(program: Program, temporaries: int | None) -> ConfigError:
+def _is_out_of_memory(error: Exception) -> bool:
+    message = str(error)
+    return isinstance(error, MemoryError) or message.startswith("RESOURCE_EXHAUSTED") or "Out of memory" in message
+
+
+def _training_error(program: Program, temporaries: int | None) -> ConfigError:
     state = program.abstract_state
-    rest = (
-        f"{in_units(temporaries)} for gradients and activations"
-        if temporaries
-        else "more for gradients and activations"
-    )
+    amount = in_units(temporaries) if temporaries else "more"
+    rest = f"{amount} for gradients and activations"
     return ConfigError(
         f"Out of memory: each device has {in_units(memory.capacity(program.mesh.size))}, and needs "
         f"{in_units(bytes_per_device(state.weights))} for weights, {in_units(bytes_per_device(state.optimizer))} for "
@@ -58,7 +59,7 @@ def _out_of_memory(program: Program, temporaries: int | None) -> ConfigError:
     )
 
 
-def _out_of_memory_in_use(model: BoundModel) -> ConfigError:
+def _inference_error(model: BoundModel) -> ConfigError:
     return ConfigError(
         f"Out of memory: each device has {in_units(memory.capacity(model.mesh.size))}, and needs "
         f"{in_units(bytes_per_device(model.abstract_weights))} for weights and more for activations.\n"

@@ -4,12 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike
 
 from rebec.core import runtime, sharding
 from rebec.core.hints import Arrays, Batch
 from rebec.data.base import count_tokens
+from rebec.layers.models import Metrics
 from rebec.trainer.accumulation import Pass, in_microbatches
 from rebec.trainer.optimizers import trees
 from rebec.trainer.scoring import Scorer
@@ -19,12 +21,18 @@ from rebec.weights.state import HALTED, TrainState
 
 
 class Program:
-    """Building one touches no device, so it also serves an abstract mesh, for shapes and for lowering."""
+    """A task on a mesh, with its jitted training and evaluation steps.
+
+    Building a program touches no device, so the mesh may be abstract, to get shapes or to lower the step.
+    """
 
     def __init__(self, task: SingleTask, mesh: Mesh | AbstractMesh, batch: Batch) -> None:
-        self.task, self.mesh, self.learner = task, mesh, task.train.learner
+        self.task = task
+        self.mesh = mesh
+        self.learner = task.train.learner
         self.model = task.bind(mesh, batch)
-        self.inventory, self.weights = self.model.inventory, self.model.weights
+        self.inventory = self.model.inventory
+        self.weights = self.model.weights
         self.abstract_batch = self.model.abstract_batch
         self.learner.check(self.weights)
         self.abstract_state = self._abstract_state()
@@ -38,25 +46,27 @@ class Program:
         self.scorer = Scorer(self.model, task.train)
 
     def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
-        """A label out of range gives an infinite loss with a finite gradient, and that halts the run.
+        """Returns the state after one step on the batch, and the step's metrics.
 
-        The loop learns of it with the next step already under way, so no step changes a state that is halted.
+        A label out of range gives an infinite loss with a finite gradient, and halts the run. The next step is already
+        under way when the loop finds out, so no step changes a halted state.
         """
         grads, updated, metrics = self.gradients(state, batch)
-        was_halted, is_infinite = state.step == HALTED, jnp.isposinf(metrics["loss"])
-        state, figures = self.update(state, grads, updated, is_allowed=~(was_halted | is_infinite))
-        halts = was_halted | (is_infinite & jnp.isfinite(figures["grad_norm"]))
+        was_halted = state.step == HALTED
+        is_infinite = jnp.isposinf(metrics["loss"])
+        state, update_metrics = self.update(state, grads, updated, is_allowed=~(was_halted | is_infinite))
+        halts = was_halted | (is_infinite & jnp.isfinite(update_metrics["grad_norm"]))
         state = state._replace(step=jnp.where(halts, HALTED, state.step))
-        return state, metrics | figures | {"batch_tokens": count_tokens(batch), "halted": halts}
+        return state, metrics | update_metrics | {"batch_tokens": count_tokens(batch), "halted": halts}
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Arrays, Arrays, Arrays]:
-        """The gradient of the loss, new values of the variables that are not trained, and the model's metrics."""
+        """Returns the gradient of the loss, the new values of untrained variables, and the model's metrics."""
         assert self.learner.optimizer is not None
         params = self.learner.optimizer.gradient_point(self.model.trained_of(state.weights), state.optimizer)
         key = random_keys.key(self.task.train.random_seed, "train", state.step)
         loss_name = str(self.learner.loss_name)
 
-        def loss(params: Arrays, batch: Batch, rows: Array | None) -> tuple[Array, Any]:
+        def loss(params: Arrays, batch: Batch, rows: Array | None) -> tuple[Array, tuple[Metrics, Arrays]]:
             metrics, updated = self.model.training_pass(state.weights | params, batch, key, rows, loss_name)
             metrics["loss"] = metrics[self.learner.loss_name_in(metrics)]
             return metrics["loss"][0], (metrics, updated)
@@ -65,8 +75,8 @@ class Program:
             grads, (metrics, updated) = jax.grad(loss, has_aux=True)(params, batch, rows)
             return Pass(metrics, updated, grads)
 
-        placed = self.state_shardings.weights
-        zeros = {path: jax.lax.with_sharding_constraint(jnp.zeros(x.shape), placed[path]) for path, x in params.items()}
+        zeros = {path: jnp.zeros(param.shape) for path, param in params.items()}
+        zeros = jax.lax.with_sharding_constraint(zeros, self.model.trained_of(self.state_shardings.weights))
         metrics, updated, grads = in_microbatches(run, batch, self.task.train.grad_accum_steps, zeros)
         return grads, updated, {name: mean for name, (mean, _) in metrics.items()}
 
@@ -74,25 +84,26 @@ class Program:
     def update(
         self, state: TrainState, grads: Arrays, updated: Arrays, is_allowed: ArrayLike = True
     ) -> tuple[TrainState, Arrays]:
+        """Applies the results of `gradients`, and returns the next state and the learner's metrics."""
         params = self.model.trained_of(state.weights)
-        params, optimizer, figures = self.learner.update(self.weights, params, grads, state.optimizer, is_allowed)
-        updated = {path: jnp.where(figures["skipped"], state.weights[path], new) for path, new in updated.items()}
-        return TrainState(state.step + 1, state.weights | params | updated, optimizer), figures
+        params, optimizer, metrics = self.learner.update(self.weights, params, grads, state.optimizer, is_allowed)
+        updated = {path: jnp.where(metrics["skipped"], state.weights[path], new) for path, new in updated.items()}
+        return TrainState(state.step + 1, state.weights | params | updated, optimizer), metrics
 
-    def initial_state(self, given: Arrays | None = None) -> TrainState:
-        """Returns the state of step 0. It takes over the weights that are `given`, and draws the others."""
-        weights = initial_values.initial_weights(self.model, self.task.train.random_seed, given)
-        placed = self.state_shardings
-        start = jax.jit(self._start, out_shardings=(placed.step, placed.optimizer))
+    def initial_state(self, pretrained: Arrays | None = None) -> TrainState:
+        """Returns the state of step 0. It takes over the `pretrained` weights, and initializes the others."""
+        weights = initial_values.initial_weights(self.model, self.task.train.random_seed, pretrained)
+        shardings = self.state_shardings
+        start = jax.jit(self._start, out_shardings=(shardings.step, shardings.optimizer))
         step, optimizer = start(self.model.trained_of(weights))
         return TrainState(step, weights, optimizer)
 
-    def _start(self, params: Arrays) -> tuple[Array, Any]:
+    def _start(self, params: Arrays) -> tuple[Array, optax.OptState]:
         return jnp.zeros((), jnp.int32), self.learner.transformation(self.weights).init(params)
 
     def _abstract_state(self) -> TrainState:
-        def placed(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-            """A weight's optimizer state is split like the weight, on each dimension that it shares with it."""
+        def with_sharding(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            """Shards a weight's optimizer state like the weight, on each dimension that the two have in common."""
             weight = self.weights.get(trees.weight_at(path, self.weights) or "")
             spec = PartitionSpec()
             if weight is not None and leaf.ndim == len(weight.shape):
@@ -101,4 +112,4 @@ class Program:
 
         weights: Any = {path: jax.ShapeDtypeStruct(w.shape, w.hparams.dtype) for path, w in self.weights.items()}
         step, optimizer = jax.eval_shape(self._start, self.model.trained_of(weights))
-        return jax.tree.map_with_path(placed, TrainState(step, weights, optimizer))
+        return jax.tree.map_with_path(with_sharding, TrainState(step, weights, optimizer))

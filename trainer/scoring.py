@@ -19,9 +19,11 @@ from rebec.weights.bound_model import BoundModel
 
 
 class Score(NamedTuple):
-    loss: float  # Per scored token, without label smoothing or auxiliary losses.
-    tokens: float
-    metrics: dict[str, float]
+    """How a model did on one set of batches."""
+
+    loss: float  # The mean loss of a scored token, without label smoothing or auxiliary losses.
+    tokens: float  # The total weight of the scored tokens.
+    metrics: dict[str, float]  # The mean of each metric, or the sum if its name starts with "num_".
 
 
 class Scorer:
@@ -35,12 +37,12 @@ class Scorer:
         self.eval_step = jax.jit(self._eval_step, out_shardings=replicated, compiler_options=options)
 
     def score(self, weights: Arrays, batches: Iterable[Batch]) -> Score:
-        """Sums mean times weight and divides once, so that a short batch counts for what it holds."""
+        """Returns the score over all batches. Each batch counts by its weight, so a short batch counts for less."""
         pairs = collections.defaultdict(list)
         for batch in batches:
             for name, (mean, weight) in jax.device_get(self.eval_step(weights, batch)).items():
                 pairs[name].append((float(mean), float(weight)))
-        pairs.pop("aux_loss", None)  # Layers add none to a score.
+        pairs.pop("aux_loss", None)  # Layers add no auxiliary loss while scoring.
         means = {name: weighted_mean(pairs[name]) for name in pairs}
         means |= {name: sum(count for count, _ in pairs[name]) for name in pairs if name.startswith("num_")}
         if not means:
@@ -52,11 +54,13 @@ class Scorer:
         def run(microbatch: Batch, _: Array | None) -> Pass:
             return Pass(self._model.scoring_pass(weights, microbatch), updated={}, grads={})
 
-        count = math.gcd(self._train.grad_accum_steps, num_rows(batch))  # An evaluation may have its own size.
+        count = math.gcd(self._train.grad_accum_steps, num_rows(batch))  # Evaluation may use another batch size.
         return in_microbatches(run, batch, count, zeros={}).metrics
 
 
 def weighted_mean(pairs: Sequence[tuple[float, float]]) -> float:
-    """Of (mean, weight) pairs. One of weight 0 adds nothing, even if its mean is NaN."""
-    total = sum(weight for _, weight in pairs)
-    return sum(mean * weight for mean, weight in pairs if weight) / total if total else float("nan")
+    """Returns the mean of (mean, weight) pairs. A pair of weight 0 adds nothing, even if its mean is NaN."""
+    total_weight = sum(weight for _, weight in pairs)
+    if not total_weight:
+        return float("nan")
+    return sum(mean * weight for mean, weight in pairs if weight) / total_weight

@@ -18,22 +18,24 @@ from rebec.weights.bound_model import BoundModel
 
 
 class Train(Configurable):
+    """The settings of training: the learner, the length of the run, and how often it logs, evaluates and saves."""
+
     learner: Learner = instance_field(Learner)
     num_train_steps: Annotated[Natural, Bookkeeping] = 10_000_000
-    random_seed: Seed = 1234  # Of the initial weights, the order of the text, dropout and masks.
-    # The mesh axes of a batch's entries, under "map_<rank>d". None: rows over replica and data.
+    random_seed: Seed = 1234  # The seed for the initial weights, the order of the text, dropout and masks.
+    # The mesh axes of a batch's entries, under "map_<rank>d". With None, rows are sharded over replica and data.
     inputs_split_mapping: Annotated[Mapping[str, SplitDims] | None, Layout] = None
     init_from: Annotated[str | None, Bookkeeping] = None  # Where initial weights come from.
     init_skip: Annotated[str | Sequence[str], Bookkeeping] = ()  # Patterns of weights that keep their random values.
     freeze: str | Sequence[str] = ()  # Patterns of weights that are not trained.
-    # Microbatches in a step, which change its memory and not its result.
+    # The number of microbatches in a step. It changes the step's memory, and not its result.
     grad_accum_steps: Annotated[Count, Layout] = 1
     deterministic: Annotated[bool, Layout] = False  # Keeps a GPU from adding in an order that changes from run to run.
 
     summary_interval_steps: Annotated[Count, Bookkeeping] = 100
-    # Of the lines on the terminal; None: as the summaries.
+    # The steps between lines on the terminal. With None, it is `summary_interval_steps`.
     log_train_output_interval_steps: Annotated[Count | None, Bookkeeping] = None
-    eval_interval_steps: Annotated[Natural | None, Bookkeeping] = 100  # 0 or None: never.
+    eval_interval_steps: Annotated[Natural | None, Bookkeeping] = 100  # 0 or None turns evaluation off.
     eval_skip_train: Annotated[bool, Bookkeeping] = False  # Leaves out the evaluation of the next training batch.
     save_interval_steps: Annotated[Count, Bookkeeping] = 5000
     save_max_to_keep: Annotated[Count | None, Bookkeeping] = retention.DEFAULTS["train.save_max_to_keep"]
@@ -41,10 +43,10 @@ class Train(Configurable):
     save_keep_interval_duration: Annotated[str | None, Bookkeeping] = retention.DEFAULTS[
         "train.save_keep_interval_duration"
     ]
-    # They stay configs until a run starts, so that using a trained model builds none of them.
+    # The callbacks stay configs until a run starts, so that using a trained model builds none of them.
     callbacks: Annotated[Sequence[Config[Callback]], Bookkeeping] = ()
 
-    # Records a profile, from this many steps after the start.
+    # If this is set, a profile is recorded from this many steps after each start.
     profiler_capture_step: Annotated[Natural | None, Bookkeeping] = None
     profiler_num_steps: Annotated[Count, Bookkeeping] = 2
     profiler_min_duration_sec: Annotated[Amount, Bookkeeping] = 1.0
@@ -70,12 +72,14 @@ class Train(Configurable):
 
 
 class SingleTask(Configurable):
+    """A model and the settings of its training. An experiment's `task()` returns the config of this class."""
+
     model: Any = None  # A BaseModel, or any Linen module that is called like one.
     train: Train = instance_field(Train)
     summary_verbosity: Annotated[int, Bookkeeping] = 3
     metrics: Annotated[Any, Lacking("return metrics from the model")] = None
     loss_aggregator: Annotated[Any, Lacking("sum the losses in the model")] = None
-    # Gets (metrics, running mode, step, is last step, checkpoint path) after each evaluation; True stops the run.
+    # After each evaluation, this gets (metrics, running mode, step, is last step, checkpoint path). True stops the run.
     early_stopping_fn: Annotated[Callable[..., bool] | None, Bookkeeping] = None
 
     def __post_init__(self) -> None:
@@ -86,5 +90,6 @@ class SingleTask(Configurable):
         """Returns the model on this mesh, for batches of these shapes, with the role of each weight set."""
         train = self.train
         model = BoundModel(as_model(self.model), mesh, batch, train.inputs_split_mapping, self.summary_verbosity)
-        model.freeze(train.learner.frozen_paths(model.weights) | freezing.by_search(model.weights, train.freeze))
+        frozen = train.learner.frozen_paths(model.weights) | freezing.by_search(model.weights, train.freeze)
+        model.freeze(frozen)
         return model

@@ -31,14 +31,14 @@ from rebec.weights import checkpoints
 from rebec.weights.checkpoints import Progress
 from rebec.weights.state import TrainState
 
-_LAPTOP_PARAMETERS = 50_000_000
+_LAPTOP_PARAMETERS = 50_000_000  # Training a larger model on a CPU brings advice to try a smaller one.
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What one start of a run is told, beside the job."""
+    """The options of one start of a run. Unlike the job's settings, they may differ from start to start."""
 
     stop_after: int | None = None
     restore_step: int | None = None
@@ -49,18 +49,18 @@ class Options:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """Where training has ended."""
+    """The step, the state and the metrics with which training ended."""
 
     step: int
     state: TrainState
     metrics: dict[str, Any]  # The last row of metrics.jsonl.
 
 
-class Origin(NamedTuple):
-    """What a start finds in the run directory to carry on from."""
+class ResumePoint(NamedTuple):
+    """What a start finds in the run directory to resume from."""
 
     saved_steps: list[int]
-    rollback_step: int | None  # The step to go back to. With None, the run carries on from its newest checkpoint.
+    rollback_step: int | None  # The step to go back to. With None, the run resumes from its newest checkpoint.
 
     @property
     def rolls_back(self) -> bool:
@@ -92,24 +92,24 @@ def train(
     feed = Feed(job.reader(source))
     eval_readers = {name: job.reader(eval_input) for name, eval_input in eval_inputs.items()}
     settings = job.settings() | fingerprints(source, eval_inputs)
-    processes.wait_for_all()  # One may still be tokenising, and a collective would give up on it.
+    processes.wait_for_all()  # Another process may still be tokenising, and a collective would time out on it.
 
     # Find out whether the run resumes. If so, it must be the same run.
     record = {**record, "restore_step": options.restore_step}
     rollback_step = _step_to_roll_back_to(run, record, settings)
-    origin = Origin(_saved_steps(run), rollback_step)
-    if origin.saved_steps or (origin.rolls_back and run.has_run):
+    resume_point = ResumePoint(_saved_steps(run), rollback_step)
+    if resume_point.saved_steps or (resume_point.rolls_back and run.has_run):
         run.check_same_run(settings, options.allow_config_change)
         own_retention = retention.own_settings(run, settings, record)
         job = _with_train_settings(job, own_retention)
         settings |= own_retention
 
-    # Settle its length.
-    epochs_end = _end_of_epochs(job, source, run if origin.resumes else None, origin.rollback_step)
+    # Settle the length of the run.
+    epochs_end = _end_of_epochs(job, source, run if resume_point.resumes else None, resume_point.rollback_step)
     if epochs_end:
         job = job.ending_by(epochs_end)
     last_step = job.task.train.num_train_steps
-    ends_with_input = bool(epochs_end) or last_step == Train.num_train_steps  # The default is no length at all.
+    ends_with_input = bool(epochs_end) or last_step == Train.num_train_steps  # The default sets no length.
     if options.stop_after is not None:
         last_step = min(last_step, options.stop_after)
 
@@ -119,21 +119,22 @@ def train(
     code_record, code_files = review_code(program)
     _introduce(job, program, source, epochs_end)
     out_of_memory.check(program)
-    chosen = _choose_kernels(job, program, run.chosen if origin.resumes else {})
-    given_weights = {} if origin.resumes else _given_weights(job, program)
+    chosen = _choose_kernels(job, program, run.chosen if resume_point.resumes else {})
+    pretrained = {} if resume_point.resumes else _pretrained_weights(job, program)
     lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
 
     # Only from here on is anything written.
     with out_of_memory.explained(program), run.claimed():
         processes.wait_for_all()
-        if _saved_steps(run) != origin.saved_steps:
+        if _saved_steps(run) != resume_point.saved_steps:
             raise ConfigError(f"Another process has just trained in {run.path}. Give the same command again.")
-        if options.save_checkpoints and (origin.rolls_back or max(origin.saved_steps, default=0) < last_step):
+        is_behind = max(resume_point.saved_steps, default=0) < last_step
+        if options.save_checkpoints and (resume_point.rolls_back or is_behind):
             trial_save.run(run.checkpoints)
 
-        # Restore or draw the state, and compile the step.
-        if origin.resumes:
-            state, progress = _restore(program, run, origin.rollback_step)
+        # Restore or initialize the state, and compile the step.
+        if resume_point.resumes:
+            state, progress = _restore(program, run, resume_point.rollback_step)
             feed.seek(progress.step, progress.input_positions)
             has_work = progress.step < last_step and feed.batch is not None
             if has_work:
@@ -141,16 +142,16 @@ def train(
                 _compile(program, lowered)
         else:
             _log.info("Starting in %s. Compiling...", run.path)
-            state = _draw_state_and_compile(program, given_weights, lowered)
+            state = _initialize_and_compile(program, pretrained, lowered)
             progress = Progress()
             has_work = True
         processes.wait_for_all()
 
-        # Record this start. The record says how the weights were trained, so a start that changes none leaves none.
+        # Record this start, unless it changes no weight: the record says how the weights were trained.
         if processes.is_leader():
             run.check_claim()
             run.set_aside_after(progress.step)
-            if has_work or origin.rolls_back:
+            if has_work or resume_point.rolls_back:
                 start = {"step": progress.step, "time": time.time(), **record, **code_record, "chosen": chosen}
                 start[held_out.CHECKSUM] = held_out.checksum(held_out_files)
                 run.record_start(start, {**files, **held_out_files, **code_files}, settings)
@@ -178,12 +179,14 @@ def train(
 
 def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dict[str, str]:
     """Returns the fingerprint of each input's data, by its path in the run's settings."""
-    inputs = {"train_input": source} | {f"eval_inputs[{index}]": x for index, x in enumerate(eval_inputs.values())}
-    return {f"{path}.fingerprint": each.fingerprint_of_data() for path, each in inputs.items()}
+    inputs = {"train_input": source}
+    for index, eval_input in enumerate(eval_inputs.values()):
+        inputs[f"eval_inputs[{index}]"] = eval_input
+    return {f"{path}.fingerprint": data.fingerprint_of_data() for path, data in inputs.items()}
 
 
 def _saved_steps(run: RunDirectory) -> list[int]:
-    """Returns the steps that have a checkpoint. Processes that saw different ones would wait for each other."""
+    """Returns the steps that have a checkpoint. All processes must see the same steps, or they would hang."""
     seen = processes.gather([checkpoint.step for checkpoint in checkpoints.saved(run.checkpoints)])
     for process, steps in seen.items():
         if steps != seen[0]:
@@ -212,7 +215,11 @@ def _step_to_roll_back_to(run: RunDirectory, record: Mapping[str, Any], settings
 
 
 def _end_of_epochs(job: Job, source: BaseInput, resumed: RunDirectory | None, step: int | None) -> int | None:
-    """Only the tokenised data says which step that is. Earlier starts may have had batches of another size."""
+    """Returns the step at which NUM_EPOCHS ends the run, or None if that knob is not set.
+
+    Only the tokenised data can tell. A `resumed` run counts on from its checkpoint of `step`, since earlier starts may
+    have had another batch size.
+    """
     if not outline(job.train_input).num_epochs:
         return None
     if resumed is None:
@@ -221,7 +228,7 @@ def _end_of_epochs(job: Job, source: BaseInput, resumed: RunDirectory | None, st
     return source.last_step_of_epochs(progress.step, progress.input_positions)
 
 
-def _given_weights(job: Job, program: Program) -> Arrays:
+def _pretrained_weights(job: Job, program: Program) -> Arrays:
     """Reads the weights that INIT_FROM names, if it names any."""
     with out_of_memory.explained(program):
         weights = job.first_weights(program.model)
@@ -231,27 +238,28 @@ def _given_weights(job: Job, program: Program) -> Arrays:
 
 
 def _compile(program: Program, lowered: jax.stages.Lowered) -> None:
-    """Compiles the step, and checks that it fits in memory. A thread does that, so that signals are still heard."""
+    """Compiles the step, and checks that it fits in memory. A thread compiles, so that signals are still handled."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         out_of_memory.check(program, pool.submit(lowered.compile).result())
 
 
-def _draw_state_and_compile(program: Program, given_weights: Arrays, lowered: jax.stages.Lowered) -> TrainState:
-    """Does what `_compile` does, and meanwhile makes the state of a new run."""
+def _initialize_and_compile(program: Program, pretrained: Arrays, lowered: jax.stages.Lowered) -> TrainState:
+    """Returns the state of a new run, which is initialized while the step compiles as in `_compile`."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         compiled = pool.submit(lowered.compile)
-        state = program.initial_state(given_weights)
+        state = program.initial_state(pretrained)
         out_of_memory.check(program, compiled.result())
     return state
 
 
 def _restore(program: Program, run: RunDirectory, step: int | None) -> tuple[TrainState, Progress]:
-    _, restored = checkpoints.read_to_resume(run.checkpoints, step, lambda found: found.restore(program.abstract_state))
+    abstract = program.abstract_state
+    _, restored = checkpoints.read_to_resume(run.checkpoints, step, lambda checkpoint: checkpoint.restore(abstract))
     return restored
 
 
 def _choose_kernels(job: Job, program: Program, earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the record of all that was chosen for the device. `earlier` is that of the start before."""
+    """Returns the record of the kernels and knobs chosen for the device. `earlier` is the previous start's record."""
     device = jax.local_devices()[0].device_kind
     earlier_kernels = earlier["attention"] if earlier.get("device") == device else {}
     kernels = selection.choose(program.model, job.task.train.deterministic, earlier_kernels)
@@ -260,7 +268,8 @@ def _choose_kernels(job: Job, program: Program, earlier: Mapping[str, Any]) -> d
 
 def _introduce(job: Job, program: Program, source: BaseInput, epochs_end: int | None) -> None:
     """Tells the user what is about to be trained, where, and on which data."""
-    parameters, device = program.inventory.parameters, jax.devices()[0]
+    parameters = program.inventory.parameters
+    device = jax.devices()[0]
     where = device.device_kind
     if jax.process_count() > 1:
         where += f" in {jax.process_count()} processes"
@@ -270,7 +279,7 @@ def _introduce(job: Job, program: Program, source: BaseInput, epochs_end: int | 
         ending = f". NUM_EPOCHS={epochs:g} ends at step {epochs_end:,}" if epochs_end else ""
         _log.info("%s%s", summary, ending)
     if job.chosen:
-        _log.info("Chosen to suit the device: %s", ", ".join(f"{knob}={x}" for knob, x in job.chosen.items()))
+        _log.info("Chosen to suit the device: %s", ", ".join(f"{knob}={value}" for knob, value in job.chosen.items()))
     if device.platform == "cpu" and parameters > _LAPTOP_PARAMETERS and not job.task.train.init_from:
         tiny = option("--exp=TinyLm")
         _log.info("This is a large model for a CPU. On a laptop, try %s, which learns in about a minute.", tiny)

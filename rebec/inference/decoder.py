@@ -7,6 +7,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.typing import VariableDict
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
@@ -17,25 +18,29 @@ from rebec.layers.models import BaseModel
 from rebec.weights import random_keys
 from rebec.weights.bound_model import BoundModel
 
-MAX_POSITIONS = 2**17  # Of a model without a table of positions.
+MAX_POSITIONS = 2**17  # The longest text for a model that has no table of position embeddings.
 _CHUNK = 32  # A prompt is read in chunks and then in single tokens, so two compiled programs serve every length.
 _SHORTEST_ROW = 256
-_MOST_ROOM = 1024  # Positions ahead that a cache is made for. Every token attends over all of them, written or not.
+_MOST_ROOM = 1024  # How many positions a cache reserves ahead. Every token attends over all of them, written or not.
 
 _log = logging.getLogger(__name__)
 
 
 def position_limit(model: BaseModel, trained: int | None = None) -> int:
-    """The rows of a table of positions are noise beyond the `trained` ones."""
+    """Returns how many positions the model can read. Position embeddings beyond the `trained` length are noise."""
     size = model.position_limit
     return MAX_POSITIONS if size is None else min(size, trained or size)
 
 
 class Decoder:
-    """The weights stay split as the bound model has them, and the compiler splits the work: layouts are for batches."""
+    """Runs a model on one text at a time, with or without a key/value cache.
+
+    The weights keep the bound model's sharding. The compiler partitions the work, since the model's own sharding of
+    activations is meant for batches.
+    """
 
     def __init__(self, bound: BoundModel, weights: Arrays, seed: int = 0) -> None:
-        """Empties `weights`, so that no stacked weight is held twice. `seed` is for layers that draw at random."""
+        """Takes over and empties `weights`, so that none is held twice. `seed` is for layers that use a random key."""
         self.model = bound.model
         self._key = random_keys.key(seed, "decode", 0)
         unstacked = {path: _unstack(weights.pop(path), len(weight.stack)) for path, weight in bound.weights.items()}
@@ -47,16 +52,17 @@ class Decoder:
         )
 
     def logits(self, ids: Sequence[int], at: Sequence[int], prefix: int = 0) -> Float[np.ndarray, "at V"]:
-        """Reads all of `ids`, with no cache. A prefix model sees the first `prefix` of them at once."""
+        """Returns the logits at the positions `at`, with no cache. A prefix model sees `prefix` ids at once."""
         row = np.pad(np.array(ids, np.int32), (0, self._row_length(len(ids)) - len(ids)))
         return np.asarray(self.whole_pass(self._variables, row, len(ids), np.array(at, np.int32), prefix))
 
     def reader(self, prompt_length: int, positions: int) -> Callable[[Sequence[int]], Float[np.ndarray, " V"]]:
-        """A function from one growing text, of up to `positions` ids, to the logits of its next token."""
+        """Returns a function from a growing text, of up to `positions` ids, to the logits of its next token."""
         if obstacle := self.model.cache_obstacle:
             _log.warning("Decoding reads the whole text again for each token, because %s", obstacle)
             return lambda ids: self.logits(ids, [len(ids) - 1], prompt_length)[0]
-        length, done = 0, 0
+        length = 0  # How many positions the cache has.
+        done = 0  # How many of them are written.
         stored: list[Array] = []
 
         def read(ids: Sequence[int]) -> np.ndarray:
@@ -65,7 +71,8 @@ class Decoder:
                 length = self._row_length(min(positions, len(ids) + _MOST_ROOM))
                 stored = self._grown(stored, length)
             while done < len(ids):
-                new = np.array(ids[done : done + (_CHUNK if len(ids) - done >= _CHUNK else 1)], np.int32)
+                count = _CHUNK if len(ids) - done >= _CHUNK else 1
+                new = np.array(ids[done : done + count], np.int32)
                 logits, stored = self.cached_pass(length, self._variables, stored, new, done)
                 done += len(new)
             return np.asarray(logits)
@@ -73,30 +80,34 @@ class Decoder:
         return read
 
     def _grown(self, stored: list[Array], length: int) -> list[Array]:
-        """The arrays of a cache of `length` positions, which start with those of a shorter one."""
+        """Returns the arrays of a cache of `length` positions, with the shorter `stored` arrays copied in."""
         _, shapes = self.cached_pass.eval_shape(length, self._variables, [], np.zeros(1, np.int32), 0)
         arrays = [jnp.zeros(x.shape, x.dtype, device=self._replicated) for x in shapes]
-        return [new.at[:, : old.shape[1]].set(old) for new, old in zip(arrays, stored, strict=False)] or arrays
+        if not stored:
+            return arrays
+        return [new.at[:, : old.shape[1]].set(old) for new, old in zip(arrays, stored, strict=False)]
 
     def _row_length(self, positions: int) -> int:
-        """One of a few sizes, since each is compiled."""
-        return min(max(_SHORTEST_ROW, 1 << (positions - 1).bit_length()), position_limit(self.model))
+        """Rounds a number of positions up to one of a few lengths, since each length is compiled."""
+        power_of_two = 1 << (positions - 1).bit_length()
+        return min(max(_SHORTEST_ROW, power_of_two), position_limit(self.model))
 
-    def _whole_pass(self, variables: Any, row: Int[Array, " T"], count: int, at: Array, prefix: int) -> Array:
+    def _whole_pass(self, variables: VariableDict, row: Int[Array, " T"], count: int, at: Array, prefix: int) -> Array:
         return self._forward(variables, row, count, prefix)[at]
 
     def _cached_pass(
-        self, length: int, variables: Any, stored: list[Array], new: Int[Array, " T"], start: int
+        self, length: int, variables: VariableDict, stored: list[Array], new: Int[Array, " T"], start: int
     ) -> tuple[Float[Array, " V"], list[Array]]:
         cache = Cache(start, length, stored)
         return self._forward(variables, new, start + len(new), cache=cache)[-1], cache.after
 
     def _forward(
-        self, variables: Any, ids: Int[Array, " T"], count: int, prefix: int = 0, cache: Cache | None = None
+        self, variables: VariableDict, ids: Int[Array, " T"], count: int, prefix: int = 0, cache: Cache | None = None
     ) -> Float[Array, "T V"]:
-        """The model's own predictions, for a row that is padding from position `count` on."""
+        """Returns the model's logits for a row that is padding from position `count` on."""
         with context.enter(do_eval=True, is_decoding=True, cache=cache, key=self._key):
-            row, positions = ids[None], context.indices(len(ids))[None]
+            row = ids[None]
+            positions = context.indices(len(ids))[None]
             is_text = jnp.float32(positions < count)
             batch = NestedMap(ids=row, labels=row, weights=is_text, paddings=1 - is_text)
             batch.update(segment_ids=jnp.int32(is_text), segment_pos=positions, masked_ids=row, masked_pos=is_text)
@@ -106,5 +117,5 @@ class Decoder:
 
 
 def _unstack(array: Array, rank: int) -> Any:
-    """Each layer's slice of a stacked weight, in nested lists, so that no pass has to cut it out."""
+    """Returns each layer's slice of a stacked weight, in nested lists, so that no pass has to cut it out."""
     return [_unstack(part, rank - 1) for part in jnp.unstack(array)] if rank else array

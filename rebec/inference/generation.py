@@ -17,7 +17,7 @@ from rebec.inference.decoder import Decoder
 
 _DEFAULT_MAX_TOKENS = 128
 
-# Gathers the new ids as they come, for example to print them. Its second argument gives the text of the ids so far.
+# A function that gathers new ids as they come, for example to print them. Its second argument turns ids into text.
 Collect = Callable[[Iterable[int], Callable[[list[int]], str]], list[int]]
 
 _log = logging.getLogger(__name__)
@@ -57,10 +57,10 @@ class Filling(NamedTuple):
 
 @dataclasses.dataclass
 class Sampler:
-    """Chooses among `ids`: by temperature, then top-k, then top-p."""
+    """Samples the next token from among `ids`, applying the temperature, then top-k, then top-p."""
 
     ids: Sequence[int]
-    temperature: float = 0.0  # 0: always the likeliest id.
+    temperature: float = 0.0  # With 0, the likeliest id is always chosen.
     top_k: int | None = None
     top_p: float | None = None
     seed: int = 0
@@ -77,18 +77,24 @@ class Sampler:
         if self.temperature == 0:
             return int(self._ids[scores.argmax()])
         kept = np.argsort(-scores, kind="stable")[: self.top_k]
-        mass = np.exp((scores[kept] - scores.max()) / self.temperature).cumsum()
+        cumulative = np.exp((scores[kept] - scores.max()) / self.temperature).cumsum()
         if self.top_p is not None:
-            mass = mass[: np.searchsorted(mass, self.top_p * mass[-1]) + 1]  # The fewest ids that reach it.
-        return int(self._ids[kept[np.searchsorted(mass, self._random.random() * mass[-1])]])
+            count = np.searchsorted(cumulative, self.top_p * cumulative[-1]) + 1  # The fewest ids that reach top_p.
+            cumulative = cumulative[:count]
+        rank = np.searchsorted(cumulative, self._random.random() * cumulative[-1])
+        return int(self._ids[kept[rank]])
 
 
 def continuation(
     decoder: Decoder, sampler: Sampler, prompt: Sequence[int], count: int, stop_ids: Container[int]
 ) -> Iterator[int]:
-    """Up to `count` ids that follow the prompt. One of `stop_ids` ends them, and is left out."""
-    read, ids = decoder.reader(len(prompt), len(prompt) + count - 1), list(prompt)
-    while len(ids) < len(prompt) + count and (chosen := sampler.choose(read(ids))) not in stop_ids:
+    """Yields up to `count` ids that follow the prompt. Any of `stop_ids` ends the text, and is not yielded."""
+    next_logits = decoder.reader(len(prompt), len(prompt) + count - 1)
+    ids = list(prompt)
+    for _ in range(count):
+        chosen = sampler.choose(next_logits(ids))
+        if chosen in stop_ids:
+            return
         ids.append(chosen)
         yield chosen
 
@@ -101,7 +107,7 @@ def continue_text(
     positions: int,
     collect: Collect | None = None,
 ) -> Continuation:
-    """Writes until the model ends the text, or reaches `max_tokens` or the last of its `positions`."""
+    """Continues the prompt until the model ends the text, or reaches `max_tokens` or the last of its `positions`."""
     wanted = _DEFAULT_MAX_TOKENS if options.max_tokens is None else options.max_tokens
     count = min(wanted, positions + 1 - len(prompt))  # The last token needs no position.
     sampler = _sampler(decoder, tokenizer, options)
@@ -119,13 +125,13 @@ def continue_text(
 
 
 def fill_masks(decoder: Decoder, tokenizer: Tokenizer, prompt: list[int], options: Options) -> Filling:
-    """Fills all masks from one pass, as in training."""
+    """Fills in all of the prompt's masks from a single forward pass, as in training."""
     mask_id = decoder.model.mask_token_id
     sampler = _sampler(decoder, tokenizer, options, banned=(mask_id, tokenizer.end_id))
-    places = [place for place, token in enumerate(prompt) if token == mask_id]
-    ids = [sampler.choose(logits) for logits in decoder.logits(prompt, places)]
-    fills = dict(zip(places, ids, strict=True))
-    filled = tokenizer.decode([fills.get(place, token) for place, token in enumerate(prompt)])
+    mask_positions = [position for position, token in enumerate(prompt) if token == mask_id]
+    ids = [sampler.choose(logits) for logits in decoder.logits(prompt, mask_positions)]
+    fills = dict(zip(mask_positions, ids, strict=True))
+    filled = tokenizer.decode([fills.get(position, token) for position, token in enumerate(prompt)])
     return Filling(tokenizer.decode(ids), ids, filled)
 
 

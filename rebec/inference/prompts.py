@@ -11,7 +11,7 @@ MASK = "[MASK]"
 
 
 def encode(prompt: str, model: BaseModel, tokenizer: Tokenizer, options: Options, positions: int) -> list[int]:
-    """Returns the ids that the model is given. It can read as many as `positions`."""
+    """Returns the prompt's ids, and refuses more than `positions` of them or an id that the model lacks."""
     if re.search("[\ud800-\udfff]", prompt):  # These are Python's stand-ins for bytes that it could not decode.
         raise ConfigError("--prompt is not valid UTF-8. Convert it, for example with iconv.")
     if model.decoding_task == DecodingTask.FILL_MASKS:

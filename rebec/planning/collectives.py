@@ -1,16 +1,21 @@
-"""The communication in a compiled program."""
+"""Counts the collectives in compiled programs."""
 
 import collections
 import re
-from typing import Any
+
+import jax
 
 _COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(([^)]*)\)")
 
 
-def count(*compiled: Any) -> dict[str, int]:
-    """Arrays that are exchanged, by kind; the compiler merges several into one call. A loop's body counts once."""
+def count(*compiled: jax.stages.Compiled) -> dict[str, int]:
+    """Returns how many arrays the programs exchange, by kind of collective. A loop's body counts once.
+
+    It counts arrays and not calls, because the compiler merges several arrays into one call.
+    """
     counts: collections.Counter[str] = collections.Counter()
     for program in compiled:
-        for kind, operands in _COLLECTIVE.findall(program.as_text()):
-            counts[kind] += 1 if kind == "all-to-all" else operands.count("%")  # Its operands are pieces of one array.
+        for kind, operands in _COLLECTIVE.findall(program.as_text() or ""):
+            # The operands of an all-to-all are the pieces of one array.
+            counts[kind] += 1 if kind == "all-to-all" else operands.count("%")
     return dict(sorted(counts.items()))

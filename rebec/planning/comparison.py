@@ -18,7 +18,9 @@ import numpy as np
 from rebec.core import mesh as meshes
 from rebec.core.config import walk
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Batch
 from rebec.data.base import as_arrays
+from rebec.layers.nested_map import NestedMap
 from rebec.planning import collectives, search, tracing
 from rebec.trainer import out_of_memory
 from rebec.trainer.job import Job
@@ -27,79 +29,129 @@ from rebec.weights import initial_values
 from rebec.weights.state import TrainState
 
 NUM_STEPS = 3
-# An array passes if its largest gap is within these shares of its own largest value and of the largest of its kind.
-OWN_SHARE, KIND_SHARE = 1e-5, 1e-6
-_NUDGE = 2e-6  # Some rounding errors' worth.
+# The gap that rounding may explain in an array is the sum of two shares.
+OWN_SHARE = 1e-5  # This share is of the array's own largest value.
+KIND_SHARE = 1e-6  # This share is of the largest value in any array of its kind, such as any gradient.
+_NUDGE = 2e-6  # A relative change of the weights that is as large as a few rounding errors.
 
-Table = Mapping[str, np.ndarray]
+Table = Mapping[str, np.ndarray]  # Arrays on the host, by name.
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
 class Verdict:
+    """How the results on one mesh compare with those on one device."""
+
     mesh: list[int]
     collectives: dict[str, int]
     max_difference: float = 0.0  # The largest absolute gap in any loss, gradient or weight.
-    first_difference: str | None = None
+    first_difference: str | None = None  # Describes the first gap that rounding does not explain.
 
     def compare(
         self, what: str, actual: Table, expected: Table, noise: Callable[[], Mapping[str, float]] = dict
     ) -> None:
-        """`noise` gives each array's sensitivity to rounding. It is asked only if the plain bound is passed."""
-        gaps, sizes = _gaps(actual, expected), {name: float(np.abs(x).max()) for name, x in expected.items()}
+        """Records the gaps between two sets of arrays, which `what` describes.
+
+        `noise` returns each array's sensitivity to rounding. It is slow, and called only if a gap exceeds its bound.
+        """
+        gaps = _gaps(actual, expected)
+        sizes = {name: float(np.abs(array).max()) for name, array in expected.items()}
         bounds = {name: OWN_SHARE * size + KIND_SHARE * max(sizes.values()) for name, size in sizes.items()}
         self.max_difference = max(self.max_difference, *gaps.values())
         suspects = [name for name in expected if gaps[name] > bounds[name]]
-        allowance = noise() if suspects and self.first_difference is None else {}
+        if not suspects or self.first_difference is not None:
+            return
+        sensitivity = noise()
         for name in suspects:
-            if self.first_difference is None and gaps[name] > (bound := bounds[name] + 3 * allowance.get(name, 0)):
+            bound = bounds[name] + 3 * sensitivity.get(name, 0)
+            if gaps[name] > bound:
                 self.first_difference = f"{what} {name} differs by {gaps[name]:.1e}, and rounding explains {bound:.1e}"
+                return
 
 
 class _Runner:
-    """The two halves of a step on one mesh, from and to the host."""
+    """Runs the two halves of a step, the gradient and the update, on one mesh. It takes and returns host arrays."""
 
-    def __init__(self, job: Job, batch: Any) -> None:
+    def __init__(self, job: Job, batch: NestedMap) -> None:
         if problem := job.uneven_batch(batch):
             raise ConfigError(problem)
         self.program = program = Program(job.task, meshes.create(job.mesh_shape, job.axis_names), batch)
-        state, placed = program.abstract_state, program.state_shardings
+        state = program.abstract_state
+        shardings = program.state_shardings
         out_of_memory.check(program)
-        self._placed = program.model.trained_of(placed.weights)
-        gradients = jax.jit(program.gradients, out_shardings=(self._placed, None, None))
-        update = jax.jit(lambda state, grads: program.update(state, grads, {})[0], out_shardings=placed)
+        self._grad_shardings = program.model.trained_of(shardings.weights)
+        gradients = jax.jit(program.gradients, out_shardings=(self._grad_shardings, None, None))
+        update = jax.jit(lambda state, grads: program.update(state, grads, {})[0], out_shardings=shardings)
         self._lowered = (
             gradients.lower(state, program.abstract_batch),
             update.lower(state, program.model.trained_of(state.weights)),
         )
 
     def compile(self) -> Verdict:
+        """Compiles both halves, and returns a verdict that has no comparison yet."""
         self._gradients, self._update = (lowered.compile() for lowered in self._lowered)
         return Verdict(list(self.program.mesh.shape.values()), collectives.count(self._gradients, self._update))
 
-    def gradients(self, state: TrainState, batch: Any) -> Any:
-        return jax.device_get(
-            self._gradients(jax.device_put(state, self.program.state_shardings), self.program.model.put(batch))
-        )
+    def gradients(self, state: TrainState, batch: Batch) -> Any:
+        state = jax.device_put(state, self.program.state_shardings)
+        return jax.device_get(self._gradients(state, self.program.model.put(batch)))
 
     def update(self, state: TrainState, grads: Table) -> TrainState:
-        return jax.device_get(
-            self._update(*jax.device_put((state, grads), (self.program.state_shardings, self._placed)))
-        )
+        state = jax.device_put(state, self.program.state_shardings)
+        return jax.device_get(self._update(state, jax.device_put(grads, self._grad_shardings)))
 
 
 @jax.default_matmul_precision("highest")
 def compare_meshes(job: Job, shapes: Sequence[Sequence[int]], add_more: bool) -> list[Verdict]:
-    """A verdict for one device, and for each mesh against it. `add_more` adds several that fit these devices."""
+    """Returns a verdict for one device, and then for each mesh shape against it.
+
+    With `add_more`, several more meshes that fit the devices at hand are compared.
+    """
     job = _in_float32(job)
     batches = list(map(as_arrays, itertools.islice(job.open_input(job.train_input), NUM_STEPS)))
     if not batches:
         raise ConfigError("The training input gave no batch.")
+    runners = _runners(job, shapes, add_more, batches[0])
+    _log.info(
+        "Comparing %d steps on %d meshes of %s, with float32 compute and momentum: int8 momentum magnifies rounding.",
+        len(batches),
+        len(runners),
+        ", ".join(job.axis_names),
+    )
+    reference, *others = runners
+    reference_verdict, *verdicts = (runner.compile() for runner in runners)
+
+    state = jax.device_get(reference.program.initial_state())
+    for runner, verdict in zip(others, verdicts, strict=True):
+        initial = initial_values.initial_weights(runner.program.model, job.task.train.random_seed)
+        verdict.compare("the initial weight", jax.device_get(initial), state.weights)
+    state = state._replace(weights=state.weights | job.first_weights(reference.program.model))
+    for step, batch in enumerate(batches, start=1):
+        grads, updated, metrics = reference.gradients(state, batch)
+        if not all(np.isfinite(x).all() for x in (metrics["loss"], *grads.values())):
+            raise ConfigError(
+                f"Step {step} is not finite even on one device, so meshes cannot be compared. Fix that first."
+            )
+        after = reference.update(state, grads)
+        noise = _sensitivity(reference, state, batch, grads)
+        for runner, verdict in zip(others, verdicts, strict=True):
+            other_grads, other_updated, other_metrics = runner.gradients(state, batch)
+            verdict.compare(f"in step {step} the", other_metrics, {"loss": metrics["loss"]})
+            verdict.compare(f"in step {step} the gradient of", other_grads, grads, noise)
+            weights = runner.update(state, grads).weights | other_updated
+            verdict.compare(f"after step {step} the weight", weights, after.weights | updated)
+        state = after._replace(weights=after.weights | updated)
+    return [reference_verdict, *verdicts]
+
+
+def _runners(job: Job, shapes: Sequence[Sequence[int]], add_more: bool, batch: NestedMap) -> list[_Runner]:
+    """Returns a runner for one device, and then for each mesh. An added mesh is left out if the job refuses it."""
     asked = [(1,) * len(job.axis_names), *map(tuple, shapes)]
-    runners = {}
-    for shape in dict.fromkeys([*asked, *(_more_shapes(job, batches[0]) if add_more else ())]):
+    added = list(_more_shapes(job, batch)) if add_more else []
+    runners = []
+    for shape in dict.fromkeys(asked + added):
         try:
-            runners[shape] = _Runner(job.on_mesh(shape), batches[0])
+            runners.append(_Runner(job.on_mesh(shape), batch))
         except ConfigError as error:
             if shape in asked:
                 raise
@@ -108,50 +160,23 @@ def compare_meshes(job: Job, shapes: Sequence[Sequence[int]], add_more: bool) ->
         raise ConfigError(
             "There is no second mesh to compare with one device. Pass --cpu_devices=8, or another --mesh."
         )
-    _log.info(
-        "Comparing %d steps on %d meshes of %s, with float32 compute and momentum: int8 momentum magnifies rounding.",
-        len(batches),
-        len(runners),
-        ", ".join(job.axis_names),
-    )
-    reference, *others = runners.values()
-    own_verdict, *verdicts = (runner.compile() for runner in runners.values())
-
-    state = jax.device_get(reference.program.initial_state())
-    for runner, verdict in zip(others, verdicts, strict=True):
-        drawn = initial_values.initial_weights(runner.program.model, job.task.train.random_seed)
-        verdict.compare("the initial weight", jax.device_get(drawn), state.weights)
-    state = state._replace(weights=state.weights | job.first_weights(reference.program.model))
-    for step, batch in enumerate(batches, start=1):
-        grads, updated, metrics = reference.gradients(state, batch)
-        if not all(np.isfinite(x).all() for x in (metrics["loss"], *grads.values())):
-            raise ConfigError(
-                f"Step {step} is not finite even on one device, so meshes cannot be compared. Fix that first."
-            )
-        after, noise = reference.update(state, grads), _sensitivity(reference, state, batch, grads)
-        for runner, verdict in zip(others, verdicts, strict=True):
-            other_grads, other_updated, other_metrics = runner.gradients(state, batch)
-            verdict.compare(f"in step {step} the", other_metrics, {"loss": metrics["loss"]})
-            verdict.compare(f"in step {step} the gradient of", other_grads, grads, noise)
-            weights = runner.update(state, grads).weights | other_updated
-            verdict.compare(f"after step {step} the weight", weights, after.weights | updated)
-        state = after._replace(weights=after.weights | updated)
-    return [own_verdict, *verdicts]
+    return runners
 
 
 def _gaps(actual: Table, expected: Table) -> dict[str, float]:
+    """Returns the largest absolute difference in each array. It is infinite for a missing array or for NaN."""
+
     def gap(name: str) -> float:
         if name not in actual or actual[name].shape != expected[name].shape:
             return math.inf
-        return float(
-            np.nan_to_num(np.abs(np.float64(actual[name]) - expected[name]).max(), nan=math.inf, posinf=math.inf)
-        )
+        largest = float(np.abs(np.float64(actual[name]) - expected[name]).max())
+        return math.inf if math.isnan(largest) else largest
 
     return {name: gap(name) for name in expected}
 
 
-def _sensitivity(reference: _Runner, state: TrainState, batch: Any, grads: Table) -> Callable[[], dict[str, float]]:
-    """How far each gradient moves on one device when the weights are nudged.
+def _sensitivity(reference: _Runner, state: TrainState, batch: Batch, grads: Table) -> Callable[[], dict[str, float]]:
+    """Returns a function that measures how far each gradient moves on one device when the weights are nudged.
 
     Rounding can tip a ReLU's input over zero, which moves gradients by far more than rounding. One of two opposite
     nudges tips the same unit.
@@ -159,11 +184,13 @@ def _sensitivity(reference: _Runner, state: TrainState, batch: Any, grads: Table
 
     def nudged(seed: int, sign: int) -> dict[str, float]:
         random = np.random.default_rng(seed)
-        weights = {path: state.weights[path] for path in grads}
-        moved = {
-            p: (w * (1 + sign * _NUDGE * random.standard_normal(w.shape))).astype(w.dtype) for p, w in weights.items()
-        }
-        return _gaps(reference.gradients(state._replace(weights=state.weights | moved), batch)[0], grads)
+        weights = dict(state.weights)
+        for path in grads:
+            weight = weights[path]
+            factors = 1 + sign * _NUDGE * random.standard_normal(weight.shape)
+            weights[path] = (weight * factors).astype(weight.dtype)
+        nudged_grads, _, _ = reference.gradients(state._replace(weights=weights), batch)
+        return _gaps(nudged_grads, grads)
 
     def measure() -> dict[str, float]:
         trials = [nudged(seed, sign) for seed in range(3) for sign in (1, -1)]
@@ -181,14 +208,19 @@ def _in_float32(job: Job) -> Job:
     return dataclasses.replace(job, task_config=task)
 
 
-def _more_shapes(job: Job, batch: Any) -> Iterator[tuple[int, ...]]:
-    """Mostly data parallel; mostly model parallel; and with as many axes in use as there are devices for."""
+def _more_shapes(job: Job, batch: Batch) -> Iterator[tuple[int, ...]]:
+    """Yields a mostly data-parallel mesh, a mostly model-parallel mesh, and a mesh that uses as many axes as it can."""
     devices = jax.device_count()
     runnable = list(search.meshes(tracing.measure(job, batch), meshes.Devices(devices)))
-    replica = {"replica"} & set(job.axis_names)  # It splits no weight, so it would prove least.
-    for ways in (1, math.gcd(devices, 4)) if runnable else ():
-        yield tuple(
-            max(runnable, key=lambda mesh: (-abs(mesh.shape[-1] - ways), -mesh.ways(replica), mesh.shape)).shape
-        )
-    halvings = min(len(job.axis_names), (devices & -devices).bit_length() - 1)
+    replica = {"replica"} & set(job.axis_names)  # This axis shards no weight, so it would prove least.
+
+    def closest_to(model_ways: int) -> tuple[int, ...]:
+        best = max(runnable, key=lambda mesh: (-abs(mesh.shape[-1] - model_ways), -mesh.ways(replica), mesh.shape))
+        return tuple(best.shape)
+
+    if runnable:
+        yield closest_to(1)
+        yield closest_to(math.gcd(devices, 4))
+    factors_of_two = (devices & -devices).bit_length() - 1
+    halvings = min(len(job.axis_names), factors_of_two)
     yield (1,) * (len(job.axis_names) - halvings) + (2,) * halvings

@@ -1,6 +1,6 @@
 """What a step costs each device, in memory, traffic and time. The state is counted exactly; the rest is estimated.
 
-Every product runs once forward, twice backward, and again whenever it is recomputed.
+Every matmul runs once forward, twice backward, and again whenever it is recomputed.
 """
 
 import math
@@ -14,15 +14,16 @@ from rebec.planning.placement import Placement, Traffic
 from rebec.planning.recipes import Recipe, keeps
 from rebec.planning.workload import Attention, Axes, Matrix, Workload
 
-# docs/planning.md says where each of these comes from.
-_PRODUCT_SHARE, _FUSED_SHARE = 0.69, 0.25  # Of the peak FLOP/s, what products and fused attention reach.
-_ACTIVATION_TRIPS = 1.5  # Through memory, in each pass: for norms, biases, activations and residuals.
-_SCORE_BYTES_MOVED = 20  # In each pass, for each score that a portable attention kernel visits.
-_LAUNCH_S = 5e-6
+# docs/planning.md says where each of these numbers comes from.
+_MATMUL_SHARE = 0.69  # The share of the peak FLOP/s that a matmul reaches.
+_FUSED_SHARE = 0.25  # The share that fused attention reaches.
+_ACTIVATION_TRIPS = 1.5  # How often a pass moves an activation through memory, for norms, biases and residuals.
+_SCORE_BYTES_MOVED = 20  # The bytes that a portable attention kernel moves in a pass, for each score that it visits.
+_LAUNCH_S = 5e-6  # The time to launch one kernel.
 
 
 class Estimate(NamedTuple):
-    """Bytes are those of each device; traffic is what it sends in one step."""
+    """The cost of one step with a mesh and a recipe: the bytes that each device holds and sends, and the time."""
 
     mesh: list[int]
     recipe: Recipe
@@ -30,7 +31,7 @@ class Estimate(NamedTuple):
     usable_bytes: int
     weight_bytes: int
     optimizer_bytes: int
-    gradient_bytes: int  # With the cast and gathered copies of weights.
+    gradient_bytes: int  # This includes the cast and gathered copies of weights.
     activation_bytes: int
     bytes_within_nodes: int
     bytes_between_nodes: int
@@ -55,16 +56,17 @@ class Estimate(NamedTuple):
 
 
 def kernel(attention: Attention, hardware: Hardware) -> str:
-    """The one that a run is likely to get."""
+    """Returns the name of the attention kernel that a run on this hardware is likely to get."""
     return choice.expected(attention.kernel, attention.case, hardware)
 
 
 def estimate(work: Workload, hardware: Hardware, mesh: Placement, recipe: Recipe) -> Estimate:
+    """Returns what a training step costs with this mesh and recipe."""
     step = _Step(work, hardware, mesh, recipe)
     for matrix, copies in work.matrices.items():
         step.add_weight(matrix, copies)
         if matrix.uses:
-            step.add_product(matrix, copies)
+            step.add_matmul(matrix, copies)
     for attention, copies in work.attentions.items():
         step.add_attention(attention, copies)
     step.add_stack()
@@ -92,91 +94,129 @@ def estimate(work: Workload, hardware: Hardware, mesh: Placement, recipe: Recipe
 class _Site(NamedTuple):
     """How the layers in the stack, or those around it, are run."""
 
-    rows: float  # At one time, over all devices.
-    runs: float  # Of each layer in a step, on one device. A pipeline's idle ticks count; other devices' stages do not.
-    recomputations: int  # Of whatever the policy does not keep.
+    rows: float  # The rows that run at one time, over all devices.
+    # How often a device runs each layer in a step. A pipeline's idle ticks count, and other devices' stages do not.
+    runs: float
+    recomputations: int  # How often an activation is recomputed, if the policy does not keep it.
 
 
 class _Step:
-    """A running sum."""
+    """Adds up the time, memory and traffic of a step, one layer at a time."""
 
     def __init__(self, work: Workload, hardware: Hardware, mesh: Placement, recipe: Recipe) -> None:
-        self.work, self.hardware, self.mesh, self.recipe = work, hardware, mesh, recipe
+        self.work = work
+        self.hardware = hardware
+        self.mesh = mesh
+        self.recipe = recipe
         self.traffic = Traffic(mesh, hardware)
         self.compute_s = self.copy_bytes = self.activation_bytes = 0.0
-        self._stack_bytes = self._kept_bytes = 0.0  # Of one microbatch in all layers: every activation; those kept.
+        self._stack_bytes = 0.0  # All activations of one microbatch in the stack.
+        self._kept_bytes = 0.0  # The part of them that the policy keeps for the backward pass.
 
-        stack, pipeline = work.stack, work.stack.pipeline
-        self._stages, self._rounds = (pipeline.num_stages, pipeline.circular_repeat) if pipeline else (1, 1)
+        stack = work.stack
+        self._stages = stack.pipeline.num_stages if stack.pipeline else 1
+        self._rounds = stack.pipeline.circular_repeat if stack.pipeline else 1
         self._ticks = recipe.microbatches * self._rounds + self._stages - 1
         runs = recipe.accumulation * self._ticks / (self._rounds * mesh.ways(stack.stage_axes))
-        recomputations = 0 if recipe.policy is None else 2 if pipeline and stack.is_repeated else 1
+        if recipe.policy is None:
+            recomputations = 0
+        elif stack.pipeline and stack.is_repeated:
+            recomputations = 2  # Once for the stage, and once more for each layer in it.
+        else:
+            recomputations = 1
         self._outside = _Site(work.rows / recipe.accumulation, recipe.accumulation, 0)
         self._inside = _Site(self._outside.rows / recipe.microbatches, runs, recomputations)
 
     def add_weight(self, matrix: Matrix, copies: int) -> None:
-        """It is gathered over the axes that also split the rows, and its gradient is summed over all of those."""
-        mesh, runs = self.mesh, copies * self._site(matrix).runs
+        """Adds the cost of gathering a weight, and of summing its gradient over all the axes that shard the rows."""
+        mesh = self.mesh
+        runs = copies * self._site(matrix).runs
         gathered = [axis for axis in self._axes(matrix, "input", "output") if axis in matrix.row_axes]
         replicas = set(matrix.row_axes) - {*gathered, *self._axes(matrix, "expert")}
         shard = mesh.bytes({matrix.array: 1})
         whole = shard * mesh.ways(gathered)
-        self.traffic.gather(3 * runs, whole, gathered, of_weights=True)  # The third scatters the gradient.
+        self.traffic.gather(3 * runs, whole, gathered, of_weights=True)  # Two gathers, and a reduce-scatter.
         self.traffic.sum_gradients(runs * shard, replicas)
         self.compute_s += 3 * runs * whole / self.hardware.memory_rate
         held = copies / mesh.ways(self.work.stack.stage_axes if matrix.in_stack else ())
-        self.copy_bytes += held * shard * (matrix.array.itemsize < 4) + 2 * (whole - shard)
+        cast_bytes = held * shard if matrix.array.itemsize < 4 else 0
+        self.copy_bytes += cast_bytes + 2 * (whole - shard)
 
-    def add_product(self, matrix: Matrix, copies: int) -> None:
-        """The weight's other axes share the product: those on one side gather, or sum, the other side."""
-        mesh, site, itemsize = self.mesh, self._site(matrix), matrix.array.itemsize
+    def add_matmul(self, matrix: Matrix, copies: int) -> None:
+        """Adds the cost of a weight's matmul.
+
+        The weight's axes that do not shard the rows share the work. An axis on the input side sums the output, and an
+        axis on the output side gathers the input.
+        """
+        mesh = self.mesh
+        site = self._site(matrix)
+        itemsize = matrix.array.itemsize
         tokens = matrix.uses * self._tokens(site, matrix.row_axes)
-        in_axes, out_axes = (set(self._axes(matrix, side)) - set(matrix.row_axes) for side in ("input", "output"))
-        in_width, out_width = matrix.size("input") / mesh.ways(in_axes), matrix.size("output") / mesh.ways(out_axes)
+        in_axes = set(self._axes(matrix, "input")) - set(matrix.row_axes)
+        out_axes = set(self._axes(matrix, "output")) - set(matrix.row_axes)
+        in_width = matrix.size("input") / mesh.ways(in_axes)
+        out_width = matrix.size("output") / mesh.ways(out_axes)
 
         def stored(side: str, axes: set[str]) -> float:
-            """A side that the weight leaves whole is split like the residual stream."""
-            if matrix.is_3d or (matrix.in_stack and not axes):
-                axes = in_axes | out_axes if matrix.is_3d else set(self.work.stack.residual_axes) - set(matrix.row_axes)
+            """Returns the bytes of the matmul's input or output on each device."""
+            if matrix.is_3d:
+                axes = in_axes | out_axes
+            elif matrix.in_stack and not axes:  # A side that the weight leaves whole is sharded like the residual.
+                axes = set(self.work.stack.residual_axes) - set(matrix.row_axes)
             return tokens * matrix.size(side) * itemsize / mesh.ways(axes)
 
         inputs, outputs = stored("input", in_axes), stored("output", out_axes)
         is_batched = self.work.stack.pipeline is not None or "expert" in matrix.roles
         is_kept = keeps(self.recipe.policy, matrix.checkpoint_names, is_batched)
-        runs, again = copies * site.runs, 0 if is_kept else site.recomputations
+        runs = copies * site.runs
+        recomputations = 0 if is_kept else site.recomputations
         flops = 2 * tokens * in_width * out_width
-        self._compute(runs * (3 + again), flops / _PRODUCT_SHARE, itemsize, _ACTIVATION_TRIPS * (inputs + outputs))
-        self.traffic.gather(runs * (2 + again), tokens * out_width * itemsize, in_axes)
-        self.traffic.gather(runs * (2 + again), tokens * in_width * itemsize, out_axes)
-        self.traffic.send(runs * (2 + again), min(inputs, outputs), self._axes(matrix, "expert"))
-        if matrix.gives_logits:  # They exist in chunks, and also in float32.
+        bytes_moved = _ACTIVATION_TRIPS * (inputs + outputs)
+        self._compute(runs * (3 + recomputations), flops / _MATMUL_SHARE, itemsize, bytes_moved)
+        self.traffic.gather(runs * (2 + recomputations), tokens * out_width * itemsize, in_axes)
+        self.traffic.gather(runs * (2 + recomputations), tokens * in_width * itemsize, out_axes)
+        self.traffic.send(runs * (2 + recomputations), min(inputs, outputs), self._axes(matrix, "expert"))
+        if matrix.gives_logits:  # Logits exist in chunks, and also in float32.
             outputs = (itemsize + 4) * min(outputs / itemsize, chunks.ACCELERATOR_BUDGET)
-        self._hold(matrix.in_stack, copies * (inputs + outputs), copies * outputs * is_kept)
+        self._hold(matrix.in_stack, copies * (inputs + outputs), copies * outputs if is_kept else 0)
 
     def add_attention(self, attention: Attention, copies: int) -> None:
-        site, policy, case = self._site(attention), self.recipe.policy, attention.case
-        name, itemsize = kernel(attention, self.hardware), jnp.dtype(case.dtype).itemsize
+        """Adds the cost of an attention kernel. The projections around it are matmuls."""
+        site = self._site(attention)
+        case = attention.case
+        name = kernel(attention, self.hardware)
+        itemsize = jnp.dtype(case.dtype).itemsize
         heads = case.heads / math.gcd(case.heads, self.mesh.ways(attention.head_axes))
-        queries, runs = self._tokens(site, attention.row_axes) * heads, copies * site.runs * (3 + site.recomputations)
+        queries = self._tokens(site, attention.row_axes) * heads
+        runs = copies * site.runs * (3 + site.recomputations)
         visited = queries * case.length / (2 if case.causal and name != "plain" else 1)
         if name in choice.FUSED:
             self._compute(runs, 4 * visited * case.head_dims / _FUSED_SHARE, itemsize, 0)
         else:
             self._compute(runs, 0, itemsize, _SCORE_BYTES_MOVED * visited)
-        # The plain kernel holds a float32 logit and its probability. With another, a bias or dropout may be as large.
-        score_bytes = 4 + itemsize if name == "plain" else itemsize if case.extras else 0
-        scores, context = score_bytes * queries * case.length, queries * case.head_dims * itemsize
-        kept = scores * keeps(policy, (), True) + context * keeps(policy, ("context",), True)
+        if name == "plain":  # It holds a float32 logit and its probability.
+            score_bytes = 4 + itemsize
+        elif case.extras:  # A bias or a dropout mask may be as large as the scores.
+            score_bytes = itemsize
+        else:
+            score_bytes = 0
+        scores = score_bytes * queries * case.length
+        kept = 0.0
+        if keeps(self.recipe.policy, (), is_batched=True):
+            kept += scores
+        if keeps(self.recipe.policy, ("context",), is_batched=True):
+            kept += queries * case.head_dims * itemsize
         self._hold(attention.in_stack, copies * scores, copies * kept)
 
     def add_stack(self) -> None:
-        """What the stack holds as the backward pass starts, and what its stages pass on."""
+        """Adds what the stack holds as the backward pass starts, and what its pipeline stages send each other."""
         stack, mesh, recipe = self.work.stack, self.mesh, self.recipe
         if recipe.policy is None:
             self.activation_bytes += self._stack_bytes
             return
         matrices = [matrix for matrix in self.work.matrices if matrix.in_stack]
-        width = max((min(m.size("input"), m.size("output")) * m.array.itemsize for m in matrices), default=0)
+        widths = [min(matrix.size("input"), matrix.size("output")) * matrix.array.itemsize for matrix in matrices]
+        width = max(widths, default=0)
         residual = self._tokens(self._inside, ()) * width / mesh.ways(stack.residual_axes)
         runs_of_layers = self._stages * self._rounds
         saved = self._inside.runs / recipe.accumulation * (self._kept_bytes + runs_of_layers * residual)
@@ -194,15 +234,17 @@ class _Step:
         return math.ceil(site.rows / self.mesh.ways(row_axes)) * self.work.positions
 
     def _axes(self, matrix: Matrix, *roles: str) -> list[str]:
+        """Returns the mesh axes that shard the matrix's dimensions of these roles."""
         splits = zip(matrix.roles, self.mesh.split(matrix.array), strict=True)
         return [axis for role, axes in splits if role in roles for axis in axes]
 
     def _hold(self, in_stack: bool, nbytes: float, kept: float) -> None:
         if in_stack:
-            self._stack_bytes, self._kept_bytes = self._stack_bytes + nbytes, self._kept_bytes + kept
+            self._stack_bytes += nbytes
+            self._kept_bytes += kept
         else:
             self.activation_bytes += nbytes
 
-    def _compute(self, times: float, flops: float, itemsize: int, moved: float) -> None:
+    def _compute(self, times: float, flops: float, itemsize: int, bytes_moved: float) -> None:
         rate = self.hardware.peak_flops(itemsize)
-        self.compute_s += times * (_LAUNCH_S + flops / rate + moved / self.hardware.memory_rate)
+        self.compute_s += times * (_LAUNCH_S + flops / rate + bytes_moved / self.hardware.memory_rate)

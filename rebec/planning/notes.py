@@ -14,9 +14,11 @@ from rebec.planning.workload import Workload
 
 
 def caveats(work: Workload, kind: Hardware) -> Iterator[str]:
+    """Yields a sentence for each thing that the estimates assume or leave out."""
     if kind.name not in hardware.KNOWN:
         yield f"Only the memory is known, so the speeds are an {hardware.DEFAULT.kind}'s."
-    for name, case in sorted({(costs.kernel(each, kind), str(each.case)) for each in work.attentions}):
+    kernels = {(costs.kernel(attention, kind), str(attention.case)) for attention in work.attentions}
+    for name, case in sorted(kernels):
         if name in choice.PORTABLE:
             yield f"Attention ({case}) would use the {name} kernel, which is slower than a fused one."
     if work.has_experts:
@@ -26,6 +28,7 @@ def caveats(work: Workload, kind: Hardware) -> Iterator[str]:
 def advice(
     work: Workload, kind: Hardware, devices: Devices, asked: Sequence[int], ranking: list[Estimate]
 ) -> Iterator[str]:
+    """Yields sentences on why the ranking is empty, or on what to try. `asked` is the user's mesh shape, if any."""
     if asked and not ranking:
         problem = search.obstacle(work, Placement(asked, work.axis_names, devices.nodes))
         yield f"The mesh {commas(asked)} is left out: {problem or 'its devices cannot share each microbatch evenly'}."
@@ -40,8 +43,10 @@ def advice(
 
 
 def commas(mesh: Sequence[int]) -> str:
+    """Formats a mesh shape as --mesh takes it, such as "1,4,2"."""
     return ",".join(map(str, mesh))
 
 
 def seconds(time: float) -> str:
+    """Formats a time in seconds, or in milliseconds if it is under a second."""
     return f"{time:,.2f} s" if time >= 1 else f"{1000 * time:.3g} ms"

@@ -1,4 +1,4 @@
-"""A mesh laid over nodes: how finely it splits an array, and what its collectives send over which links."""
+"""A mesh laid over nodes: how finely it shards an array, and what its collectives send over which links."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,66 +8,73 @@ from rebec.core import sharding
 from rebec.core.hardware import Hardware
 from rebec.planning.workload import Axes, Stored
 
-_LINK_SHARE = 0.7  # Of a link's peak rate, what a collective reaches.
-_HIDDEN_SHARE = 0.5  # Of the time that weights and gradients travel, what passes behind arithmetic.
-_START_S, _NETWORK_HOP_S = 10e-6, 10e-6  # The latency of a collective, and what each further node adds to it.
+_LINK_SHARE = 0.7  # The share of a link's peak rate that a collective reaches.
+_HIDDEN_SHARE = 0.5  # The share of the time to send weights and gradients that overlaps with computation.
+_START_S = 10e-6  # The latency of a collective.
+_NETWORK_HOP_S = 10e-6  # The latency that each further node adds.
 
 
 class Placement:
+    """A mesh shape, with the number of nodes that each of its axes spans."""
+
     def __init__(self, shape: Sequence[int], axis_names: Axes, nodes: int) -> None:
-        self.shape, self._mesh = list(shape), meshes.abstract(shape, axis_names)
+        self.shape = list(shape)
+        self._mesh = meshes.abstract(shape, axis_names)
         self._sizes = dict(zip(axis_names, shape, strict=True))
         self._spans = dict(zip(axis_names, meshes.between_nodes(shape, nodes), strict=True))
         self._splits: dict[Stored, list[Axes]] = {}
 
     def ways(self, axes: Iterable[str]) -> int:
-        """How many devices a group along these axes has."""
+        """Returns the number of devices in a group along these axes."""
         return math.prod(self._sizes[axis] for axis in axes)
 
     def nodes(self, axes: Iterable[str]) -> int:
-        """How many nodes they are in."""
+        """Returns the number of nodes that a group along these axes spans."""
         return math.prod(self._spans[axis] for axis in axes)
 
     def split(self, array: Stored) -> list[Axes]:
-        """The axes that really split each dimension, by the trainer's own rule."""
+        """Returns the axes that shard each dimension of the array. As in training, they must divide it evenly."""
         if array not in self._splits:
-            self._splits[array] = list(map(sharding.axes_of, sharding.fit_spec(array.spec, array.shape, self._mesh)))
+            spec = sharding.fit_spec(array.spec, array.shape, self._mesh)
+            self._splits[array] = [sharding.axes_of(entry) for entry in spec]
         return self._splits[array]
 
     def bytes(self, arrays: Mapping[Stored, int]) -> int:
-        """On each device, for so many of each array."""
-        return sum(
-            count * array.itemsize * math.prod(array.shape) // math.prod(map(self.ways, self.split(array)))
-            for array, count in arrays.items()
-        )
+        """Returns the bytes that each device holds of these arrays, given the number of copies of each."""
+        total = 0
+        for array, count in arrays.items():
+            num_shards = math.prod(self.ways(axes) for axes in self.split(array))
+            total += count * array.itemsize * math.prod(array.shape) // num_shards
+        return total
 
 
 class Traffic:
-    """A running sum of what one device sends, and of the time that it waits for that."""
+    """A running sum of what one device sends, and of the time that it waits for collectives."""
 
     def __init__(self, mesh: Placement, hardware: Hardware) -> None:
-        self._mesh, self._hardware = mesh, hardware
+        self._mesh = mesh
+        self._hardware = hardware
         self.within_nodes = self.between_nodes = self.waiting_s = 0.0
 
     def gather(self, times: float, nbytes: float, axes: Collection[str], of_weights: bool = False) -> None:
-        """An all-gather of `nbytes`, or a reduce-scatter."""
-        self._ring(times * nbytes, axes, _HIDDEN_SHARE * of_weights)
+        """Adds `times` all-gathers of `nbytes`. A reduce-scatter costs the same."""
+        self._ring(times * nbytes, axes, _HIDDEN_SHARE if of_weights else 0)
         if self._mesh.ways(axes) > 1:
             self.waiting_s += times * (_START_S + (self._mesh.nodes(axes) - 1) * _NETWORK_HOP_S)
 
     def sum_gradients(self, nbytes: float, axes: Collection[str]) -> None:
-        """All-reduces, which the compiler merges into so few that their latency does not count."""
+        """Adds the all-reduces of gradients. The compiler merges them into so few that latency does not count."""
         self._ring(2 * nbytes, axes, _HIDDEN_SHARE)
 
     def send(self, times: float, nbytes: float, axes: Collection[str]) -> None:
-        """To other devices along these axes, at the pace of the slowest link."""
+        """Adds `times` transfers of `nbytes` to other devices along these axes, at the pace of the slowest link."""
         if self._mesh.nodes(axes) > 1:
             self._add(0, times * nbytes)
         elif self._mesh.ways(axes) > 1:
             self._add(times * nbytes, 0)
 
     def _ring(self, nbytes: float, axes: Collection[str], hidden_share: float) -> None:
-        """The devices of a node share its traffic with other nodes."""
+        """Adds a ring collective. The devices of a node share the node's traffic with other nodes."""
         nodes = self._mesh.nodes(axes)
         peers = self._mesh.ways(axes) // nodes
         self._add(nbytes * (1 - 1 / peers), nbytes / peers * (1 - 1 / nodes), hidden_share)

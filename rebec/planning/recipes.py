@@ -1,4 +1,4 @@
-"""What is chosen beside the mesh, and leaves the run the same: what is recomputed, and the microbatches."""
+"""Recipes: the checkpoint policy and the microbatches, which change a step's memory and speed but not its result."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from rebec.layers.checkpoint_policy import AutodiffCheckpointType as Policy
 from rebec.layers.checkpoint_policy import custom_policy
 from rebec.planning.workload import Workload
 
-# From the fastest to the smallest.
+# The checkpoint policies to try, from the fastest to the one that needs the least memory.
 _POLICIES = (
     Policy.SAVE_DOT_EXCEPT_LOGITS,
     Policy.SAVE_DOT_WITH_NO_BATCH_DIM,
@@ -23,9 +23,11 @@ _POLICIES = (
 
 
 class Recipe(NamedTuple):
-    policy: Policy | None  # None: nothing is recomputed.
-    accumulation: int  # Parts of a batch, which are taken in turn.
-    microbatches: int  # Of each part, in a pipeline.
+    """What the planner may choose beside the mesh."""
+
+    policy: Policy | None  # With None, nothing is recomputed.
+    accumulation: int  # The number of parts of a batch, which run in turn.
+    microbatches: int  # The number of microbatches that a pipeline makes of each part.
 
 
 def divisors(number: int) -> list[int]:
@@ -34,8 +36,9 @@ def divisors(number: int) -> list[int]:
 
 
 def own(work: Workload, accumulation: int | None = None) -> Recipe:
-    """As the experiment has it, perhaps with another accumulation."""
-    pipeline, accumulation = work.stack.pipeline, accumulation or work.accumulation
+    """Returns the experiment's own recipe, with another `accumulation` if one is given."""
+    pipeline = work.stack.pipeline
+    accumulation = accumulation or work.accumulation
     microbatches = 1
     if pipeline:
         microbatches = pipeline.num_microbatches or max(1, work.rows // accumulation // (pipeline.microbatch_size or 1))
@@ -43,19 +46,26 @@ def own(work: Workload, accumulation: int | None = None) -> Recipe:
 
 
 def policies(work: Workload, free: Collection[str]) -> list[Policy | None]:
-    """The experiment's own comes first, and so wins a tie. The last needs the least memory."""
+    """Returns the policies to try. The experiment's comes first, and so wins a tie. The last needs the least memory."""
     if "policy" not in free:
         return [work.stack.policy]
-    return [work.stack.policy, *([] if work.stack.is_a_loop else [None]), *_POLICIES]
+    if work.stack.is_a_loop:
+        return [work.stack.policy, *_POLICIES]
+    return [work.stack.policy, None, *_POLICIES]
 
 
 def microbatchings(work: Workload, free: Collection[str], ways: int) -> Iterator[list[tuple[int, int]]]:
-    """Pairs of accumulation and microbatches that would run with rows split `ways` ways, by rising accumulation."""
+    """Yields the (accumulation, microbatches) pairs that would run with the rows sharded `ways` ways.
+
+    Each list holds the pairs of one accumulation, and the lists come in order of rising accumulation.
+    """
     pipeline = work.stack.pipeline
     least = pipeline.num_stages if pipeline and pipeline.circular_repeat > 1 else 1
     unit = pipeline.num_stages if pipeline and pipeline.stream_io else 1
-    for accumulation in divisors(work.rows // ways) if "accumulation" in free else [work.accumulation]:
-        rows, counts = work.rows / accumulation, [own(work, accumulation).microbatches]
+    accumulations = divisors(work.rows // ways) if "accumulation" in free else [work.accumulation]
+    for accumulation in accumulations:
+        rows = work.rows / accumulation
+        counts = [own(work, accumulation).microbatches]
         if pipeline and rows % (pipeline.microbatch_size or 1):
             continue
         if "microbatches" in free:
@@ -67,14 +77,17 @@ def microbatchings(work: Workload, free: Collection[str], ways: int) -> Iterator
 
 @functools.cache
 def keeps(policy: Policy | None, names: tuple[str, ...], is_batched: bool) -> bool:
-    """Whether a product with these checkpoint names is kept for the backward pass. JAX is asked, with a tiny one."""
+    """Returns whether the policy keeps the output of a matmul with these checkpoint names for the backward pass.
+
+    It asks JAX, by tracing a tiny matmul under the policy.
+    """
     if policy is None:
         return True
 
     @functools.partial(jax.checkpoint, policy=custom_policy(policy))
     def block(x: jax.Array) -> jax.Array:
-        product = jnp.einsum("bij,bkj->bik" if is_batched else "bij,ckj->bik", x, x)
-        return jnp.sin(functools.reduce(checkpoint_name, names, product))
+        output = jnp.einsum("bij,bkj->bik" if is_batched else "bij,ckj->bik", x, x)
+        return jnp.sin(functools.reduce(checkpoint_name, names, output))
 
     saved = jax.eval_shape(lambda x: jax.vjp(block, x)[1], jax.ShapeDtypeStruct((1, 2, 3), jnp.float32))
     return any(leaf.shape == (1, 2, 2) for leaf in jax.tree.leaves(saved))

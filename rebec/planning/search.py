@@ -16,11 +16,11 @@ from rebec.planning.placement import Placement
 from rebec.planning.recipes import Recipe
 from rebec.planning.workload import Workload
 
-MOST_DEVICES = 2**16  # Where the search for a number that fits gives up.
+MOST_DEVICES = 2**16  # The search for enough devices gives up at this number.
 
 
 def first_choice(work: Workload, hardware: Hardware, devices: Devices) -> list[int]:
-    """The best mesh for the experiment's own recipe. It has fewer devices only if none that has all would run."""
+    """Returns the best mesh for the experiment's own recipe. It leaves devices idle only if no full mesh would run."""
     for count in range(devices.count, 1, -1):
         if ranking := rank(work, hardware, Devices(count, math.gcd(count, devices.nodes))):
             return ranking[0].mesh
@@ -30,24 +30,31 @@ def first_choice(work: Workload, hardware: Hardware, devices: Devices) -> list[i
 def rank(
     work: Workload, hardware: Hardware, devices: Devices, free: Collection[str] = (), only: Sequence[int] = ()
 ) -> list[Estimate]:
-    """Those that fit, fastest first, then the rest, smallest first. `free` names the parts of a recipe to choose."""
-    estimates = [each for mesh in meshes(work, devices, only) if (each := _best(work, hardware, mesh, free))]
-    # An axis that splits nothing only repeats work, so it gets no more devices than the others cannot use.
+    """Returns the best estimate for each mesh: those that fit, fastest first, and then the rest, smallest first.
+
+    `free` names the parts of a recipe that the planner may choose. With `only`, no other mesh shape is tried.
+    """
+    best_of_each = (_best(work, hardware, mesh, free) for mesh in meshes(work, devices, only))
+    estimates = [estimate for estimate in best_of_each if estimate]
+    # An axis that shards nothing only repeats work, so it gets only the devices that the other axes cannot use.
     used = {*work.batch_axes, *(axis for array in work.weights for axis in array.axes)}
 
     def repeats(estimate: Estimate) -> int:
         return math.prod(size for axis, size in zip(work.axis_names, estimate.mesh, strict=True) if axis not in used)
 
     least = min(map(repeats, estimates), default=1)
-    # Meshes with the same figures differ only in axes that the model does not tell apart.
-    distinct = {each[1:]: each for each in reversed(estimates) if repeats(each) == least}
+    # Meshes with the same costs differ only in axes that the model does not tell apart, so the first stands for all.
+    distinct = {estimate[1:]: estimate for estimate in reversed(estimates) if repeats(estimate) == least}
     return sorted(distinct.values(), key=_merit)
 
 
 def fewest_devices(
     work_on: Callable[[Devices], Workload], hardware: Hardware, node_size: int, free: Collection[str]
 ) -> Estimate | None:
-    """The best plan for the first number of devices on which one fits. The batch may grow with the devices."""
+    """Returns the best estimate on the fewest devices that the job fits on, or None if it fits on no number of them.
+
+    `work_on` gives the workload for some devices, since the batch may grow with them.
+    """
     within_a_node = (Devices(count) for count in _ladder(node_size - 1))
     whole_nodes = (Devices(nodes * node_size, nodes) for nodes in _ladder(MOST_DEVICES // node_size))
     for devices in itertools.chain(within_a_node, whole_nodes):
@@ -55,36 +62,42 @@ def fewest_devices(
         leanest = recipes.policies(work, free)[-1]
         for mesh in meshes(work, devices):
             has_room = mesh.bytes(work.weights) + mesh.bytes(work.optimizer) < hardware.usable_memory
-            if has_room and any(each.fits for each in _estimates(work, hardware, mesh, free, leanest)):
+            if has_room and any(estimate.fits for estimate in _estimates(work, hardware, mesh, free, leanest)):
                 return rank(work, hardware, devices, free)[0]
     return None
 
 
 def meshes(work: Workload, devices: Devices, only: Sequence[int] = ()) -> Iterator[Placement]:
-    """All that would run."""
-    for shape in [only] if only else _shapes(devices.count, len(work.axis_names)):
-        if not obstacle(work, mesh := Placement(shape, work.axis_names, devices.nodes)):
+    """Yields every mesh of these devices that the trainer would accept. With `only`, no other shape is tried."""
+    shapes = [only] if only else _shapes(devices.count, len(work.axis_names))
+    for shape in shapes:
+        mesh = Placement(shape, work.axis_names, devices.nodes)
+        if not obstacle(work, mesh):
             yield mesh
 
 
 def obstacle(work: Workload, mesh: Placement) -> str | None:
-    """Why the trainer would refuse this mesh, whatever the recipe."""
-    stack = work.stack
-    if work.rows % (ways := mesh.ways(work.batch_axes)) or not work.rows:
+    """Returns why the trainer would refuse this mesh whatever the recipe, or None if it would not."""
+    ways = mesh.ways(work.batch_axes)
+    if work.rows % ways or not work.rows:
         return f"a batch of {work.rows:,} rows cannot be split {ways:,} ways, over {' and '.join(work.batch_axes)}"
-    if stack.pipeline and stack.pipeline.num_stages % (ways := mesh.ways(stack.stage_axes)):
-        return f"NUM_STAGES={stack.pipeline.num_stages} cannot be spread over {ways:,} devices"
+    pipeline = work.stack.pipeline
+    ways = mesh.ways(work.stack.stage_axes)
+    if pipeline and pipeline.num_stages % ways:
+        return f"NUM_STAGES={pipeline.num_stages} cannot be spread over {ways:,} devices"
     for array in (matrix.array for matrix in work.matrices if matrix.is_3d):
         for size, entry in zip(array.shape, array.spec, strict=True):
-            if size % (ways := mesh.ways(sharding.axes_of(entry))):
+            ways = mesh.ways(sharding.axes_of(entry))
+            if size % ways:
                 return f"3D sharding cannot split a dimension of {size:,} evenly {ways:,} ways"
-    if work.rows % (ways := _row_ways(work, mesh)):
+    ways = _row_ways(work, mesh)
+    if work.rows % ways:
         return f"a batch of {work.rows:,} rows cannot be split {ways:,} ways"
     return None
 
 
 def _best(work: Workload, hardware: Hardware, mesh: Placement, free: Collection[str]) -> Estimate | None:
-    """None if no recipe leaves every device whole rows."""
+    """Returns the estimate of the mesh's best recipe, or None if no recipe gives every device whole rows."""
     tried = (_estimates(work, hardware, mesh, free, policy) for policy in recipes.policies(work, free))
     return min(itertools.chain(*tried), key=_merit, default=None)
 
@@ -92,23 +105,29 @@ def _best(work: Workload, hardware: Hardware, mesh: Placement, free: Collection[
 def _estimates(
     work: Workload, hardware: Hardware, mesh: Placement, free: Collection[str], policy: Policy | None
 ) -> list[Estimate]:
-    """With the least accumulation that fits, since more is only slower. If none does, with the least and the most."""
+    """Returns estimates for one policy: with the least accumulation, and with the least that fits, or else the most.
+
+    More accumulation than is needed to fit is only slower.
+    """
     groups = list(recipes.microbatchings(work, free, _row_ways(work, mesh)))
 
     @functools.cache
     def estimates(index: int) -> list[Estimate]:
-        return [costs.estimate(work, hardware, mesh, Recipe(policy, *each)) for each in groups[index]]
+        return [costs.estimate(work, hardware, mesh, Recipe(policy, *pair)) for pair in groups[index]]
 
     def fits(index: int) -> bool:
-        return any(each.fits for each in estimates(index))
+        return any(estimate.fits for estimate in estimates(index))
 
-    if not groups or fits(0):  # On its own, since any more accumulation needs room for a second gradient.
-        return estimates(0) if groups else []
-    return estimates(0) + estimates(bisect.bisect_left(range(len(groups) - 1), True, key=fits))
+    if not groups:
+        return []
+    if fits(0):  # This is tried apart from the bisection, since any more accumulation needs room for a second gradient.
+        return estimates(0)
+    first_that_fits = bisect.bisect_left(range(len(groups) - 1), True, key=fits)
+    return estimates(0) + estimates(first_that_fits)
 
 
 def _row_ways(work: Workload, mesh: Placement) -> int:
-    """What the rows of a microbatch must be a multiple of. In 3D, each axis of a weight takes its turn on the rows."""
+    """Returns the number that must divide a microbatch's rows. In 3D, each axis of a weight shards the rows in turn."""
     groups = {tuple(axis for axis in work.batch_axes if axis not in work.stack.stage_axes)}
     for matrix in (matrix for matrix in work.matrices if matrix.is_3d):
         groups |= {(*matrix.row_axes, axis) for axis in matrix.array.axes}
@@ -116,17 +135,25 @@ def _row_ways(work: Workload, mesh: Placement) -> int:
 
 
 def _merit(estimate: Estimate) -> tuple[bool, float]:
-    return not estimate.fits, estimate.step_s if estimate.fits else estimate.total_bytes
+    """Returns a key that sorts the best estimate first."""
+    if estimate.fits:
+        return False, estimate.step_s
+    return True, estimate.total_bytes
 
 
 def _shapes(devices: int, axes: int) -> Iterator[Sequence[int]]:
+    """Yields every shape with this many axes whose sizes multiply to `devices`."""
     if axes == 1:
         yield [devices]
-    else:
-        yield from ([size, *rest] for size in recipes.divisors(devices) for rest in _shapes(devices // size, axes - 1))
+        return
+    for size in recipes.divisors(devices):
+        for rest in _shapes(devices // size, axes - 1):
+            yield [size, *rest]
 
 
 def _ladder(most: int) -> Iterator[int]:
-    """Every number up to 16, and from there eight to each doubling."""
-    numbers = (top << shift for shift in itertools.count() for top in range(8 if shift else 1, 16))
-    return itertools.takewhile(lambda number: number <= most, numbers)
+    """Yields the numbers up to `most` that are worth trying: all up to 16, and from there eight for each doubling."""
+    number = 1
+    while number <= most:
+        yield number
+        number += 2 ** max(0, number.bit_length() - 4)

@@ -2,12 +2,13 @@
 
 import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.linen.module import InterceptorContext
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from rebec.core import sharding
@@ -25,7 +26,7 @@ from rebec.trainer.job import Job
 from rebec.trainer.program import Program
 from rebec.trainer.task import SingleTask
 
-# By the name of a layer, what checkpoint policies call its product.
+# What checkpoint policies call the output of a layer's matmul, by the name of the layer.
 _CHECKPOINT_NAMES = {
     "combined_qkv": ("combined_qkv_proj", "query_proj"),
     "query": ("query_proj",),
@@ -50,8 +51,8 @@ def measure(job: Job, batch: Batch) -> Workload:
             matrices[trace.matrix(weight)] += math.prod(weight.stack_shape)
     attentions: collections.Counter[Attention] = collections.Counter()
     for path in trace.operands:
-        own = next(weight for weight in program.weights.values() if weight.path.startswith(f"{path}/"))
-        attentions[trace.attention(path)] += math.prod(own.stack_shape)
+        first_weight = next(weight for weight in program.weights.values() if weight.path.startswith(f"{path}/"))
+        attentions[trace.attention(path)] += math.prod(first_weight.stack_shape)
     return Workload(
         axis_names=mesh.axis_names,
         batch_axes=trace.batch_axes,
@@ -69,41 +70,45 @@ def measure(job: Job, batch: Batch) -> Workload:
     )
 
 
-def _count(tree: Any) -> Mapping[Stored, int]:
-    def stored(x: Any) -> Stored:
+def _count(tree: object) -> Mapping[Stored, int]:
+    """Counts the abstract arrays in a tree by their shape, spec and item size."""
+
+    def stored(x: jax.ShapeDtypeStruct) -> Stored:
         spec = x.sharding.spec
         return Stored(x.shape, PartitionSpec(*spec, *[None] * (x.ndim - len(spec))), x.dtype.itemsize)
 
     return collections.Counter(map(stored, jax.tree.leaves(tree)))
 
 
-def _positions(entry: Any) -> int:
-    """Of a row of ids, or of vectors."""
-    return math.prod(entry.shape[1:] if jnp.issubdtype(entry.dtype, jnp.integer) else entry.shape[1:-1])
+def _positions(entry: jax.ShapeDtypeStruct) -> int:
+    """Returns the number of tokens in a row of a batch's entry, which holds either ids or vectors."""
+    holds_ids = jnp.issubdtype(entry.dtype, jnp.integer)
+    return math.prod(entry.shape[1:] if holds_ids else entry.shape[1:-1])
 
 
 class _Trace:
     """The layers that a model calls, by path, and the operands of its attention."""
 
-    def __init__(self, task: SingleTask, mesh: AbstractMesh, batch: Any) -> None:
+    def __init__(self, task: SingleTask, mesh: AbstractMesh, batch: Batch) -> None:
         self.layers: dict[str, Any] = {}
         self.operands: dict[str, Operands] = {}
         with nn.intercept_methods(self._note):
             self.program = Program(task, mesh, batch)
         self.batch_axes = self.program.model.batch_axes
         stack_axes = (axis for weight in self.program.weights.values() for axis in weight.stack)
-        self._stage_axes = self._axes(next(([axis.mesh_axis] for axis in stack_axes if axis.name == "stage"), None))
+        stage_mappings = ([axis.mesh_axis] for axis in stack_axes if axis.name == "stage")
+        self._stage_axes = self._axes(next(stage_mappings, None))
 
     def matrix(self, weight: Weight) -> Matrix:
-        owners, shape = self._owners(weight.path), tuple(weight.hparams.shape)
-        layer, names = owners[-1], list(weight.hparams.dim_names or [""] * len(shape))
-        # One dimension is one side of the product, and the rest are the other, as in [model, heads, head].
-        alone = names.index("model") if "model" in names else 0 if shape[0] >= shape[-1] else len(shape) - 1
-        is_output = alone == len(shape) - 1 or getattr(layer, "is_output_projection", False)
-        roles = ["input" if (dim == alone) != is_output else "output" for dim in range(len(shape))]
+        owners = self._owners(weight.path)
+        layer = owners[-1]
+        shape = tuple(weight.hparams.shape)
+        names = list(weight.hparams.dim_names or [""] * len(shape))
+        roles = _roles(shape, names, getattr(layer, "is_output_projection", False))
         uses = 1 if weight.hparams.products_per_token is None else weight.hparams.products_per_token
         if names[0] == "expert":
-            roles[0], uses = "expert", uses * shape[0]
+            roles[0] = "expert"
+            uses *= shape[0]
         out = _mapping(layer, "out") if uses else None
         is_3d = bool(out and layer.matmul_3d)
         row_axes = self._row_axes(weight.path, out or _mapping(layer, "gsm"))
@@ -120,10 +125,10 @@ class _Trace:
         )
 
     def attention(self, path: str) -> Attention:
-        layer, operands = self.layers[path], self.operands[path]
+        layer = self.layers[path]
         blnh = _mapping(layer, "blnh")
         return Attention(
-            case=Case.of(operands, layer.atten_logit_cap, layer.attention_extra_logit),
+            case=Case.of(self.operands[path], layer.atten_logit_cap, layer.attention_extra_logit),
             kernel=layer.kernel,
             row_axes=self._row_axes(path, blnh),
             head_axes=self._axes(blnh and blnh[2:3]),
@@ -131,11 +136,13 @@ class _Trace:
         )
 
     def stack(self) -> Stack:
-        def first(cls: Any) -> Any:
+        def first(cls: type) -> Any:
             return next((layer for layer in self.layers.values() if isinstance(layer, cls)), None)
 
         pipeline, repeat, unrolled = first(Pipeline), first(Repeat), first(StackedTransformer)
-        recomputed = pipeline or repeat or (unrolled if unrolled and unrolled.remat else None)
+        recomputed = pipeline or repeat
+        if not recomputed and unrolled and unrolled.remat:
+            recomputed = unrolled
         weights = [weight for weight in self.program.weights.values() if self._is_in_stack(weight.path)]
         if pipeline or repeat:
             blocks = [math.prod(weight.stack_shape) for weight in weights]
@@ -143,7 +150,7 @@ class _Trace:
             blocks = list(collections.Counter(place(weight.path) for weight in weights).values())
         residual = next((_mapping(self.layers[path], "bld") for path in self.operands), None)
         return Stack(
-            policy=recomputed and AutodiffCheckpointType(recomputed.checkpoint_policy),
+            policy=AutodiffCheckpointType(recomputed.checkpoint_policy) if recomputed else None,
             blocks=max(blocks, default=1),
             is_repeated=repeat is not None,
             pipeline=pipeline,
@@ -151,17 +158,26 @@ class _Trace:
             residual_axes=self._axes(residual) or self._stack_row_axes,
         )
 
-    def _note(self, call: Any, args: Any, kwargs: Any, method: Any) -> Any:
+    def _note(
+        self,
+        call: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        method: InterceptorContext,
+    ) -> object:
+        """Records each layer that is called. Linen calls this in place of every method of a module."""
         if method.module.scope is not None:
-            self.layers[path := "/".join(method.module.path)] = method.module
+            path = "/".join(method.module.path)
+            self.layers[path] = method.module
             if args and isinstance(args[0], Operands):
                 self.operands[path] = args[0]
         return call(*args, **kwargs)
 
     def _owners(self, path: str) -> list[Any]:
-        """The layers that hold this path, outermost first."""
+        """Returns the layers that hold this path, outermost first."""
         parts = path.split("/")
-        return [self.layers[owner] for end in range(len(parts)) if (owner := "/".join(parts[:end])) in self.layers]
+        prefixes = ["/".join(parts[:end]) for end in range(len(parts))]
+        return [self.layers[prefix] for prefix in prefixes if prefix in self.layers]
 
     def _is_in_stack(self, path: str) -> bool:
         return any(isinstance(owner, StackedTransformer | Repeat | Pipeline) for owner in self._owners(path))
@@ -171,7 +187,7 @@ class _Trace:
         return tuple(axis for axis in self.batch_axes if axis not in self._stage_axes)
 
     def _row_axes(self, path: str, mapping: SplitDims) -> Axes:
-        """As an activation's mapping says, or else as the batch is split."""
+        """Returns the axes that shard a layer's rows: the first entry of `mapping`, or else the batch's axes."""
         if mapping:
             return self._axes(mapping[:1])
         return self._stack_row_axes if self._is_in_stack(path) else self.batch_axes
@@ -181,5 +197,20 @@ class _Trace:
         return tuple(axis for entry in spec for axis in sharding.axes_of(entry))
 
 
-def _mapping(layer: Any, activation: str) -> SplitDims:
+def _roles(shape: tuple[int, ...], dim_names: Sequence[str], is_output_projection: bool) -> list[str]:
+    """Returns "input" or "output" for each dimension of a weight.
+
+    One dimension stands alone on its side of the matmul, as "model" does in [model, heads, head].
+    """
+    last = len(shape) - 1
+    larger_end = 0 if shape[0] >= shape[-1] else last
+    alone = dim_names.index("model") if "model" in dim_names else larger_end
+    is_output = alone == last or is_output_projection
+    roles = ["input" if is_output else "output"] * len(shape)
+    roles[alone] = "output" if is_output else "input"
+    return roles
+
+
+def _mapping(layer: object, activation: str) -> SplitDims:
+    """Returns how a layer shards one of its activations, or None if the layer does not say."""
     return getattr(getattr(layer, "activation_split_dims_mapping", None), activation, None)

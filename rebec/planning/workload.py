@@ -1,4 +1,4 @@
-"""What a training step asks for, whatever the mesh."""
+"""The workload: what the planner knows of a training step before it chooses a mesh."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Axes = tuple[str, ...]
 
 
 class Stored(NamedTuple):
-    """An array, and the mesh axes that would split it, if they divide it."""
+    """An array, and the mesh axes that would shard it, if they divide it."""
 
     shape: tuple[int, ...]
     spec: PartitionSpec
@@ -27,24 +27,27 @@ class Stored(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """One layer's weight, in the type of its arithmetic."""
+    """One layer's weight of two or more dimensions, in the dtype that the layer computes in."""
 
     array: Stored
-    roles: tuple[str, ...]  # Of each dimension: "input", "output" or "expert".
-    uses: float  # Products for each token. A table has none.
-    row_axes: Axes  # Those that split the rows during a product.
-    checkpoint_names: tuple[str, ...]
+    roles: tuple[str, ...]  # The role of each dimension: "input", "output" or "expert".
+    uses: float  # The number of matmuls for each token. An embedding table has none.
+    row_axes: Axes  # The mesh axes that shard the rows during the matmul.
+    checkpoint_names: tuple[str, ...]  # What checkpoint policies call the matmul's output.
     in_stack: bool
-    is_3d: bool
+    is_3d: bool  # Whether the matmul uses 3D sharding.
     gives_logits: bool
 
     def size(self, role: str) -> int:
-        return math.prod(size for size, own in zip(self.array.shape, self.roles, strict=True) if own == role)
+        """Returns the product of the sizes of the dimensions that have this role."""
+        return math.prod(size for size, dim_role in zip(self.array.shape, self.roles, strict=True) if dim_role == role)
 
 
 class Attention(NamedTuple):
+    """One layer's call of an attention kernel."""
+
     case: Case
-    kernel: str  # As the layer asks for it.
+    kernel: str  # The kernel that the layer asks for.
     row_axes: Axes
     head_axes: Axes
     in_stack: bool
@@ -53,28 +56,30 @@ class Attention(NamedTuple):
 class Stack(NamedTuple):
     """The layers that are, or could be, recomputed and pipelined."""
 
-    policy: AutodiffCheckpointType | None  # None: nothing is recomputed.
-    blocks: int  # The parts that are recomputed one at a time.
+    policy: AutodiffCheckpointType | None  # With None, nothing is recomputed.
+    blocks: int  # The number of parts that are recomputed one at a time.
     is_repeated: bool
     pipeline: Pipeline | None
     stage_axes: Axes
-    residual_axes: Axes  # All that split the activations between layers.
+    residual_axes: Axes  # All mesh axes that shard the activations between layers.
 
     @property
     def is_a_loop(self) -> bool:
-        """Then it always has a policy."""
+        """Whether the layers run in a scan or a pipeline. Such a stack always has a checkpoint policy."""
         return self.is_repeated or self.pipeline is not None
 
 
 class Workload(NamedTuple):
+    """The batch, the state and the layers of a training step, as shapes and sharding specs."""
+
     axis_names: Axes
     batch_axes: Axes
     rows: int
-    positions: int  # Tokens in a row.
+    positions: int  # The number of tokens in a row.
     accumulation: int
-    has_statistics: bool  # Variables that are not trained, such as a batch norm's.
+    has_statistics: bool  # Whether the model has variables that are not trained, such as a batch norm's.
     parameters: int
-    # Each of these counts how many there are alike.
+    # Each mapping gives the number of arrays or layers that match a description.
     weights: Mapping[Stored, int]
     trained: Mapping[Stored, int]
     optimizer: Mapping[Stored, int]

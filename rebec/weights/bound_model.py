@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import traverse_util
+from flax.linen.module import InterceptorContext
 from flax.typing import VariableDict
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxtyping import Array, PRNGKeyArray
@@ -49,7 +50,7 @@ class BoundModel:
         self._summary_verbosity = summary_verbosity
         self.abstract_batch = jax.tree.map(self._abstract_entry, batch)
         self.batch_axes = meshes.batch_axes(batch_mapping, mesh.axis_names)
-        # The attention kernel of each case that leaves the choice open. It must be set before a step is traced.
+        # The kernel for each attention case whose layers name none. This must be set before a step is traced.
         self.kernels: Mapping[Case, str] = {}
         self.inventory = self._take_inventory()
 
@@ -68,7 +69,7 @@ class BoundModel:
         return abstract
 
     def freeze(self, paths: Container[str]) -> None:
-        """Gives the parameters at these paths the role FROZEN. State stays state."""
+        """Gives the parameters at these paths the role FROZEN. Variables with the role STATE keep it."""
         for path, weight in self.weights.items():
             if path in paths and weight.role == Role.TRAINED:
                 self.weights[path] = dataclasses.replace(weight, role=Role.FROZEN)
@@ -91,14 +92,14 @@ class BoundModel:
     ) -> tuple[Metrics, Arrays]:
         """Returns the metrics, with auxiliary losses added to `loss_name`, and the new values of the state.
 
-        For a microbatch, `rows` gives its rows' places in the whole batch.
+        For a microbatch, `rows` gives the indices of its rows in the whole batch.
         """
         variables = self.variables(weights)
         mutable = [collection for collection in variables if collection != "params"]
         streams = _streams(key, rows)
         with (
             self._tracing(key=key, rows=rows, summary_verbosity=self._summary_verbosity),
-            nnx_modules.refusing_bare_ones(),
+            nnx_modules.refusing_unwrapped(),
         ):
             metrics, updated = self.model.apply_for_metrics(variables, batch, streams, mutable, loss_name)
         return metrics, _by_path(updated)
@@ -106,7 +107,7 @@ class BoundModel:
     def scoring_pass(self, weights: Arrays, batch: Batch) -> Metrics:
         """Returns the metrics without dropout or regularisers.
 
-        A row's random draws, such as BERT's masks, follow from its content, and not from its place or the run's seed.
+        A row's random numbers, such as BERT's masks, depend on its content, and not on its index or the run's seed.
         """
         key = random_keys.key(0, "eval", 0)
         rows = random_keys.row_checksums(batch)
@@ -118,7 +119,7 @@ class BoundModel:
         return metrics
 
     def init(self, key: PRNGKeyArray) -> Arrays:
-        """The values that Linen's own initializers give."""
+        """Returns the weights that Linen's own initializers give, by path."""
         with self._tracing():
             return _by_path(self._linen_init(key, jax.tree.map(jnp.zeros_like, self.abstract_batch)))
 
@@ -137,7 +138,7 @@ class BoundModel:
             except ConfigError:
                 raise
             except Exception:
-                # Under a mesh, Flax trips over a wrong annotation without naming the weight. Without one, we name it.
+                # Under a mesh, Flax trips over a wrong annotation without naming the weight. With no mesh, we name it.
                 with jax.sharding.use_abstract_mesh(_NO_MESH):
                     take()
                 raise
@@ -153,19 +154,25 @@ class BoundModel:
 
 
 def _streams(key: PRNGKeyArray, rows: Array | None) -> dict[str, PRNGKeyArray]:
-    """Returns random keys for plain Linen modules, which know nothing of the context. Each microbatch gets its own."""
+    """Returns random keys for plain Linen modules, which do not read the context. They differ by microbatch."""
     if rows is not None:
         key = fold_in(key, rows[0])
     return {name: fold_in(key, name_hash(name)) for name in ("random", "dropout")}
 
 
-def _by_path(variables: Mapping[str, Any]) -> Arrays:
-    collections = nn.unbox(variables).values()
-    return {path: x for tree in collections for path, x in traverse_util.flatten_dict(tree, sep="/").items()}
+def _by_path(variables: VariableDict) -> Arrays:
+    """Flattens Linen's collections into one dict by path."""
+    arrays: Arrays = {}
+    for collection in nn.unbox(variables).values():
+        arrays |= traverse_util.flatten_dict(collection, sep="/")
+    return arrays
 
 
-def _hide_mesh_from_dense_general(call: Any, args: Any, kwargs: Any, method: Any) -> Any:
-    """Flax's DenseGeneral draws its kernel flattened, and under a mesh fails to split that by the right annotation."""
-    hides = isinstance(method.module, nn.DenseGeneral)
-    with jax.sharding.use_abstract_mesh(_NO_MESH) if hides else contextlib.nullcontext():
+def _hide_mesh_from_dense_general(
+    call: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], method: InterceptorContext
+) -> object:
+    """Runs Flax's DenseGeneral with no mesh. It initializes its kernel flattened, which its annotation does not fit."""
+    if not isinstance(method.module, nn.DenseGeneral):
+        return call(*args, **kwargs)
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
         return call(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Checkpoints: Orbax folders, with a checksum for every array because Orbax loads flipped bits in silence."""
+"""Checkpoints: Orbax folders, with a checksum for every array because Orbax loads flipped bits with no error."""
 
 import concurrent.futures
 import contextlib
@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, SupportsInt, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,8 @@ VERSION = 1
 COMMIT_FILE = "commit_success.txt"
 
 _A_MONTH_S = 30 * 86_400  # Orbax would fail any save that takes over 20 minutes.
-# How TensorStore says that the store, and not the content, is at fault.
-_STORE_FAULT = re.compile(
+# The statuses with which TensorStore says that the store has failed, and not that the content is damaged.
+_STORE_FAILURE = re.compile(
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED)\b"
 )
 
@@ -46,25 +46,31 @@ class DamagedError(CheckpointError):
     """Every file of a checkpoint can be read, and what they hold is wrong."""
 
 
-class _Fault(NamedTuple):
+class _ReadFailure(NamedTuple):
+    """Why one attempt to read a checkpoint failed."""
+
     cause: str
-    is_damage: bool
+    is_damage: bool  # Whether the content is wrong, as opposed to out of reach.
 
 
 class Progress(NamedTuple):
-    """How far a run is, beside its arrays."""
+    """What a checkpoint stores beside its arrays: how far the run has come."""
 
     step: int = 0
     tokens: int = 0
-    input_positions: Sequence[str] = ()  # One for each process.
-    skipped_steps: Sequence[int] = ()  # Only the latest.
+    input_positions: Sequence[str] = ()  # The position of each process's input.
+    skipped_steps: Sequence[int] = ()  # The steps that were skipped lately.
     callback_states: Mapping[str, str] = {}  # Python literals, by the name of the callback.
 
 
 @jax.jit
 def checksum(x: Array) -> Array:
-    """The same on every mesh, and computed where the array is. Odd factors make each flipped bit show."""
-    bits = x.astype(jnp.uint8) if x.dtype == bool else jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    """Returns a checksum that is the same on every mesh, and is computed on the devices that hold the array.
+
+    Each element is multiplied by an odd factor, so that any flipped bit changes the sum.
+    """
+    unsigned = f"uint{8 * x.dtype.itemsize}"
+    bits = x.astype(jnp.uint8) if x.dtype == bool else jax.lax.bitcast_convert_type(x, unsigned)
     index = jnp.uint32(0)
     for dim, size in enumerate(x.shape):
         index = index * np.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, x.shape, dim)
@@ -72,18 +78,22 @@ def checksum(x: Array) -> Array:
 
 
 def _items(state: TrainState) -> dict[str, dict[str, Any]]:
+    """Returns the two Orbax items of a state, each as a flat dict by path."""
     leaves = jax.tree.leaves_with_path(state.optimizer)
     optimizer = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
     return {"weights": state.weights, "optimizer": optimizer}
 
 
 def cause_of(error: BaseException) -> str:
-    """One line, out of the page of detail that Orbax or TensorStore gives."""
-    return _store_fault(error) or (str(error) or repr(error)).splitlines()[0].split(" [")[0].rstrip(".")
+    """Returns the cause of an error in one line, out of the page of detail that Orbax or TensorStore gives."""
+    if failure := _store_failure(error):
+        return failure
+    first_line = (str(error) or repr(error)).splitlines()[0]
+    return first_line.split(" [")[0].rstrip(".")
 
 
-def _store_fault(error: BaseException | None) -> str | None:
-    """Why the store failed, if it did. A missing file is no fault of the store's."""
+def _store_failure(error: BaseException | None) -> str | None:
+    """Returns why the store failed, or None if it did not. A missing file is not a failure of the store."""
     if error is None:
         return None
     if isinstance(error, OSError) and not isinstance(error, storage.ABSENT):
@@ -91,9 +101,9 @@ def _store_fault(error: BaseException | None) -> str | None:
     code = re.search(r"os_error_code='(\d+)'", str(error))
     if code and int(code[1]) not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR):
         return os.strerror(int(code[1]))
-    if status := _STORE_FAULT.search(str(error)):
+    if status := _STORE_FAILURE.search(str(error)):
         return f"The store answered {status[1]}"
-    return _store_fault(error.__cause__)
+    return _store_failure(error.__cause__)
 
 
 def _open_all(path: Path) -> None:
@@ -109,7 +119,7 @@ def _open_all(path: Path) -> None:
 
 
 class Checkpoint:
-    """One saved step."""
+    """The folder of one saved step. Nothing is read until a method needs it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -139,34 +149,37 @@ class Checkpoint:
 
     def _unreadable(self, cause: str) -> CheckpointError:
         return CheckpointError(
-            f"{self.folder} cannot be read: {cause}. It is left as it is. Mend that, and give the same command again."
+            f"{self.folder} cannot be read: {cause}. It is left as it is. Fix that, and give the same command again."
         )
 
     def progress(self) -> Progress:
         return Progress(**self._manifest["progress"])
 
     def restore(self, abstract: TrainState) -> tuple[TrainState, Progress]:
-        """Reads straight onto the devices and shardings of `abstract`."""
+        """Returns the saved state and progress. Arrays are read straight onto the shardings of `abstract`."""
         wanted = _items(abstract)
-        weights, optimizer = (self.read(item, arrays) for item, arrays in wanted.items())
-        optimizer = jax.tree.unflatten(
-            jax.tree.structure(abstract.optimizer), [optimizer[k] for k in wanted["optimizer"]]
-        )
+        weights = self.read("weights", wanted["weights"])
+        by_path = self.read("optimizer", wanted["optimizer"])
+        leaves = [by_path[path] for path in wanted["optimizer"]]
+        optimizer = jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves)
         step = jax.device_put(np.int32(self.step), abstract.step.sharding)
         return TrainState(step, weights, optimizer), self.progress()
 
     def weights_on_host(self) -> dict[str, np.ndarray]:
-        """Needs neither the model nor an accelerator."""
+        """Returns the weights as NumPy arrays, by path. It needs neither the model nor an accelerator."""
         host = NamedSharding(Mesh(jax.local_devices(backend="cpu")[:1], "host"), PartitionSpec())
-        stored = self._manifest["arrays"]["weights"]
-        wanted = {k: jax.ShapeDtypeStruct(v["shape"], jnp.dtype(v["dtype"]), sharding=host) for k, v in stored.items()}
+        wanted = {
+            path: jax.ShapeDtypeStruct(stored["shape"], jnp.dtype(stored["dtype"]), sharding=host)
+            for path, stored in self._manifest["arrays"]["weights"].items()
+        }
         return jax.device_get(self.read("weights", wanted))
 
     def check_fit(self, abstract: TrainState) -> None:
+        """Refuses a state whose arrays differ from the saved arrays in name, shape or dtype."""
         for item, wanted in _items(abstract).items():
             self._check_fit(item, wanted)
 
-    def _check_fit(self, item: str, wanted: Mapping[str, Any]) -> None:
+    def _check_fit(self, item: str, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
         stored = self._manifest["arrays"][item]
         for name in sorted({*stored, *wanted}):
             has = f"{stored[name]['dtype']}{stored[name]['shape']}" if name in stored else "absent"
@@ -177,81 +190,98 @@ class Checkpoint:
                     "Undo the change, or start a new run from its weights with INIT_FROM."
                 )
 
-    def read(self, item: str, wanted: Mapping[str, Any]) -> Arrays:
-        """Tries again after a fault. It takes one for damage only if two reads in a row find that."""
+    def read(self, item: str, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+        """Reads the item "weights" or "optimizer", with the shapes and shardings of `wanted`.
+
+        A failed read is tried again. The checkpoint counts as damaged only if two reads in a row find damage.
+        """
         self._check_fit(item, wanted)
         was_damage = False
         for pause in (0, *storage.RETRY_PAUSES_S):
             time.sleep(pause)
             outcome = self._attempt(item, wanted)
-            if not isinstance(outcome, _Fault):
+            if not isinstance(outcome, _ReadFailure):
                 return outcome
             if outcome.is_damage and was_damage:
                 raise DamagedError(f"{self.folder} is damaged: {outcome.cause}.")
-            was_damage, cause = outcome.is_damage, outcome.cause
+            was_damage = outcome.is_damage
+            cause = outcome.cause
         raise self._unreadable(cause)
 
-    def _attempt(self, item: str, wanted: Mapping[str, Any]) -> Arrays | _Fault:
-        """Only one process may meet a fault, and all must turn the same way."""
-        stored, arrays, fault = self._manifest["arrays"][item], {}, None
+    def _attempt(self, item: str, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays | _ReadFailure:
+        """Reads an item once. If the read fails in any process, every process returns the same failure."""
+        stored = self._manifest["arrays"][item]
+        arrays: Arrays = {}
+        failure = None
         try:
             with waits.announced(lambda: f"{self.folder / item} to be read" if processes.is_leader() else None):
                 arrays = restore_arrays(self.folder / item, wanted)
         except (ConfigError, MemoryError, ImportError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax raises even bare Exceptions for damaged files.
-            fault = self._diagnosis(item, error)
-        if faults := processes.gather(fault).values():
-            return min(faults, key=lambda found: found.is_damage)
+            failure = self._diagnosis(item, error)
+        if failures := processes.gather(failure).values():
+            return min(failures, key=lambda failure: failure.is_damage)
         sums = jax.device_get(jax.tree.map(checksum, arrays))
         wrong = (f"{name} does not match its checksum" for name in sums if sums[name] != stored[name]["checksum"])
         for cause in processes.gather(next(wrong, None)).values():
-            return _Fault(cause, is_damage=True)
+            return _ReadFailure(cause, is_damage=True)
         return arrays
 
-    def _diagnosis(self, item: str, error: Exception) -> _Fault:
-        cause = _store_fault(error)
+    def _diagnosis(self, item: str, error: Exception) -> _ReadFailure:
+        cause = _store_failure(error)
         try:
             _open_all(self.folder / item)
         except OSError as withheld:
-            cause = cause or _store_fault(withheld)
-        return _Fault(cause, is_damage=False) if cause else _Fault(f"its {item} cannot be read", is_damage=True)
+            cause = cause or _store_failure(withheld)
+        if cause:
+            return _ReadFailure(cause, is_damage=False)
+        return _ReadFailure(f"its {item} cannot be read", is_damage=True)
 
 
-def restore_arrays(folder: Path, wanted: Mapping[str, Any]) -> Arrays:
-    import orbax.checkpoint as ocp  # It is slow to import, which most commands are spared.
+def restore_arrays(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+    """Reads arrays from an Orbax folder, without checking their checksums."""
+    import orbax.checkpoint as ocp  # Orbax is slow to import, and most commands do not need it.
 
     arguments = ocp.args.StandardRestore(dict(wanted))
     return ocp.StandardCheckpointHandler().restore(storage.for_orbax(folder), args=arguments)
 
 
 def saved(folder: Path) -> list[Checkpoint]:
-    """The finished checkpoints in a run's `checkpoints` folder, oldest first."""
-    return sorted(map(Checkpoint, filter(_is_finished, storage.entries(folder))), key=lambda found: found.step)
+    """Returns the finished checkpoints in a run's `checkpoints` folder, oldest first."""
+    finished = [Checkpoint(path) for path in storage.entries(folder) if _is_finished(path)]
+    return sorted(finished, key=lambda checkpoint: checkpoint.step)
 
 
 def unfinished(folder: Path) -> list[Path]:
+    """Returns the folders of saves that have begun and have not finished."""
     named = (path for path in storage.entries(folder) if re.fullmatch(r"checkpoint_\d{8,}(\.orbax.*)?", path.name))
     return [path for path in named if not _is_finished(path)]
 
 
 def _is_finished(path: Path) -> bool:
-    """On a disk, Orbax renames the folder when it is done. In an object store, it adds a file."""
+    """Returns whether a save has finished. Orbax then renames its folder, or in an object store adds a file."""
     is_named = re.fullmatch(r"checkpoint_\d{8,}", path.name) is not None
     return is_named and (not storage.is_remote(path) or (path / COMMIT_FILE).exists())
 
 
 def _candidates(folder: Path, step: int | None) -> list[Checkpoint]:
-    found = saved(folder)
-    if not (candidates := [checkpoint for checkpoint in found if step in (None, checkpoint.step)]):
-        steps = ", ".join(str(checkpoint.step) for checkpoint in found)
+    """Returns the checkpoint of `step`, or all checkpoints if `step` is None. It raises if there is none."""
+    checkpoints = saved(folder)
+    candidates = [checkpoint for checkpoint in checkpoints if step in (None, checkpoint.step)]
+    if not candidates:
+        of_step = "" if step is None else f" of step {step}"
+        steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
         advice = f"Its steps are {steps}." if steps else "Train first, or name another run."
-        raise ConfigError(f"{folder.parent} holds no checkpoint{'' if step is None else f' of step {step}'}. {advice}")
+        raise ConfigError(f"{folder.parent} holds no checkpoint{of_step}. {advice}")
     return candidates
 
 
 def read_newest(folder: Path, step: int | None, read: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
-    """Reads the given step, or else the newest. An older one would be another model, and never stands in for it."""
+    """Calls `read` on the checkpoint of `step`, or else on the newest, and returns the checkpoint and the result.
+
+    If that checkpoint is damaged, no older checkpoint stands in for it, since that would be another model.
+    """
     *older, newest = _candidates(folder, step)
     try:
         return newest, read(newest)
@@ -265,7 +295,7 @@ def read_newest(folder: Path, step: int | None, read: Callable[[Checkpoint], T])
 
 
 def read_to_resume(folder: Path, step: int | None, read: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
-    """Reads the given step, or else the newest that is whole, since training will make the later ones again."""
+    """Like `read_newest`, but falls back to older checkpoints after damage, since training will redo the lost steps."""
     oldest, *newer = _candidates(folder, step)
     for checkpoint in reversed(newer):
         try:
@@ -275,10 +305,16 @@ def read_to_resume(folder: Path, step: int | None, read: Callable[[Checkpoint], 
     return oldest, read(oldest)
 
 
-def _write_limit(items: Any) -> dict[str, Any]:
-    """By default, Orbax encodes the whole state before it writes any. On a CPU, that would double its memory."""
-    largest = max(x.nbytes for x in jax.tree.leaves(items))
-    return {"save_concurrent_gb": 0.1 + largest / 1e9} if jax.default_backend() == "cpu" else {}
+def _write_limit(items: Mapping[str, Arrays]) -> dict[str, Any]:
+    """Returns the options that keep Orbax from encoding the whole state at once, which would double a CPU's memory."""
+    if jax.default_backend() != "cpu":
+        return {}
+    largest = max(array.nbytes for array in jax.tree.leaves(items))
+    return {"save_concurrent_gb": 0.1 + largest / 1e9}
+
+
+def _manifest_entry(array: Array, its_checksum: SupportsInt) -> dict[str, object]:
+    return {"shape": array.shape, "dtype": str(array.dtype), "checksum": int(its_checksum)}
 
 
 def failed_save(folder: Path, cause: str) -> CheckpointError:
@@ -293,10 +329,10 @@ class Saver:
         self._writing: concurrent.futures.Future[None] | None = None
 
     def save(self, state: TrainState, progress: Progress, then: Callable[[], None] | None = None) -> None:
-        """The leader calls `then` once the checkpoint is whole."""
+        """Starts to write a checkpoint. The leading process calls `then` once the checkpoint is complete."""
         items = _items(state)
         sums = jax.device_get(jax.tree.map(checksum, items))
-        arrays = jax.tree.map(lambda x, s: {"shape": x.shape, "dtype": str(x.dtype), "checksum": int(s)}, items, sums)
+        arrays = jax.tree.map(_manifest_entry, items, sums)
         content = {"version": VERSION, "progress": progress._asdict(), "arrays": arrays}
         manifest = {"content": content, "checksum": storage.checksum_of_json(content)}
         self.write(f"checkpoint_{progress.step:08}", items, manifest, then)
@@ -306,6 +342,7 @@ class Saver:
     def write(
         self, name: str, items: Mapping[str, Arrays], manifest: Any, then: Callable[[], None] | None = None
     ) -> None:
+        """Waits for the previous write, and starts to write the items and a JSON manifest to the folder `name`."""
         import orbax.checkpoint as ocp
 
         self.wait()
@@ -327,10 +364,12 @@ class Saver:
         pool.shutdown(wait=False)
 
     def raise_if_failed(self) -> None:
+        """Raises if the write in the background has failed. It does not wait for a write that is under way."""
         if self._writing and self._writing.done():
             self.wait()
 
     def wait(self) -> None:
+        """Waits for the write in the background, and raises `CheckpointError` if it failed."""
         writing, self._writing = self._writing, None
         if writing:
             with self._waiting():

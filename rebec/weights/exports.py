@@ -1,4 +1,4 @@
-"""The folder of an export. A list of what was written lets a later export replace that, and nothing else."""
+"""The folder of an export. A list of what was written lets a later export replace those files, and nothing else."""
 
 import contextlib
 import hashlib
@@ -24,20 +24,22 @@ def check(to: Path, source: str, rivals: Sequence[str]) -> dict[str, int]:
     """
     if any((folder / "_CHECKPOINT_METADATA").exists() for folder in (to.resolve(), *to.resolve().parents)):
         raise ConfigError(f"{to} lies in a checkpoint, which its run may remove. Choose another --to.")
-    earlier, own = _listed(to / _LIST)
-    own = {name: own[name] for name in own if name == Path(name).name and (to / name).is_file()}
-    if own and earlier != _tag(source):
+    earlier_source, listed = _listed(to / _LIST)
+    replaceable = {name: listed[name] for name in listed if name == Path(name).name and (to / name).is_file()}
+    if replaceable and earlier_source != _tag(source):
         raise ConfigError(f"{to} holds the export of another run, or in another format. Choose another --to.")
-    for file in (file for pattern in rivals for file in to.glob(pattern) if file.exists()):
-        # Beside an export of ours, the user may have added what is not weights, such as a chat template.
-        if file.name not in own and (not own or ".safetensors" in file.name):
-            raise _foreign(file)
-    return own
+    for pattern in rivals:
+        for file in to.glob(pattern):
+            # Beside an export of ours, the user may have added what is not weights, such as a chat template.
+            is_allowed = file.name in replaceable or (replaceable and ".safetensors" not in file.name)
+            if file.exists() and not is_allowed:
+                raise _foreign(file)
+    return replaceable
 
 
 @contextlib.contextmanager
 def drafted(to: Path, source: str, rivals: Sequence[str]) -> Iterator[Path]:
-    """Gives a folder to write in. Its files then take the place of the earlier export's, all in one move."""
+    """Yields a folder to write in. Its files then take the place of the earlier export's, all in one move."""
 
     def refuse() -> None:
         raise ConfigError(f"Another process is exporting to {to}. Wait for it, or choose another --to.")
@@ -45,12 +47,13 @@ def drafted(to: Path, source: str, rivals: Sequence[str]) -> Iterator[Path]:
     try:
         to.mkdir(parents=True, exist_ok=True)
         with locks.Lock(to / _LOCK).held(when_busy=refuse):
-            own = check(to, source, rivals)
-            with publishing.replacing(to, stale=own) as draft:
+            replaceable = check(to, source, rivals)
+            with publishing.replacing(to, stale=replaceable) as draft:
                 yield draft
                 written = {name: _checksum(draft / name) for name in publishing.files_in(draft)}
-                for file in (to / name for name in sorted({*own, *written})):
-                    if (file.exists() or file.is_symlink()) and not _is_unchanged(file, own):
+                for name in sorted({*replaceable, *written}):
+                    file = to / name
+                    if (file.exists() or file.is_symlink()) and not _is_unchanged(file, replaceable):
                         raise _foreign(file)
                 (draft / _LIST).write_text(json.dumps({"source": _tag(source), "files": written}, indent=1))
     except (OSError, safetensors.SafetensorError) as error:
@@ -59,7 +62,8 @@ def drafted(to: Path, source: str, rivals: Sequence[str]) -> Iterator[Path]:
 
 def _listed(file: Path) -> tuple[str | None, dict[str, int]]:
     """Returns the source of the earlier export, if there is one, and the checksums of its files."""
-    if not (content := storage.content_of(file)):
+    content = storage.content_of(file)
+    if not content:
         return None, {}
     try:
         listed = json.loads(content)
@@ -71,8 +75,8 @@ def _listed(file: Path) -> tuple[str | None, dict[str, int]]:
         ) from None
 
 
-def _is_unchanged(file: Path, own: dict[str, int]) -> bool:
-    return file.name in own and _checksum(file) == own[file.name]
+def _is_unchanged(file: Path, replaceable: dict[str, int]) -> bool:
+    return file.name in replaceable and _checksum(file) == replaceable[file.name]
 
 
 def _foreign(file: Path) -> ConfigError:
@@ -82,7 +86,7 @@ def _foreign(file: Path) -> ConfigError:
 
 
 def _tag(source: str) -> str:
-    """An export is given to others, who need not see the paths of this machine."""
+    """Returns a hash of the source. An export is given to others, who need not see the paths of this machine."""
     return hashlib.sha256(source.encode(errors="backslashreplace")).hexdigest()[:32]
 
 

@@ -16,45 +16,58 @@ from rebec.weights import random_keys
 from rebec.weights.bound_model import BoundModel
 
 
-def initial_weights(model: BoundModel, seed: int, given: Arrays | None = None) -> Arrays:
-    """Returns all of the model's weights, sharded over its mesh. Those that are not `given` are drawn at random.
+def initial_weights(model: BoundModel, seed: int, pretrained: Arrays | None = None) -> Arrays:
+    """Returns all of the model's weights, sharded over its mesh. Those that are not `pretrained` are initialized.
 
-    It empties `given`, so that the caller holds on to no second copy.
+    It empties `pretrained`, so that the caller holds on to no second copy.
     """
-    given = given or {}
-    weights = {path: jax.device_put(given.pop(path), model.abstract_weights[path].sharding) for path in list(given)}
+    pretrained = pretrained or {}
+    weights = {
+        path: jax.device_put(pretrained.pop(path), model.abstract_weights[path].sharding) for path in list(pretrained)
+    }
     missing = [weight for path, weight in model.weights.items() if path not in weights]
-    return weights | _draw(model, missing, seed)
+    return weights | _initialize(model, missing, seed)
 
 
-def _draw(model: BoundModel, weights: Sequence[Weight], seed: int) -> Arrays:
-    """Each layer of a stacked weight gets the values that it would have in an unrolled model."""
-    # The keys of all slices come from one call, because each use of the generator takes a while to compile.
-    names = [name for weight in weights for name in weight.unrolled_paths]
-    key_of = jax.vmap(lambda name: jax.random.key_data(random_keys.key(seed, "init", name)))
-    keys = dict(zip(names, np.asarray(jax.jit(key_of)(np.array([*map(name_hash, names)], np.uint32))), strict=True))
-    drawn, of_plain_linen = {}, {}
+def _initialize(model: BoundModel, weights: Sequence[Weight], seed: int) -> Arrays:
+    """Returns random values for these weights. A stacked layer gets the values that it would have if unrolled."""
+    keys = _key_data(seed, [name for weight in weights for name in weight.unrolled_paths])
+    values = {}
+    linen_shardings = {}  # The weights of plain Linen modules, which use their own initializers.
     for weight in weights:
-        hparams, placement = weight.hparams, NamedSharding(model.mesh, weight.spec)
+        hparams = weight.hparams
+        sharding = NamedSharding(model.mesh, weight.spec)
         if hparams.init is None:
-            of_plain_linen[weight.path] = placement
+            linen_shardings[weight.path] = sharding
         else:
-            own_keys = np.reshape([keys[name] for name in weight.unrolled_paths], (*weight.stack_shape, -1))
-            drawn[weight.path] = _drawer(hparams.init, hparams.fans, hparams.dtype, placement)(own_keys)
+            stacked_keys = np.reshape([keys[name] for name in weight.unrolled_paths], (*weight.stack_shape, -1))
+            values[weight.path] = _initializer(hparams.init, hparams.fans, hparams.dtype, sharding)(stacked_keys)
 
     def linen_init() -> Arrays:
-        return {path: x for path, x in model.init(random_keys.key(seed, "init", 0)).items() if path in of_plain_linen}
+        all_values = model.init(random_keys.key(seed, "init", 0))
+        return {path: value for path, value in all_values.items() if path in linen_shardings}
 
-    return drawn | (jax.jit(linen_init, out_shardings=of_plain_linen)() if of_plain_linen else {})
+    if linen_shardings:
+        values |= jax.jit(linen_init, out_shardings=linen_shardings)()
+    return values
+
+
+def _key_data(seed: int, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Returns the data of each name's random key. All come from one call, since each call takes a while to compile."""
+    key_of = jax.vmap(lambda name: jax.random.key_data(random_keys.key(seed, "init", name)))
+    hashes = np.array([name_hash(name) for name in names], np.uint32)
+    return dict(zip(names, np.asarray(jax.jit(key_of)(hashes)), strict=True))
 
 
 @functools.cache
-def _drawer(init: WeightInit, fans: Fans, dtype: DTypeLike, placement: NamedSharding) -> Callable[[np.ndarray], Array]:
-    """Draws one slice for each key. Weights that are alike share one small compilation."""
+def _initializer(
+    init: WeightInit, fans: Fans, dtype: DTypeLike, sharding: NamedSharding
+) -> Callable[[np.ndarray], Array]:
+    """Returns a function that initializes one slice for each key. Weights that are alike share its compilation."""
 
     def draw(key_data: Array) -> Array:
         if key_data.ndim > 1:
             return jax.vmap(draw)(key_data)
         return init.draw(jax.random.wrap_key_data(key_data, impl=random_keys.GENERATOR), fans, dtype)
 
-    return jax.jit(draw, out_shardings=placement)
+    return jax.jit(draw, out_shardings=sharding)

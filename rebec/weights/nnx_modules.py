@@ -2,19 +2,21 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from flax import linen as nn
+from flax.linen.module import InterceptorContext
 
 from rebec.core.errors import ConfigError
 
 
 @contextlib.contextmanager
-def refusing_bare_ones() -> Iterator[None]:
-    """Watches the modules that are traced within it, for NNX weights that they hold or that their methods create."""
-    if (nnx := sys.modules.get("flax.nnx")) is None:  # A model that uses it has imported it, by its first trace.
+def refusing_unwrapped() -> Iterator[None]:
+    """Raises if a Linen module that is traced in the block holds or creates NNX weights, except through `ToLinen`."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:  # A model that uses NNX has imported it by the time it is traced.
         yield
         return
     running: list[nn.Module] = []
@@ -26,20 +28,23 @@ def refusing_bare_ones() -> Iterator[None]:
                 "Wrap it, as in flax.nnx.bridge.to_linen(nnx.Linear, 4, 8), or use a Linen module."
             )
 
-    def has_weights(value: Any) -> bool:
+    def has_weights(value: object) -> bool:
         return isinstance(value, nnx.Module) and bool(jax.tree.leaves(nnx.state(value, nnx.Param)))
 
-    def watch(call: Any, args: Any, kwargs: Any, method: Any) -> Any:
+    def watch(
+        call: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], method: InterceptorContext
+    ) -> object:
         running.append(method.module)
         try:
             members = list(vars(method.module).values())
-            if any(map(has_weights, jax.tree.leaves(members, lambda value: isinstance(value, nnx.Module)))):
+            leaves = jax.tree.leaves(members, is_leaf=lambda value: isinstance(value, nnx.Module))
+            if any(has_weights(leaf) for leaf in leaves):
                 refuse()
             return call(*args, **kwargs)
         finally:
             running.pop()
 
-    def create(param: Any, *args: Any, **kwargs: Any) -> None:
+    def create(param: Any, *args: object, **kwargs: object) -> None:
         refuse()
         super(nnx.Param, param).__init__(*args, **kwargs)
 

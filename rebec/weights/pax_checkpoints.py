@@ -13,7 +13,10 @@ from rebec.core.errors import ConfigError
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
-    """`path` is a Pax run, its `checkpoints` folder, one step in that, or the step's `state`."""
+    """Returns the weights of a Pax checkpoint, by path.
+
+    `path` is a run or its `checkpoints` folder, whose newest step is read, or else one step or that step's `state`.
+    """
     steps = [*path.glob("checkpoint_*"), *path.glob("checkpoints/checkpoint_*")]
     steps = [step for step in steps if re.fullmatch(r"checkpoint_\d+", step.name)]
     step = max(steps, key=lambda step: int(step.name.split("_")[1]), default=path)
@@ -32,7 +35,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_zarr(folders: list[Path], metadata_file: Path) -> dict[str, np.ndarray]:
-    """The format of runs with a mesh: one array for each variable, padded to divide over that mesh."""
+    """Reads the format of runs with a mesh: one array for each variable, padded so that the mesh divides it."""
     import tensorstore
 
     metadata = json.loads(metadata_file.read_text()) if metadata_file.exists() else {}
@@ -42,16 +45,19 @@ def _read_zarr(folders: list[Path], metadata_file: Path) -> dict[str, np.ndarray
         spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(folder)}, "fill_missing_data_reads": False}
         array = tensorstore.open(spec, read=True).result().read().result()
         unpadded = described.get(f"{folder.name}.unpadded_shape", array.shape)
-        weights["/".join(folder.name.split(".")[2:])] = array[tuple(map(slice, unpadded))]
+        path = "/".join(folder.name.split(".")[2:])  # The name starts with "mdl_vars" and the collection.
+        weights[path] = array[tuple(slice(size) for size in unpadded)]
     return weights
 
 
 def _read_msgpack(file: Path) -> dict[str, np.ndarray]:
-    """The format of pmap runs: a flat list of arrays, the step first and the weights next, and their tree as text."""
+    """Reads the format of pmap runs: a flat list of arrays, the step and then the weights, with their tree as text."""
     content: Any = serialization.msgpack_restore(file.read_bytes())
     tree = content["str_pytree_state"]
+    # The first dict in the text holds the variables, with a * for each array. It ends where its braces balance.
     start = tree.index("{")
     depth = np.cumsum([(character == "{") - (character == "}") for character in tree[start:]])
-    variables = ast.literal_eval(tree[start : start + depth.argmin() + 1].replace("*", "0"))
+    end = start + depth.argmin() + 1
+    variables = ast.literal_eval(tree[start:end].replace("*", "0"))
     paths = ["/".join(path[1:]) for path in traverse_util.flatten_dict(variables)]
     return dict(zip(paths, content["flattened_state"][1 : 1 + len(paths)], strict=True))

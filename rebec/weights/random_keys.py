@@ -1,26 +1,26 @@
 """Random keys. They depend on the seed, and not on the mesh or on where a run was stopped."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from rebec.core.hints import Batch
 from rebec.data.base import num_rows
 from rebec.layers.weights import fold_in, name_hash
 
-GENERATOR = "threefry2x32"  # Its draws do not depend on how their array is split.
+GENERATOR = "threefry2x32"  # Its random numbers do not depend on how their array is sharded.
 
 
 def key(seed: int, purpose: str, index: int | np.integer | Array) -> PRNGKeyArray:
-    """Every draw starts here."""
+    """Returns the random key for a purpose, such as "init" or "train", and an index, such as the step."""
     return fold_in(jax.random.key(np.uint32(seed), impl=GENERATOR), name_hash(purpose), index)
 
 
-def row_checksums(batch: Any) -> Array | None:
-    """A number for each row that follows from its ids alone, or from its other entries if it has no integers."""
+def row_checksums(batch: Batch) -> Array | None:
+    """Returns a checksum of each row's integer entries, or of its other entries if the batch has no integers."""
     rows = num_rows(batch)
     entries = [entry.reshape(rows, -1) for entry in jax.tree.leaves(batch) if entry.shape[:1] == (rows,)]
     integers = [entry.astype(jnp.uint32) for entry in entries if jnp.issubdtype(entry.dtype, jnp.integer)]

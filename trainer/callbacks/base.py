@@ -45,20 +45,20 @@ class Callback(Configurable):
     wants_to_stop = False
 
     def stop_run(self) -> None:
-        """Asks the run to save and end. One process's wish stops all processes at the same step."""
+        """Asks the run to save and end. If any process asks, all processes stop at the same step."""
         self.wants_to_stop = True
 
     def on_start(self, run: Run) -> None:
         """Called each time the run starts or resumes, even if it has nothing left to train."""
 
     def before_step(self, run: Run) -> None:
-        """Called before the step after `run.step` is sent to the devices. Reading `run.weights` makes them idle."""
+        """Called before the step after `run.step` is sent to the devices. Reading `run.weights` here stalls them."""
 
     def on_step(self, run: Run, metrics: Metrics) -> None:
         """Called when the metrics of a step arrive. `run.step` and `run.weights` are usually one step further."""
 
     def add_metrics(self, run: Run, row: Metrics) -> Mapping[str, SupportsFloat]:
-        """Returns numbers to add to a row of metrics, under names that it does not have yet."""
+        """Returns numbers to add to a row of metrics, under names that the row does not have yet."""
         return {}
 
     def on_metrics(self, run: Run, row: Metrics) -> None:
@@ -78,12 +78,12 @@ class Callback(Configurable):
         """Takes back what `get_state` returned, before `on_start` of a run that resumes."""
 
 
-def check_configs(given: object, name: str) -> None:
+def check_configs(configs: object, name: str) -> None:
     """Refuses anything but a list of configs of callbacks. `name` is the knob or the field that holds it."""
     expected = f"{name} must be a list of configs of subclasses of rebec.Callback, such as [rebec.Config(MyCallback)]"
-    if not isinstance(given, list | tuple):
-        raise ConfigError(f"{expected}, but it is {_describe(given)}.")
-    for item in given:
+    if not isinstance(configs, list | tuple):
+        raise ConfigError(f"{expected}, but it is {_describe(configs)}.")
+    for item in configs:
         if not (isinstance(item, Config) and inspect.isclass(item.cls) and issubclass(item.cls, Callback)):
             raise ConfigError(f"{expected}, but it holds {_describe(item)}.")
 

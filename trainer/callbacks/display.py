@@ -46,7 +46,7 @@ class ProgressDisplay(Callback):
             self._last_line_time = time.monotonic()
 
     def on_save(self, run: Run) -> None:
-        if run.is_last_step:  # The run's last words then come below the bar.
+        if run.is_last_step:  # The run's last messages then appear below the bar.
             self._stop_bar()
 
     def on_end(self, run: Run, error: BaseException | None) -> None:

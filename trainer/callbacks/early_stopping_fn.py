@@ -36,9 +36,10 @@ class EarlyStoppingFn(Callback):
             self.stop_run()
 
     def _under_paxs_names(self, row: Metrics) -> Metrics:
-        return {
-            f"eval_test_{name}/metrics/{key.removeprefix(f'eval/{name}/')}": value
-            for name in self.eval_names
-            for key, value in row.items()
-            if key.startswith(f"eval/{name}/")
-        }
+        renamed = {}
+        for name in self.eval_names:
+            prefix = f"eval/{name}/"
+            for key, value in row.items():
+                if key.startswith(prefix):
+                    renamed[f"eval_test_{name}/metrics/{key.removeprefix(prefix)}"] = value
+        return renamed

@@ -1,12 +1,10 @@
-"""Calls a run's callbacks in order, and keeps a fault in one of them from costing any step."""
+"""Calls a run's callbacks in order, and keeps an error in one of them from costing any step."""
 
 import ast
 import contextlib
-import itertools
 import logging
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from rebec.core import processes
 from rebec.core.config import instantiate
@@ -22,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def for_task(task: SingleTask, eval_names: Sequence[str], write_summaries: bool) -> "CallbackGroup":
-    """Builds the callbacks of a run: first those that the task lists, and then those that its settings imply."""
+    """Builds the callbacks of a run: first those that the task lists, and then the built-in ones that apply."""
     callbacks: list[Callback] = [instantiate(config) for config in task.train.callbacks]
     callbacks.append(ProgressDisplay())
     if task.train.profiler_capture_step is not None:
@@ -65,13 +63,14 @@ class CallbackGroup:
     def on_start(self, run: Run, states: Mapping[str, str]) -> None:
         """Gives each callback its state from the checkpoint, if that has one for it, and then starts it."""
         self._states = {name: text for name, text in states.items() if name in self._callbacks}
-        waiting, self._callbacks = self._callbacks, {}
+        waiting = self._callbacks
+        self._callbacks = {}
         for name, callback in waiting.items():
             with self._guarding(name, run):
                 if name in self._states:
                     callback.set_state(ast.literal_eval(self._states[name]))
                 callback.on_start(run)
-                self._callbacks[name] = callback  # One that could not start is not called again.
+                self._callbacks[name] = callback  # A callback that could not start is not called again.
                 _as_text(callback.get_state(), name)  # A state that cannot be saved is refused before any step.
 
     def before_step(self, run: Run) -> None:
@@ -84,8 +83,8 @@ class CallbackGroup:
             with self._guarding(name, run):
                 callback.on_step(run, types.MappingProxyType(metrics))
 
-    def add_metrics(self, run: Run, row: Metrics) -> dict[str, Any]:
-        """Returns the row with the metrics that the callbacks add. Each sees those of the callbacks before it."""
+    def add_metrics(self, run: Run, row: Metrics) -> Metrics:
+        """Returns the row with the metrics that the callbacks add. Each callback sees what earlier ones added."""
         row = dict(row)
         for name, callback in self._callbacks.items():
             with self._guarding(name, run):
@@ -122,12 +121,16 @@ class CallbackGroup:
 
 
 def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Names each callback by its `name` or else its class. One whose name is taken also gets a number."""
+    """Names each callback by its `name` or else its class. A name that is already taken gets a number."""
     named: dict[str, Callback] = {}
     for callback in callbacks:
         name = callback.name or type(callback).__name__
-        candidates = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
-        named[next(candidate for candidate in candidates if candidate not in named)] = callback
+        unique_name = name
+        number = 1
+        while unique_name in named:
+            number += 1
+            unique_name = f"{name} {number}"
+        named[unique_name] = callback
     return named
 
 

@@ -32,7 +32,7 @@ class Profiler(Callback):
             self._write()
 
     def on_save(self, run: Run) -> None:
-        if run.is_last_step and self._start_time is not None:  # The last checkpoint is no part of the steps.
+        if run.is_last_step and self._start_time is not None:  # Keep the last save out of the trace.
             self._write()
 
     def on_end(self, run: Run, error: BaseException | None) -> None:

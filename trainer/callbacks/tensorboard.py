@@ -36,7 +36,7 @@ class TensorBoard(Callback):
 
 
 def _append(path: Path, event: Event) -> None:
-    from tensorboard.summary.writer.record_writer import RecordWriter  # Commands that do not train are spared this.
+    from tensorboard.summary.writer.record_writer import RecordWriter  # Only training pays for this import.
 
     event.wall_time = time.time()
     with open(path, "ab") as file:
