@@ -11,7 +11,7 @@ from rebec import Config, experiments
 
 class Patience(rebec.Callback):
     evaluations: int = 3  # The run stops after this many evaluations in a row that set no record.
-    min_gain: float = 0.01  # A record must beat the one before by this much.
+    min_gain: float = 0.01  # A loss is a record if it is this much below the previous record.
 
     def __post_init__(self):
         self.best_loss = None
@@ -32,7 +32,7 @@ class Patience(rebec.Callback):
             self.stop_run()
 
     def get_state(self):
-        """Each checkpoint keeps this, so a run that resumes stops at the same step as one that was never stopped."""
+        """Each checkpoint stores this state, so a resumed run stops at the same step as an uninterrupted run."""
         return self.best_loss, self.misses
 
     def set_state(self, state):

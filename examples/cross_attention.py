@@ -25,33 +25,37 @@ from rebec.trainer import SingleTask
 LETTERS, WIDTH, HEADS, ROWS, LENGTH = 26, 32, 8, 8, 2
 
 
-def split(init: Callable, *axes: str | None) -> Callable:
-    """Give one entry for each dimension. Flax pads a short annotation in silence; Rebec refuses it."""
+def sharded(init: Callable, *axes: str | None) -> Callable:
+    """Names a mesh axis, or None, for each dimension of a weight. Rebec refuses an annotation that is too short."""
     return nn.with_partitioning(init, axes)
 
 
 class Encoder(nn.Module):
     @nn.compact
     def __call__(self, ids: jax.Array) -> jax.Array:
-        x = nn.Embed(LETTERS, WIDTH, embedding_init=split(nn.initializers.normal(1.0), None, "model"))(ids)
-        ones, zeros = split(nn.initializers.ones, "model"), split(nn.initializers.zeros, "model")
+        x = nn.Embed(LETTERS, WIDTH, embedding_init=sharded(nn.initializers.normal(1.0), None, "model"))(ids)
+        ones = sharded(nn.initializers.ones, "model")
+        zeros = sharded(nn.initializers.zeros, "model")
         return nn.LayerNorm(scale_init=ones, bias_init=zeros)(x)
 
 
 class Matcher(rebec.BaseModel):
     def setup(self) -> None:
-        self.queries, self.memory = Encoder(), Encoder()
+        self.queries = Encoder()
+        self.memory = Encoder()
         kernel, zeros = nn.initializers.lecun_normal(), nn.initializers.zeros
         self.attention = nn.MultiHeadDotProductAttention(
             HEADS,
-            kernel_init=split(kernel, None, "model", None),  # [width, heads, head]
-            bias_init=split(zeros, "model", None),
-            out_kernel_init=split(kernel, "model", None, None),  # [heads, head, width]: the heads come first here.
-            out_bias_init=split(zeros, None),
+            kernel_init=sharded(kernel, None, "model", None),  # [width, heads, head]
+            bias_init=sharded(zeros, "model", None),
+            out_kernel_init=sharded(kernel, "model", None, None),  # [heads, head, width]: the heads come first here.
+            out_bias_init=sharded(zeros, None),
         )
 
     def compute_predictions(self, input_batch: NestedMap) -> jax.Array:
-        return self.attention(self.queries(input_batch.ids), self.memory(input_batch.memory))[..., :LETTERS]
+        queries = self.queries(input_batch.ids)
+        memory = self.memory(input_batch.memory)
+        return self.attention(queries, memory)[..., :LETTERS]  # The first LETTERS features serve as logits.
 
     def compute_loss(self, predictions: jax.Array, input_batch: NestedMap) -> tuple[dict, dict]:
         losses = optax.softmax_cross_entropy_with_integer_labels(predictions, input_batch.memory)
@@ -90,7 +94,8 @@ def output_of(command: str, mesh: str) -> str:
 
 if __name__ == "__main__":
     for mesh in ("1,1", "2,4"):
-        print(f"On a mesh of {mesh}:\n{output_of('show', mesh).split(chr(10) * 2)[-2]}\n")
+        weight_table = output_of("show", mesh).split("\n\n")[-2]
+        print(f"On a mesh of {mesh}:\n{weight_table}\n")
     print(output_of("check", "2,4"))
     print(
         "The initial weights are equal to the bit. The gap comes later: on 2,4 a norm's mean and the sum over heads\n"

@@ -18,24 +18,28 @@ PIXELS, CLASSES = 64, 10
 
 
 class DigitsInput(rebec.BaseInput):
-    """Every fifth image is held out. Training draws batches for ever; evaluation goes through its images once."""
+    """Every fifth image is held out. Training samples batches forever, and evaluation goes through its images once."""
 
     def __post_init__(self) -> None:
         digits = load_digits()
-        is_mine = (np.arange(len(digits.target)) % 5 != 0) == self.is_training
-        self.images = NestedMap(pixels=np.float32(digits.data[is_mine] / 16), labels=digits.target[is_mine])
+        is_held_out = np.arange(len(digits.target)) % 5 == 0
+        is_used = ~is_held_out if self.is_training else is_held_out
+        self.images = NestedMap(pixels=np.float32(digits.data[is_used] / 16), labels=digits.target[is_used])
         self.reset()
 
     def reset(self) -> None:
-        self.served = 0
+        self.batches_read = 0
 
     def get_next(self) -> NestedMap:
         count = len(self.images.labels)
         if self.is_training:
-            chosen = np.random.default_rng(self.served).choice(count, self.batch_size, replace=False)
-        elif not (chosen := np.arange(count)[self.served * self.batch_size :][: self.batch_size]).size:
-            raise StopIteration
-        self.served += 1
+            chosen = np.random.default_rng(self.batches_read).choice(count, self.batch_size, replace=False)
+        else:
+            start = self.batches_read * self.batch_size
+            if start >= count:
+                raise StopIteration
+            chosen = np.arange(start, min(start + self.batch_size, count))
+        self.batches_read += 1
         return self.images.Transform(lambda entry: entry[chosen])
 
 
@@ -52,9 +56,10 @@ class DigitsModel(rebec.BaseModel):
         return self.softmax(self.mlp(input_batch.pixels), jnp.ones(labels.shape), class_ids=labels)
 
     def compute_loss(self, predictions: NestedMap, input_batch: NestedMap) -> tuple[dict, dict]:
-        images = predictions.total_weight
+        count = predictions.total_weight
         accuracy = jnp.mean(predictions.per_example_argmax == input_batch.labels)
-        return {"total_loss": (predictions.avg_xent, images), "accuracy": (accuracy, images)}, {}
+        # Each metric is a mean and its weight. The second dict would hold outputs for each example.
+        return {"total_loss": (predictions.avg_xent, count), "accuracy": (accuracy, count)}, {}
 
 
 class Digits(rebec.BaseExperiment):

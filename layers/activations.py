@@ -1,12 +1,15 @@
 """Activation functions, as layers so that a template can hold one."""
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from rebec.layers.base import BaseLayer
 
 
 class BaseActivation(BaseLayer):
+    """The base of elementwise activations. A template such as `activation_tpl` holds a subclass's config."""
+
     def __call__(self, inputs: Array) -> Array:
         raise NotImplementedError
 
@@ -20,12 +23,12 @@ class Identity(BaseActivation):
 
 @jax.custom_jvp
 def _relu(x: Array) -> Array:
-    return jax.numpy.maximum(x, 0)
+    return jnp.maximum(x, 0)
 
 
-# The slope is read from the output, which the next product keeps anyway, so the input need not be stored and a GPU
-# applies the ReLU within the product before it. XLA would turn `output > 0` back into a test of the input.
-_relu.defjvps(lambda tangent, output, _: jax.numpy.where(output != 0, tangent, 0))
+# The slope is read from the output, which the next matmul keeps anyway. So the input need not be stored, and a GPU can
+# fuse the ReLU into the previous matmul. The test is `!= 0` because XLA would turn `> 0` back into a test of the input.
+_relu.defjvps(lambda tangent, output, _: jnp.where(output != 0, tangent, 0))
 
 
 class ReLU(BaseActivation):
@@ -98,6 +101,8 @@ class Swish(SiLU):
 
 
 class GELU(BaseActivation):
+    """The Gaussian error linear unit, by default in its tanh approximation."""
+
     approximate: bool = True
 
     supports_cache = True
@@ -107,6 +112,6 @@ class GELU(BaseActivation):
 
 
 class ExactGELU(GELU):
-    """By the error function, where GELU uses tanh."""
+    """GELU computed with the error function instead of the tanh approximation."""
 
     approximate: bool = False

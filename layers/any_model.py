@@ -24,7 +24,7 @@ class LinenModel(BaseModel):
 
 
 class MeshFields(NamedTuple):
-    """What a model's config says about the mesh. Each is None where it says nothing."""
+    """The mesh that a model's config asks for. A field is None if the config does not set it."""
 
     axis_names: Sequence[str] | None
     ici_shape: Sequence[int] | None
@@ -51,7 +51,7 @@ def mesh_fields(model: ModelConfig) -> MeshFields:
 
 
 def leaves_dtype_open(model: ModelConfig) -> bool:
-    """Whether the model has the field `fprop_dtype` and nobody has set it."""
+    """Returns whether the model has the field `fprop_dtype` and nobody has set it."""
     fields = _fields(model)
     return "fprop_dtype" in fields and fields["fprop_dtype"] is None
 
@@ -59,4 +59,6 @@ def leaves_dtype_open(model: ModelConfig) -> bool:
 def _fields(model: ModelConfig) -> Mapping[str, Any]:
     if isinstance(model, fdl.Buildable):
         return config_fields(model)
-    return vars(model) if isinstance(model, nn.Module) else {}  # The task refuses anything else when it is built.
+    if isinstance(model, nn.Module):
+        return vars(model)
+    return {}  # The task refuses anything else when it is built.

@@ -1,6 +1,5 @@
 """The children of an attention layer. B: batch, T: queries, S: keys, D: model width, N: heads, H: head width."""
 
-import dataclasses
 import math
 from typing import Annotated
 
@@ -20,7 +19,10 @@ from rebec.layers.weights import WeightHParams
 
 
 class BaseProjection(BaseLayer):
-    """Between the model's width and the heads. `wt` is given for [D, N, H], whatever shape is stored."""
+    """A projection between the model's width and the heads.
+
+    Its split mapping `wt` is always given for [D, N, H], whatever shape the weight is stored in.
+    """
 
     input_dim: Natural = 0
     num_heads: Natural = 0
@@ -30,16 +32,22 @@ class BaseProjection(BaseLayer):
 
     @nn.nowrap
     def create(self, name: str, dim_names: tuple[str, ...], init: WeightInit | None = None) -> None:
+        """Creates the weight "w" or the bias "b", with the named dimensions in the given order."""
         wt = self.weight_split_dims_mapping.wt
         sizes = {"qkv": 3, "model": self.input_dim, "heads": self.num_heads, "head": self.dim_per_head}
         if self.attention_combine_dims:
             sizes["heads"] *= self.dim_per_head
             dim_names = tuple(dim for dim in dim_names if dim != "head")
-        if wt is not None and len(wt) == 3:  # Any other rank goes on as it is, to be refused with the weight's name.
-            wt = [{"qkv": None, "model": wt[0], "heads": wt[1], "head": wt[2]}[dim] for dim in dim_names]
+        # A mapping of any other length is passed on unchanged, so that the error about it can name the weight.
+        if wt is not None and len(wt) == 3:
+            mesh_axes = {"qkv": None, "model": wt[0], "heads": wt[1], "head": wt[2]}
+            wt = [mesh_axes[dim] for dim in dim_names]
         shape = [sizes[dim] for dim in dim_names]
-        hparams = WeightHParams(shape, init, tensor_split_dims_mapping=wt, dim_names=dim_names)
-        self.create_variable(name, dataclasses.replace(hparams, products_per_token=float(name == "w")))
+        matmuls = 1.0 if name == "w" else 0.0
+        self.create_variable(
+            name,
+            WeightHParams(shape, init, tensor_split_dims_mapping=wt, dim_names=dim_names, products_per_token=matmuls),
+        )
 
     @nn.nowrap
     def to_heads(self, x: Float[Array, "... D"], w: Array) -> Float[Array, "... N H"]:
@@ -48,8 +56,10 @@ class BaseProjection(BaseLayer):
 
 
 class AttentionProjection(BaseProjection):
+    """Projects [..., D] to [..., N, H] or, with `is_output_projection`, [..., N, H] back to [..., D]."""
+
     is_output_projection: bool = False
-    use_nhd_shape: bool = False
+    use_nhd_shape: bool = False  # Stores an output projection's weight as [N, H, D] instead of [D, N, H].
 
     supports_cache = True
 
@@ -59,10 +69,19 @@ class AttentionProjection(BaseProjection):
         if self.use_bias:
             self.create("b", ("model",) if self.is_output_projection else ("heads", "head"), WeightInit.Constant(0.0))
 
-    def __call__(self, inputs: Array, query_scale: Float[Array, " H"] | None = None) -> Array:
-        if not self.is_output_projection:
-            x = self.to_heads(inputs, _scaled(self.theta.w, query_scale))
-            return x + _scaled(self.theta.b, query_scale).reshape(x.shape[-2:]) if self.use_bias else x
+    def __call__(
+        self, inputs: Float[Array, "..."], query_scale: Float[Array, " H"] | None = None
+    ) -> Float[Array, "..."]:
+        """Returns the projected inputs. `query_scale` multiplies the weight and the bias of an input projection."""
+        if self.is_output_projection:
+            return self._project_output(inputs)
+        x = self.to_heads(inputs, _scaled(self.theta.w, query_scale))
+        if self.use_bias:
+            x += _scaled(self.theta.b, query_scale).reshape(x.shape[-2:])
+        return x
+
+    @nn.nowrap
+    def _project_output(self, inputs: Float[Array, "... N H"]) -> Float[Array, "... D"]:
         w = jnp.moveaxis(self.theta.w, -1, 0) if self.use_nhd_shape else self.theta.w
         w = w.reshape(self.input_dim, self.num_heads, self.dim_per_head)
         wt, out = self.weight_split_dims_mapping.wt, self.activation_split_dims_mapping.out
@@ -71,7 +90,7 @@ class AttentionProjection(BaseProjection):
 
 
 class CombinedQKVProjectionLayer(BaseProjection):
-    """Query, key and value from one weight [3, D, N, H]."""
+    """Projects one input to the query, the key and the value, with a single weight [3, D, N, H]."""
 
     supports_cache = True
 
@@ -82,29 +101,33 @@ class CombinedQKVProjectionLayer(BaseProjection):
 
     def __call__(
         self, inputs: Float[Array, "... D"], query_scale: Float[Array, " H"] | None = None
-    ) -> tuple[Array, ...]:
-        query_w, *others = jnp.unstack(self.theta.w.reshape(3, self.input_dim, self.num_heads, self.dim_per_head))
-        weights = [_scaled(query_w, query_scale), *others]
-        if self._splits_heads(query_w.shape):  # One exchange, not three.
+    ) -> tuple[Float[Array, "... N H"], ...]:
+        """Returns the query, the key and the value. `query_scale` multiplies the query's weight and bias."""
+        query_w, key_w, value_w = jnp.unstack(
+            self.theta.w.reshape(3, self.input_dim, self.num_heads, self.dim_per_head)
+        )
+        weights = [_scaled(query_w, query_scale), key_w, value_w]
+        if self._shards_heads(query_w.shape):  # One matmul needs one exchange between devices, where three need three.
             outputs = jnp.split(self.to_heads(inputs, jnp.concatenate(weights, axis=-1)), 3, axis=-1)
-        else:
-            outputs = [self.to_heads(inputs, w) for w in weights]  # No strided slices to copy out.
+        else:  # Three matmuls leave no strided slices to copy out.
+            outputs = [self.to_heads(inputs, w) for w in weights]
         outputs = [checkpoint_name(x, "combined_qkv_proj") for x in outputs]
         if self.use_bias:
-            query_b, *others = self.theta.b
-            biases = [_scaled(query_b, query_scale), *others]
+            query_b, key_b, value_b = self.theta.b
+            biases = [_scaled(query_b, query_scale), key_b, value_b]
             outputs = [x + b.reshape(x.shape[-2:]) for x, b in zip(outputs, biases, strict=True)]
         return tuple(map(checkpoint_name, outputs, ("query_proj", "key_proj", "value_proj")))
 
     @nn.nowrap
-    def _splits_heads(self, shape: tuple[int, ...]) -> bool:
+    def _shards_heads(self, shape: tuple[int, ...]) -> bool:
         mesh = sharding.current_mesh()
         wt = None if mesh.empty else self.weight_split_dims_mapping.wt
-        return sharding.num_shards(sharding.to_spec(wt, shape, mesh.axis_names, self.label)[1], mesh) > 1
+        head_axes = sharding.to_spec(wt, shape, mesh.axis_names, self.label)[1]
+        return sharding.num_shards(head_axes, mesh) > 1
 
 
 def _scaled(weight: Array, scale: Float[Array, " H"] | None) -> Array:
-    """The weight ends in H, or in N and H as one dimension."""
+    """Multiplies each head of a weight by `scale`. The weight's last dimension is H, or N and H combined."""
     if scale is None:
         return weight
     return (weight * jnp.tile(scale, weight.shape[-1] // scale.size)).astype(weight.dtype)
@@ -126,7 +149,7 @@ class PerDimScale(BaseLayer):
 
 
 class CausalDepthwiseConv1D(BaseLayer):
-    """A weighted sum of each position and the few before it in its segment."""
+    """Replaces each position by a weighted sum of itself and the `kernel_size - 1` before it in its segment."""
 
     kernel_size: Count = 3
     hidden_dims: tuple[int, ...] = ()
@@ -134,27 +157,32 @@ class CausalDepthwiseConv1D(BaseLayer):
     supports_cache = True
 
     def setup(self) -> None:
-        wt, names = self.weight_split_dims_mapping.wt, ("heads", "head")
+        wt = self.weight_split_dims_mapping.wt
         for tap in range(self.kernel_size):
             init = WeightInit.Constant(0.5 / self.kernel_size if tap else 0.5)
             hparams = WeightHParams(
-                self.hidden_dims, init, tensor_split_dims_mapping=wt, dim_names=names, products_per_token=0
+                self.hidden_dims, init, tensor_split_dims_mapping=wt, dim_names=("heads", "head"), products_per_token=0
             )
             self.create_variable(f"dconv_{tap}", hparams)
 
-    def __call__(self, inputs: Float[Array, "B T N H"], segment_pos: Int[Array, "#B T"] | None = None) -> Array:
-        (batch, length, *features), reach, cache = inputs.shape, self.kernel_size - 1, context.current().cache
+    def __call__(
+        self, inputs: Float[Array, "B T N H"], segment_pos: Int[Array, "#B T"] | None = None
+    ) -> Float[Array, "B T N H"]:
+        batch, length, *features = inputs.shape
+        reach = self.kernel_size - 1
+        cache = context.current().cache
         earlier = cache.recent(inputs, reach) if cache else jnp.zeros((batch, reach, *features), inputs.dtype)
         joined = jnp.concatenate([earlier, inputs], axis=1)
         outputs = inputs * self.theta.dconv_0
         for tap in range(1, self.kernel_size):
             is_in_segment = True if segment_pos is None else segment_pos[:, :, None, None] >= tap
-            outputs += jnp.where(is_in_segment, joined[:, reach - tap :][:, :length], 0) * self.theta[f"dconv_{tap}"]
+            shifted = joined[:, reach - tap :][:, :length]
+            outputs += jnp.where(is_in_segment, shifted, 0) * self.theta[f"dconv_{tap}"]
         return outputs
 
 
 class RelativeBias(BaseLayer):
-    """T5's learned bias by distance: one bucket for each short distance, and ever wider ones beyond."""
+    """T5's learned bias on attention logits. Each short distance has a bucket, and longer distances share buckets."""
 
     num_heads: Count = 1
     relative_attention_num_buckets: Count = 32
@@ -172,13 +200,22 @@ class RelativeBias(BaseLayer):
 
     def __call__(self, query_pos: Int[Array, "#B T"], key_pos: Int[Array, "#B S"]) -> Float[Array, "#B N T S"]:
         if self.use_length_as_position and not self.do_eval:
-            query_pos, key_pos = jnp.arange(query_pos.shape[1])[None], jnp.arange(key_pos.shape[1])[None]
-        distance = query_pos[:, :, None] - key_pos[:, None, :]
-        buckets = self.relative_attention_num_buckets // (2 if self.bidirectional else 1)
-        offset = jnp.where(distance < 0, buckets, 0) if self.bidirectional else 0
-        distance = jnp.abs(distance) if self.bidirectional else jnp.maximum(distance, 0)
-        exact = buckets // 2
+            query_pos = jnp.arange(query_pos.shape[1])[None]
+            key_pos = jnp.arange(key_pos.shape[1])[None]
+        bucket_BTS = self._bucket(query_pos[:, :, None] - key_pos[:, None, :])
+        return jnp.moveaxis(self.theta.stored("wrb")[:, bucket_BTS], 0, 1)
+
+    @nn.nowrap
+    def _bucket(self, distance: Int[Array, "B T S"]) -> Int[Array, "B T S"]:
+        buckets = self.relative_attention_num_buckets
+        offset: int | Array = 0
+        if self.bidirectional:  # The upper half of the buckets is for keys that follow the query.
+            buckets //= 2
+            offset = jnp.where(distance < 0, buckets, 0)
+            distance = jnp.abs(distance)
+        else:
+            distance = jnp.maximum(distance, 0)
+        exact = buckets // 2  # From this distance on, buckets are spaced logarithmically.
         growth = jnp.log(jnp.maximum(distance, 1) / exact) / math.log(self.relative_attention_max_distance / exact)
-        wide = jnp.minimum(exact + (growth * (buckets - exact)).astype(jnp.int32), buckets - 1)
-        bucket = offset + jnp.where(distance < exact, distance, wide)
-        return jnp.moveaxis(self.theta.stored("wrb")[:, bucket], 0, 1)
+        log_bucket = jnp.minimum(exact + (growth * (buckets - exact)).astype(jnp.int32), buckets - 1)
+        return offset + jnp.where(distance < exact, distance, log_bucket)

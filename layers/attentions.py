@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from rebec.core import sharding
@@ -32,15 +33,18 @@ from rebec.layers.weights import WeightHParams
 
 
 class DotProductAttention(BaseLayer):
-    """Self attention, or cross attention when keys and values come from another sequence."""
+    """Multi-head attention: softmax(query·keyᵀ + bias)·value, with a scaled query and an output projection.
+
+    It is cross attention when the keys and values come from another sequence than the queries.
+    """
 
     class WeightSharding(BaseLayer.WeightSharding):
-        proj: SplitDims = None
-        dconv: SplitDims = None
+        proj: SplitDims = None  # The projections' weights, [D, N, H].
+        dconv: SplitDims = None  # The convolutions' weights, [N, H].
 
     class ActivationSharding(BaseLayer.ActivationSharding):
-        blnh: SplitDims = None
-        bld: SplitDims = None
+        blnh: SplitDims = None  # The queries, keys and values, [B, T, N, H].
+        bld: SplitDims = None  # The output, [B, T, D].
 
     input_dim: Natural = 0
     hidden_dim: Natural = 0
@@ -71,7 +75,7 @@ class DotProductAttention(BaseLayer):
     atten_dropout_prob: Annotated[Fraction, TrainingOnly] = 0.0
     dropout_tpl: Annotated[Config[Any], TrainingOnly] = template_field(Dropout)
     attention_extra_logit: float | None = None
-    ln_tpl: Config[Any] | None = template_field(None)  # Normalises queries and keys.
+    ln_tpl: Config[Any] | None = template_field(None)  # A norm for the queries and the keys.
     zero_fully_masked: bool = False
     kernel: Annotated[KernelName, Layout] = "auto"
 
@@ -84,7 +88,8 @@ class DotProductAttention(BaseLayer):
         return self.dim_per_head or self.hidden_dim // self.num_heads
 
     def setup(self) -> None:
-        head_dims, kv_heads = self.head_dims, self.num_kv_heads or self.num_heads
+        head_dims = self.head_dims
+        kv_heads = self.num_kv_heads or self.num_heads
         self._create_projections(kv_heads)
         if self.dconv_qkv:
             for name, heads in {"dconv_q": self.num_heads, "dconv_k": kv_heads, "dconv_v": kv_heads}.items():
@@ -112,7 +117,7 @@ class DotProductAttention(BaseLayer):
         sizes = {"input_dim": self.input_dim, "dim_per_head": self.head_dims}
         shared = {**sizes, "use_bias": self.use_bias, "wt": self.weight_split_dims_mapping.proj}
 
-        def create(name: str, heads: int, gshard_fan: int, **fields: Any) -> None:
+        def create(name: str, heads: int, gshard_fan: int, **fields: object) -> None:
             if self.internal_gshard_gaussian_init:
                 fields["params_init"] = WeightInit.Gaussian(gshard_fan**-0.5)
             self.create_child(name, self.proj_tpl, num_heads=heads, **shared, **fields)
@@ -136,48 +141,83 @@ class DotProductAttention(BaseLayer):
         key_segment_pos: Int[Array, "B S"] | None = None,
     ) -> tuple[Float[Array, "B T D"], Float[Array, "B N T keys"]]:
         """Returns the output and the probabilities, which a compiled program computes only if it uses them."""
-        (batch, queries, _), keys = query_vec.shape, key_vec.shape[1]
+        batch, queries, _ = query_vec.shape
+        keys = key_vec.shape[1]
         query_pos = context.indices(queries)[None] if query_segment_pos is None else query_segment_pos
         key_pos = context.indices(keys)[None] if key_segment_pos is None else key_segment_pos
         mask = AttentionMask.of(atten_mask, batch, queries, keys)
 
-        folded = {}
-        if self._folds_query_scale(batch * queries):
-            folded["query_scale"] = self._scale_query(jnp.ones(self.head_dims))
-        if not self.combine_qkv:
-            query = checkpoint_name(self.query(query_vec, **folded), "query_proj")
-            key = checkpoint_name(self.key(key_vec), "key_proj")
-            value = checkpoint_name(self.value(value_vec), "value_proj")
-        elif query_vec is key_vec is value_vec:
-            query, key, value = self.combined_qkv(query_vec, **folded)
-        else:
-            raise ConfigError(f"{self.label}: combine_qkv serves self attention only. Turn it off for cross attention.")
+        folds_query_scale = self._folds_query_scale(batch * queries)
+        query, key, value = self._project_inputs(query_vec, key_vec, value_vec, folds_query_scale)
         if self.dconv_qkv:
-            query, key, value = self.dconv_q(query, query_pos), self.dconv_k(key, key_pos), self.dconv_v(value, key_pos)
+            query = self.dconv_q(query, query_pos)
+            key = self.dconv_k(key, key_pos)
+            value = self.dconv_v(value, key_pos)
         if self.use_rotary_position_emb:
-            query, key = self.rotary_position_emb(query, query_pos), self.rotary_position_emb(key, key_pos)
+            query = self.rotary_position_emb(query, query_pos)
+            key = self.rotary_position_emb(key, key_pos)
         if self.ln_tpl is not None:
-            query, key = self.layer_norm_q(query), self.layer_norm_k(key)
+            query = self.layer_norm_q(query)
+            key = self.layer_norm_k(key)
         if cache := context.current().cache:
-            key, value = cache.extend(key), cache.extend(value)
-            key_pos, mask = jnp.arange(cache.length)[None], cache.widen(mask)
-        query, bias = self.add_position_terms(query if folded else self._scale_query(query), query_pos, key_pos)
+            key = cache.extend(key)
+            value = cache.extend(value)
+            key_pos = jnp.arange(cache.length)[None]
+            mask = cache.widen(mask)
+
+        if not folds_query_scale:
+            query = self._scale_query(query)
+        query, bias = self.add_position_terms(query, query_pos, key_pos)
         if self.scale_logits_by_head_dims:
-            query, bias = query * self.head_dims**-0.5, None if bias is None else bias * self.head_dims**-0.5
+            query = query * self.head_dims**-0.5
+            if bias is not None:
+                bias = bias * self.head_dims**-0.5
 
-        ones = jnp.broadcast_to(jnp.ones((), value.dtype), (batch, self.num_heads, queries, key.shape[1]))
-        dropout = None if (factors := self.atten_dropout(ones)) is ones else factors
+        dropout = self._dropout_factors((batch, self.num_heads, queries, key.shape[1]), value.dtype)
         operands = Operands(query.astype(value.dtype), key.astype(value.dtype), value, mask, bias, dropout)
-        output = checkpoint_name(self.post(self._attend(operands)), "out_proj")
-        return output, plain.probabilities(operands, self.atten_logit_cap, self.attention_extra_logit)
+        attended_BTNH = self._attend(operands)
+        output_BTD = checkpoint_name(self.post(attended_BTNH), "out_proj")
+        return output_BTD, plain.probabilities(operands, self.atten_logit_cap, self.attention_extra_logit)
 
-    def add_position_terms(self, query: Array, query_pos: Array, key_pos: Array) -> tuple[Array, Array | None]:
-        """The query to multiply with the keys, and a bias to add to that product."""
-        return query, None if self.relative_bias_tpl is None else self.relative_bias(query_pos, key_pos)
+    def add_position_terms(
+        self, query: Float[Array, "B T N H"], query_pos: Int[Array, "#B T"], key_pos: Int[Array, "#B S"]
+    ) -> tuple[Float[Array, "B T N H"], Float[Array, "#B #N #T S"] | None]:
+        """Returns the query to multiply with the keys, and the bias to add to the resulting logits, if there is one."""
+        if self.relative_bias_tpl is None:
+            return query, None
+        return query, self.relative_bias(query_pos, key_pos)
+
+    @nn.nowrap
+    def _project_inputs(
+        self, query_vec: Array, key_vec: Array, value_vec: Array, scales_query: bool
+    ) -> tuple[Array, Array, Array]:
+        # A user's projection class need not accept `query_scale`, so the argument is passed only when it is used.
+        scaling = {"query_scale": self._scale_query(jnp.ones(self.head_dims))} if scales_query else {}
+        if self.combine_qkv:
+            if not (query_vec is key_vec is value_vec):
+                raise ConfigError(
+                    f"{self.label}: combine_qkv serves self attention only. Turn it off for cross attention."
+                )
+            return self.combined_qkv(query_vec, **scaling)
+        query = checkpoint_name(self.query(query_vec, **scaling), "query_proj")
+        key = checkpoint_name(self.key(key_vec), "key_proj")
+        value = checkpoint_name(self.value(value_vec), "value_proj")
+        return query, key, value
+
+    @nn.nowrap
+    def _dropout_factors(self, shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "B N T S"] | None:
+        """Returns what dropout multiplies each probability by, or None if dropout is off."""
+        ones = jnp.broadcast_to(jnp.ones((), dtype), shape)
+        factors = self.atten_dropout(ones)
+        return None if factors is ones else factors
 
     @nn.nowrap
     def _folds_query_scale(self, tokens: int) -> bool:
-        """Whether to scale the query's weight instead: it is the smaller array, and the result is known to be equal."""
+        """Returns whether to scale the query projection's weight instead of the query.
+
+        That pays when the weight is the smaller array. It gives the same result only if nothing stands between the
+        projection and the scale, and the user has replaced neither.
+        """
         if not self.internal_enable_query_scale or tokens <= self.input_dim:
             return False
         if self.dconv_qkv or self.use_rotary_position_emb or self.ln_tpl is not None:
@@ -198,13 +238,14 @@ class DotProductAttention(BaseLayer):
         return query * width**-0.5
 
     def _attend(self, operands: Operands) -> Float[Array, "B T N H"]:
-        current, mesh = context.current(), sharding.current_mesh()
+        current = context.current()
+        mesh = sharding.current_mesh()
         seen_keys = operands.key.shape[1] / (2 if operands.mask.causal else 1)
         current.survey.attention_flops[self.path] = 4 * self.num_heads * self.head_dims * seen_keys
 
         blnh = self.activation_split_dims_mapping.blnh or (current.batch_axes, None, None, None)
         spec = sharding.to_spec(None if mesh.empty else blnh, operands.query.shape, mesh.axis_names, self.label)
-        mixed = attention.attend(
+        attended_BTNH = attention.attend(
             operands,
             kernel=self.kernel,
             cap=self.atten_logit_cap,
@@ -213,12 +254,16 @@ class DotProductAttention(BaseLayer):
             head_axes=spec[2],
         )
         if self.zero_fully_masked:
-            mixed *= operands.mask.allowed().any(axis=-1).swapaxes(1, 2)[..., None]
-        return mixed
+            sees_a_key_BTN = operands.mask.allowed().any(axis=-1).swapaxes(1, 2)
+            attended_BTNH *= sees_a_key_BTN[..., None]
+        return attended_BTNH
 
 
 class DotProductAttentionXL(DotProductAttention):
-    """Transformer-XL's relative positions, without its memory."""
+    """Attention with Transformer-XL's relative positions, but without its memory of earlier segments.
+
+    The logits are (query + u)·key + (query + v)·r, where r embeds the distance from the key to the query.
+    """
 
     rel_pos_emb_dim: Natural = 0
 
@@ -229,16 +274,24 @@ class DotProductAttentionXL(DotProductAttention):
         self.create_child("pos_emb", Config(PositionalEmbedding), embedding_dims=self.rel_pos_emb_dim)
         sizes = {"input_dim": self.rel_pos_emb_dim, "num_heads": self.num_heads, "dim_per_head": self.head_dims}
         self.create_child("pos_proj", self.proj_tpl, use_bias=False, wt=self.weight_split_dims_mapping.proj, **sizes)
-        for name in ("u", "v") if self.use_bias else ():
-            shape, init = (self.num_heads, self.head_dims), WeightInit.Constant(0.0)
-            self.create_variable(name, WeightHParams(shape, init, dim_names=("heads", "head"), products_per_token=0))
+        if self.use_bias:
+            shape = (self.num_heads, self.head_dims)
+            zeros = WeightHParams(shape, WeightInit.Constant(0.0), dim_names=("heads", "head"), products_per_token=0)
+            self.create_variable("u", zeros)
+            self.create_variable("v", zeros)
 
-    def add_position_terms(self, query: Array, query_pos: Array, key_pos: Array) -> tuple[Array, Array | None]:
+    def add_position_terms(
+        self, query: Float[Array, "B T N H"], query_pos: Int[Array, "#B T"], key_pos: Int[Array, "#B S"]
+    ) -> tuple[Float[Array, "B T N H"], Float[Array, "#B #N #T S"] | None]:
         query, other_bias = super().add_position_terms(query, query_pos, key_pos)
         queries, keys = query_pos.shape[1], key_pos.shape[1]
-        by_distance = self.pos_proj(self.pos_emb(position=jnp.arange(1 - keys, max(queries, keys))[None]))[0]
+        distances_R = jnp.arange(1 - keys, max(queries, keys))  # R: all distances that can occur.
+        r_RNH = self.pos_proj(self.pos_emb(position=distances_R[None]))[0]
         u, v = (self.theta.u, self.theta.v) if self.use_bias else (0, 0)
-        terms = einsum("btnh,rnh->bntr", query + v, by_distance)
-        distance = context.indices(queries)[:, None] - jnp.arange(keys)
-        bias = terms[:, :, jnp.arange(queries)[:, None], distance + keys - 1]
-        return query + u, bias if other_bias is None else bias + other_bias
+        logits_BNTR = einsum("btnh,rnh->bntr", query + v, r_RNH)
+        distance_TS = context.indices(queries)[:, None] - jnp.arange(keys)
+        bias_BNTS = logits_BNTR[:, :, jnp.arange(queries)[:, None], distance_TS + keys - 1]
+        query = query + u
+        if other_bias is not None:
+            bias_BNTS += other_bias
+        return query, bias_BNTS

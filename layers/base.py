@@ -26,8 +26,8 @@ from rebec.layers.weights import WeightHParams, WeightHParamsCollection, fold_in
 
 NON_TRAINABLE = "non_trainable"
 
-# A child takes its parent's value of each of these fields, if its own is the one given here.
-_INHERITED: dict[str, Any] = {
+# A child inherits each of these fields from its parent, unless the child's value differs from the default given here.
+_INHERITED: dict[str, object] = {
     "dtype": jnp.float32,
     "fprop_dtype": None,
     "params_init": DEFAULT_INIT,
@@ -45,18 +45,31 @@ _SHARDING_FIELDS = {
 
 
 class BaseLayer(nn.Module, HasConfig, kw_only=True):
-    """The base of all layers. `setup` declares weights and children; `__call__` computes."""
+    """The base of all layers. `setup` declares weights and children, and `__call__` computes. For example:
+
+    class Scale(BaseLayer):
+        dim: int = 0
+
+        def setup(self):
+            self.create_variable("scale", WeightHParams([self.dim], WeightInit.Constant(1.0)))
+
+        def __call__(self, x):
+            return x * self.theta.scale
+    """
 
     class WeightSharding(Settings):
-        """Subclass this, under the same name, to give a layer more entries."""
+        """How the layer's weights are sharded. To add entries, subclass this class under the same name."""
 
         wt: SplitDims = None
 
     class ActivationSharding(Settings):
+        """How the layer's activations are sharded. To add entries, subclass this class under the same name."""
+
         out: SplitDims = None
 
-    dtype: Annotated[DType, TrainingOnly] = jnp.float32  # Of the stored weights.
-    fprop_dtype: Annotated[DType | None, TrainingOnly] = None  # Of the arithmetic; `dtype` if no ancestor sets it.
+    dtype: Annotated[DType, TrainingOnly] = jnp.float32  # The dtype in which weights are stored.
+    # The dtype of the arithmetic. It is `dtype` unless this layer or an ancestor sets it.
+    fprop_dtype: Annotated[DType | None, TrainingOnly] = None
     params_init: Annotated[WeightInit, TrainingOnly] = DEFAULT_INIT
     skip_lp_regularization: Annotated[bool | None, TrainingOnly] = None
     ici_mesh_shape: Annotated[Sequence[int] | None, Layout] = None
@@ -64,12 +77,13 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
     mesh_axis_names: Annotated[Sequence[str] | None, Layout] = None
     contiguous_submeshes: Annotated[bool | None, Layout] = None
     shared_weight_layer_id: Annotated[Any, Lacking("call one child twice")] = None
-    # Runs products as gather, multiply, reduce-scatter. Needs 3D split mappings.
+    # Whether each matmul runs as an all-gather, a local matmul and a reduce-scatter. This needs 3D split mappings.
     matmul_3d: Annotated[bool | None, Layout] = None
     weight_split_dims_mapping: Annotated[Config[Any], Layout] = template_field(WeightSharding)
     activation_split_dims_mapping: Annotated[Config[Any], Layout] = template_field(ActivationSharding)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Makes a subclass's own WeightSharding and ActivationSharding the defaults of its two mapping fields."""
         cls.__annotations__ = inspect.get_annotations(cls)
         for class_name, field_name in _SHARDING_FIELDS.items():
             if class_name in vars(cls):
@@ -105,14 +119,21 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
     @nn.nowrap
     def create_variable(self, name: str, var_hparams: WeightHParams, trainable: bool = True) -> Array:
-        init, dtype = var_hparams.init or self.params_init, var_hparams.dtype or self.dtype
-        exempt = [WeightHParamsCollection.SKIP_LP_REGULARIZATION] if self.skip_lp_regularization else []
-        collections = [*(var_hparams.collections or ()), *exempt]
+        """Declares a weight in `setup`, and returns its stored value.
+
+        Read a trainable weight as `self.theta.<name>`. For any other, use `get_var` and `update_var`.
+        """
+        init = var_hparams.init or self.params_init
+        dtype = var_hparams.dtype or self.dtype
+        collections = list(var_hparams.collections or ())
+        if self.skip_lp_regularization:
+            collections.append(WeightHParamsCollection.SKIP_LP_REGULARIZATION)
         hparams = dataclasses.replace(var_hparams, init=init, dtype=dtype, collections=collections)
         if min(hparams.shape, default=1) < 1:
             raise ConfigError(f"{self.label}/{name} would have shape {list(hparams.shape)}. Set the layer's sizes.")
         if self.is_initializing():
-            if not (mesh := sharding.current_mesh()).empty:  # Here, before an activation can get the blame.
+            mesh = sharding.current_mesh()
+            if not mesh.empty:  # Checking the mapping now makes an error name the weight, and not a later activation.
                 hparams.spec(mesh.axis_names, f"{self.label}/{name}")
             context.current().survey.weights[*self.path, name] = hparams
         if WeightHParamsCollection.DISALLOW_BFLOAT16_CONVERSION in collections:
@@ -125,21 +146,22 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
     @nn.nowrap
     def get_var(self, name: str) -> Array:
+        """Returns the current value of a non-trainable variable."""
         return self.get_variable(self._collection_of(name), name)
 
     @nn.nowrap
     def _collection_of(self, name: str) -> str:
-        """`rebec.load` gives all variables as one tree, which is applied as "params"."""
+        """Returns a non-trainable variable's collection. That is "params" for the single tree from `rebec.load`."""
         return "params" if self.has_variable("params", name) else NON_TRAINABLE
 
     @nn.nowrap
     def update_var(self, name: str, value: Array) -> None:
-        """Sets a non-trainable variable. Initialising and evaluating leave it as it is."""
+        """Sets a non-trainable variable. During initialization and evaluation, this does nothing."""
         if self.is_mutable_collection(NON_TRAINABLE) and not self.is_initializing():
             self.put_variable(NON_TRAINABLE, name, jnp.asarray(value, self.get_var(name).dtype))
 
     @nn.nowrap
-    def create_child(self, name: str, template: Config[Any], **fields: Any) -> Any:
+    def create_child(self, name: str, template: Config[Any], **fields: object) -> Any:
         """Builds `self.<name>` from a copy of the template, with `fields` filled in and settings inherited."""
         return self._attach(name, self._build_child(template, fields))
 
@@ -149,7 +171,7 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
         return self._attach(name, [self._build_child(template, {}) for template in templates])
 
     @nn.nowrap
-    def _build_child(self, template: Config[Any], fields: dict[str, Any]) -> Any:
+    def _build_child(self, template: Config[Any], fields: dict[str, object]) -> nn.Module:
         with history.suspend_tracking():
             child = filled(template, **fields)
             if issubclass(child.cls, BaseLayer):  # A plain Linen module has nothing to inherit.
@@ -157,7 +179,7 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
         return build_in_place(child, name=None)
 
     @nn.nowrap
-    def _attach(self, name: str, child: Any) -> Any:
+    def _attach(self, name: str, child: nn.Module | list[nn.Module]) -> Any:
         if name in vars(self):
             raise ConfigError(f"{type(self).__name__} already has a field or a child named {name!r}. Rename one.")
         setattr(self, name, child)
@@ -165,26 +187,29 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
     @nn.nowrap
     def next_prng_key(self, by_row: bool = False) -> PRNGKeyArray:
-        """A fresh key. In the trainer it depends on the seed, the step and the place in the model alone.
+        """Returns a fresh random key. In the trainer, it depends only on the seed, the step and the layer's place.
 
-        Each microbatch gets its own, unless the caller tells rows apart itself, `by_row`.
+        Each microbatch gets a different key. A caller that folds each row's index into the key itself passes `by_row`,
+        and then all microbatches get the same key.
         """
         current = context.current()
         if current.key is None:
             return self.make_rng("random")
-        current.draws[self.path] += 1
+        current.key_counts[self.path] += 1
         label = current.survey.standard_path(self.path) or self.label
-        key = fold_in(current.key, name_hash(place(label)), current.depth, current.draws[self.path])
-        return key if by_row or current.rows is None else fold_in(key, current.rows[0])
+        key = fold_in(current.key, name_hash(place(label)), current.depth, current.key_counts[self.path])
+        if by_row or current.rows is None:
+            return key
+        return fold_in(key, current.rows[0])
 
     @nn.nowrap
     def add_aux_loss(self, name: str, value: ArrayLike, weight: ArrayLike | None = None) -> None:
-        """Adds `value` to the loss. As in Pax, that sum has no use for `weight`."""
+        """Adds `value` to the training loss. As in Pax, `weight` has no effect on that sum."""
         if not context.current().is_scoring:
             context.current().notes.aux_losses.append(jnp.asarray(value, jnp.float32))
 
     @nn.nowrap
-    def add_summary(self, name: str, tensor: ArrayLike, summary_type: Any = None, verbosity: int = 2) -> None:
+    def add_summary(self, name: str, tensor: ArrayLike, summary_type: object = None, verbosity: int = 2) -> None:
         """Logs the mean of `tensor`, if the task's `summary_verbosity` is at least `verbosity`."""
         if verbosity <= context.current().summary_verbosity:
             context.current().notes.summaries["/".join([*self.path, name])] = jnp.mean(jnp.float32(tensor))
@@ -196,7 +221,7 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
     @nn.nowrap
     def shard(self, x: Array, mapping: SplitDims) -> Array:
-        """Constrains an activation. A mapping for [B, T, D] also serves [B, D]."""
+        """Returns the activation `x` with a sharding constraint. A mapping for [B, T, D] also applies to [B, D]."""
         if mapping is not None and (len(mapping), x.ndim) == (3, 2):
             mapping = mapping[0], mapping[2]
         axis_names = self.mesh_axis_names or sharding.current_mesh().axis_names
@@ -204,13 +229,17 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
     @nn.nowrap
     def project(self, x: Array, w: Array, wt: SplitDims, out: SplitDims, *, dims: int = 1, flip: bool = False) -> Array:
-        """Contracts the last `dims` dimensions of `x` with the first of `w` or, with `flip`, its last."""
+        """Returns the matmul of `x` and `w`, where `wt` is the weight's split mapping and `out` is the result's.
+
+        It contracts the last `dims` dimensions of `x` with the first `dims` of `w` or, with `flip`, the last.
+        """
         x = x.astype(self.fprop_dtype)
-        if self.matmul_3d and wt is not None and out is not None and sharding.current_mesh().size > 1:
+        mesh = sharding.current_mesh()
+        if self.matmul_3d and wt is not None and out is not None and mesh.size > 1:
             return matmul.matmul_3d(x, w, wt, out, dims=dims, flip=flip, subject=self.label)
-        if out and not (mesh := sharding.current_mesh()).empty:
-            # Left to move rows between two splits within a product, as after a pipeline, XLA's partitioner gives a
-            # right result with a wrong gradient. So the rows move first.
+        if out and not mesh.empty:
+            # If XLA's partitioner has to reshard the rows within a matmul, as after a pipeline, it computes the right
+            # result but a wrong gradient. So the rows are resharded first.
             (rows,) = sharding.to_spec(out[:1], x.shape[:1], mesh.axis_names, f"The batch of {self.label}")
             x = jax.lax.with_sharding_constraint(x, PartitionSpec(rows, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)))
             w_spec = sharding.to_spec(wt, w.shape, mesh.axis_names, f"The weight of {self.label}")
@@ -219,13 +248,13 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
 
 class Theta:
-    """A view of a layer's weights in the type of its arithmetic."""
+    """A view of a layer's weights, cast to the layer's `fprop_dtype`."""
 
     def __init__(self, layer: BaseLayer) -> None:
         self._layer = layer
 
     def stored(self, name: str) -> Array:
-        """The weight without the cast."""
+        """Returns the weight in the dtype in which it is stored."""
         if not self._layer.has_variable("params", name):
             raise UnknownFieldError(f"{self._layer.label} has no weight {name!r}. Call create_variable in its setup.")
         return jnp.asarray(nn.unbox(self._layer.get_variable("params", name)))
@@ -239,12 +268,16 @@ class Theta:
         return self[name]
 
 
-def filled(template: Config[Any], **fields: Any) -> Config[Any]:
-    """A shallow copy of a template with `fields` set. `wt` and `out` stand for those entries of its split mappings."""
+def filled(template: Config[Any], **fields: object) -> Config[Any]:
+    """Returns a shallow copy of a template with `fields` set.
+
+    `wt=` is short for `weight_split_dims_mapping.wt`, and `out=` for `activation_split_dims_mapping.out`.
+    """
     if not isinstance(template, Config):
         raise ConfigError(f"A template must be a config, as in rebec.Config(layers.RmsNorm), not {template!r:.60}.")
     result = copy.copy(template)
     for entry, field_name in zip(("wt", "out"), _SHARDING_FIELDS.values(), strict=True):
         if entry in fields:
-            fields[field_name] = copy.copy(getattr(result, field_name)).set(**{entry: fields.pop(entry)})
+            mappings = copy.copy(getattr(result, field_name))
+            fields[field_name] = mappings.set(**{entry: fields.pop(entry)})
     return result.set(**fields)

@@ -1,4 +1,4 @@
-"""What layers remember of earlier tokens while a model writes. B: batch, T: new tokens, S: all positions."""
+"""The key-value cache for decoding. B: batch, T: new tokens, S: all positions."""
 
 import dataclasses
 import inspect
@@ -13,28 +13,37 @@ from rebec.layers.masks import AttentionMask
 
 @dataclasses.dataclass
 class Cache:
-    """One pass over new tokens. Layers ask for their arrays in the same order in every pass, so those need no names."""
+    """The cache during one forward pass over new tokens.
+
+    Layers ask for their arrays in the same order in every pass, so the arrays need no names.
+    """
 
     start: int | Int[Array, ""]  # The position of the first new token.
-    length: int  # S
-    before: Sequence[Array] = ()  # What the last pass left. Without it, every array starts as zeros.
-    after: list[Array] = dataclasses.field(default_factory=list)
+    length: int  # The number of positions, S.
+    before: Sequence[Array] = ()  # The arrays that the previous pass left. If empty, every array starts as zeros.
+    after: list[Array] = dataclasses.field(default_factory=list)  # The arrays that this pass leaves for the next.
 
     def extend(self, new: Float[Array, "B T ..."]) -> Float[Array, "B S ..."]:
-        """Writes keys or values in place, and gives those of all positions."""
-        self.after.append(jax.lax.dynamic_update_slice_in_dim(self._next(new, self.length), new, self.start, axis=1))
-        return self.after[-1]
+        """Writes new keys or values into the cache, and returns the keys or values of all positions."""
+        stored = self._next(new, self.length)
+        updated = jax.lax.dynamic_update_slice_in_dim(stored, new, self.start, axis=1)
+        self.after.append(updated)
+        return updated
 
     def widen(self, mask: AttentionMask) -> AttentionMask:
-        """From the mask among the new tokens to one over all positions. Every earlier token in the window is seen."""
-        (batch, queries), among_new, places = mask.segments.shape, mask.allowed(), jnp.arange(self.length)
-        earlier = (places < self.start) & mask.reaches(self.start + jnp.arange(queries)[:, None] - places)
+        """Extends a mask among the new tokens to all positions. Every earlier token within the window is visible."""
+        batch, queries = mask.segments.shape
+        among_new = mask.allowed()
+        key_pos = jnp.arange(self.length)
+        is_cached = key_pos < self.start
+        query_pos = self.start + jnp.arange(queries)[:, None]
+        earlier = is_cached & mask.reaches(query_pos - key_pos)
         earlier = jnp.broadcast_to(earlier, (*among_new.shape[:-1], self.length))
         allowed = jax.lax.dynamic_update_slice_in_dim(earlier, among_new, self.start, axis=3)
         return AttentionMask.of(None, batch, queries, self.length).restricted(allowed)
 
     def recent(self, new: Float[Array, "B T ..."], count: int) -> Float[Array, "B count ..."]:
-        """The `count` entries that came before `new`."""
+        """Returns the `count` entries that came before `new`, and stores the latest `count` for the next pass."""
         stored = self._next(new, count)
         self.after.append(jnp.concatenate([stored, new], axis=1)[:, new.shape[1] :])
         return stored
@@ -46,13 +55,14 @@ class Cache:
 
 
 def is_supported_by(layer: Callable[..., object]) -> bool:
-    """Whether a layer says, by `supports_cache = True`, that it looks at other positions only through the cache.
+    """Returns whether a layer class declares `supports_cache = True`: it sees other positions only through the cache.
 
-    The statement is about that class's own code, so a subclass inherits it only if it adds no method.
+    The declaration covers only that class's own code, so a subclass inherits it only if the subclass adds no method.
     """
     if not inspect.isclass(layer) or "supports_cache" in vars(layer):
         return getattr(layer, "supports_cache", False)
     methods = [name for name, member in vars(layer).items() if inspect.isroutine(member)]
-    if any(name == "__call__" or not name.startswith("__") for name in methods):  # Dataclasses generate the others.
+    # Dunder methods other than `__call__` do not count, because dataclasses generate them.
+    if any(name == "__call__" or not name.startswith("__") for name in methods):
         return False
     return bool(layer.__bases__) and all(map(is_supported_by, layer.__bases__))

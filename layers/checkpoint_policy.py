@@ -1,12 +1,16 @@
-"""What rematerialised layers keep for the backward pass. It trades memory for time, and changes no result."""
+"""What rematerialized layers keep for the backward pass. The choice trades memory for time, and changes no result."""
 
 import enum
-from typing import Any
+from collections.abc import Callable
 
 from jax import checkpoint_policies
 
+RematPolicy = Callable[..., bool]
+
 
 class AutodiffCheckpointType(enum.StrEnum):
+    """Pax's names for the sets of activations that are saved instead of being recomputed in the backward pass."""
+
     SAVE_NOTHING = enum.auto()
     SAVE_EVERYTHING = enum.auto()
     SAVE_DOT_ONLY = enum.auto()
@@ -30,7 +34,7 @@ _named = checkpoint_policies.save_only_these_names
 _QKV = ("query_proj", "key_proj", "value_proj")
 _ATTENTION = ("combined_qkv_proj", *_QKV, "attention_residuals", "context", "out_proj")
 
-# The input of a rematerialised block is always kept, and no layer here is a convolution: the rest keep nothing more.
+# A policy that is missing here saves only the block's input, which is always kept. No layer has a UNet's convolutions.
 _POLICIES = {
     "SAVE_EVERYTHING": checkpoint_policies.everything_saveable,
     "SAVE_DOT_ONLY": checkpoint_policies.dots_saveable,
@@ -48,6 +52,6 @@ _POLICIES = {
 }
 
 
-def custom_policy(checkpoint_policy: AutodiffCheckpointType) -> Any:
-    """The policy to give to `jax.checkpoint` or `nn.remat`."""
+def custom_policy(checkpoint_policy: AutodiffCheckpointType) -> RematPolicy:
+    """Returns the policy to give to `jax.checkpoint` or `nn.remat`."""
     return _POLICIES.get(AutodiffCheckpointType(checkpoint_policy).name, checkpoint_policies.nothing_saveable)

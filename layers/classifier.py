@@ -21,31 +21,33 @@ class BertClassifierModel(BaseModel):
     scored_unit: ClassVar[str] = "example"
 
     lm_tpl: Config[Any] = template_field(TransformerLm)
-    class_names: Sequence[str] = ()  # What each class id stands for.
+    class_names: Sequence[str] = ()  # The name of each class, in order of id.
 
     def setup(self) -> None:
         self.create_child("lm", self.lm_tpl, skip_compute_loss=True)
         sizes = {"input_dims": self.lm_tpl.model_dims, "num_classes": len(self.class_names)}
-        # From zero, so that the first gradients do not wreck the pretrained weights to suit a random head.
+        # The head starts at zero, so that early gradients do not wreck the pretrained weights to suit a random head.
         self.create_child("classifier", Config(FullSoftmax, params_init=WeightInit.Constant(0.0)), **sizes)
 
     def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
         with context.enter() as notes:
             x_BTD = self.lm(input_batch.ids, input_batch.paddings)
         context.hand_up(notes._replace(aux_losses=[]))
-        if self.is_initializing():  # Unused, but pretrained weights hold the output layer, and must all find a place.
+        if self.is_initializing():
+            # The output layer is unused. It is created because pretrained weights include it, and all must be loaded.
             self.lm.softmax.get_logits(x_BTD)
         is_real_BT1 = (input_batch.paddings == 0)[..., None]
-        mean_BD = jnp.sum(x_BTD, axis=1, dtype=jnp.float32, where=is_real_BT1) / jnp.maximum(is_real_BT1.sum(axis=1), 1)
+        sum_BD = jnp.sum(x_BTD, axis=1, dtype=jnp.float32, where=is_real_BT1)
+        mean_BD = sum_BD / jnp.maximum(is_real_BT1.sum(axis=1), 1)
         predictions = self.classifier(mean_BD, input_batch.weights[:, None], input_batch.labels[:, None])
         return NestedMap(predictions, aux_loss=sum(notes.aux_losses, jnp.float32(0)))
 
     def compute_loss(self, predictions: NestedMap, input_batch: NestedMap) -> tuple[Metrics, dict[str, Any]]:
         count = predictions.total_weight
-        right = jnp.sum((predictions.per_example_argmax == input_batch.labels) * input_batch.weights)
+        num_correct = jnp.sum((predictions.per_example_argmax == input_batch.labels) * input_batch.weights)
         metrics = NestedMap(
             total_loss=(predictions.avg_xent + predictions.aux_loss, count),
             avg_xent=(predictions.avg_xent, count),
-            accuracy=(right / jnp.maximum(count, 1), count),
+            accuracy=(num_correct / jnp.maximum(count, 1), count),
         )
         return metrics, NestedMap(logits=predictions.logits, predicted_labels=predictions.per_example_argmax)

@@ -1,4 +1,4 @@
-"""The one context of a forward pass: what travels beside the arguments, down to the layers and back up."""
+"""The context of a forward pass: the settings that layers read, and the losses and summaries that they report."""
 
 import collections
 import contextlib
@@ -17,7 +17,7 @@ from rebec.layers.weights import Survey
 
 
 class Notes(NamedTuple):
-    """The scalars that layers hand up."""
+    """The auxiliary losses and summaries that layers report beside their outputs."""
 
     aux_losses: list[Array]
     summaries: dict[str, Array]
@@ -25,20 +25,25 @@ class Notes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """What every layer can read through `current()` without having it passed as an argument."""
+
     do_eval: bool = False
-    is_scoring: bool = False  # The loss is a score: no regulariser enters it, and no row affects another.
-    key: PRNGKeyArray | None = None  # Of this step. Without one, layers draw from Linen's "random" stream.
-    # What each row's draws are keyed by: its place in the global batch or, for a score, its content. None: in order.
+    is_scoring: bool = False  # Whether the loss is a score: no regularizer enters it, and no row affects another.
+    key: PRNGKeyArray | None = None  # This step's random key. If it is None, layers use Linen's "random" stream.
+    # The number that is folded into each row's random key: the row's index in the global batch or, when scoring, a
+    # number derived from its content. If this is None, the rows are numbered in order.
     rows: Int[Array, " B"] | None = None
-    depth: int | Array = 0  # Of the current layer in its stack, whichever form the stack takes.
-    batch_axes: tuple[str, ...] = ()  # The mesh axes that split the batch.
-    is_decoding: bool = False  # Layers run one after another, and no token takes another's place at an expert.
-    cache: Cache | None = None  # With one, the inputs are only the newest tokens.
-    runs_stages_at_once: bool = False  # Layers are traced under a pipeline's `vmap`.
-    kernels: Mapping[Case, str] = dataclasses.field(default_factory=dict)  # The attention kernels that were proved.
+    depth: int | Array = 0  # The current layer's index in its stack, whether unrolled, repeated or pipelined.
+    batch_axes: tuple[str, ...] = ()  # The mesh axes that shard the batch.
+    is_decoding: bool = False  # When decoding, layers run one after another, and experts drop no tokens.
+    cache: Cache | None = None  # If there is a cache, the inputs are only the newest tokens.
+    runs_stages_at_once: bool = False  # Whether layers are being traced under a pipeline's `vmap`.
+    # The attention kernel for each case, among those that passed their trial on this device.
+    kernels: Mapping[Case, str] = dataclasses.field(default_factory=dict)
     summary_verbosity: int = 0
     survey: Survey = dataclasses.field(default_factory=Survey)
-    draws: collections.Counter[tuple[str, ...]] = dataclasses.field(default_factory=collections.Counter)
+    # How many random keys each layer has taken so far, by the layer's path.
+    key_counts: collections.Counter[tuple[str, ...]] = dataclasses.field(default_factory=collections.Counter)
     notes: Notes = dataclasses.field(default_factory=lambda: Notes([], {}))
 
 
@@ -46,12 +51,16 @@ _CURRENT: contextvars.ContextVar[Context] = contextvars.ContextVar("rebec.contex
 
 
 def current() -> Context:
+    """Returns the innermost context that was entered, or a default context outside of any."""
     return _CURRENT.get(None) or Context()
 
 
 @contextlib.contextmanager
 def enter(**changes: Any) -> Iterator[Notes]:
-    """Runs the body in a changed context, and gives the notes that are made in it."""
+    """Runs the body with these fields of the context changed, and yields the notes that its layers report.
+
+    The notes reach the enclosing context only if the caller passes them to `hand_up`.
+    """
     notes = Notes([], {})
     token = _CURRENT.set(dataclasses.replace(current(), notes=notes, **changes))
     try:
@@ -61,17 +70,17 @@ def enter(**changes: Any) -> Iterator[Notes]:
 
 
 def evaluating() -> contextlib.AbstractContextManager[Notes]:
-    """Within it, layers act as in evaluation: dropout is off."""
+    """Turns off dropout and other training behavior, as in `with layers.evaluating(): model.apply(...)`."""
     return enter(do_eval=True)
 
 
 def deeper(index: int | Array, count: int) -> int | Array:
-    """The depth of part `index` out of the `count` parts of the current stack."""
+    """Returns the depth of part `index` when the current stack is divided into `count` parts."""
     return current().depth * count + index
 
 
 def indices(length: int) -> Int[Array, " T"]:
-    """Where the tokens of this pass stand in their row: after those in the cache."""
+    """Returns the positions of this pass's tokens in their row. They follow any tokens in the cache."""
     cache = current().cache
     return jnp.arange(length) + (cache.start if cache else 0)
 
@@ -83,7 +92,7 @@ def hand_up(notes: Notes) -> None:
 
 
 class JaxContext:
-    """Pax's spelling: `with JaxContext.new_context(hparams=JaxContext.HParams(do_eval=True))`."""
+    """Pax's form of `evaluating`: `with JaxContext.new_context(hparams=JaxContext.HParams(do_eval=True))`."""
 
     class HParams(NamedTuple):
         do_eval: bool = False

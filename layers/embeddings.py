@@ -19,23 +19,32 @@ ROTARY_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "origina
 
 
 class EmbeddingSharding(BaseLayer.ActivationSharding):
-    emb_out_split_dims_mapping: SplitDims = None
+    emb_out_split_dims_mapping: SplitDims = None  # The embedded tokens, [B, T, D].
 
 
-def look_up(layer: BaseLayer, table: Array, ids: Int[Array, "..."], style: LookupStyle, vocab_axis: int = 0) -> Array:
-    """The entries of a layer's stored table. An id past its end gives zeros by "matmul", the last entry by "index".
+def look_up(
+    layer: BaseLayer, table: Array, ids: Int[Array, "..."], style: LookupStyle, vocab_axis: int = 0
+) -> Float[Array, "... D"]:
+    """Returns the embeddings of `ids` from a layer's table, which is [V, D] or, with `vocab_axis=1`, [D, V].
 
-    Both styles gather: Pax's product with one-hot ids would cost as much time and memory as the logits.
+    An id past the table's end gives zeros in the style "matmul", and the last entry in the style "index". Both styles
+    gather, because Pax's matmul with one-hot ids would cost as much time and memory as the logits.
     """
-    wt, out = layer.weight_split_dims_mapping.wt, layer.activation_split_dims_mapping.emb_out_split_dims_mapping
-    if wt is not None and out is not None:  # Devices with different rows of the batch need the same part of the table.
+    wt = layer.weight_split_dims_mapping.wt
+    out = layer.activation_split_dims_mapping.emb_out_split_dims_mapping
+    if wt is not None and out is not None:
+        # Devices with different rows of the batch need the same part of the table, so it is gathered along their axes.
         batch_axes = sharding.axes_of(out[0])
-        table = layer.shard(table, [[axis for axis in sharding.axes_of(x) if axis not in batch_axes] for x in wt])
+        mapping = []
+        for entry in wt:
+            mapping.append([axis for axis in sharding.axes_of(entry) if axis not in batch_axes])
+        table = layer.shard(table, mapping)
     entries = table.at[:, ids] if vocab_axis else table.at[ids]  # Transposing the table would copy its gradient.
-    found = entries.get(mode="fill", fill_value=0) if style == "matmul" else entries.get(mode="clip")
-    found = jnp.moveaxis(found, 0, -1) if vocab_axis else found
+    x = entries.get(mode="fill", fill_value=0) if style == "matmul" else entries.get(mode="clip")
+    if vocab_axis:
+        x = jnp.moveaxis(x, 0, -1)
     # Casting after the gather sums a frequent token's gradient in float32.
-    return layer.shard(found.astype(layer.fprop_dtype), out)
+    return layer.shard(x.astype(layer.fprop_dtype), out)
 
 
 def create_table(layer: BaseLayer, name: str, rows: int, width: int) -> None:
@@ -47,6 +56,8 @@ def create_table(layer: BaseLayer, name: str, rows: int, width: int) -> None:
 
 
 class Embedding(BaseLayer):
+    """A table [num_classes, input_dims] with a learned vector for each token id."""
+
     class ActivationSharding(EmbeddingSharding):
         pass
 
@@ -78,21 +89,25 @@ class BasePositionalEmbedding(BaseLayer):
 
 
 class PositionalEmbedding(BasePositionalEmbedding):
-    """All the sines, then all the cosines."""
+    """Fixed sinusoidal position embeddings. Each vector holds all the sines, and then all the cosines."""
 
     supports_cache = True
 
-    def __call__(self, seq_length: int | None = None, position: Int[Array, "#B T"] | None = None) -> Array:
+    def __call__(
+        self, seq_length: int | None = None, position: Int[Array, "#B T"] | None = None
+    ) -> Float[Array, "#B T D"]:
         position = _in_order(seq_length) if position is None else position
         half = self.embedding_dims // 2
         exponents = np.arange(half) / max(half - 1, 1)
         rates = self.min_timescale * (self.max_timescale / self.min_timescale) ** -exponents
         angles = position[..., None] * rates.astype(np.float32)
-        odd = jnp.zeros((*position.shape, self.embedding_dims % 2))
-        return jnp.concatenate([jnp.sin(angles), jnp.cos(angles), odd], axis=-1).astype(self.fprop_dtype)
+        padding = jnp.zeros((*position.shape, self.embedding_dims % 2))  # An odd width ends in a zero.
+        return jnp.concatenate([jnp.sin(angles), jnp.cos(angles), padding], axis=-1).astype(self.fprop_dtype)
 
 
 class TrainablePositionalEmbedding(PositionalEmbedding):
+    """A table with a learned vector for each position below `max_seq_length`."""
+
     class ActivationSharding(EmbeddingSharding):
         pass
 
@@ -104,7 +119,9 @@ class TrainablePositionalEmbedding(PositionalEmbedding):
     def setup(self) -> None:
         create_table(self, "emb_var", self.max_seq_length, self.embedding_dims)
 
-    def __call__(self, seq_length: int | None = None, position: Int[Array, "#B T"] | None = None) -> Array:
+    def __call__(
+        self, seq_length: int | None = None, position: Int[Array, "#B T"] | None = None
+    ) -> Float[Array, "#B T D"]:
         position = _in_order(seq_length) if position is None else position
         length = seq_length or position.shape[1]
         if length > self.max_seq_length:
@@ -116,14 +133,16 @@ class TrainablePositionalEmbedding(PositionalEmbedding):
 
 
 class RotaryPositionalEmbedding(BasePositionalEmbedding):
-    """Rotates element i together with element i + H/2, by an angle that grows with the position."""
+    """Rotates each pair of elements i and i + H/2 of a head by an angle that is proportional to the position."""
 
     cast_as_fprop_dtype: Annotated[bool, TrainingOnly] = True
-    scaling: Mapping[str, float] | None = None  # Llama 3.1's way to a longer context, by `ROTARY_SCALING_KEYS`.
+    scaling: Mapping[str, float] | None = None  # Llama 3.1's context extension. See `ROTARY_SCALING_KEYS`.
 
     supports_cache = True
 
-    def __call__(self, inputs: Float[Array, "B T N H"], position: Int[Array, "#B T"] | None = None) -> Array:
+    def __call__(
+        self, inputs: Float[Array, "B T N H"], position: Int[Array, "#B T"] | None = None
+    ) -> Float[Array, "B T N H"]:
         if self.embedding_dims % 2:
             raise ConfigError(
                 f"Rotary positions (USE_ROTARY_POSITION_EMB) need an even DIMS_PER_HEAD, not {self.embedding_dims}."
@@ -131,7 +150,8 @@ class RotaryPositionalEmbedding(BasePositionalEmbedding):
         position = _in_order(inputs.shape[1]) if position is None else position
         exponents = np.arange(0, self.embedding_dims, 2) / self.embedding_dims
         timescales = self.min_timescale * (self.max_timescale / self.min_timescale) ** exponents
-        timescales = _stretched(timescales, self.scaling) if self.scaling else timescales
+        if self.scaling:
+            timescales = _stretched(timescales, self.scaling)
         angles = position[:, :, None, None] / timescales.astype(np.float32)
         sin, cos = jnp.sin(angles), jnp.cos(angles)
         first, second = jnp.split(inputs, 2, axis=-1)
@@ -140,14 +160,19 @@ class RotaryPositionalEmbedding(BasePositionalEmbedding):
 
 
 def _stretched(timescales: np.ndarray, scaling: Mapping[str, float]) -> np.ndarray:
-    """Elements that made few turns in the original context are slowed by the factor; those that made many are not."""
+    """Returns Llama 3.1's timescales for a longer context.
+
+    Pairs that made few turns over the original context are slowed by `factor`, pairs that made many turns keep their
+    speed, and those in between are interpolated.
+    """
     factor, few, many, length = (scaling.get(key, 0) for key in ROTARY_SCALING_KEYS)
     if len(scaling) != len(ROTARY_SCALING_KEYS) or min(factor, few, many - few, length) <= 0:
         raise ConfigError(
             f"ROTARY_SCALING={scaling} must give {', '.join(ROTARY_SCALING_KEYS)} and nothing else. "
             "All must be above 0, and high_freq_factor above low_freq_factor."
         )
-    return timescales / np.interp(length / (2 * np.pi * timescales), [few, many], [1 / factor, 1])
+    turns = length / (2 * np.pi * timescales)
+    return timescales / np.interp(turns, [few, many], [1 / factor, 1])
 
 
 def _in_order(length: int | None) -> Int[Array, "1 T"]:

@@ -23,6 +23,12 @@ from rebec.layers.weights import WeightHParams
 
 
 class TransformerFeedForwardMoe(BaseFeedForwardBlock):
+    """A feed-forward block that sends each token to two of `num_experts` networks, and mixes their outputs.
+
+    In training, an expert takes a limited number of tokens from each group and drops the rest. Each split mapping is
+    named after its array's dimensions: `emh` shards [E, M, H].
+    """
+
     class WeightSharding(BaseLayer.WeightSharding):
         me: SplitDims = None
         emh: SplitDims = None
@@ -31,7 +37,7 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
     class ActivationSharding(BaseLayer.ActivationSharding):
         gs: SplitDims = None
         gsec: SplitDims = None
-        gecs: SplitDims = None  # These two describe arrays of gating functions other than top-2.
+        gecs: SplitDims = None  # Only Pax's other gating functions use `gecs` and `gec`.
         gec: SplitDims = None
         egch: SplitDims = None
         gsm: SplitDims = None
@@ -60,54 +66,62 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
         sizes = {"expert": self.num_experts, "model": self.input_dims, "hidden": self.hidden_dims}
         splits = self.weight_split_dims_mapping
 
-        def create(name: str, dim_names: tuple[str, ...], wt: SplitDims, products: float) -> None:
+        def create(name: str, dim_names: tuple[str, ...], wt: SplitDims, matmuls: float) -> None:
             shape = [sizes[dim] for dim in dim_names]
-            hparams = WeightHParams(shape, self.fan_in_init(shape[-2]), tensor_split_dims_mapping=wt)
-            hparams.dim_names, hparams.products_per_token = dim_names, products
+            init = self.fan_in_init(shape[-2])
+            hparams = WeightHParams(
+                shape, init, tensor_split_dims_mapping=wt, dim_names=dim_names, products_per_token=matmuls
+            )
             self.create_variable(name, hparams)
 
         create("gate", ("model", "expert"), splits.me, 1)
-        for name in ("wi_0", "wi_gate_0") if self.use_gated_activation else ("wi_0",):
-            create(name, ("expert", "model", "hidden"), splits.emh, 2 / self.num_experts)
-        create("wo_0", ("expert", "hidden", "model"), splits.ehm, 2 / self.num_experts)
+        used_share = 2 / self.num_experts  # Each token passes through two of the experts.
+        create("wi_0", ("expert", "model", "hidden"), splits.emh, used_share)
+        if self.use_gated_activation:
+            create("wi_gate_0", ("expert", "model", "hidden"), splits.emh, used_share)
+        create("wo_0", ("expert", "hidden", "model"), splits.ehm, used_share)
         self.create_child("activation", self.activation_tpl)
         self.create_norms()
         self.create_dropouts()
 
-    def branch(self, x: Float[Array, "B T M"], paddings: Shaped[Array, "B T"] | None) -> Array:
+    def branch(self, x: Float[Array, "B T M"], paddings: Shaped[Array, "B T"] | None) -> Float[Array, "B T M"]:
         splits = self.activation_split_dims_mapping
         groups, capacity = self._groups_and_capacity(math.prod(x.shape[:-1]))
         x_GSM = self.shard(x.reshape(groups, -1, x.shape[-1]), splits.gsm)
         real_GS = jnp.ones(x_GSM.shape[:2]) if paddings is None else jnp.float32(1 - paddings).reshape(groups, -1)
         gates_GSE, slot_GSE = self._route(x_GSM, self.shard(real_GS, splits.gs))
-        y_GSM = self._serve(x_GSM, gates_GSE, slot_GSE, capacity)
+        y_GSM = self._run_experts(x_GSM, gates_GSE, slot_GSE, capacity)
         if not context.current().is_scoring:
             dropped_share = jnp.sum(slot_GSE >= capacity) / jnp.maximum(jnp.sum(slot_GSE >= 0), 1)
             self.add_summary("dropped_share", dropped_share, verbosity=0)
             return y_GSM.reshape(x.shape)
 
-        # Which tokens a full expert drops depends on the batch, so for a score the rest are served in further rounds.
-        def serve_round(index: Array, y_GSM: Array) -> Array:
-            return y_GSM + self._serve(x_GSM, gates_GSE, slot_GSE - index * capacity, capacity)
+        # Which tokens a full expert drops depends on the rest of the batch, and a score must not. So the experts run
+        # further rounds until they have processed every token.
+        def add_round(index: Array, y_GSM: Array) -> Array:
+            return y_GSM + self._run_experts(x_GSM, gates_GSE, slot_GSE - index * capacity, capacity)
 
-        return jax.lax.fori_loop(1, slot_GSE.max() // capacity + 1, serve_round, y_GSM).reshape(x.shape)
+        rounds = slot_GSE.max() // capacity + 1
+        return jax.lax.fori_loop(1, rounds, add_round, y_GSM).reshape(x.shape)
 
     @nn.nowrap
-    def _serve(
+    def _run_experts(
         self, x: Float[Array, "G S M"], gates: Float[Array, "G S E"], slots: Int[Array, "G S E"], capacity: int
     ) -> Float[Array, "G S M"]:
-        """The experts' gated outputs for the tokens whose slots lie within their capacity."""
+        """Returns the experts' outputs, weighted by the gates. Only slots in [0, capacity) contribute."""
         splits = self.activation_split_dims_mapping
         gates_GSEC = gates[..., None] * jax.nn.one_hot(slots, capacity)
         gates_GSEC = self.shard(gates_GSEC.astype(x.dtype), splits.gsec)
 
-        x_EGCM = self.shard(einsum("gsm,gsec->egcm", x, (gates_GSEC > 0).astype(x.dtype)), splits.egcm)
+        dispatch_GSEC = (gates_GSEC > 0).astype(x.dtype)
+        x_EGCM = self.shard(einsum("gsm,gsec->egcm", x, dispatch_GSEC), splits.egcm)
         hidden_EGCH = self.shard(einsum("egcm,emh->egch", x_EGCM, self.theta.wi_0), splits.egch)
         if self.use_gated_activation:
             hidden_EGCH *= self.activation(einsum("egcm,emh->egch", x_EGCM, self.theta.wi_gate_0))
         else:
             hidden_EGCH = self.activation(hidden_EGCH)
-        y_EGCM = self.shard(einsum("egch,ehm->egcm", self.relu_dropout(hidden_EGCH), self.theta.wo_0), splits.egcm)
+        hidden_EGCH = self.relu_dropout(hidden_EGCH)
+        y_EGCM = self.shard(einsum("egch,ehm->egcm", hidden_EGCH, self.theta.wo_0), splits.egcm)
         y_GECM = self.shard(y_EGCM.swapaxes(0, 1), splits.gecm)
         return self.shard(einsum("gecm,gsec->gsm", y_GECM, gates_GSEC), splits.gsm)
 
@@ -118,20 +132,27 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
         groups = self.num_groups
         if self.min_group_size and tokens / groups < self.min_group_size:
             groups = math.ceil(tokens / self.min_group_size)
-        if context.current().is_scoring:  # It drops nothing, so any groups give the same result.
+        if context.current().is_scoring:  # Scoring drops no token, so any grouping gives the same result.
             groups = math.gcd(groups, tokens)
         if tokens % groups:
             raise ConfigError(
                 f"{self.label}: num_groups={groups} must divide the {tokens} tokens of a batch or microbatch "
                 "(BATCH_SIZE x MAX_SEQ_LEN)."
             )
-        fair = int(tokens // groups * self.unadjusted_expert_capacity_factor / self.num_experts)
-        least = 1 if self.expert_capacity_dim is None else self.expert_capacity_dim
-        capacity = 4 * math.ceil(fair / 4) if fair > least else least
-        return groups, max(capacity, 1) if context.current().is_scoring else capacity
+        wanted = int(tokens // groups * self.unadjusted_expert_capacity_factor / self.num_experts)
+        minimum = 1 if self.expert_capacity_dim is None else self.expert_capacity_dim
+        capacity = 4 * math.ceil(wanted / 4) if wanted > minimum else minimum
+        if context.current().is_scoring:
+            capacity = max(capacity, 1)
+        return groups, capacity
 
-    def _route(self, x: Float[Array, "G S M"], real: Float[Array, "G S"]) -> tuple[Array, Array]:
-        """Each token's gate and slot at each expert, or -1. All first choices are served before any second choice."""
+    def _route(
+        self, x: Float[Array, "G S M"], real: Float[Array, "G S"]
+    ) -> tuple[Float[Array, "G S E"], Int[Array, "G S E"]]:
+        """Returns each token's gate and slot at each expert. The slot is -1 at an expert that the token did not choose.
+
+        `real` is 0 at padding. An expert gives slots to all first choices before any second choice.
+        """
         experts = self.num_experts
         logits_GSE = einsum("gsm,me->gse", x, self.theta.gate, jnp.float32)
         probs_GSE = jax.nn.softmax(soft_cap(logits_GSE, self.gating_logit_cap)) * real[..., None]

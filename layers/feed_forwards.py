@@ -21,7 +21,7 @@ from rebec.layers.stochastics import Dropout
 
 
 class BaseFeedForwardBlock(ResidualBlock):
-    """Subclasses give the branch; it counts for nothing at padded positions."""
+    """Computes x + branch(x), with norms and dropout. Subclasses implement `branch`, which is zeroed at padding."""
 
     hidden_dims: Natural = 0
     activation_tpl: Config[BaseActivation] = template_field(ReLU)
@@ -41,9 +41,12 @@ class BaseFeedForwardBlock(ResidualBlock):
 
     @nn.nowrap
     def fan_in_init(self, fan_in: int) -> WeightInit | None:
-        return WeightInit.Uniform(math.sqrt(3 / fan_in)) if self.internal_gshard_variance_scaling_fan_in_init else None
+        """Returns GShard's initializer, whose variance is 1 / fan_in, or None if the block does not ask for it."""
+        if not self.internal_gshard_variance_scaling_fan_in_init:
+            return None
+        return WeightInit.Uniform(math.sqrt(3 / fan_in))
 
-    def branch(self, x: Float[Array, "B T D"], paddings: Shaped[Array, "B T"] | None) -> Array:
+    def branch(self, x: Float[Array, "B T D"], paddings: Shaped[Array, "B T"] | None) -> Float[Array, "B T output"]:
         raise NotImplementedError
 
     def __call__(
@@ -51,26 +54,39 @@ class BaseFeedForwardBlock(ResidualBlock):
         inputs: Float[Array, "B T D"],
         paddings: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
-    ) -> Array:
-        def unpadded(x: Array) -> Array:
-            return x if paddings is None else x * jnp.asarray(1 - paddings, x.dtype)[..., None]
+    ) -> Float[Array, "B T output"]:
+        weight = self.residual_weight
+        x = _zero_padding(inputs, paddings) if self.apply_padding_first else inputs
+        h = self.branch(self.norm("before", x), paddings)
+        if not self.apply_padding_first:
+            h = _zero_padding(h, paddings)
+        h = self.residual_dropout(self.norm("after", h))
+        if self.add_skip_connection:
+            h = self.drop_path(h)
+            x = x + (h if weight == 1 else h * weight)
+        else:
+            x = h
+        return self.norm("after_skip", x)
 
-        inputs = unpadded(inputs) if self.apply_padding_first else inputs
-        x = self.branch(self.norm("before", inputs), paddings)
-        x = x if self.apply_padding_first else unpadded(x)
-        return self.join(inputs if self.add_skip_connection else None, x, weight=self.residual_weight)
+
+def _zero_padding(x: Array, paddings: Array | None) -> Array:
+    if paddings is None:
+        return x
+    return x * jnp.asarray(1 - paddings, x.dtype)[..., None]
 
 
 class TransformerFeedForward(BaseFeedForwardBlock):
+    """The block whose branch is activation(x·W₁)·W₂ or, if gated, (x·W₁ * activation(x·W_gate))·W₂."""
+
     class WeightSharding(BaseLayer.WeightSharding):
-        ffn0: SplitDims = None
-        ffn1: SplitDims = None
+        ffn0: SplitDims = None  # [D, F]
+        ffn1: SplitDims = None  # [F, D]
 
     class ActivationSharding(BaseLayer.ActivationSharding):
-        ffn0: SplitDims = None
-        ffn1: SplitDims = None
+        ffn0: SplitDims = None  # [B, T, F]
+        ffn1: SplitDims = None  # [B, T, D]
 
-    output_dims: Natural = 0  # 0: as input_dims.
+    output_dims: Natural = 0  # If this is 0, the output is as wide as the input.
     has_bias: bool = True
     fflayer_tpl: Config[Any] = template_field(FeedForward)
 
@@ -83,7 +99,7 @@ class TransformerFeedForward(BaseFeedForwardBlock):
             )
         weights, activations = self.weight_split_dims_mapping, self.activation_split_dims_mapping
 
-        def create(name: str, input_dims: int, activation: Config[Any], **fields: Any) -> None:
+        def create(name: str, input_dims: int, activation: Config[BaseActivation], **fields: object) -> None:
             init = self.fan_in_init(input_dims) or self.fflayer_tpl.weight_init
             fields |= {"input_dims": input_dims, "activation_tpl": activation, "weight_init": init}
             self.create_child(name, self.fflayer_tpl, has_bias=self.has_bias, **fields)
@@ -98,8 +114,9 @@ class TransformerFeedForward(BaseFeedForwardBlock):
         self.create_norms(output_dims=self.output_dims)
         self.create_dropouts()
 
-    def branch(self, x: Float[Array, "B T D"], paddings: Shaped[Array, "B T"] | None) -> Array:
+    def branch(self, x: Float[Array, "B T D"], paddings: Shaped[Array, "B T"] | None) -> Float[Array, "B T output"]:
         hidden_BTF = self.ffn_layer1(x)
         if self.use_gated_activation:
             hidden_BTF *= self.ffn_layer1_gate(x)
-        return checkpoint_name(self.ffn_layer2(self.relu_dropout(hidden_BTF)), "ffn2")
+        hidden_BTF = self.relu_dropout(hidden_BTF)
+        return checkpoint_name(self.ffn_layer2(hidden_BTF), "ffn2")

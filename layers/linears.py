@@ -15,7 +15,7 @@ from rebec.layers.weights import WeightHParams
 
 
 class Linear(BaseLayer):
-    """x·w, with no bias."""
+    """Computes x·w, with no bias."""
 
     input_dims: Natural = 0
     output_dims: Natural = 0
@@ -24,7 +24,8 @@ class Linear(BaseLayer):
     supports_cache = True
 
     def setup(self) -> None:
-        shape, wt = (self.input_dims, self.output_dims), self.weight_split_dims_mapping.wt
+        shape = (self.input_dims, self.output_dims)
+        wt = self.weight_split_dims_mapping.wt
         self.create_variable(
             "w", WeightHParams(shape, self.weight_init, tensor_split_dims_mapping=wt, dim_names=("input", "output"))
         )
@@ -35,13 +36,16 @@ class Linear(BaseLayer):
 
 
 class Bias(BaseLayer):
+    """Computes x + b."""
+
     dims: Natural = 0
     bias_init: Annotated[float, TrainingOnly] = 0.0
 
     supports_cache = True
 
     def setup(self) -> None:
-        init, wt = WeightInit.Constant(self.bias_init), self.weight_split_dims_mapping.wt
+        init = WeightInit.Constant(self.bias_init)
+        wt = self.weight_split_dims_mapping.wt
         self.create_variable(
             "b", WeightHParams((self.dims,), init, tensor_split_dims_mapping=wt, dim_names=("output",))
         )
@@ -51,7 +55,7 @@ class Bias(BaseLayer):
 
 
 class FeedForward(BaseLayer):
-    """activation(x·w + b). The bias is split like the last dimension of the output."""
+    """Computes activation(x·w + b). The bias is sharded like the last dimension of the output."""
 
     input_dims: Natural = 0
     output_dims: Natural = 0
@@ -61,7 +65,7 @@ class FeedForward(BaseLayer):
     activation_tpl: Config[BaseActivation] = template_field(ReLU)
     weight_init: Annotated[WeightInit | None, TrainingOnly] = None
     bias_init: Annotated[float, TrainingOnly] = 0.0
-    # The name under which a checkpoint policy can keep the product.
+    # The name under which a checkpoint policy can save the matmul's result.
     checkpoint_str: Annotated[str | None, Layout] = None
 
     supports_cache = True
@@ -87,7 +91,9 @@ class FeedForward(BaseLayer):
         x = self.linear(inputs)
         if self.checkpoint_str:
             x = checkpoint_name(x, self.checkpoint_str)
-        return self.activation(self.bias(x) if self.has_bias else x)
+        if self.has_bias:
+            x = self.bias(x)
+        return self.activation(x)
 
 
 class MLPBlock(BaseLayer):

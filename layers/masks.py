@@ -1,5 +1,6 @@
 """Which keys each query may see. B: batch, T: queries, S: keys."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,20 +9,21 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from rebec.core.errors import ConfigError
 
-MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # What Pax's additive masks hold where attention is barred.
+MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # The value of a hidden position in Pax's additive masks.
 
 
 class AttentionMask(struct.PyTreeNode):
-    """A mask by its structure, which lets a kernel skip what it hides.
+    """An attention mask stored as segments, causality and a window, so that kernels can skip hidden blocks.
 
-    A layer written for Pax can use it as the additive array [B, 1, T, S] that it stands for.
+    For example, `AttentionMask(segment_ids, causal=True)` masks packed documents. A layer written for Pax can use the
+    mask as if it were the equivalent additive array [B, 1, T, S].
     """
 
     segments: Int[Array, "B T"]  # A query sees the keys of its own segment.
-    key_segments: Int[Array, "B S"] | None = None  # None: as the queries'.
-    extra: Bool[Array, "#B #N #T S"] | None = None  # Any further restriction.
+    key_segments: Int[Array, "B S"] | None = None  # If this is None, the keys have the queries' segments.
+    extra: Bool[Array, "#B #N #T S"] | None = None  # A further restriction: False hides a key from a query.
     causal: bool = struct.field(pytree_node=False, default=False)
-    # A query sees only keys that are fewer than this many places away. If causal, that is itself and window - 1 more.
+    # A query sees only keys fewer than this many positions away: if causal, itself and the window - 1 keys before it.
     window: int | None = struct.field(pytree_node=False, default=None)
 
     def __post_init__(self) -> None:
@@ -30,20 +32,25 @@ class AttentionMask(struct.PyTreeNode):
 
     @classmethod
     def of(cls, mask: "AttentionMask | Array | None", batch: int, queries: int, keys: int) -> "AttentionMask":
-        """From an additive array, or from None for a mask that hides nothing."""
+        """Converts an additive array to an AttentionMask. None gives a mask that hides nothing."""
         if isinstance(mask, AttentionMask):
             return mask
         key_segments = None if keys == queries else jnp.zeros((batch, keys), jnp.int32)
-        whole = cls(jnp.zeros((batch, queries), jnp.int32), key_segments)
-        return whole if mask is None else whole.restricted(jnp.asarray(mask) > MASKED / 2)
+        unmasked = cls(jnp.zeros((batch, queries), jnp.int32), key_segments)
+        if mask is None:
+            return unmasked
+        return unmasked.restricted(jnp.asarray(mask) > MASKED / 2)
 
     def restricted(self, allowed: Bool[Array, "#B #N #T S"]) -> "AttentionMask":
+        """Returns a mask that also hides the keys where `allowed` is False."""
         return self.replace(extra=allowed if self.extra is None else self.extra & allowed)
 
     def without_keys(self, paddings: Shaped[Array, "B S"]) -> "AttentionMask":
+        """Returns a mask that also hides the padded keys."""
         return self.restricted(paddings[:, None, None, :] == 0)
 
     def allowed(self) -> Bool[Array, "B #N T S"]:
+        """Returns the mask as a dense array, which is True where a query may see a key."""
         key_segments = self.segments if self.key_segments is None else self.key_segments
         allowed = self.segments[:, None, :, None] == key_segments[:, None, None, :]
         queries, keys = allowed.shape[-2:]
@@ -52,7 +59,7 @@ class AttentionMask(struct.PyTreeNode):
         return allowed if self.extra is None else allowed & self.extra
 
     def reaches(self, distance: Int[Array, "..."]) -> Bool[Array, "..."]:
-        """Whether causality and the window let a query see a key that is so many places before it."""
+        """Returns whether causality and the window let a query see a key that lies `distance` positions before it."""
         reaches = distance >= 0 if self.causal else jnp.ones_like(distance, bool)
         return reaches if self.window is None else reaches & (jnp.abs(distance) < self.window)
 
@@ -66,15 +73,19 @@ class AttentionMask(struct.PyTreeNode):
 
 
 def may_share_a_segment(ids: Int[Array, "*#blocks t"], others: Int[Array, "*#blocks s"]) -> Bool[Array, "*blocks"]:
-    """Never False for blocks that share an id, and exact for ids that rise along a row and end in padding."""
-    # Wrapping round makes padding the largest id, so that a padded row still rises.
+    """Returns whether two blocks of segment ids may have an id in common.
+
+    The answer is never False for blocks that do. It is exact for ids that rise along a row and end in padding.
+    """
+    # Subtracting 1 without a sign wraps padding's 0 around to the largest id, so that a padded row still rises.
     ids, others = (x.astype(jnp.int32).astype(jnp.uint32) - 1 for x in (ids, others))
     return (ids.min(axis=-1) <= others.max(axis=-1)) & (others.min(axis=-1) <= ids.max(axis=-1))
 
 
-def _as_array(operator: str) -> Any:
+def _as_array(operator: str) -> Callable[[AttentionMask, object], Array]:
     return lambda mask, other: getattr(mask.__jax_array__(), operator)(other)
 
 
+# Indexing, arithmetic and comparisons act on the additive array, as layers written for Pax expect.
 for _operator in "getitem add radd sub rsub mul rmul truediv lt le gt ge eq ne".split():  # noqa: SIM905
     setattr(AttentionMask, f"__{_operator}__", _as_array(f"__{_operator}__"))

@@ -23,8 +23,7 @@ from rebec.layers.softmax import SharedEmbeddingSoftmax
 from rebec.layers.stochastics import MaskedLmDataAugmenter
 from rebec.layers.transformer_lm import LanguageModelType, TransformerLm
 
-Metrics = dict[str, tuple[Any, Any]]
-
+Metrics = dict[str, tuple[Any, Any]]  # Each metric's mean and weight, by name.
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class DecodingTask(enum.Enum):
     """What a model does with a prompt."""
 
     CONTINUE_TEXT = enum.auto()
-    FILL_MASKS = enum.auto()  # Such a model has a `mask_token_id`.
+    FILL_MASKS = enum.auto()  # A model that fills masks must have a `mask_token_id`.
 
 
 class BaseModel(BaseLayer):
@@ -47,9 +46,10 @@ class BaseModel(BaseLayer):
     new_weights: ClassVar[Sequence[str]] = ()  # Patterns of the weights that INIT_FROM may lack, such as a new head's.
     vocab_knobs: ClassVar[str] = "VOCAB_SIZE"  # The knobs that an error names if `vocab_limit` is too small.
     decoding_task: ClassVar[DecodingTask | None] = None  # None means that the model cannot decode.
-    draws_targets: ClassVar[bool] = False  # Whether it picks the tokens to score at random, anew for each row.
+    draws_targets: ClassVar[bool] = False  # Whether the model picks each row's scored tokens at random.
 
     def compute_predictions(self, input_batch: NestedMap) -> Any:
+        """Runs the model on a batch, and returns whatever `compute_loss` needs."""
         raise NotImplementedError
 
     def compute_loss(self, predictions: Any, input_batch: NestedMap) -> tuple[Metrics, dict[str, Any]]:
@@ -89,7 +89,8 @@ class BaseModel(BaseLayer):
         scalars = _scalars(metrics, notes.summaries)
         if loss_name is None:
             return scalars, updated
-        if left_out := ", ".join(name for name in metrics if name not in scalars):
+        left_out = ", ".join(name for name in metrics if name not in scalars)
+        if left_out:
             _log.warning(
                 "A metric must be a pair of scalars, a mean and its weight. So these are left out: %s", left_out
             )
@@ -99,7 +100,7 @@ class BaseModel(BaseLayer):
 
     @property
     def linen_module(self) -> nn.Module:
-        """The module to initialise and apply. Weight paths start there."""
+        """The module to initialize and apply. Weight paths start there."""
         return self
 
     @classmethod
@@ -109,19 +110,20 @@ class BaseModel(BaseLayer):
 
     @property
     def vocab_limit(self) -> int | None:
-        """How many token ids the model can read, if it reads any and knows."""
+        """The number of token ids that the model can read, or None if it reads no tokens or the number is unknown."""
         return getattr(self.language_model_in(vars(self)), "vocab_size", None)
 
     @property
     def position_limit(self) -> int | None:
-        """How many rows the model's table of learned positions has, if it has such a table."""
+        """The number of learned position embeddings, or None if the model has no such table."""
         positions = getattr(self.language_model_in(vars(self)), "position_emb_tpl", None)
         return getattr(positions, "max_seq_length", None)
 
     @property
     def cache_obstacle(self) -> str | None:
-        """Why decoding cannot use a key-value cache, or None if it can. The model and all its layers must allow it."""
-        for layer in (type(self), *(fdl.get_callable(config) for _, config in walk(vars(self)))):
+        """The reason why decoding cannot use a key-value cache, or None if the model and all its layers support one."""
+        templates = [fdl.get_callable(config) for _, config in walk(vars(self))]
+        for layer in (type(self), *templates):
             computes_nothing = isinstance(layer, type) and issubclass(layer, Settings)
             if not computes_nothing and not cache.is_supported_by(layer):
                 return f"{layer.__name__} may mix positions. If it does not, give the class `supports_cache = True`."
@@ -129,14 +131,14 @@ class BaseModel(BaseLayer):
 
 
 class DecoderHParams(Settings):
-    """Pax's training experiments set these; training does not read them."""
+    """Pax's decoding settings. Its training experiments set them, but training does not read them."""
 
     eos_id: int = 2
     seqlen: int = 0
 
 
 class LanguageModel(BaseModel):
-    """Predicts `labels` from `ids`. The input has already shifted one against the other."""
+    """Predicts `labels` from `ids`. The input pipeline has already shifted the labels by one position."""
 
     decoding_task: ClassVar[DecodingTask | None] = DecodingTask.CONTINUE_TEXT
     supports_cache = True
@@ -159,11 +161,13 @@ class LanguageModel(BaseModel):
         return super().cache_obstacle
 
     def token_logprobs(self, input_batch: Batch) -> Float[Array, "B T"]:
-        with context.enter(is_scoring=True):  # So that label smoothing is off.
+        with context.enter(is_scoring=True):  # Scoring turns label smoothing off.
             return -self.compute_predictions(NestedMap.FromNestedDict(input_batch)).per_example_xent
 
     def _weights(self, batch: NestedMap) -> Array:
-        return batch.weights * batch.eval_sample_weights[:, None] if self.apply_eval_sample_weights else batch.weights
+        if self.apply_eval_sample_weights:
+            return batch.weights * batch.eval_sample_weights[:, None]
+        return batch.weights
 
     def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
         labels = NestedMap(class_ids=input_batch.labels[..., None], class_weights=self._weights(input_batch)[..., None])
@@ -179,14 +183,16 @@ class LanguageModel(BaseModel):
             raise ConfigError("With skip_compute_loss there is no loss. Turn it off, or override compute_loss.")
         weights = self._weights(input_batch)
         is_right = predictions.per_example_argmax == input_batch.labels
-        metrics = _token_metrics(predictions, fraction_of_correct_next_step_preds=_share(is_right, weights))
+        metrics = _token_metrics(predictions, fraction_of_correct_next_step_preds=_accuracy(is_right, weights))
         metrics.aux_loss = predictions.aux_loss, 1.0
         if self.report_strict_acc:
-            metrics.acc_strict = _share((is_right | (weights == 0)).all(axis=-1), (weights > 0).any(axis=-1))
+            is_row_right = (is_right | (weights == 0)).all(axis=-1)
+            is_row_scored = (weights > 0).any(axis=-1)
+            metrics.acc_strict = _accuracy(is_row_right, is_row_scored)
         if self.count_tokens:
             metrics.num_tokens = jnp.sum(1 - input_batch.paddings), 1.0
         per_example = NestedMap(labels=input_batch.labels, scores=-predictions.per_sequence_xent)
-        return metrics, predictions if self.return_predictions else per_example
+        return metrics, (predictions if self.return_predictions else per_example)
 
 
 class BertModel(BaseModel):
@@ -228,7 +234,7 @@ class BertModel(BaseModel):
 
     def compute_loss(self, predictions: NestedMap, input_batch: NestedMap) -> tuple[Metrics, dict[str, Any]]:
         is_right = predictions.per_example_argmax == input_batch.labels
-        metrics = _token_metrics(predictions, fraction_of_correct_preds=_share(is_right, predictions.augmented_pos))
+        metrics = _token_metrics(predictions, fraction_of_correct_preds=_accuracy(is_right, predictions.augmented_pos))
         metrics.aux_loss = predictions.aux_loss, predictions.total_weight
         metrics.num_tokens = jnp.sum(1 - input_batch.paddings), 1.0
         metrics.num_seqs = jnp.sum(input_batch.segment_ids.max(axis=-1)), 1.0
@@ -240,7 +246,7 @@ class BertModel(BaseModel):
 
 
 class ClassificationMLPModel(BaseModel):
-    """Classifies each id alone. It minimises cross-entropy; Pax's minimises its accuracy, and so never learns."""
+    """Classifies each id on its own. It minimizes cross-entropy, whereas Pax's minimizes accuracy and never learns."""
 
     vocab_knobs: ClassVar[str] = "INPUT_DIM and OUTPUT_DIM"
 
@@ -248,10 +254,10 @@ class ClassificationMLPModel(BaseModel):
     softmax_tpl: Config[Any] = template_field(SharedEmbeddingSoftmax)
 
     def setup(self) -> None:
-        ends = self.mlp_tpl.ff_tpl.input_dims, self.mlp_tpl.ff_tpl.output_dims
-        if set(ends) != {self.softmax_tpl.input_dims}:
+        input_dims, output_dims = self.mlp_tpl.ff_tpl.input_dims, self.mlp_tpl.ff_tpl.output_dims
+        if {input_dims, output_dims} != {self.softmax_tpl.input_dims}:
             raise ConfigError(
-                f"INPUT_DIM={ends[0]} and OUTPUT_DIM={ends[1]} must be equal: one table serves both ends."
+                f"INPUT_DIM={input_dims} and OUTPUT_DIM={output_dims} must be equal: one table serves both ends."
             )
         self.create_children("mlp_layers", [self.mlp_tpl])
         self.create_child("softmax", self.softmax_tpl)
@@ -266,11 +272,12 @@ class ClassificationMLPModel(BaseModel):
 
     def compute_loss(self, predictions: NestedMap, input_batch: NestedMap) -> tuple[Metrics, dict[str, Any]]:
         xent = predictions.avg_xent, predictions.total_weight
-        accuracy = _share(predictions.per_example_argmax == input_batch.labels, input_batch.weights)
+        accuracy = _accuracy(predictions.per_example_argmax == input_batch.labels, input_batch.weights)
         return NestedMap(total_loss=xent, avg_xent=xent, accuracy=accuracy), NestedMap()
 
 
-def _scalars(metrics: Mapping[str, Any], summaries: Mapping[str, Array]) -> Metrics:
+def _scalars(metrics: Mapping[str, object], summaries: Mapping[str, Array]) -> Metrics:
+    """Returns the summaries, and the metrics that are (mean, weight) pairs, as pairs of float32 scalars."""
     pairs = {name: pair for name, pair in metrics.items() if isinstance(pair, tuple | list) and jnp.size(pair[0]) == 1}
     pairs |= {f"summaries/{name}": (value, 1) for name, value in summaries.items()}
     return {name: (jnp.float32(value).sum(), jnp.float32(weight).sum()) for name, (value, weight) in pairs.items()}
@@ -285,9 +292,10 @@ def _with_aux_losses(metrics: Metrics, loss_name: str, aux_losses: Sequence[Arra
 
 
 def _token_metrics(predictions: NestedMap, **others: tuple[Array, Array]) -> NestedMap:
-    xent = predictions.avg_xent, predictions.get("avg_xent_weight", predictions.total_weight)
+    weight = predictions.get("avg_xent_weight", predictions.total_weight)
+    xent = predictions.avg_xent, weight
     return NestedMap(
-        total_loss=(predictions.total_loss, xent[1]),
+        total_loss=(predictions.total_loss, weight),
         avg_xent=xent,
         log_pplx=xent,
         num_predictions=(predictions.total_weight, 1.0),
@@ -295,6 +303,7 @@ def _token_metrics(predictions: NestedMap, **others: tuple[Array, Array]) -> Nes
     )
 
 
-def _share(is_right: Array, weights: Array) -> tuple[Array, Array]:
+def _accuracy(is_right: Array, weights: Array) -> tuple[Array, Array]:
+    """Returns the weighted fraction of right predictions, and the total weight."""
     total = jnp.sum(weights, dtype=jnp.float32)
     return jnp.sum(is_right * weights, dtype=jnp.float32) / jnp.maximum(total, 1), total

@@ -11,14 +11,17 @@ from rebec.core.errors import UnknownFieldError
 
 
 class NestedMap(dict[str, Any]):
-    """A dict whose items are also attributes, and a JAX pytree. The capitalised methods are Pax's."""
+    """A dict whose items are also attributes, as in `NestedMap(ids=ids).ids`.
+
+    It is a JAX pytree. The methods with capitalized names are Pax's.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise UnknownFieldError(f"No entry named {name!r}; the entries are {', '.join(sorted(self)) or 'none'}.")
         return self[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self[name] = value
 
     def __delattr__(self, name: str) -> None:
@@ -31,7 +34,7 @@ class NestedMap(dict[str, Any]):
         return copy.deepcopy(self)
 
     def FlattenItems(self) -> list[tuple[str, Any]]:
-        """The leaves with their dotted keys, in order of key."""
+        """Returns the leaves with their dotted keys, sorted by key."""
         return sorted(traverse_util.flatten_dict(self, sep=".").items())
 
     def Flatten(self) -> list[Any]:
@@ -40,7 +43,7 @@ class NestedMap(dict[str, Any]):
     def Transform(self, fn: Callable[[Any], Any]) -> "NestedMap":
         return jax.tree.map(fn, self)
 
-    def Get(self, dotted_key: str, default: Any = None) -> Any:
+    def Get(self, dotted_key: str, default: object = None) -> Any:
         node: Any = self
         for key in dotted_key.split("."):
             if not isinstance(node, Mapping) or key not in node:
@@ -48,7 +51,7 @@ class NestedMap(dict[str, Any]):
             node = node[key]
         return node
 
-    def Set(self, dotted_key: str, value: Any) -> None:
+    def Set(self, dotted_key: str, value: object) -> None:
         *parents, last = dotted_key.split(".")
         node = self
         for key in parents:
@@ -57,7 +60,9 @@ class NestedMap(dict[str, Any]):
 
     @classmethod
     def FromNestedDict(cls, tree: Any) -> Any:
-        return cls({k: cls.FromNestedDict(v) for k, v in tree.items()}) if isinstance(tree, Mapping) else tree
+        if not isinstance(tree, Mapping):
+            return tree
+        return cls({key: cls.FromNestedDict(value) for key, value in tree.items()})
 
     def ToNestedDict(self) -> dict[str, Any]:
         return {key: value.ToNestedDict() if isinstance(value, NestedMap) else value for key, value in self.items()}

@@ -1,4 +1,4 @@
-"""Norms over the last dimension. A mapping in `wt` and `out` splits one over its features."""
+"""Norms over the last dimension. The split mappings `wt` and `out` can shard a norm over its features."""
 
 from typing import Annotated
 
@@ -21,10 +21,10 @@ class BaseNormalization(BaseLayer):
     def create_vector(self, name: str, value: float, *collections: str) -> None:
         wt = self.weight_split_dims_mapping.wt
         init = WeightInit.Constant(value)
-        self.create_variable(
-            name,
-            WeightHParams((self.dim,), init, None, collections, tensor_split_dims_mapping=wt, dim_names=("model",)),
+        hparams = WeightHParams(
+            (self.dim,), init, collections=collections, tensor_split_dims_mapping=wt, dim_names=("model",)
         )
+        self.create_variable(name, hparams)
 
 
 class IdentityNorm(BaseNormalization):
@@ -35,7 +35,7 @@ class IdentityNorm(BaseNormalization):
 
 
 class LayerNorm(BaseNormalization):
-    """(x - mean) / deviation · (1 + scale) + bias; with `direct_scale`, the factor is `scale` itself."""
+    """Computes (x - mean) / √(variance + ε) · (1 + scale) + bias. With `direct_scale`, the factor is `scale`."""
 
     epsilon: Amount = 1e-6
     use_scale: bool = True
@@ -64,6 +64,8 @@ class LayerNorm(BaseNormalization):
 
 
 class RmsNorm(BaseNormalization):
+    """Computes x / √(mean(x²) + ε) · scale. Without `direct_scale`, the factor is 1 + scale."""
+
     epsilon: Amount = 1e-6
     direct_scale: bool = True
     intermediate_dtype: Annotated[DType | None, TrainingOnly] = None
@@ -83,6 +85,8 @@ class RmsNorm(BaseNormalization):
 
 
 class RmsNormNoScale(BaseNormalization):
+    """Computes x / √(mean(x²) + ε), with no weights."""
+
     epsilon: Amount = 1e-6
 
     supports_cache = True

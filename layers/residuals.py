@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from flax import linen as nn
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
@@ -15,8 +15,10 @@ from rebec.layers.stochastics import Dropout
 
 NormPolicy = Literal["pre", "primer_hybrid", "post", "post_skip"]
 
-# For each policy: where its norms stand, with the prefixes of their names.
-_NORMS = {
+NormPlace = Literal["before", "after", "after_skip"]
+
+# For each policy, this maps the place of each norm to the prefix of that norm's name.
+_NORMS: dict[str, dict[NormPlace, str]] = {
     "pre": {"before": ""},  # x + f(norm(x))
     "primer_hybrid": {"before": "pre_", "after": "post_"},  # x + norm(f(norm(x)))
     "post": {"after": ""},  # x + norm(f(x))
@@ -25,6 +27,8 @@ _NORMS = {
 
 
 class ResidualBlock(BaseLayer):
+    """The base of blocks that compute x + f(x). A subclass writes that sum, with `norm` at each of the three places."""
+
     input_dims: Natural = 0
     norm_policy: NormPolicy = "pre"
     ln_tpl: Config[Any] = template_field(LayerNorm)
@@ -33,10 +37,12 @@ class ResidualBlock(BaseLayer):
 
     @nn.nowrap
     def create_norms(self, stem: str = "layer_norm", output_dims: int = 0) -> None:
+        """Creates the policy's norms, whose names end in `stem`. `output_dims` is the branch's width, if it differs."""
         if self.norm_policy not in _NORMS:
             raise ConfigError(f"{self.label}: norm_policy={self.norm_policy!r} must be one of {', '.join(_NORMS)}.")
-        for where, prefix in _NORMS[self.norm_policy].items():
-            dim = self.input_dims if where == "before" else output_dims or self.input_dims
+        output_dims = output_dims or self.input_dims
+        for place, prefix in _NORMS[self.norm_policy].items():
+            dim = self.input_dims if place == "before" else output_dims
             self.create_child(prefix + stem, self.ln_tpl, dim=dim)
 
     @nn.nowrap
@@ -47,16 +53,14 @@ class ResidualBlock(BaseLayer):
             self.create_child("residual_droppath", droppath)
 
     @nn.nowrap
-    def norm(self, where: str, x: Array, stem: str = "layer_norm") -> Array:
-        """Applies the norm that the policy has at this place, if it has one."""
-        prefix = _NORMS[self.norm_policy].get(where)
-        return x if prefix is None else getattr(self, prefix + stem)(x)
+    def norm(self, place: NormPlace, x: Float[Array, "... D"], stem: str = "layer_norm") -> Float[Array, "... D"]:
+        """Applies the norm that the policy has at this place, or returns `x` unchanged if the policy has none there."""
+        prefix = _NORMS[self.norm_policy].get(place)
+        if prefix is None:
+            return x
+        return getattr(self, prefix + stem)(x)
 
     @nn.nowrap
-    def join(self, skip: Array | None, branch: Array, stem: str = "layer_norm", weight: float = 1.0) -> Array:
-        """Everything that follows the branch."""
-        x = self.residual_dropout(self.norm("after", branch, stem))
-        if skip is not None:
-            x = self.residual_droppath(x) if self.residual_droppath_prob else x
-            x = skip + (x if weight == 1 else x * weight)
-        return self.norm("after_skip", x, stem)
+    def drop_path(self, branch: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        """Applies stochastic depth: zeroes the branch of a whole example with probability `residual_droppath_prob`."""
+        return self.residual_droppath(branch) if self.residual_droppath_prob else branch

@@ -1,4 +1,4 @@
-"""Output layers: logits, and their cross-entropy. D: model width, V: classes."""
+"""Output layers: logits, and their cross-entropy. B: batch, T: length, D: model width, V: classes."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int, Real
+from jaxtyping import Array, Float, Int, PyTree, Real
 
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
@@ -28,44 +28,44 @@ Method = TypeVar("Method", bound=Callable[..., Array])
 
 
 def position_wise(get_logits: Method) -> Method:
-    """Marks a `get_logits` that treats each position alone and draws nothing at random, so that it can run in chunks.
+    """Marks a `get_logits` that treats each position alone and uses no randomness, so that it can run in chunks.
 
-    A method that overrides it does not inherit the mark.
+    Use it as a decorator. A method that overrides a marked method does not inherit the mark.
     """
     vars(get_logits)["is_position_wise"] = True
     return get_logits
 
 
 class BaseSoftmax(BaseLayer):
-    """Subclasses give the logits; this class turns them into a loss."""
+    """Turns logits into a cross-entropy loss. Subclasses implement `get_logits` and `smoothed_off_label`."""
 
     input_dims: Natural = 0
     num_classes: Natural = 0
     soft_cap_logits: float | None = 0.0
     label_smoothing_prob: Annotated[Fraction, TrainingOnly] = 0.0
     z_loss_weight: Annotated[Amount, TrainingOnly] = 0.0
-    # Positions whose logits exist at one time. None: as suits the device.
+    # How many positions of each row have their logits in memory at once. None chooses a size that suits the device.
     chunk_size: Annotated[Count | None, Layout] = None
 
     def get_logits(self, inputs: Float[Array, "... D"]) -> Float[Array, "... V"]:
         raise NotImplementedError
 
     def _logits_and_cap(self, inputs: Float[Array, "... D"]) -> tuple[Float[Array, "... V"], float | None]:
-        """The logits, and the soft cap that they still need. The loss applies it as it reads them."""
+        """Returns the logits, and the soft cap that they still need. The loss applies the cap as it reads them."""
         return self.get_logits(inputs), None
 
     def smoothed_off_label(self) -> float:
-        """The target probability of each class other than the label."""
+        """Returns the target probability that label smoothing gives to each class other than the label."""
         raise NotImplementedError
 
     def denominator(self, weights: Array) -> tuple[Array, float]:
-        """What sums are divided by, and an epsilon to add for the cross-entropy's."""
+        """Returns the count that turns summed losses into means, and an epsilon that the cross-entropy adds to it."""
         return weights.sum(), 1e-6
 
     def token_logprobs(self, inputs: Float[Array, "B T D"], ids: Int[Array, "B T"]) -> Float[Array, "B T"]:
-        """Returns the log-probability of each id in float32, or -inf for one that is no class.
+        """Returns the log-probability of each id in float32, or -inf for an id outside the vocabulary.
 
-        Neither it nor its gradient holds the logits of more than one chunk of positions.
+        Neither the forward nor the backward pass holds the logits of more than one chunk of positions.
         """
 
         def logprobs(uncapped: Array, cap: float | None, ids: Array) -> Array:
@@ -77,12 +77,12 @@ class BaseSoftmax(BaseLayer):
             return logprobs(*self._logits_and_cap(inputs), ids)
         layer, variables = self.unbind()
 
-        def of_chunk(inputs: Array, ids: Array) -> Array:
-            with context.enter():  # A note that is made within the loop could not leave it.
+        def chunk_logprobs(inputs: Array, ids: Array) -> Array:
+            with context.enter():  # This discards summaries and auxiliary losses, which could not leave the loop.
                 uncapped, cap = layer.bind(variables)._logits_and_cap(inputs)
             return logprobs(uncapped, cap, ids)
 
-        return chunks.map_in_chunks(of_chunk, inputs, ids, max_length=chunk_length)
+        return chunks.map_in_chunks(chunk_logprobs, inputs, ids, max_length=chunk_length)
 
     def __call__(
         self,
@@ -109,7 +109,7 @@ class BaseSoftmax(BaseLayer):
                 return cross_entropy.cross_entropy(uncapped, labels, off_label, cap)
             return -jnp.sum(targets * jax.nn.log_softmax(jnp.float32(soft_cap(uncapped, cap))), axis=-1)
 
-        def z_loss(uncapped: Array, *_: Any) -> Array:
+        def z_loss(uncapped: Array, *_: object) -> Array:
             return jnp.square(jax.nn.logsumexp(jnp.float32(soft_cap(uncapped, cap)), axis=-1))
 
         if labels is not None and not off_label and self._chunk_length(inputs):
@@ -119,7 +119,7 @@ class BaseSoftmax(BaseLayer):
             per_example_xent = xent(uncapped, labels, class_probabilities)
         total_xent, argmax = self._weighted_sum(xent, inputs, uncapped, weights, labels, class_probabilities)
         if labels is not None:
-            # No logit stands for such a label, so its probability is 0. The trainer stops at the infinite loss.
+            # A label outside the vocabulary has probability 0. The trainer stops at the infinite loss.
             is_unknown = (weights != 0) & ((labels < 0) | (labels >= uncapped.shape[-1]))
             per_example_xent += jnp.where(is_unknown, jnp.inf, 0)
             total_xent += jnp.where(is_unknown.any(), jnp.inf, 0)
@@ -151,20 +151,32 @@ class BaseSoftmax(BaseLayer):
 
     @nn.nowrap
     def _weighted_sum(
-        self, loss: Callable[..., Array], inputs: Array, logits: Array, weights: Array, labels: Any, targets: Any
+        self,
+        loss: Callable[..., Array],
+        inputs: Array,
+        logits: Array,
+        weights: Array,
+        labels: Array | None,
+        targets: Array | None,
     ) -> tuple[Array, Array]:
-        """Σ weights · loss(logits, labels, targets), and the likeliest class at each position."""
+        """Returns Σ weights · loss(logits, labels, targets), and the likeliest class at each position.
 
-        def summed(logits: Any, weights: Array, labels: Any, targets: Any) -> tuple[Array, Array]:
+        In chunks, the logits are recomputed from `inputs`, so that the compiler can drop the whole `logits`.
+        """
+
+        def summed(logits: Array, weights: Array, labels: Array | None, targets: Array | None) -> tuple[Array, Array]:
             return jnp.sum(weights * loss(logits, labels, targets)), cross_entropy.argmax(logits)
 
-        if (chunk_length := self._chunk_length(inputs)) is None:
+        chunk_length = self._chunk_length(inputs)
+        if chunk_length is None:
             return summed(logits, weights, labels, targets)
         layer, variables = self.unbind()
 
-        def summand(params: Any, chunk: Any, labels: Array | None) -> tuple[Array, Array]:
+        def summand(
+            params: PyTree, chunk: tuple[Array, Array, Array | None], labels: Array | None
+        ) -> tuple[Array, Array]:
             inputs, weights, targets = chunk
-            with context.enter():  # The notes were made with the full logits.
+            with context.enter():  # Summaries and auxiliary losses were already reported with the whole logits.
                 logits, _ = layer.apply({**variables, "params": params}, inputs, method="_logits_and_cap")
             return summed(logits, weights, labels, targets)
 
@@ -172,6 +184,8 @@ class BaseSoftmax(BaseLayer):
 
 
 class FullSoftmax(BaseSoftmax):
+    """A softmax over the logits x·w + b."""
+
     label_smoothing_apply_for_eval: Annotated[bool, TrainingOnly] = True
     bias_init: Annotated[float, TrainingOnly] = 0.0
     scale_before_logits: bool = False
@@ -201,7 +215,9 @@ class FullSoftmax(BaseSoftmax):
         return self._uncapped_logits(inputs), self.soft_cap_logits
 
     def _uncapped_logits(self, inputs: Float[Array, "... D"]) -> Float[Array, "... V"]:
-        return self.logits_ffn(inputs * self.input_dims**-0.5 if self.scale_before_logits else inputs)
+        if self.scale_before_logits:
+            inputs = inputs * self.input_dims**-0.5
+        return self.logits_ffn(inputs)
 
     def smoothed_off_label(self) -> float:
         smooths = self.label_smoothing_prob and (self.label_smoothing_apply_for_eval or not self.do_eval)
@@ -209,7 +225,7 @@ class FullSoftmax(BaseSoftmax):
 
 
 class SharedEmbeddingSoftmax(FullSoftmax):
-    """The embedding of an id is that column of the output weights."""
+    """A softmax with tied embeddings: the embedding of id i is column i of the output weight."""
 
     class ActivationSharding(EmbeddingSharding):
         pass
@@ -228,14 +244,15 @@ class _GShardTable(BaseLayer):
     shape: tuple[int, ...] = ()
 
     def setup(self) -> None:
-        init, wt = WeightInit.Gaussian(1.0), self.weight_split_dims_mapping.wt
+        init = WeightInit.Gaussian(1.0)
+        wt = self.weight_split_dims_mapping.wt
         self.create_variable(
             "w", WeightHParams(self.shape, init, tensor_split_dims_mapping=wt, dim_names=("id", "model"))
         )
 
 
 class GShardSharedEmbeddingSoftmax(BaseSoftmax):
-    """One unit-variance table [V, D] for both ends, with the scale on the logits and no bias."""
+    """GShard's tied embeddings: one table [V, D] of unit variance, with logits scaled by 1/√D and no bias."""
 
     class ActivationSharding(EmbeddingSharding):
         pass
@@ -263,4 +280,6 @@ class GShardSharedEmbeddingSoftmax(BaseSoftmax):
         return 0.0 if self.do_eval else self.label_smoothing_prob / self.num_classes
 
     def denominator(self, weights: Array) -> tuple[Array, float]:
-        return jnp.float32(weights.size) if self.use_tgt_labels_size_as_loss_denominator else weights.sum(), 0.0
+        if self.use_tgt_labels_size_as_loss_denominator:
+            return jnp.float32(weights.size), 0.0
+        return weights.sum(), 0.0

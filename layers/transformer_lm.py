@@ -22,17 +22,21 @@ from rebec.layers.stacks import StackedTransformer, innermost_stack
 
 
 class LanguageModelType(enum.StrEnum):
+    """Which tokens a position attends to: those up to itself, those and a whole prefix, or all."""
+
     CAUSAL = enum.auto()
     PREFIX = enum.auto()
     BIDIRECTIONAL = enum.auto()
 
 
 class TransformerLm(BaseLayer):
+    """Embeddings, a stack of transformer layers, a final norm and a softmax."""
+
     model_dims: Natural = 0
     vocab_size: Natural = 0
     packed_input: Annotated[bool, TrainingOnly] = False
     model_type: LanguageModelType = LanguageModelType.CAUSAL
-    separate_embedding_tpl: Config[Any] | None = template_field(None)  # None: the softmax embeds.
+    separate_embedding_tpl: Config[Any] | None = template_field(None)  # If None, the softmax embeds the ids.
     position_emb_tpl: Config[Any] | None = template_field(PositionalEmbedding)
     stacked_transformer_tpl: Config[Any] = template_field(StackedTransformer)
     final_ln_tpl: Config[Any] | None = template_field(LayerNorm)
@@ -68,16 +72,24 @@ class TransformerLm(BaseLayer):
         segment_pos: Int[Array, "B T"] | None = None,
         causal_attention_mask: Shaped[Array, "B T"] | None = None,
         segment_mask: AttentionMask | Array | None = None,
-    ) -> Any:
-        """`labels` holds the softmax's arguments. `causal_attention_mask` is 0 at the keys of a prefix."""
-        (batch, length), cache = inputs.shape, context.current().cache
+    ) -> NestedMap | Float[Array, "B T D"]:
+        """Returns the logits and, given `labels`, the losses. With `skip_compute_loss`, returns the final activations.
+
+        `labels` holds `class_weights`, and `class_ids` or `class_probabilities`. `causal_attention_mask` is 0 at the
+        tokens of a prefix, which every position may see.
+        """
+        batch, length = inputs.shape
+        cache = context.current().cache
         if segment_pos is None:
             segment_pos = jnp.broadcast_to(context.indices(length), (batch, length))
         if segment_mask is None:
-            segment_mask = AttentionMask(jnp.asarray(1 - paddings if segment_ids is None else segment_ids, jnp.int32))
+            segments = 1 - paddings if segment_ids is None else segment_ids
+            segment_mask = AttentionMask(jnp.asarray(segments, jnp.int32))
         mask = AttentionMask.of(segment_mask, batch, length, length)
         if causal_attention_mask is not None:
-            mask = mask.restricted(jnp.tri(length, dtype=bool) | (causal_attention_mask == 0)[:, None, None, :])
+            is_past_TT = jnp.tri(length, dtype=bool)
+            is_prefix_BT = causal_attention_mask == 0
+            mask = mask.restricted(is_past_TT | is_prefix_BT[:, None, None, :])
 
         with context.enter() as notes:
             embedding = self.softmax if self.separate_embedding_tpl is None else self.embedding_lookup
@@ -98,6 +110,7 @@ class TransformerLm(BaseLayer):
         return outputs
 
     def compute_loss(self, activations: Float[Array, "B T D"], labels: NestedMap | None = None) -> NestedMap:
+        """Returns the softmax's outputs and the weighted loss of each token and row. Without labels, only logits."""
         if labels is None:
             return NestedMap(logits=self.softmax.get_logits(activations))
         class_weights = labels["class_weights"]
@@ -116,7 +129,7 @@ class TransformerLm(BaseLayer):
         mdl_axis: str,
         ici_mesh_shape: Sequence[int] | None,
         dcn_mesh_shape: Sequence[int] | None = None,
-        batch_axes: Any = None,
+        batch_axes: layouts.MeshAxes = None,
         mesh_axis_names: Sequence[str],
         seq_axis: str | None = None,
         training_optimized: bool,

@@ -18,7 +18,10 @@ from rebec.layers.stochastics import Dropout
 
 
 class Transformer(ResidualBlock):
-    """Self attention, then cross attention if asked for, then the feed-forward block, which has its own `ln_tpl`."""
+    """One layer: self attention, optional cross attention and a feed-forward block, each with a skip connection.
+
+    `ln_tpl` gives the norms around attention. The feed-forward block has its own, in `tr_fflayer_tpl.ln_tpl`.
+    """
 
     hidden_dims: Natural = 0
     num_heads: Count | None = None
@@ -30,7 +33,8 @@ class Transformer(ResidualBlock):
     tr_fflayer_tpl: Config[Any] = template_field(TransformerFeedForward)
     packed_input: Annotated[bool, Inert] = False
     use_cross_attention: bool = False
-    cross_atten_tpl: Config[Any] | None = template_field(None)  # None: as tr_atten_tpl, without its position terms.
+    # If this is None, cross attention uses tr_atten_tpl without its position terms.
+    cross_atten_tpl: Config[Any] | None = template_field(None)
 
     supports_cache = True
 
@@ -46,10 +50,10 @@ class Transformer(ResidualBlock):
         self.create_norms()
         self.create_residual_dropout(self.dropout_tpl)
         if self.use_cross_attention:
-            plain = {"combine_qkv": False, "use_rotary_position_emb": False, "relative_bias_tpl": None}
-            self.create_child(
-                "cross_attention", self.cross_atten_tpl or filled(self.tr_atten_tpl, **plain), **attention
+            template = self.cross_atten_tpl or filled(
+                self.tr_atten_tpl, combine_qkv=False, use_rotary_position_emb=False, relative_bias_tpl=None
             )
+            self.create_child("cross_attention", template, **attention)
             self.create_norms("cross_layer_norm")
         self.create_child(
             "ff_layer",
@@ -72,19 +76,28 @@ class Transformer(ResidualBlock):
         segment_pos: Int[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
     ) -> tuple[Float[Array, "B T D"], dict[str, Array]]:
-        """Returns the output, and the attention probabilities by the name of their attention."""
+        """Returns the output, and the attention probabilities under "self_atten" and, if used, "cross_atten"."""
+        if self.use_cross_attention != (cross_inputs is not None):
+            raise ConfigError(f"{self.label}: give cross_inputs if, and only if, use_cross_attention is set.")
+        x = inputs
         probs = {}
-        h = self.norm("before", inputs)
+
+        h = self.norm("before", x)
         h, probs["self_atten"] = self.self_attention(
             h, h, h, atten_mask=attention_mask, query_segment_pos=segment_pos, key_segment_pos=segment_pos
         )
-        x = self.join(inputs, h)
-        if self.use_cross_attention != (cross_inputs is not None):
-            raise ConfigError(f"{self.label}: give cross_inputs if, and only if, use_cross_attention is set.")
+        h = self.residual_dropout(self.norm("after", h))
+        x = x + self.drop_path(h)
+        x = self.norm("after_skip", x)
+
         if self.use_cross_attention:
             h = self.norm("before", x, "cross_layer_norm")
             h, probs["cross_atten"] = self.cross_attention(
                 h, cross_inputs, cross_inputs, atten_mask=cross_attention_mask
             )
-            x = self.join(x, h, "cross_layer_norm")
-        return checkpoint_name(self.ff_layer(x, paddings=paddings), "transformer_layer_out"), probs
+            h = self.residual_dropout(self.norm("after", h, "cross_layer_norm"))
+            x = x + self.drop_path(h)
+            x = self.norm("after_skip", x, "cross_layer_norm")
+
+        x = self.ff_layer(x, paddings=paddings)  # This block holds its own norms and skip connection.
+        return checkpoint_name(x, "transformer_layer_out"), probs

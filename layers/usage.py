@@ -4,7 +4,6 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import sys
 import types
 from collections.abc import Container, Iterator
@@ -19,7 +18,10 @@ _OBJECTIONS: contextvars.ContextVar[list[str]] = contextvars.ContextVar("rebec.o
 
 @dataclasses.dataclass
 class Usage:
-    """An edit is known by the number of its entry in Fiddle's history, which every copy of a config keeps."""
+    """What became of the user's edits while a model was built and traced.
+
+    An edit is identified by the sequence id of its entry in Fiddle's history, which every copy of a config keeps.
+    """
 
     # For each edit, the values that its field had when a config was built. A parent may have replaced it by then.
     built: dict[int, list[Any]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
@@ -27,31 +29,37 @@ class Usage:
     consulted: set[int] = dataclasses.field(default_factory=set)
     # For each name of a field, the values that built objects have read from it.
     read: dict[str, list[Any]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
-    objections: list[str] = dataclasses.field(default_factory=list)
+    objections: list[str] = dataclasses.field(default_factory=list)  # The messages passed to `object_to`.
 
 
 def object_to(message: str) -> None:
-    """Refuses a field that is read, and yet has no effect. Unlike an error, this lets a run that has it carry on."""
+    """Reports a field that is read but has no effect. A new run is refused, but an existing run can still resume."""
     _OBJECTIONS.get([]).append(message)
 
 
 @contextlib.contextmanager
 def watch(names: Container[str]) -> Iterator[Usage]:
-    """Notes what becomes of the fields with these names. The hooks slow every access, so they last only so long."""
-    usage, read_template = Usage(), Config.__getattr__
+    """Yields a record of how the fields with these names are built and read within the body.
 
-    def build(config: Any, /, *args: Any, **fields: Any) -> Any:
+    The hooks slow down every attribute access, so they are removed when the body ends.
+    """
+    usage = Usage()
+    read_template = Config.__getattr__
+
+    def build(config: Config[Any], /, *args: object, **fields: object) -> object:
         for name, entries in config.__argument_history__.items():
-            for entry in entries if name in names else ():
+            if name not in names:
+                continue
+            for entry in entries:
                 usage.built[entry.sequence_id].append(config.cls if name == CLASS else config.__arguments__.get(name))
         return super(Config, config).__build__(*args, **fields)
 
-    def consult(config: Any, name: str) -> Any:
+    def consult(config: Config[Any], name: str) -> object:
         if name in names and _is_a_use(sys._getframe(1)):
             usage.consulted.update(entry.sequence_id for entry in config.__argument_history__.get(name, ()))
         return read_template(config, name)
 
-    def read(built: Any, name: str) -> Any:
+    def read(built: HasConfig, name: str) -> object:
         value = object.__getattribute__(built, name)
         if name in names and _is_a_use(sys._getframe(1)):
             usage.read[name].append(value)
@@ -60,15 +68,22 @@ def watch(names: Container[str]) -> Iterator[Usage]:
     with contextlib.ExitStack() as stack:
         stack.callback(_OBJECTIONS.reset, _OBJECTIONS.set(usage.objections))
         hooks = [(Config, "__build__", build), (Config, "__getattr__", consult), (HasConfig, "__getattribute__", read)]
-        for cls, name, hook in hooks if names else ():
-            own = vars(cls).get(name)
-            stack.callback(functools.partial(setattr, cls, name, own) if own else functools.partial(delattr, cls, name))
-            setattr(cls, name, hook)
+        if names:
+            for cls, name, hook in hooks:
+                if original := vars(cls).get(name):
+                    stack.callback(setattr, cls, name, original)
+                else:
+                    stack.callback(delattr, cls, name)
+                setattr(cls, name, hook)
         yield usage
 
 
 def _is_a_use(reader: types.FrameType) -> bool:
-    """Flax and dataclasses read every field to copy or compare a layer, and a layer hands some down to every child."""
+    """Returns whether a read of a field from this stack frame shows that the field has an effect.
+
+    Flax and dataclasses read every field to copy or compare a layer, and a layer passes its inherited fields to every
+    child. Such reads do not count.
+    """
     is_library = str(reader.f_globals.get("__name__")).partition(".")[0] in ("flax", "dataclasses")
     is_generated = reader.f_code.co_name in ("__eq__", "__hash__", "__repr__")
     is_handed_down = reader.f_code.co_qualname in ("BaseLayer.copy_base_hparams", "BaseLayer.__post_init__")
