@@ -13,21 +13,24 @@ from rebec.runs.directory import RunDirectory
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
-FILE = "data/held_out.json"  # Under the run's `experiment` folder.
-CHECKSUM = "held_out_checksum"  # Under this key, each start of the run notes the file that it wrote.
+FILE = "data/held_out.json"  # The record's path within the run's `experiment` folder.
+CHECKSUM = "held_out_checksum"  # The key under which each start of the run notes its record's checksum.
 
 _log = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
+    """The opened inputs of one start of a run."""
+
     training: BaseInput
-    evaluation: dict[str, BaseInput]  # Without those that have nothing to score.
+    evaluation: dict[str, BaseInput]  # The evaluation inputs that have something to score, by name.
     kept: dict[str, bytes]  # The files for the run to keep.
 
 
 def for_training(job: Job, run: RunDirectory | None = None, allow_change: bool = False) -> Inputs:
     """Opens the inputs of a start of the run, and tokenises their data."""
-    training, evaluation = job.open_input(job.train_input), {x.name: job.open_input(x) for x in job.eval_inputs}
+    training = job.open_input(job.train_input)
+    evaluation = {config.name: job.open_input(config) for config in job.eval_inputs}
     record, dropped_sets = training.hold_out_for_training(evaluation, _history(run, allow_change))
     evaluation = {name: source for name, source in evaluation.items() if name not in dropped_sets}
     return Inputs(training, evaluation, {FILE: record} if record else {})
@@ -40,7 +43,7 @@ def for_scoring(
 
     It returns the names of the sets that the run has trained on by the user's own choice.
     """
-    if outline(job.train_input).holds_out_by is None:  # Then there is no need to build the training input.
+    if outline(job.train_input).holds_out_by is None:  # The input holds nothing out, so it need not be built.
         return []
     return job.open_input(job.train_input).hold_out_for_scoring(evaluation, _history(run, allow_change))
 
@@ -51,7 +54,7 @@ def checksum(kept: Mapping[str, bytes]) -> int | None:
 
 
 def _history(run: RunDirectory | None, allow_change: bool) -> History | None:
-    """Returns None before the first checkpoint, since no weights have seen any data."""
+    """Returns what the run has trained on, or None before its first checkpoint, when no weights have seen data."""
     if run is None or not checkpoints.saved(run.checkpoints):
         return None
     # Without its starts, the run's rule for holding data out is unknown, so its settings do not show what it held out.
@@ -61,7 +64,7 @@ def _history(run: RunDirectory | None, allow_change: bool) -> History | None:
 
 
 def _read_record(run: RunDirectory, allow_change: bool) -> bytes | None:
-    """Returns None if the run has no record. To do without one that was lost needs the user's consent."""
+    """Returns the run's record, or None if it has none. To go on after a record was lost needs `allow_change`."""
     file = run.path / "experiment" / FILE
     record = storage.content_of(file)
     expected = run.starts[-1].get(CHECKSUM) if run.has_run else None

@@ -23,10 +23,10 @@ class Outline(NamedTuple):
 
     tokenizer: str | None = None  # The name of the tokenizer that the input loads, as TOKENIZER takes it.
     row_length: int | None = None  # The number of tokens in a row.
-    global_batch_size: int | None = None  # The rows of all processes. None: each process adds a share of its own.
+    global_batch_size: int | None = None  # The rows of all processes, or None if each process sets its own.
     num_epochs: float | None = None  # The number of passes over the data after which training ends.
-    holds_out_by: splits.Rule | None = None  # How it keeps evaluation data out of training. None: the user does.
-    is_stand_in: bool = False  # Whether it serves stand-in data, because the user has named none.
+    holds_out_by: splits.Rule | None = None  # The rule for holding data out, or None if the user does that.
+    is_stand_in: bool = False  # Whether the input serves stand-in data, because the user has named none.
 
 
 class Prepared(NamedTuple):
@@ -35,21 +35,21 @@ class Prepared(NamedTuple):
     documents: int
     tokens: int
     batch_size: int
-    steps_in_epoch: int | None  # None for an evaluation input.
+    steps_in_epoch: int | None  # An evaluation input has None here.
 
 
 class History(NamedTuple):
     """What a run that has a checkpoint says about the data that it has trained on."""
 
-    record: bytes | None  # The record of its last start's `HeldOut`. None if the run lacks it.
+    record: bytes | None  # The `HeldOut.record` of the run's last start, or None if the run lacks one.
     part: splits.Part | None  # The part of its files that the training input served.
-    fingerprint: str | None  # That of the training input's data.
+    fingerprint: str | None  # The fingerprint of the training input's data.
 
 
 class HeldOut(NamedTuple):
     """What a training input has settled with the evaluation inputs, for one start of a run."""
 
-    record: bytes | None = None  # The run keeps it, and gives it back in a `History`.
+    record: bytes | None = None  # The run stores these bytes, and its next start gets them in a `History`.
     dropped_sets: Sequence[str] = ()  # The names of the evaluation inputs that have nothing to score.
 
 
@@ -65,16 +65,16 @@ class BaseInput(Configurable):
 
     batch_size: Count | None = None
     is_training: bool = False
-    input_random_seed: Seed | None = None  # None: the trainer fills in SEED, alike in every process.
-    takes_seed: bool = True  # False leaves that None.
-    num_infeed_hosts: Annotated[Natural, Layout] = 0  # The trainer fills in these two.
-    infeed_host_index: Annotated[Natural, Layout] = 0
-    reset_for_eval: bool = False  # Starts again after each evaluation.
-    eval_loop_num_batches: int | None = 1  # Batches in one evaluation; None or -1: all.
+    input_random_seed: Seed | None = None  # If this is None, the trainer fills in SEED, the same in every process.
+    takes_seed: bool = True  # Whether the trainer fills in a missing `input_random_seed`.
+    num_infeed_hosts: Annotated[Natural, Layout] = 0  # The number of processes, which the trainer fills in.
+    infeed_host_index: Annotated[Natural, Layout] = 0  # The index of this process, which the trainer fills in.
+    reset_for_eval: bool = False  # Whether the input is reset after each evaluation.
+    eval_loop_num_batches: int | None = 1  # The number of batches in one evaluation. None or -1 means all.
     batch_padding_size: Annotated[Any, Lacking("pad in get_next")] = 0
 
     def get_next(self) -> NestedMap:
-        """The next batch of arrays. Raises StopIteration at the end."""
+        """Returns the next batch of arrays, and raises StopIteration at the end."""
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -84,7 +84,7 @@ class BaseInput(Configurable):
         for _ in itertools.islice(self, num_batches):
             pass
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[NestedMap]:
         while True:
             try:
                 yield self.get_next()
@@ -104,19 +104,19 @@ class BaseInput(Configurable):
 
     @classmethod
     def config_for_whole_pass(cls, config: Config[Self]) -> Config[Self]:
-        """Returns the config without its limits on an evaluation, if the input is known to end. Otherwise they stay."""
+        """Returns the config without its limits on the length of an evaluation, if the input is known to end."""
         return config
 
     @classmethod
     def applies_its_tokenizer(cls, config: Config[Self]) -> bool:
-        """Returns whether the outline's tokenizer makes the ids, and so shows what they stand for."""
+        """Returns whether the input makes its ids with the outline's tokenizer, rather than reading ready-made ids."""
         return False
 
     def join_job(self, evaluation: Sequence[Config["BaseInput"]], vocab_limit: int | None) -> None:
         """Tells the input the job's evaluation inputs and the number of ids that its model has, before any batch."""
 
     def hold_out_for_training(self, evaluation: Mapping[str, "BaseInput"], history: History | None) -> HeldOut:
-        """Keeps the evaluation inputs' data out of this training input, and refuses any that the run has trained on."""
+        """Keeps the evaluation inputs' data out of this training input, and refuses data that was trained on."""
         return HeldOut()
 
     def hold_out_for_scoring(self, evaluation: Mapping[str, "BaseInput"], history: History | None) -> list[str]:
@@ -129,22 +129,28 @@ class BaseInput(Configurable):
     def serve_own_rows(self, own_rows: Callable[[tuple[int, ...]], Sequence[int]]) -> int | None:
         """Asks the input to serve only the rows that this process holds, which `own_rows` gives for a batch's shape.
 
-        An input that does so returns the size of the whole batch. By default each process gives a share, as in Pax.
+        An input that does so returns the global batch size. With None, each process gives its own share, as in Pax.
         """
         return None
 
     def batch_for_shapes(self) -> NestedMap:
         """Returns a batch with the shapes and types of the whole batch of all processes. It may use up a batch."""
-        if (share := next(map(as_arrays, self), None)) is None:
+        share = next(map(as_arrays, self), None)
+        if share is None:
             raise ConfigError(f"The training input, {type(self).__name__}, gave no batch.")
         return jax.tree.map(lambda x: np.concatenate([x] * self.num_infeed_hosts) if x.ndim else x, share)
 
     def position_to_save(self) -> str:
         """Returns this process's place in the data, as a Python literal for a checkpoint to keep."""
-        return repr(self.get_state() if hasattr(self, "get_state") and hasattr(self, "set_state") else None)
+        if hasattr(self, "get_state") and hasattr(self, "set_state"):
+            return repr(self.get_state())
+        return repr(None)
 
     def resume_from_positions(self, step: int, positions: Sequence[str]) -> None:
-        """Moves from after the first batch to after `step` batches. `positions` has what each process saved."""
+        """Moves an input that has served one batch to where it was after `step` batches.
+
+        `positions` holds what `position_to_save` returned in each process.
+        """
         has_positions = len(positions) == jax.process_count() and "None" not in positions
         if has_positions and hasattr(self, "get_state") and hasattr(self, "set_state"):
             self.set_state(ast.literal_eval(positions[processes.number()]))
@@ -156,7 +162,7 @@ class BaseInput(Configurable):
         return None
 
     def fingerprint_of_data(self) -> str:
-        """Returns a text that changes when the batches do. By default only the number of processes is known."""
+        """Returns a string that changes when the batches do. By default only the number of processes is known."""
         return f"{self.num_infeed_hosts} shares"
 
     def identity_of_whole_pass(self) -> Hashable | None:
@@ -168,7 +174,7 @@ class BaseInput(Configurable):
         return None
 
     def tokenizer_of_ids(self) -> Tokenizer | None:
-        """Returns the tokenizer that the outline names, loaded."""
+        """Returns the loaded tokenizer that the outline names, or None if it names none."""
         return None
 
     def paths_to_mount(self) -> list[str]:
@@ -180,7 +186,7 @@ class BaseInput(Configurable):
         return 0
 
     def fill_token_cache(self, workers: int | None) -> Prepared | None:
-        """Tokenises the data in so many threads and checks it. Returns None if the input has no data of its own."""
+        """Tokenises the data in `workers` threads and checks it. Returns None if the input has no data of its own."""
         return None
 
 
@@ -189,8 +195,8 @@ def outline(config: Config[BaseInput]) -> Outline:
     return config.cls.outline_from_config(config)
 
 
-def as_arrays(batch: Any) -> NestedMap:
-    """Copies, because an input may refill its arrays while the device still reads them."""
+def as_arrays(batch: Mapping[str, object]) -> NestedMap:
+    """Copies a batch into NumPy arrays, because an input may refill its own while the device still reads them."""
     arrays = jax.tree.map(np.array, NestedMap.FromNestedDict(batch))
     for path, entry in jax.tree.leaves_with_path(arrays):
         if entry.dtype.kind in "USO":
@@ -204,7 +210,7 @@ def num_rows(batch: Batch) -> int:
 
 
 def count_tokens(batch: Batch) -> Any:
-    """Unpadded tokens; for a batch that is not of tokens, rows."""
+    """Returns the number of tokens in a batch, without padding. For a batch that has no tokens, it counts rows."""
     if "paddings" in batch:
         return (batch["paddings"] == 0).sum()
     return batch["ids"].size if "ids" in batch else num_rows(batch)

@@ -18,43 +18,45 @@ import safetensors.numpy
 from rebec.core.errors import ConfigError
 from rebec.data.documents import DocumentReader, Piece
 
-LEAST_BYTES = 2**21  # Of data in a chunk, unless it is the last. They hold about twice that, and at most four times.
+# Every chunk but the last holds at least this much data. The mean is about twice as much, and the limit four times.
+LEAST_BYTES = 2**21
 
-_PIECE_BYTES = 256  # What a piece takes in memory, beside its data.
+_PIECE_BYTES = 256  # The memory that a piece takes in addition to its data.
 _PRIME = 2**255 - 19
 
 
 class Chunk(NamedTuple):
-    """The summary of one."""
+    """A summary of one chunk, without its tokens."""
 
     name: str
-    where: str  # The file, or the record, with which it starts.
+    where: str  # The file or the record with which the chunk starts.
     tokens: int
     documents: int
     holds_examples: bool
     highest_id: int
     pieces: int
-    digest: int  # The checksums of its pieces as the digits of one number, modulo a prime.
+    digest: int  # The checksums of the chunk's pieces as the digits of one number, modulo a prime.
 
 
 def digest(chunks: Iterable[Chunk]) -> int:
-    """Of all their pieces. It is the same wherever the chunks were cut, which depends on the names of files."""
-    whole = 0
+    """Returns a checksum of all the chunks' pieces. It ignores where chunks were cut, which depends on file names."""
+    combined = 0
     for chunk in chunks:
-        whole = (whole * pow(2, 32 * chunk.pieces, _PRIME) + chunk.digest) % _PRIME
-    return whole
+        combined = (combined * pow(2, 32 * chunk.pieces, _PRIME) + chunk.digest) % _PRIME
+    return combined
 
 
 def cut(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """The content says where a chunk ends, so that an insertion moves only the ends that are near it."""
+    """Groups pieces into chunks. Content decides where a chunk ends, so an insertion moves only the nearby ends."""
     chunk: list[Piece] = []
     size = 0
     for piece in pieces:
         if chunk and piece.is_example != chunk[0].is_example:
             raise mixed(chunk[0].where, piece.where)
         chunk.append(piece)
-        size += (own := len(piece.data) + _PIECE_BYTES)
-        if size >= 4 * LEAST_BYTES or (size >= LEAST_BYTES and zlib.crc32(piece.data) % LEAST_BYTES < own):
+        piece_size = len(piece.data) + _PIECE_BYTES
+        size += piece_size
+        if size >= 4 * LEAST_BYTES or (size >= LEAST_BYTES and zlib.crc32(piece.data) % LEAST_BYTES < piece_size):
             yield chunk
             chunk, size = [], 0
     if chunk:
@@ -62,6 +64,7 @@ def cut(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def mixed(one: str, other: str) -> ConfigError:
+    """Returns the error for a source that holds both plain text and examples, given a place of each kind."""
     return ConfigError(
         f"Of {one} and {other}, one is plain text and one an example with an answer. Leave one kind out, or keep them "
         "in separate files and weigh those, as in TRAIN_DATA={'text.txt': 1, 'chats.jsonl': 1}."
@@ -69,18 +72,21 @@ def mixed(one: str, other: str) -> ConfigError:
 
 
 def make(pieces: Sequence[Piece], reader: DocumentReader, folder: Path) -> tuple[Chunk, bytes | None]:
-    """The summary, and the file's content unless the folder already holds it, undamaged."""
+    """Returns the chunk of these pieces and the content of its file, or None for content that `folder` holds intact."""
     identity = hashlib.sha256(reader.tokenizer.fingerprint.encode())
     for piece in pieces:
         identity.update(f"{piece.kind} {piece.ends_document} {len(piece.data)} ".encode() + piece.data)
-    name, where = f"{identity.hexdigest()[:32]}.safetensors", pieces[0].where
+    name = f"{identity.hexdigest()[:32]}.safetensors"
+    where = pieces[0].where
     with contextlib.suppress(OSError, ValueError, KeyError, safetensors.SafetensorError):
         with safetensors.safe_open(folder / name, "np") as stored:
-            arrays, (summary, checksum) = stored.get_tensors(), json.loads(stored.metadata()["summary"])
+            arrays = stored.get_tensors()
+            summary, checksum = json.loads(stored.metadata()["summary"])
         if checksum == _checksum(arrays, summary):
             return Chunk(name, where, **summary), None
     arrays, summary = _encode(pieces, reader)
-    metadata = {"summary": json.dumps([summary, _checksum(arrays, summary)])}  # Two entries would come in any order.
+    # The metadata has a single entry, because safetensors would write two in an arbitrary order.
+    metadata = {"summary": json.dumps([summary, _checksum(arrays, summary)])}
     return Chunk(name, where, **summary), safetensors.numpy.save(arrays, metadata)
 
 
@@ -88,19 +94,20 @@ def _encode(pieces: Sequence[Piece], reader: DocumentReader) -> tuple[dict[str, 
     tokens, is_scored, checksums = bytearray(), bytearray(), bytearray()
     ends: list[int] = []
     for encoded in map(reader.encode, pieces):
-        ids, mask = encoded.ids.astype("<u4").tobytes(), encoded.is_scored.tobytes()
+        ids = encoded.ids.astype("<u4").tobytes()
+        mask = encoded.is_scored.tobytes()
         ends += (len(tokens) // 4 + end for end in encoded.ends)
         checksums += zlib.crc32(mask, zlib.crc32(ids, len(encoded.ends))).to_bytes(4)
         tokens += ids
         is_scored += mask
-    wide = np.frombuffer(tokens, "<u4")
-    highest_id = int(wide.max(initial=0))
-    arrays = {"tokens": wide.astype("<u2") if highest_id < 2**16 else wide, "ends": np.array(ends, "<i8")}
+    all_ids = np.frombuffer(tokens, "<u4")
+    highest_id = int(all_ids.max(initial=0))
+    arrays = {"tokens": all_ids.astype("<u2") if highest_id < 2**16 else all_ids, "ends": np.array(ends, "<i8")}
     if is_scored:
         arrays["is_scored"] = np.frombuffer(is_scored, bool)
-    counts = {"tokens": len(wide), "documents": len(ends), "pieces": len(pieces), "highest_id": highest_id}
+    counts = {"tokens": len(all_ids), "documents": len(ends), "pieces": len(pieces), "highest_id": highest_id}
     return arrays, counts | {"holds_examples": bool(is_scored), "digest": int.from_bytes(checksums) % _PRIME}
 
 
-def _checksum(arrays: Mapping[str, np.ndarray], summary: Mapping[str, Any]) -> list[int]:
+def _checksum(arrays: Mapping[str, np.ndarray], summary: Mapping[str, object]) -> list[int]:
     return [zlib.crc32(json.dumps(summary).encode()), *(zlib.crc32(arrays[key].data) for key in sorted(arrays))]

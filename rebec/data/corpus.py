@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import safetensors
@@ -19,63 +19,79 @@ _MAPPED_CHUNKS = 1024
 
 
 class Stretch(NamedTuple):
+    """Consecutive tokens of a corpus, with two flags for each."""
+
     tokens: np.ndarray
-    is_last: np.ndarray  # Of its document.
+    is_last: np.ndarray  # Whether the token ends its document.
     is_scored: np.ndarray
 
 
 class Corpus:
-    """`groups` gives the chunks that were made of each run of files."""
+    """The tokens of a list of files, laid end to end. `groups` pairs each group of files with its chunks."""
 
     def __init__(
         self, folder: Path, groups: Sequence[tuple[Sequence[Path], Sequence[Chunk]]], reader: DocumentReader
     ) -> None:
-        self.folder, self._groups, self.reader = folder, groups, reader
-        self.chunks = [chunk for _, own in groups for chunk in own]
+        self.folder = folder
+        self.reader = reader
+        self._groups = groups
+        self.chunks = [chunk for _, group_chunks in groups for chunk in group_chunks]
         if not self.chunks:
             first, *others = (file for files, _ in groups for file in files)
             subject = f"{first} and the {len(others):,} other files are" if others else f"{first} is"
             raise ConfigError(f"{subject} empty. Name data that holds some text.")
         self.holds_examples = self.chunks[0].holds_examples
-        if odd := next((chunk for chunk in self.chunks if chunk.holds_examples != self.holds_examples), None):
-            raise chunks.mixed(self.chunks[0].where, odd.where)
+        for chunk in self.chunks:
+            if chunk.holds_examples != self.holds_examples:
+                raise chunks.mixed(self.chunks[0].where, chunk.where)
         self._starts = [0, *itertools.accumulate(chunk.tokens for chunk in self.chunks)]
-        self.size, self.documents = self._starts[-1], sum(chunk.documents for chunk in self.chunks)
+        self.size = self._starts[-1]
+        self.documents = sum(chunk.documents for chunk in self.chunks)
         self._opened = functools.lru_cache(_MAPPED_CHUNKS)(self._open)
 
-    def _open(self, index: int) -> tuple[Any, np.ndarray]:
+    def _open(self, index: int) -> tuple[safetensors.safe_open, np.ndarray]:
         stored = safetensors.safe_open(self.folder / self.chunks[index].name, "np")
         return stored, stored.get_tensor("ends")
 
     def offsets(self) -> np.ndarray:
-        """The start of each document, and the end of the last."""
+        """Returns the position at which each document starts, followed by the end of the last document."""
         return np.concatenate([[0], *self.ends()])
 
     def ends(self) -> Iterator[np.ndarray]:
-        """The position after each document, one chunk at a time."""
+        """Yields the position after each document, in one array for each chunk."""
         return (self._opened(index)[1] + start for index, start in enumerate(self._starts[:-1]))
 
     def read(self, start: int, stop: int) -> Stretch:
-        """Position -1 stands for the end of a document before the first."""
-        read = Stretch(np.zeros(stop - start, np.int32), np.zeros(stop - start, bool), np.ones(stop - start, bool))
-        at, read.is_last[0] = max(start, 0), start < 0
-        while at < stop:
-            index = bisect.bisect(self._starts, at) - 1
-            (stored, ends), origin = self._opened(index), self._starts[index]
-            low, high = at - origin, min(stop, self._starts[index + 1]) - origin
-            into = slice(at - start, origin + high - start)
-            read.tokens[into] = stored.get_slice("tokens")[low:high]
-            read.is_last[into][ends[slice(*ends.searchsorted([low, high], "right"))] - 1 - low] = True
+        """Returns the tokens from `start` up to `stop`. Position -1 reads as the end of a document before the first."""
+        size = stop - start
+        stretch = Stretch(np.zeros(size, np.int32), np.zeros(size, bool), np.ones(size, bool))
+        stretch.is_last[0] = start < 0
+        position = max(start, 0)
+        while position < stop:
+            index = bisect.bisect(self._starts, position) - 1
+            stored, ends = self._opened(index)
+            chunk_start = self._starts[index]
+            low = position - chunk_start
+            high = min(stop, self._starts[index + 1]) - chunk_start
+            target = slice(position - start, chunk_start + high - start)
+            stretch.tokens[target] = stored.get_slice("tokens")[low:high]
+            first_end, last_end = ends.searchsorted([low, high], "right")
+            stretch.is_last[target][ends[first_end:last_end] - 1 - low] = True
             if self.holds_examples:
-                read.is_scored[into] = stored.get_slice("is_scored")[low:high]
-            at = origin + high
-        return read
+                stretch.is_scored[target] = stored.get_slice("is_scored")[low:high]
+            position = chunk_start + high
+        return stretch
 
-    def where(self, example: int) -> str:
-        """Reads the files again, since the cache keeps no line numbers: they would change with every insertion."""
-        for files, own in self._groups:
-            if example < (count := sum(chunk.documents for chunk in own)):
+    def where(self, document: int) -> str:
+        """Returns the file and line of the document with this index, for a message.
+
+        It reads the files again. The cache keeps no line numbers, since they would change with every insertion.
+        """
+        for files, group_chunks in self._groups:
+            count = sum(chunk.documents for chunk in group_chunks)
+            if document < count:
                 pieces = itertools.chain.from_iterable(map(self.reader.pieces, files))
-                return next(itertools.islice((x for x in pieces if x.ends_document), example, None)).where
-            example -= count
-        raise IndexError(example)
+                last_pieces = (piece for piece in pieces if piece.ends_document)
+                return next(itertools.islice(last_pieces, document, None)).where
+            document -= count
+        raise IndexError(document)

@@ -22,7 +22,10 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Dataset:
-    """Its fields are those of `TextInput`. Each stage is computed on first use, so making one reads no file."""
+    """The files and tokens of one `TextInput`, whose fields it shares.
+
+    Each stage is computed on first use, so creating a dataset reads no file.
+    """
 
     paths: files.Paths | files.Mixture | None
     part: splits.Part
@@ -38,8 +41,8 @@ class Dataset:
     def __post_init__(self) -> None:
         self.shares = files.shares(self.paths)
         self.id_limit: int | None = None  # The size of the model's vocabulary, once that is known.
-        self.workers: int | None = None  # How many threads tokenise.
-        self.evaluated: list[Dataset] = []  # The evaluation sets, whose files and records it leaves out.
+        self.workers: int | None = None  # The number of threads that tokenise.
+        self.evaluated: list[Dataset] = []  # The evaluation sets, whose files and records are left out.
 
     @functools.cached_property
     def vocabulary(self) -> tokenizers.Tokenizer:
@@ -47,24 +50,25 @@ class Dataset:
 
     @functools.cached_property
     def found_files(self) -> list[list[Path]]:
-        """Those of each source of the mixture."""
-        found = self._named_by_source
+        """The files of each source of the mixture, without any that an evaluation set also has."""
         if self.holds_out_by == "position":
-            return found
-        if shared := files.in_two_sources(found):
+            return self._named_by_source
+        if shared := files.in_two_sources(self._named_by_source):
             raise ConfigError(
                 f"{shared} is in two sources of a mixture, whose weights and epochs would both count it. "
                 "Narrow one of them, so that each file is in one source."
             )
-        own = list(itertools.chain(*found))
-        left_out = {file for other in self._spared_sets for file in files.copies(own, other.named_files)}
-        found = [[file for file in source if file not in left_out] for source in found]
-        if emptied := [paths for (paths, _), source in zip(self.shares, found, strict=True) if not source]:
-            raise ConfigError(
-                f"EVAL_DATA names every file of {emptied[0]}, which leaves nothing of it to train on. "
-                "Name other files in one of them, or leave EVAL_DATA out to hold a share out."
-            )
-        return found
+        named = self.named_files
+        excluded = {file for other in self._excluded_sets for file in files.copies(named, other.named_files)}
+        remaining = []
+        for (paths, _), source_files in zip(self.shares, self._named_by_source, strict=True):
+            remaining.append([file for file in source_files if file not in excluded])
+            if not remaining[-1]:
+                raise ConfigError(
+                    f"EVAL_DATA names every file of {paths}, which leaves nothing of it to train on. "
+                    "Name other files in one of them, or leave EVAL_DATA out to hold a share out."
+                )
+        return remaining
 
     @functools.cached_property
     def _named_by_source(self) -> list[list[Path]]:
@@ -72,20 +76,20 @@ class Dataset:
 
     @property
     def named_files(self) -> list[Path]:
-        """All of the files that its paths name, including those that it leaves out."""
+        """All of the files that `paths` names, including those that are left out for evaluation."""
         return list(itertools.chain(*self._named_by_source))
 
     @functools.cached_property
-    def _spared_sets(self) -> list["Dataset"]:
-        """The sets that stay out of training. One with just the same files is meant to score the training data."""
+    def _excluded_sets(self) -> list["Dataset"]:
+        """The evaluation sets that stay out of training. A set of just the training files is meant to score those."""
         if self.paths is None or self.holds_out_by == "position":
             return []
 
-        def is_within(some: list[Path], others: list[Path]) -> bool:
-            return len(files.copies(some, others)) == len(some)
+        def has_same_files(other: Dataset) -> bool:
+            ours, theirs = self.named_files, other.named_files
+            return len(files.copies(ours, theirs)) == len(ours) and len(files.copies(theirs, ours)) == len(theirs)
 
-        own, sets = self.named_files, [(other, other.named_files) for other in self.evaluated]
-        return [other for other, theirs in sets if not (is_within(own, theirs) and is_within(theirs, own))]
+        return [other for other in self.evaluated if not has_same_files(other)]
 
     def record_keys(self, cut_to: int | None) -> dict[int, int]:
         """Maps the key of each distinct record to its key once it is truncated to a row of this length."""
@@ -96,26 +100,27 @@ class Dataset:
             keys.update(zip(blocks["key"].tolist(), cut_keys, strict=True))
         return keys
 
-    def spared_keys(self, cut_to: int | None) -> dict[int, int]:
+    def excluded_keys(self, cut_to: int | None) -> dict[int, int]:
         """Returns the `record_keys` of the evaluation records, none of which is trained on."""
         keys: dict[int, int] = {}
-        for other in self._spared_sets if self.is_training else []:
-            other.workers = self.workers
-            keys |= other.record_keys(cut_to)
+        if self.is_training:
+            for other in self._excluded_sets:
+                other.workers = self.workers
+                keys |= other.record_keys(cut_to)
         return keys
 
     @functools.cached_property
-    def _spared(self) -> list[np.ndarray]:
+    def _evaluation_copies(self) -> list[np.ndarray]:
         """The blocks of each source that repeat an evaluation record, as the model sees them."""
-        keys = sorted(set(self.spared_keys(self.cut_to).values()))
-        spared = [self.records(corpus, keys, self.cut_to) for corpus in self.corpora]
-        if count := sum(map(len, spared)):
+        keys = sorted(set(self.excluded_keys(self.cut_to).values()))
+        copies = [self.records(corpus, keys, self.cut_to) for corpus in self.corpora]
+        if count := sum(map(len, copies)):
             _log.info("Records that EVAL_DATA also holds are left out of training: %s in all.", f"{count:,}")
-        return spared
+        return copies
 
     @functools.cached_property
     def _cut_copies(self) -> list[np.ndarray]:
-        """The examples of each source that are not held out, but that TRUNCATE cuts to the same row as one that is."""
+        """The examples of each source that are not held out, but that TRUNCATE makes equal to a held-out example."""
         if self.part != "kept" or self.cut_to is None or self.holds_out_by == "position":
             return [splits.NO_BLOCKS] * len(self.corpora)
         keys: set[int] = set()
@@ -141,7 +146,7 @@ class Dataset:
         return splits.records(corpus, self._unit(corpus), keys, cut_to)
 
     def keys_among(self, chosen: Sequence[Path], keys: Sequence[int], cut_to: int | None) -> set[int]:
-        """Those of the keys whose records are in these files, which belong to one source."""
+        """Returns the subset of `keys` whose records are in the chosen files, which must belong to one source."""
         corpus = cache.Entry(chosen, self._reader, self.cache_dir).corpus(self.workers)
         return set(self.records(corpus, keys, cut_to)["key"].tolist())
 
@@ -151,21 +156,21 @@ class Dataset:
 
     @functools.cached_property
     def _entries(self) -> list[cache.Entry]:
-        return [cache.Entry(found, self._reader, self.cache_dir) for found in self.found_files]
+        return [cache.Entry(source_files, self._reader, self.cache_dir) for source_files in self.found_files]
 
     def reads_only_ids(self) -> bool:
-        """False if its files are not at hand."""
+        """Returns whether all of the files hold token ids. If the files cannot be found, it returns False."""
         with contextlib.suppress(ConfigError):
-            return all(file.suffix.lower() in documents.ID_SUFFIXES for found in self.found_files for file in found)
+            return all(file.suffix.lower() in documents.ID_SUFFIXES for file in itertools.chain(*self.found_files))
         return False
 
     def bytes_to_tokenise(self) -> int:
-        """The size of the files that the cache lacks."""
+        """Returns the size of the files that the token cache lacks."""
         return sum(entry.untokenised_bytes() for entry in self._entries)
 
     @functools.cached_property
     def corpora(self) -> list[Corpus]:
-        """One for each source of the mixture. This is what fills the cache."""
+        """The corpus of each source of the mixture. The first use fills the token cache."""
         corpora = [entry.corpus(self.workers) for entry in self._entries]
         highest = max((chunk for corpus in corpora for chunk in corpus.chunks), key=lambda chunk: chunk.highest_id)
         if self.id_limit is not None and highest.highest_id >= self.id_limit:
@@ -184,55 +189,58 @@ class Dataset:
 
     @functools.cached_property
     def split(self) -> splits.Split:
-        """What is held out. To follow a run's record instead, set it before any row is read."""
-        is_drawn = self.part != "all" and self.holds_out_by == "content"
-        return splits.draw(self.corpora, list(map(self._unit, self.corpora))) if is_drawn else splits.NOTHING
+        """The keys of the blocks to hold out. To follow a run's record instead, set this before any row is read."""
+        if self.part == "all" or self.holds_out_by == "position":
+            return splits.NOTHING
+        return splits.choose(self.corpora, [self._unit(corpus) for corpus in self.corpora])
 
     @functools.cached_property
     def held_out(self) -> list[np.ndarray | None]:
-        """The blocks of each source that are held out; None where their position decides."""
+        """The held-out blocks of each source, or None for each source under the rule "position"."""
         if self.holds_out_by == "position":
             return [None] * len(self.corpora)
         return [splits.find(corpus, self.split, self._unit(corpus)) for corpus in self.corpora]
 
     @property
     def held_out_keys(self) -> tuple[int, ...]:
-        """In order, and once for each copy."""
-        return tuple(sorted(key for blocks in self.held_out if blocks is not None for key in blocks["key"].tolist()))
+        """The sorted keys of the held-out blocks. A block that has copies is listed once for each."""
+        keys = [blocks["key"].tolist() for blocks in self.held_out if blocks is not None]
+        return tuple(sorted(itertools.chain(*keys)))
 
     @property
     def held_out_identity(self) -> str | None:
-        """A hash of what is held out. None if there is nothing that training cannot reach."""
+        """A hash of the held-out data, or None if training can reach all of the data."""
         if self.holds_out_by == "content":
             identity: Sequence[int] = self.held_out_keys
         elif files.in_two_sources(self.found_files):
             identity = []
         else:
-            counts = (x.documents if self._unit(x).is_whole else x.size for x in self.corpora)
+            counts = (corpus.documents if self._unit(corpus).is_whole else corpus.size for corpus in self.corpora)
             identity = [chunks.digest(corpus.chunks) for corpus in self.corpora] if max(counts) > 1 else []
         return hashlib.sha256(repr(identity).encode()).hexdigest() if identity else None
 
     @functools.cached_property
     def _annotations(self) -> list[np.ndarray | None]:
-        return [self.row_format.annotate(found, self._reader, self.part) for found in self.found_files]
+        return [self.row_format.annotate(source_files, self._reader, self.part) for source_files in self.found_files]
 
     def sources(self, row_length: int, truncate: bool) -> Iterator[Source]:
-        """Yields each source of the mixture, without what is held out or spared for evaluation."""
-        each = zip(self._annotations, self.corpora, self.held_out, self._spared, self._cut_copies, strict=True)
-        for annotations, corpus, held_out, repeats, cut_copies in each:
-            part, blocks = self.part, held_out
-            spared = np.concatenate([repeats, cut_copies])
-            if held_out is not None and len(spared) and self.part != "held_out":
+        """Yields each source of the mixture, with the part of it that this dataset may serve."""
+        for index, annotations in enumerate(self._annotations):
+            corpus = self.corpora[index]
+            part = self.part
+            blocks = self.held_out[index]
+            copies = np.concatenate([self._evaluation_copies[index], self._cut_copies[index]])
+            if blocks is not None and len(copies) and part != "held_out":
+                blocks = copies if part == "all" else np.concatenate([blocks, copies])
                 part = "kept"
-                blocks = spared if self.part == "all" else np.concatenate([held_out, spared])
             yield Source(corpus, row_length, truncate, annotations, splits.Selection(part, self._unit(corpus), blocks))
 
     @property
     def fingerprint(self) -> str:
         """A hash of the tokenizer, the tokens, the weights, the records left out and any labels, but not the paths."""
-        annotations = b"".join(each.tobytes() for each in self._annotations if each is not None)
+        annotations = b"".join(array.tobytes() for array in self._annotations if array is not None)
         digests = [chunks.digest(corpus.chunks) for corpus in self.corpora]
         identity = self.vocabulary.fingerprint, digests, [f"{share:.6g}" for _, share in self.shares]
-        spared = b"".join(blocks["key"].tobytes() for blocks in self._spared)
-        of_tokens = hashlib.sha256(repr(identity).encode() + spared).hexdigest()
-        return hashlib.sha256(annotations + of_tokens.encode()).hexdigest() if annotations else of_tokens
+        excluded = b"".join(blocks["key"].tobytes() for blocks in self._evaluation_copies)
+        token_hash = hashlib.sha256(repr(identity).encode() + excluded).hexdigest()
+        return hashlib.sha256(annotations + token_hash.encode()).hexdigest() if annotations else token_hash

@@ -21,9 +21,9 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES = 1000
 MAX_EXAMPLE_BYTES = 2**23
 
-_PIECE = 2**16  # Characters, or ids.
+_PIECE_SIZE = 2**16  # The most characters or ids in one piece.
 _WORD = re.compile(r"(?<=\S)\s\S+")
-# Read as prose, tables and records would train on their own syntax without anyone noticing.
+# If tables or records were read as prose, the model would learn their syntax without anyone noticing.
 _TABLES = (".csv", ".tsv")
 _RECORD = re.compile(r'\{ ?"\w+" ?:')
 _OR_WHOLE = "or name it .txt to learn it whole."
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     """A document, a part of a long one, or a whole example."""
 
     kind: Literal["text", "ids", "pair", "chat"]
-    data: bytes  # UTF-8, int32, or JSON for the two kinds of example.
+    data: bytes  # Text is UTF-8, ids are int32, and both kinds of example are JSON.
     ends_document: bool
     origin: Record | Path
 
@@ -47,23 +47,28 @@ class Piece(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """The tokens of one piece."""
+
     ids: np.ndarray
-    ends: list[int]  # The position after each document that ends here.
-    is_scored: np.ndarray = np.zeros(0, bool)  # Only an example has these marks.
+    ends: list[int]  # The position after each document that ends in this piece.
+    is_scored: np.ndarray = np.zeros(0, bool)  # Whether each token is part of an answer. Only examples fill this.
 
 
 @dataclasses.dataclass(frozen=True)
 class DocumentReader:
+    """Reads files as pieces, and encodes each piece with the tokenizer."""
+
     tokenizer: Tokenizer
     text_field: str = "text"
     refuses_padding: bool = True
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """Those of a record that are read."""
+        """The names of the fields that are read from a record."""
         return self.text_field, "prompt", "completion", "messages", "system", "tools"
 
     def pieces(self, file: Path) -> Iterator[Piece]:
+        """Yields the pieces of a file, whose suffix gives its format."""
         if records.format_of(file) in ID_SUFFIXES:
             yield from _ids(file, self)
         elif records.holds_records(file):
@@ -75,12 +80,16 @@ class DocumentReader:
             yield from _cut(_blocks(file), file)
 
     def record_pieces(self, record: Record) -> Iterable[Piece]:
-        given = {name for name, value in record.fields.items() if value is not None}
+        """Returns the pieces of a record, whose fields show whether it is plain text, a pair or a conversation."""
+        present = {name for name, value in record.fields.items() if value is not None}
         place = record._replace(fields={})
-        is_text = self.text_field in given and (self.text_field != "text" or not given & {"messages", "completion"})
-        if is_text or not given & {"messages", "prompt", "completion"}:
+        has_answer = "messages" in present or "completion" in present
+        # A text field that the user has named wins over an answer, but the default field does not.
+        is_text = self.text_field in present and (self.text_field != "text" or not has_answer)
+        is_example = has_answer or "prompt" in present
+        if is_text or not is_example:
             return _cut([record.text(self.text_field)], place)
-        if "messages" in given:
+        if "messages" in present:
             try:
                 return [_example("chat", [_messages(record), _tools(record)], place)]
             except RecursionError:
@@ -89,6 +98,7 @@ class DocumentReader:
         return [_example("pair", pair, place)]
 
     def encode(self, piece: Piece) -> Encoded:
+        """Returns the tokens of a piece. A document of text ends with the end token."""
         tokenizer = self.tokenizer
         if piece.kind == "text":
             ids = tokenizer.encode(piece.data.decode())
@@ -97,8 +107,10 @@ class DocumentReader:
             return Encoded(np.append(ids, tokenizer.end_id), [len(ids) + 1])
         if piece.kind == "ids":
             ids = np.frombuffer(piece.data, "<i4")
-            is_last = (ids == tokenizer.end_id) & (not tokenizer.is_bytes)  # The default says nothing of these ids.
-            is_kept = ~(is_last & np.append(False, is_last[:-1]))  # Blank documents, as in rows padded with that token.
+            # The byte tokenizer is only the default, so its end token says nothing about ready-made ids.
+            is_last = (ids == tokenizer.end_id) & (not tokenizer.is_bytes)
+            # Repeated end tokens are blank documents, as in rows that are padded with that token.
+            is_kept = ~(is_last & np.append(False, is_last[:-1]))
             ids, is_last = ids[is_kept], is_last[is_kept]
             is_last[-1] |= piece.ends_document
             return Encoded(ids, (np.flatnonzero(is_last) + 1).tolist())
@@ -112,7 +124,7 @@ class DocumentReader:
         return Encoded(ids, [len(ids)], is_answer)
 
 
-def _example(kind: Literal["pair", "chat"], content: Any, place: Record) -> Piece:
+def _example(kind: Literal["pair", "chat"], content: object, place: Record) -> Piece:
     data = records.utf8(json.dumps(content, ensure_ascii=False, default=str), place, "the example")
     if len(data) > MAX_EXAMPLE_BYTES:
         raise ConfigError(
@@ -126,6 +138,7 @@ def _too_deep(where: str) -> ConfigError:
 
 
 def _messages(record: Record) -> list[dict[str, Any]]:
+    """Returns the checked messages of a conversation, with the record's `system` field as the first message."""
     messages = record.fields["messages"]
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise ConfigError(f"{record.where}: 'messages' must be a list of objects, each with a role and a content.")
@@ -147,26 +160,29 @@ def _messages(record: Record) -> list[dict[str, Any]]:
         raise ConfigError(
             f"{record.where} has no message with the role 'assistant', or only with weight 0, so no answer to learn."
         )
-    if (system := record.fields.get("system")) and messages[0]["role"] != "system":
+    system = record.fields.get("system")
+    if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": records.checked_text(system, record, "'system'")})
     return messages
 
 
-def _tools(record: Record) -> list[Any] | None:
+def _tools(record: Record) -> list[object] | None:
     tools = record.fields.get("tools")
-    with contextlib.suppress(ValueError):  # Tables often hold them as text.
-        tools = json.loads(tools) if isinstance(tools, str) else tools
+    if isinstance(tools, str):  # Tables often hold the tools as JSON text.
+        with contextlib.suppress(ValueError):
+            tools = json.loads(tools)
     if tools and not isinstance(tools, list):
         raise ConfigError(f"{record.where}: 'tools' must be a JSON list, not {tools!r:.60}. Mend it, or leave it out.")
     return tools or None
 
 
 def _blocks(file: Path) -> Iterator[str]:
+    """Yields the text of a file in blocks, and refuses binary data and JSON records."""
     line = 1
     with records.open_text(file) as stream:
-        while block := stream.read(4 * _PIECE):
-            if (at := block.find("\0")) >= 0:  # It is valid UTF-8, but no text has it.
-                line += block.count("\n", 0, at)
+        while block := stream.read(4 * _PIECE_SIZE):
+            if "\0" in block:  # NUL is valid UTF-8, but no text has it.
+                line += block.count("\n", 0, block.index("\0"))
                 raise ConfigError(f"{file}, line {line} holds a NUL byte, so it is not text. {records.SAVE_AS_UTF8}")
             if line == 1 and _RECORD.match(block) and records.format_of(file) != ".txt":
                 raise ConfigError(f"{file} starts with a JSON record. Rename it to .jsonl, {_OR_WHOLE}")
@@ -175,75 +191,101 @@ def _blocks(file: Path) -> Iterator[str]:
 
 
 def _cut(blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
-    """One document, cut before words, where tokenizers cut too. A blank one gives nothing.
+    """Cuts one document into pieces, before words, where tokenizers cut too. A blank document gives no piece.
 
-    Of the words near the limit, the cut goes to the one that sorts last. After an edit has shifted the text, cuts thus
-    fall where they fell before, and the cache can keep what follows.
+    Among the words near a piece's limit, the cut goes before the word that sorts last. After an edit has shifted the
+    text, cuts thus fall where they fell before, and the cache can keep what follows.
     """
-    text, is_cut = "", False
+    text = ""
+    is_cut = False
     for block in blocks:
-        text, start = text + block, 0
-        while (limit := start + _PIECE) < len(text):
-            word = max(_WORD.finditer(text, limit - _PIECE // 64, limit), key=operator.itemgetter(0), default=None)
+        text += block
+        start = 0
+        while start + _PIECE_SIZE < len(text):
+            limit = start + _PIECE_SIZE
+            words = _WORD.finditer(text, limit - _PIECE_SIZE // 64, limit)
+            word = max(words, key=operator.itemgetter(0), default=None)
             stop = word.start() if word else limit
             yield Piece("text", text[start:stop].encode(), False, origin)
-            start, is_cut = stop, True
+            start = stop
+            is_cut = True
         text = text[start:]
     if is_cut or text.strip():
         yield Piece("text", text.encode(), True, origin)
 
 
-def _padding_id(array: np.ndarray, known: int | None) -> int | None:
-    """An id that runs on at one edge of the rows far more than it does within them. `known` is dealt with anyway."""
-    count = min(len(array), max(2, _PIECE * 16 // array.shape[1]))
+def _padding_id(array: np.ndarray, end_id: int | None) -> int | None:
+    """Returns an id that repeats at one edge of the rows far more than within them, or None if there is no such id.
+
+    Padding with `end_id` does not count, since encoding drops it.
+    """
+    count = min(len(array), max(2, _PIECE_SIZE * 16 // array.shape[1]))
     rows = np.unique(np.linspace(0, len(array) - 1, count).astype(int))
-    for sample in (array[rows, :_PIECE], array[rows, -_PIECE:][:, ::-1]):
-        at_edge, counts = np.unique(sample[:, 0], return_counts=True)
-        for candidate in {0, int(at_edge[counts.argmax()])} - {known}:
-            is_it = sample == candidate
-            is_repeat, in_run = is_it[:, 1:] & is_it[:, :-1], np.logical_and.accumulate(is_it, axis=1)
-            is_full = in_run[:, -1]
+    left_edge = array[rows, :_PIECE_SIZE]
+    right_edge = array[rows, -_PIECE_SIZE:][:, ::-1]
+    for sample in (left_edge, right_edge):
+        edge_ids, counts = np.unique(sample[:, 0], return_counts=True)
+        for candidate in {0, int(edge_ids[counts.argmax()])} - {end_id}:
+            matches = sample == candidate
+            is_repeat = matches[:, 1:] & matches[:, :-1]
+            touches_edge = np.logical_and.accumulate(matches, axis=1)
+            is_full = touches_edge[:, -1]
             if is_full.all():
                 continue
-            # A row of one id throughout may be made-up data, but a row of zeros is padding.
-            in_runs = np.count_nonzero(in_run[~is_full if candidate else slice(None), 1:])
-            within = np.count_nonzero(is_repeat & ~in_run[:, 1:])
-            if in_runs > 4 * within + (8 if candidate else 0):
+            # A row of one id throughout may be synthetic data, but a row of zeros is padding.
+            counted_rows = touches_edge if candidate == 0 else touches_edge[~is_full]
+            repeats_at_edge = np.count_nonzero(counted_rows[:, 1:])
+            repeats_within = np.count_nonzero(is_repeat & ~touches_edge[:, 1:])
+            margin = 0 if candidate == 0 else 8
+            if repeats_at_edge > 4 * repeats_within + margin:
                 return candidate
     return None
 
 
-def _ids(file: Path, reader: DocumentReader) -> Iterator[Piece]:
-    """Each row of the array is a document."""
-    if (suffix := file.suffix.lower()) not in ID_SUFFIXES:
-        raise ConfigError(f"{file} is compressed, and ids are mapped into memory. Unpack it.")
+def _map_ids(file: Path) -> np.ndarray:
+    with records.blaming(file, ValueError):
+        is_npy = file.suffix.lower() == ".npy"
+        array = np.lib.format.open_memmap(file, "r") if is_npy else np.memmap(file, "<u2", "r")
+    return np.atleast_2d(array)
 
-    def mapped() -> np.ndarray:  # Anew for each block, so that pages which were read do not stay in this process.
-        with records.blaming(file, ValueError):
-            array = np.lib.format.open_memmap(file, "r") if suffix == ".npy" else np.memmap(file, "<u2", "r")
-        return np.atleast_2d(array)
 
-    if not file.stat().st_size:
-        return
-    if (array := mapped()).ndim > 2 or array.dtype.kind not in "iu":
+def _check_ids(file: Path, array: np.ndarray, reader: DocumentReader) -> None:
+    """Refuses an array that is not of integers, that was saved with another dtype, or whose rows are padded."""
+    if array.ndim > 2 or array.dtype.kind not in "iu":
         raise ConfigError(f"{file} holds {array.dtype} in {array.ndim} dimensions. Save ids as integers, in 1 or 2.")
-    if suffix == ".bin" and np.count_nonzero(array[0, 1:512:2] == 0) > 192:  # The upper halves of wider numbers.
+    # When 32-bit ids are read as uint16, every second number is an upper half, which is mostly zero.
+    if file.suffix.lower() == ".bin" and np.count_nonzero(array[0, 1:512:2] == 0) > 192:
         raise ConfigError(
             f"{file} seems to start with 32-bit ids or a header, and a .bin file must be uint16 throughout. "
             "Save the ids as .npy, or name it .u16 if it is right."
         )
-    rows, width = array.shape
-    if reader.refuses_padding and rows > 1 and width > 1:
+    if reader.refuses_padding and min(array.shape) > 1:
         end_id = None if reader.tokenizer.is_bytes else reader.tokenizer.end_id
-        if (padding := _padding_id(array, end_id)) is not None and padding >= 0:
+        padding = _padding_id(array, end_id)
+        if padding is not None and padding >= 0:
             raise ConfigError(
                 f"The rows of {file} seem to be padded with the id {padding}, which would be learned as text. Pad them "
                 "with the end token of TOKENIZER, or save the ids in one dimension, without padding."
             )
-    height = max(1, _PIECE // max(1, width))
+
+
+def _ids(file: Path, reader: DocumentReader) -> Iterator[Piece]:
+    """Yields the pieces of a file of token ids, in which each row of the array is a document."""
+    if file.suffix.lower() not in ID_SUFFIXES:
+        raise ConfigError(f"{file} is compressed, and ids are mapped into memory. Unpack it.")
+    if not file.stat().st_size:
+        return
+    array = _map_ids(file)
+    _check_ids(file, array, reader)
+    rows, width = array.shape
+    height = max(1, _PIECE_SIZE // max(1, width))
     for top in range(0, rows, height):
-        for left in range(0, width, _PIECE):
-            block = mapped()[top : top + height, left : left + _PIECE]
-            if (wrong := block[(block < 0) | (block > 2**31 - 1)]).size:
-                raise ConfigError(f"{file} holds {wrong[0]}, which is no token id. Save ids only, without padding.")
-            yield from (Piece("ids", row.tobytes(), left + _PIECE >= width, file) for row in np.asarray(block, "<i4"))
+        for left in range(0, width, _PIECE_SIZE):
+            # The file is mapped again for each block, so that the pages that were read do not stay in this process.
+            block = _map_ids(file)[top : top + height, left : left + _PIECE_SIZE]
+            invalid = block[(block < 0) | (block > 2**31 - 1)]
+            if invalid.size:
+                raise ConfigError(f"{file} holds {invalid[0]}, which is no token id. Save ids only, without padding.")
+            ends_document = left + _PIECE_SIZE >= width
+            for row in np.asarray(block, "<i4"):
+                yield Piece("ids", row.tobytes(), ends_document, file)

@@ -9,11 +9,16 @@ from rebec.layers.nested_map import NestedMap
 
 
 class Feed:
-    """`batch` is the next to train on, already on its way to the devices; or None at the end."""
+    """Reads the training input one batch ahead.
+
+    `batch` is the next batch to train on, which is already on its way to the devices. It is None at the end.
+    """
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, name = reader, type(reader.source).__name__
-        if (first := self.advance()) is None:
+        self._reader = reader
+        name = type(reader.source).__name__
+        first = self.advance()
+        if first is None:
             raise ConfigError(f"The training input, {name}, gave no batch.")
         self.first = first
         try:
@@ -25,14 +30,15 @@ class Feed:
             ) from None
 
     def position(self) -> str:
-        """The state of this process's input after `batch`, as text."""
+        """Returns the state of this process's input after `batch`, as a Python literal."""
         return self._reader.source.position_to_save()
 
     def advance(self) -> NestedMap | None:
+        """Reads the next batch into `batch`, and returns it."""
         self.batch: NestedMap | None = next(self._reader, None)
         return self.batch
 
     def seek(self, step: int, positions: Sequence[str]) -> None:
-        """Goes from the first batch to the one that follows `step` steps. `positions` has one for each process."""
+        """Moves from the first batch to the batch that follows `step` steps, given each process's saved position."""
         self._reader.source.resume_from_positions(step, positions)
         self.advance()

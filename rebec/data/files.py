@@ -43,64 +43,73 @@ def shares(paths: Paths | Mixture | None) -> list[tuple[Paths | None, float]]:
 
 
 def find(paths: Paths | None) -> list[Path]:
-    """The files that paths, folders and globs name, each once. None stands for Python's standard library."""
+    """Returns the files that paths, folders and globs name, each once. None stands for Python's standard library."""
     if paths is None:
         return _standard_library()
-    if not (patterns := entries(paths)):
+    patterns = entries(paths)
+    if not patterns:
         raise ConfigError("The list of data files is empty. Name a file, a folder or a glob.")
-    found: dict[Hashable, Path] = {}
-    for file in (file for pattern in patterns for file in _matches(os.path.expanduser(pattern))):
-        found.setdefault(identity(file), file)
-    return list(found.values())
+    by_identity: dict[Hashable, Path] = {}
+    for pattern in patterns:
+        for file in _matches(os.path.expanduser(pattern)):
+            by_identity.setdefault(identity(file), file)
+    return list(by_identity.values())
 
 
 def entries(paths: Paths | Mixture) -> list[str | os.PathLike[str]]:
-    """Each file, folder or glob that is named. A source of weight 0 names none."""
+    """Returns each file, folder or glob that `paths` names, except in sources of weight 0."""
     if isinstance(paths, Mapping):
         return [entry for source, weight in paths.items() if weight for entry in entries(source)]
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
 def identities(paths: Paths | Mixture) -> set[Hashable]:
+    """Returns the `identity` of each file that `paths` names."""
     return {identity(file) for entry in entries(paths) for file in find(entry)}
 
 
 def are_same(paths: Paths | Mixture | None, others: Paths | Mixture | None) -> bool:
-    """Returns whether the two name just the same files."""
+    """Returns whether `paths` and `others` name exactly the same files."""
     if paths is None or others is None:
         return paths == others
     return identities(paths) == identities(others)
 
 
 def names_all_of(paths: Paths | Mixture | None, others: Paths | Mixture | None) -> bool:
-    """Returns whether the others are just the files of some of the paths, and not a part of a folder or a glob."""
+    """Returns whether `others` names exactly the files of some entries of `paths`, and no mere part of an entry."""
     if paths is None or others is None:
         return paths == others
-    theirs, named = identities(others), set()
+    wanted = identities(others)
+    covered = set()
     for entry in entries(paths):
-        with contextlib.suppress(ConfigError):  # To evaluate, the training data need not be at hand.
-            named |= own if (own := identities(entry)) <= theirs else set()
-    return named == theirs
+        with contextlib.suppress(ConfigError):  # An evaluation does not need the training files to be there.
+            entry_files = identities(entry)
+            if entry_files <= wanted:
+                covered |= entry_files
+    return covered == wanted
 
 
-def in_two_sources(found: Sequence[Sequence[Path]]) -> Path | None:
-    """Returns a file that two of these lists share, if there is one."""
+def in_two_sources(files_by_source: Sequence[Sequence[Path]]) -> Path | None:
+    """Returns a file that two of these lists share, or None if they share none."""
+    if len(files_by_source) < 2:
+        return None
     seen = set()
-    for file in itertools.chain(*found) if len(found) > 1 else ():
-        if (key := identity(file)) in seen:
+    for file in itertools.chain(*files_by_source):
+        key = identity(file)
+        if key in seen:
             return file
         seen.add(key)
     return None
 
 
 def identity(file: Path) -> Hashable:
-    """The same for every link to a file. Inodes serve only for hard links, since some mounts make them up."""
+    """Returns a key that all links to a file share. Only hard links use inodes, since some mounts make those up."""
     stat = file.stat()
     return (stat.st_dev, stat.st_ino, stat.st_size) if stat.st_nlink > 1 else real_path(file)
 
 
 def copies(candidates: Sequence[Path], originals: Sequence[Path]) -> list[Path]:
-    """The candidates that are among the originals, or have the very bytes of one."""
+    """Returns the candidates that are among the originals, or that have the same bytes as an original."""
     by_size = collections.defaultdict(list)
     for file in originals:
         by_size[file.stat().st_size].append(file)
@@ -111,17 +120,19 @@ def copies(candidates: Sequence[Path], originals: Sequence[Path]) -> list[Path]:
             return hashlib.sha256(stream.read(4096)).digest()
 
     def is_copy(file: Path, other: Path) -> bool:
-        with contextlib.suppress(OSError):  # Reading it as data will name the cause.
-            return head(file) == head(other) and (identity(file) == identity(other) or filecmp.cmp(file, other, False))
+        with contextlib.suppress(OSError):  # The error is reported when the file is read as data.
+            if head(file) == head(other):
+                return identity(file) == identity(other) or filecmp.cmp(file, other, shallow=False)
         return False
 
     return [file for file in candidates if any(is_copy(file, other) for other in by_size[file.stat().st_size])]
 
 
 def sample(file: Path) -> bytes:
-    """Its size, start, middle and end. They tell a file from others wherever it lies, without reading all of it."""
+    """Returns a file's size and bytes from its start, middle and end, which identify it without reading all of it."""
     with file.open("rb") as stream:
-        size, parts = stream.seek(0, os.SEEK_END), []
+        size = stream.seek(0, os.SEEK_END)
+        parts = []
         for start in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
             stream.seek(start)
             parts.append(stream.read(_SAMPLE_BYTES))
@@ -137,9 +148,10 @@ def _matches(pattern: str) -> list[Path]:
         raise ConfigError(f"{pattern} is not on a disk. Copy the data or mount its store, and name that folder.")
     files = []
     try:
-        for match in [pattern] if os.path.lexists(pattern) else sorted(_glob("", Path(pattern).parts)):
-            found = sorted(_walk(match)) if os.path.isdir(match) else [match]
-            files += [Path(os.path.abspath(path)) for path in found if _is_file(path)]
+        matches = [pattern] if os.path.lexists(pattern) else sorted(_glob("", Path(pattern).parts))
+        for match in matches:
+            paths = sorted(_walk(match)) if os.path.isdir(match) else [match]
+            files += [Path(os.path.abspath(path)) for path in paths if _is_file(path)]
     except OSError as error:
         raise ConfigError(
             f"{error.filename} cannot be read: {error.strerror}. Mend it, or leave it out with a narrower glob."
@@ -153,12 +165,12 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _is_file(path: str) -> bool:
-    os.stat(path)  # Raises for a broken link.
+    os.stat(path)  # This raises an error for a broken link, which `isfile` would pass over.
     return os.path.isfile(path)
 
 
 def _glob(folder: str, parts: Sequence[str]) -> Iterator[str]:
-    """Like `glob.glob`, which passes over folders that it cannot read, and follows links in circles."""
+    """Yields the paths that match. `glob.glob` would skip unreadable folders, and follow links in circles."""
     if not parts:
         yield folder
         return
@@ -179,16 +191,16 @@ def _glob(folder: str, parts: Sequence[str]) -> Iterator[str]:
             yield from _glob("" if match == "." and rest else match, rest)
 
 
-def _walk(folder: str, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Everything under a folder that is not hidden. A link to a folder that is being read, or above it, is left out."""
+def _walk(folder: str, ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Yields every path under a folder that is not hidden. Links that lead back up the tree are left out."""
     real = Path(os.path.realpath(folder))
-    above |= {real, *real.parents}
+    ancestors |= {real, *real.parents}
     for path in (os.path.join(folder, name) for name in _listed(folder)):
         if not os.path.isdir(path):
             yield path
-        elif Path(os.path.realpath(path)) not in above:
+        elif Path(os.path.realpath(path)) not in ancestors:
             yield path
-            yield from _walk(path, above)
+            yield from _walk(path, ancestors)
 
 
 def _listed(folder: str, with_hidden: bool = False) -> list[str]:

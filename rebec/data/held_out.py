@@ -25,50 +25,49 @@ _log = logging.getLogger(__name__)
 
 
 class Record(NamedTuple):
+    """What a run has held out and what it has trained on, over all of its starts."""
+
     split: splits.Split
-    identity: str | None  # Of the held-out data. None if the run has trained on all of its data.
-    trained_files: frozenset[str]
-    spared: frozenset[int] = frozenset()  # The keys of the evaluation records that it has never trained on.
-    cut_to: int | None = None  # The shortest row to which it has truncated examples.
+    identity: str | None  # A hash of the held-out data, or None if the run has trained on all of its data.
+    trained_files: frozenset[str]  # The hashes of each file's path and content.
+    spared: frozenset[int] = frozenset()  # The keys of the evaluation records that the run has never trained on.
+    cut_to: int | None = None  # The length of the shortest row to which the run has truncated examples.
 
     def encode(self) -> bytes:
-        content = {"block_length": self.split.block_length, "keys": [f"{key:016x}" for key in self.split.keys]}
-        content |= {"trained_files": sorted(self.trained_files), "spared": [f"{x:016x}" for x in sorted(self.spared)]}
-        return json.dumps(content | {"identity": self.identity, "cut_to": self.cut_to}).encode()
+        content = {
+            "block_length": self.split.block_length,
+            "keys": [f"{key:016x}" for key in self.split.keys],
+            "trained_files": sorted(self.trained_files),
+            "spared": [f"{key:016x}" for key in sorted(self.spared)],
+            "identity": self.identity,
+            "cut_to": self.cut_to,
+        }
+        return json.dumps(content).encode()
 
 
 def for_training(training: Dataset, evaluation: Mapping[str, Dataset], history: History | None) -> HeldOut:
-    """Settles what one start of a run holds out. This tokenises the training data."""
+    """Settles what one start of a run holds out, and which evaluation sets it drops. This tokenises the data."""
     for source in (training, *evaluation.values()):
-        source.bytes_to_tokenise()  # A wrong path in any set shows before hours are spent on the first.
+        source.bytes_to_tokenise()  # This reports a wrong path in any set before hours are spent on the first set.
     earlier = _read(history, training)
     if earlier:
         _follow(earlier, training, [training, *evaluation.values()])
-    identity = training.held_out_identity if training.part == "kept" else None
-    if earlier and training.holds_out_by == "position" and identity != earlier.identity:
-        identity = None  # Its end is no longer the one that was held out.
-    # A block that this start lacks is forgotten, since its text may be there in another form, and be trained on.
-    keys = sorted(set(training.held_out_keys)) if identity else []
-    found = training.split._replace(keys=tuple(keys))
-    trained_files = _names(training, itertools.chain(*training.found_files))
-    trained_files |= earlier.trained_files if earlier else frozenset()
-    # A record that an earlier start has trained on stays so, even if this one leaves it out.
-    spared = training.spared_keys(earlier.cut_to if earlier else None)
-    seen = _trained_records(training, spared, earlier) if earlier else set()
-    cut_to = min(filter(None, [training.cut_to, earlier.cut_to if earlier else None]), default=None)
-    record = Record(found, identity, trained_files, frozenset(spared) - seen, cut_to)
+    record, seen = _updated(earlier, training)
 
     dropped_sets = []
     for name, source in evaluation.items():
-        if _is_other_side(source, training) and not identity:
+        if _is_other_side(source, training) and not record.identity:
             _log.warning("%s Training goes on without evaluation. %s", _why_nothing_is_held_out(earlier), _WAY_OUT)
             dropped_sets.append(name)
-        elif source.part == "all" and (file := _trained_file(source, record)) and not _is_same(source, training):
+        if source.part != "all":
+            continue
+        file = _trained_file(source, record)
+        if file and not _is_same(source, training):
             if training.holds_out_by == "content":
                 raise ConfigError(_trained_on(file))
             _log.warning("%s Training goes on without the set %s.", _trained_on(file), name)
             dropped_sets.append(name)
-        elif seen and source.part == "all" and not _is_same(source, training) and seen & set(source.record_keys(None)):
+        elif seen and not _is_same(source, training) and seen & set(source.record_keys(None)):
             raise ConfigError(_trained_on_records(source, seen, earlier.cut_to if earlier else None))
     return HeldOut(record.encode(), dropped_sets)
 
@@ -80,30 +79,50 @@ def for_scoring(training: Dataset, evaluation: Mapping[str, Dataset], history: H
     """
     if not evaluation:
         return []
-    record, trained_sets = _read(history, training), []
+    record = _read(history, training)
+    trained_sets = []
     if record:
         _follow(record, training, evaluation.values())
     for name, source in evaluation.items():
         if _is_other_side(source, training):
-            if not (record.identity if record else source.held_out_identity):
+            identity = record.identity if record else source.held_out_identity
+            if not identity:
                 raise ConfigError(f"{_why_nothing_is_held_out(record)} {_WAY_OUT}")
             if record and source.held_out_identity != record.identity:
                 raise ConfigError(
                     "TRAIN_DATA no longer holds just the data that the run held out, or the tokenizer "
                     "has changed. Put the data back as it was, or set EVAL_DATA."
                 )
-        elif record and source.part == "all" and (file := _trained_file(source, record)):
-            if not files.names_all_of(training.paths, source.paths):
-                raise ConfigError(_trained_on(file))
-            trained_sets.append(name)
         elif record and source.part == "all":
-            keys = source.record_keys(record.cut_to)
-            if seen := _trained_records(training, keys, record):
+            if file := _trained_file(source, record):
+                if not files.names_all_of(training.paths, source.paths):
+                    raise ConfigError(_trained_on(file))
+                trained_sets.append(name)
+            elif seen := _trained_records(training, source.record_keys(record.cut_to), record):
                 raise ConfigError(_trained_on_records(source, seen, record.cut_to))
     return trained_sets
 
 
+def _updated(earlier: Record | None, training: Dataset) -> tuple[Record, set[int]]:
+    """Returns the record for this start, and the keys of the evaluation records that earlier starts trained on."""
+    identity = training.held_out_identity if training.part == "kept" else None
+    if earlier and training.holds_out_by == "position" and identity != earlier.identity:
+        identity = None  # The data no longer ends in what was held out.
+    # A block that this start lacks is forgotten, since its text may be there in another form, and be trained on.
+    keys = sorted(set(training.held_out_keys)) if identity else []
+    split = training.split._replace(keys=tuple(keys))
+    trained_files = _file_hashes(training, itertools.chain(*training.found_files))
+    if earlier is None:
+        return Record(split, identity, trained_files, frozenset(training.excluded_keys(None)), training.cut_to), set()
+    # An evaluation record that an earlier start has trained on stays trained on, even if this start leaves it out.
+    excluded = training.excluded_keys(earlier.cut_to)
+    seen = _trained_records(training, excluded, earlier)
+    cut_to = min(filter(None, [training.cut_to, earlier.cut_to]), default=None)
+    return Record(split, identity, trained_files | earlier.trained_files, frozenset(excluded) - seen, cut_to), seen
+
+
 def _read(history: History | None, training: Dataset) -> Record | None:
+    """Returns the run's record, which is inferred if it is missing or damaged. A new run has none."""
     if history is None:
         return None
     if history.record is None:
@@ -118,28 +137,31 @@ def _read(history: History | None, training: Dataset) -> Record | None:
 
 
 def _inferred(history: History, training: Dataset) -> Record:
-    """Without a record, only the very data that the run has trained on shows what it held out."""
+    """Rebuilds a missing record. It shows held-out data only if today's data is exactly what the run trained on."""
     try:
-        every_file = _names(training, training.named_files)
-    except ConfigError:  # They are not at hand, so none of them can be scored.
+        every_file = _file_hashes(training, training.named_files)
+    except ConfigError:  # The training files are not there, so none of them can be scored.
         return Record(splits.NOTHING, None, frozenset())
     is_split = history.part == "kept"
-    spared = frozenset(training.spared_keys(None))
+    spared = frozenset(training.excluded_keys(None))
     if not (is_split or spared) or history.fingerprint != training.fingerprint:
         # The run may also have trained on the files that today's EVAL_DATA leaves out.
         return Record(splits.NOTHING, None, every_file, cut_to=training.cut_to)
-    trained_files = _names(training, itertools.chain(*training.found_files))
-    split, identity = (training.split, training.held_out_identity) if is_split else (splits.NOTHING, None)
-    return Record(split, identity, trained_files, spared, training.cut_to)
+    trained_files = _file_hashes(training, itertools.chain(*training.found_files))
+    if not is_split:
+        return Record(splits.NOTHING, None, trained_files, spared, training.cut_to)
+    return Record(training.split, training.held_out_identity, trained_files, spared, training.cut_to)
 
 
 def _follow(record: Record, training: Dataset, sources: Iterable[Dataset]) -> None:
+    """Makes both sides of the training data use the split that the run has recorded."""
     for source in sources:
         if source is training or _is_other_side(source, training):
             source.split = record.split
 
 
 def _is_other_side(source: Dataset, training: Dataset) -> bool:
+    """Returns whether `source` serves the held-out part of the training data."""
     return source.part == "held_out" and source.paths == training.paths
 
 
@@ -154,12 +176,15 @@ def _why_nothing_is_held_out(record: Record | None) -> str:
 
 
 def _trained_file(source: Dataset, record: Record) -> Path | None:
-    scored = (file for found in source.found_files for file in found)
-    return next((file for file in scored if _names_of(file) & record.trained_files), None)
+    """Returns a file of `source` that the run has trained on, or None if there is none."""
+    for file in itertools.chain(*source.found_files):
+        if _hashes_of(file) & record.trained_files:
+            return file
+    return None
 
 
 def _trained_records(training: Dataset, keys: Mapping[int, int], record: Record) -> set[int]:
-    """Returns the keys of the records that are in the files that the run has trained on, as far as those are at hand.
+    """Returns the keys whose records occur in files that the run has trained on, as far as those are still there.
 
     `keys` maps the key of each record to its key under the run's truncation, which is what is compared.
     """
@@ -171,8 +196,8 @@ def _trained_records(training: Dataset, keys: Mapping[int, int], record: Record)
     except ConfigError:
         return set()
     seen_when_cut: set[int] = set()
-    for found in found_files:
-        if trained := [file for file in found if _content_name(file) in record.trained_files]:
+    for source_files in found_files:
+        if trained := [file for file in source_files if _content_hash(file) in record.trained_files]:
             seen_when_cut |= training.keys_among(trained, sorted(set(unknown.values())), record.cut_to)
     seen = {key for key, cut_key in unknown.items() if cut_key in seen_when_cut}
     if seen and record.identity:
@@ -181,13 +206,14 @@ def _trained_records(training: Dataset, keys: Mapping[int, int], record: Record)
 
 
 def _trained_on_records(source: Dataset, seen: set[int], cut_to: int | None) -> str:
-    found = [(corpus, source.records(corpus, sorted(seen))["start"]) for corpus in source.corpora]
-    corpus, starts = next((corpus, starts) for corpus, starts in found if len(starts))
+    matches = [(corpus, source.records(corpus, sorted(seen))["start"]) for corpus in source.corpora]
+    count = sum(len(starts) for _, starts in matches)
+    corpus, starts = next((corpus, starts) for corpus, starts in matches if len(starts))
     document = int(corpus.offsets().searchsorted(starts.min(), "right")) - 1
     where = corpus.chunks[0].where if source.reads_only_ids() else corpus.where(document)
     as_cut = f" as TRUNCATE cut it at MAX_SEQ_LEN={cut_to}" if cut_to else ""
     return (
-        f"The run has trained on {sum(len(starts) for _, starts in found):,} of the records in EVAL_DATA, such as "
+        f"The run has trained on {count:,} of the records in EVAL_DATA, such as "
         f"{where}{as_cut}, so it cannot be scored on them. Remove them, or name other files."
     )
 
@@ -198,19 +224,19 @@ def _trained_on(file: Path) -> str:
     )
 
 
-def _names(training: Dataset, own_files: Iterable[Path]) -> frozenset[str]:
+def _file_hashes(training: Dataset, paths: Iterable[Path]) -> frozenset[str]:
     if training.paths is None:
         return frozenset()
-    return frozenset(name for file in own_files for name in _names_of(file))
+    return frozenset(digest for file in paths for digest in _hashes_of(file))
 
 
-def _names_of(file: Path) -> set[str]:
-    """A file that was moved or copied is known by its content, and one that was edited by its path."""
-    return {name for name in (_hash(files.real_path(file)), _content_name(file)) if name}
+def _hashes_of(file: Path) -> set[str]:
+    """Returns hashes of a file's content, which survives a move or a copy, and of its path, which survives an edit."""
+    return {digest for digest in (_hash(files.real_path(file)), _content_hash(file)) if digest}
 
 
-def _content_name(file: Path) -> str | None:
-    with contextlib.suppress(OSError):  # Reading it as data will name the cause.
+def _content_hash(file: Path) -> str | None:
+    with contextlib.suppress(OSError):  # The error is reported when the file is read as data.
         return _hash(files.sample(file)) if file.stat().st_size else None
     return None
 

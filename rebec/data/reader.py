@@ -17,10 +17,14 @@ from rebec.layers.nested_map import NestedMap
 
 
 class Reader:
-    """Every process must ask for the same batches, and is told of the end at the same one."""
+    """Iterates over an input's batches as sharded arrays. `placement` gives the sharding for an array's shape.
+
+    Every process must ask for the same batches, and all of them reach the end at the same batch.
+    """
 
     def __init__(self, source: BaseInput, placement: Callable[[Sequence[int]], NamedSharding]) -> None:
-        self.source, self._placement = source, placement
+        self.source = source
+        self._placement = placement
         self._global_rows = source.serve_own_rows(self._own_rows)
 
     def _own_rows(self, shape: tuple[int, ...]) -> list[int]:
@@ -31,7 +35,9 @@ class Reader:
 
     def __next__(self) -> NestedMap:
         batch = next(map(as_arrays, self.source), None)
-        batch, rows = self._pooled(batch) if self._global_rows is None else (batch, self._global_rows)
+        rows = self._global_rows
+        if rows is None:
+            batch, rows = self._pooled(batch)
         if batch is None:
             raise StopIteration
         own_rows = num_rows(batch)
@@ -43,15 +49,17 @@ class Reader:
         return jax.tree.map(place, batch)
 
     def one_pass(self) -> Iterator[NestedMap]:
-        """The batches of one evaluation."""
-        limit, served = self.source.eval_loop_num_batches, 0
-        limit = None if limit is None or limit < 0 else limit
+        """Yields the batches of one evaluation."""
+        limit = self.source.eval_loop_num_batches
+        if limit is not None and limit < 0:
+            limit = None
+        served = 0
         for batch in itertools.islice(self, limit):
             served += 1
             yield batch
         if self.source.reset_for_eval or served != limit:
             self.source.reset()
-        if not served:  # The last evaluation ended exactly with the input.
+        if not served:  # The previous evaluation took the input's last batch, so this one starts it again.
             for batch in itertools.islice(self, limit):
                 served += 1
                 yield batch
@@ -61,29 +69,37 @@ class Reader:
             )
 
     def skip_passes(self, count: int) -> None:
-        """An input that is not reset serves other batches to each evaluation, so a resumed run must catch up."""
+        """Skips the batches of `count` evaluations for a resumed run, if the input is not reset between them."""
         moves_on = not self.source.reset_for_eval and (self.source.eval_loop_num_batches or -1) > 0
-        for _ in range(count if moves_on else 0):
-            collections.deque(self.one_pass(), maxlen=0)
+        if moves_on:
+            for _ in range(count):
+                collections.deque(self.one_pass(), maxlen=0)
 
     def _pooled(self, share: NestedMap | None) -> tuple[NestedMap | None, int]:
-        """As in Pax, a user's input gives each process a share, and the batch is all shares in order."""
+        """Returns the data that this process places on the mesh, and the number of rows in the whole batch.
+
+        As in Pax, a user's input gives each process a share, and the batch is all of the shares in order.
+        """
         sizes = processes.gather(None if share is None else num_rows(share))
         rows = sum(sizes.values())
         if not rows:
             return None, 0
         ends = itertools.accumulate(sizes.values())
-        read = {index: list(range(end - size, end)) for (index, size), end in zip(sizes.items(), ends, strict=True)}
-        if read == _rows_by_process(self._placement((rows, 1)), (rows, 1)):
+        rows_read = {}
+        for (process, size), end in zip(sizes.items(), ends, strict=True):
+            rows_read[process] = list(range(end - size, end))
+        if rows_read == _rows_by_process(self._placement((rows, 1)), (rows, 1)):
             return share, rows
-        shares = processes.gather(share).values()  # They are uneven, or the mesh wants them elsewhere.
+        # The shares are uneven, or the mesh needs them in other processes, so every process gets the whole batch.
+        shares = processes.gather(share).values()
         return jax.tree.map(lambda *parts: np.concatenate(parts) if parts[0].ndim else parts[0], *shares), rows
 
 
 @functools.lru_cache(maxsize=16)
 def _rows_by_process(placement: NamedSharding, shape: tuple[int, ...]) -> dict[int, list[int]]:
+    """Returns the rows of an array that each process's devices hold."""
     rows = collections.defaultdict[int, set[int]](set)
-    indices: Any = placement.devices_indices_map(shape)
+    indices: Any = placement.devices_indices_map(shape)  # mypy cannot resolve JAX's type for a device.
     for device, index in indices.items():
         rows[device.process_index].update(range(shape[0])[index[0]])
     return {process: sorted(held) for process, held in rows.items()}

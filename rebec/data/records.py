@@ -8,12 +8,12 @@ import json
 import lzma
 import sys
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from rebec.core.errors import ConfigError, did_you_mean, require
-from rebec.data.streams import Streams
+from rebec.data.streams import Decompressor, MultiStreamReader
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -23,7 +23,7 @@ else:
 MAX_RECORD_CHARS = 2**26
 SAVE_AS_UTF8 = "Save it as UTF-8, or leave it out with a glob."
 
-_DECOMPRESSORS: dict[str, Any] = {
+_DECOMPRESSORS: dict[str, Callable[[], Decompressor]] = {
     ".zst": zstd.ZstdDecompressor,
     ".zstd": zstd.ZstdDecompressor,
     ".bz2": bz2.BZ2Decompressor,
@@ -35,15 +35,18 @@ _PARQUET_ROWS = 64
 
 
 class Record(NamedTuple):
+    """One line of a JSONL file, or one row of a Parquet file."""
+
     file: Path
-    line: int  # From 1. In a Parquet file, the row.
+    line: int  # The number of the line or the row, counted from 1.
     fields: dict[str, Any]
 
     @property
     def where(self) -> str:
         return f"{self.file}, {'row' if format_of(self.file) == '.parquet' else 'line'} {self.line}"
 
-    def field(self, name: str, way_out: str = "") -> Any:
+    def field(self, name: str, way_out: str = "") -> object:
+        """Returns a field's value. If the field is missing, the error ends with `way_out`."""
         if name not in self.fields:
             advice = did_you_mean(name, self.fields) or f" Its fields are: {', '.join(self.fields)[:200] or 'none'}."
             raise ConfigError(f"{self.where} has no field {name!r}.{advice}{way_out}")
@@ -54,7 +57,8 @@ class Record(NamedTuple):
         return checked_text(self.field(name, way_out), self, repr(name))
 
 
-def checked_text(value: Any, record: Record, what: str) -> str:
+def checked_text(value: object, record: Record, what: str) -> str:
+    """Returns `value` if it is valid text. Otherwise it raises an error that calls the value `what`."""
     if not isinstance(value, str):
         raise ConfigError(f"{record.where}: {what} must be text, not {json.dumps(value, default=repr):.60}.")
     utf8(value, record, what)
@@ -62,7 +66,7 @@ def checked_text(value: Any, record: Record, what: str) -> str:
 
 
 def utf8(text: str, record: Record, what: str) -> bytes:
-    """Encodes a text of a record. JSON can spell half of a surrogate pair, which is no character."""
+    """Returns a record's text as UTF-8. It refuses half of a surrogate pair, which JSON can spell."""
     try:
         return text.encode()
     except UnicodeEncodeError as error:
@@ -71,7 +75,7 @@ def utf8(text: str, record: Record, what: str) -> bytes:
 
 
 def format_of(file: Path) -> str:
-    """The extension in lower case; that before it, if the file is compressed."""
+    """Returns a file's suffix in lower case, without that of its compression: ".jsonl" for "a.jsonl.gz"."""
     return (file.with_suffix("") if file.suffix.lower() in _COMPRESSED else file).suffix.lower()
 
 
@@ -80,7 +84,7 @@ def holds_records(file: Path) -> bool:
 
 
 def read(file: Path, wanted: Collection[str]) -> Iterator[Record]:
-    """The records of a JSONL or Parquet file. Fields that are not `wanted` may be None."""
+    """Yields the records of a JSONL or Parquet file. Fields that are not `wanted` may be None."""
     if not holds_records(file):
         raise ConfigError(f"{file} holds no records. Save them as .jsonl, .jsonl.gz, .jsonl.zst or .parquet.")
     return _parquet(file, wanted) if format_of(file) == ".parquet" else _json_lines(file)
@@ -102,13 +106,13 @@ def _decoded(file: Path) -> Iterator[IO[str]]:
     with blaming(file, EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError), open(file, "rb") as stored:
         content: Any = gzip.GzipFile(fileobj=stored) if suffix == ".gz" else stored
         if suffix in _DECOMPRESSORS:
-            content = io.BufferedReader(Streams(stored, _DECOMPRESSORS[suffix]), 2**16)
+            content = io.BufferedReader(MultiStreamReader(stored, _DECOMPRESSORS[suffix]), 2**16)
         with io.TextIOWrapper(content, encoding="utf-8-sig") as stream:
             yield stream
 
 
 def _undecodable_line(file: Path) -> int:
-    """Reads the file again by lines, since the decoder's error only gives a place within its last block of bytes."""
+    """Returns the first line that is not UTF-8. The decoder's error gives only an offset in its last block of bytes."""
     line = 1
     try:
         with _decoded(file) as stream:
@@ -121,6 +125,7 @@ def _undecodable_line(file: Path) -> int:
 
 @contextlib.contextmanager
 def blaming(file: Path, *errors: type[Exception]) -> Iterator[None]:
+    """Turns an OSError, or any of `errors`, into a ConfigError which says that `file` cannot be read."""
     errors += (OSError,)
     try:
         yield
@@ -136,13 +141,14 @@ def _json_lines(file: Path) -> Iterator[Record]:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARS + 1), ""), 1):
             if len(line.removesuffix("\n")) > MAX_RECORD_CHARS:
                 raise _too_long(Record(file, number, {}))
-            if line := line.strip():
-                yield Record(file, number, _parse(line, file, number))
+            if text := line.strip():
+                yield Record(file, number, _parse(text, file, number))
 
 
 def _parse(line: str, file: Path, number: int) -> dict[str, Any]:
     try:
-        if isinstance(fields := json.loads(line), dict):
+        fields = json.loads(line)
+        if isinstance(fields, dict):
             return fields
         problem = "it is not an object"
     except json.JSONDecodeError as error:
@@ -158,14 +164,16 @@ def _parse(line: str, file: Path, number: int) -> dict[str, Any]:
 
 
 def _parquet(file: Path, wanted: Collection[str]) -> Iterator[Record]:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    arrow = require("pyarrow", "parquet")
+    parquet = require("pyarrow.parquet", "parquet")
     with (
         blaming(file, arrow.ArrowException, UnicodeError),
         parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as table,
     ):
         columns = [name for name in table.schema_arrow.names if name in wanted]
         batches = table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False)
-        absent = dict.fromkeys(table.schema_arrow.names)  # So that a message can list them.
+        absent = dict.fromkeys(table.schema_arrow.names)  # Unread columns are None, so that a message can list them.
+        # If no column is wanted, pyarrow gives no rows, so empty ones stand in.
         rows = (row for batch in batches for row in batch.to_pylist() or [{}] * len(batch))
         for number, row in enumerate(rows, 1):
             record = Record(file, number, absent | _without_nulls(row))
@@ -175,7 +183,7 @@ def _parquet(file: Path, wanted: Collection[str]) -> Iterator[Record]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object in a column the fields that any has."""
+    """Drops the null fields of objects, since Parquet gives every object in a column all the fields that any has."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

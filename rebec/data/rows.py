@@ -29,20 +29,21 @@ def read_row(corpus: Corpus, spans: Sequence[range]) -> Row:
     column = 0
     for span in filter(None, spans):
         tokens, is_last, is_scored = corpus.read(span.start - 1, span.stop)
-        at = slice(column, column + len(span))
-        row.ids[at] = np.where(is_last[:-1], corpus.reader.tokenizer.start_id, tokens[:-1])
-        row.labels[at] = tokens[1:]
-        row.is_scored[at] = is_scored[1:]
-        row.is_first[at] = is_last[:-1]
+        columns = slice(column, column + len(span))
+        row.ids[columns] = np.where(is_last[:-1], corpus.reader.tokenizer.start_id, tokens[:-1])
+        row.labels[columns] = tokens[1:]
+        row.is_scored[columns] = is_scored[1:]
+        row.is_first[columns] = is_last[:-1]
         row.is_first[column] = True
         column += len(span)
     return row
 
 
 def pack(rows: Sequence[Row | None], length: int) -> NestedMap:
-    """Stacks the rows as a language model's batch. None, and whatever is left of a row, is padding."""
+    """Stacks the rows as a language model's batch. A row that is None, and the rest of a short row, become padding."""
     ids, labels, segment_ids = np.zeros((3, len(rows), length), np.int32)
-    weights, is_first = np.zeros(ids.shape, np.float32), np.zeros(ids.shape, bool)
+    weights = np.zeros(ids.shape, np.float32)
+    is_first = np.zeros(ids.shape, bool)
     for index, row in enumerate(rows):
         if row is None:
             continue
@@ -51,23 +52,27 @@ def pack(rows: Sequence[Row | None], length: int) -> NestedMap:
                 f"The row format gave a row whose arrays have the lengths {[len(array) for array in row]}. "
                 f"Make them equally long, and no longer than MAX_SEQ_LEN={length}."
             )
-        at = index, slice(len(row.labels))
-        ids[at], labels[at], weights[at], is_first[at] = row
+        filled = index, slice(len(row.labels))
+        ids[filled], labels[filled], weights[filled], is_first[filled] = row
         is_first[index, 0] = True
-        segment_ids[at] = is_first[at].cumsum()
-    columns, is_real = np.arange(length, dtype=np.int32), segment_ids > 0
+        segment_ids[filled] = is_first[filled].cumsum()
+    columns = np.arange(length, dtype=np.int32)
+    is_real = segment_ids > 0
+    segment_starts = np.maximum.accumulate(columns * is_first, axis=1)
     return NestedMap(
         ids=ids,
         labels=labels,
         weights=weights,
         paddings=(~is_real).astype(np.float32),
         segment_ids=segment_ids,
-        segment_pos=(columns - np.maximum.accumulate(columns * is_first, axis=1)) * is_real,
+        segment_pos=(columns - segment_starts) * is_real,
     )
 
 
 def refuse_overlong(corpus: Corpus, sizes: np.ndarray, length: int) -> None:
-    if len(overlong := np.flatnonzero(sizes > length)):
+    """Raises a ConfigError if any document has more tokens than a row. `sizes` has the size of each document."""
+    overlong = np.flatnonzero(sizes > length)
+    if len(overlong):
         raise ConfigError(
             f"{corpus.where(overlong[0])} has {sizes[overlong[0]]:,} tokens, and MAX_SEQ_LEN is {length:,}. "
             f"{len(overlong):,} of the {len(sizes):,} examples would not fit. Set MAX_SEQ_LEN={sizes.max()}, or "

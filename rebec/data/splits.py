@@ -5,7 +5,7 @@ key is a hash of its tokens, and the blocks with the lowest keys are held out. S
 the files does not matter, and the keys find the same blocks again after the data has changed.
 
 TRUNCATE may cut distinct examples to the same row. It has no say in what is held out, which must not depend on the
-length of a row. Instead, training leaves out the examples that it would cut to the same row as one that is scored.
+length of a row. Instead, training leaves out each example that would be cut to the same row as a scored example.
 """
 
 import contextlib
@@ -22,14 +22,14 @@ import numpy as np
 from rebec.core.errors import ConfigError
 from rebec.data.corpus import Corpus
 
-Part = Literal["all", "kept", "held_out"]  # The last two are the two sides of one split.
+Part = Literal["all", "kept", "held_out"]  # "kept" is the training side of a split, and "held_out" the other side.
 Rule = Literal["content", "position"]  # "position" holds out the end of a text, or of a fixed shuffle of examples.
 
-SHARE = 0.01
-LABELLED_SHARE = 0.05  # More than of running text, since each example gives only one prediction.
-MAX_TOKENS = 1_000_000
-MAX_BLOCKS = 1000
-MAX_BLOCK_SHARE = 0.1  # Training cannot spare a block whose copies make up more of its source.
+SHARE = 0.01  # The fraction of each source that is held out.
+LABELLED_SHARE = 0.05  # A classifier needs a larger fraction, since each example gives only one prediction.
+MAX_TOKENS = 1_000_000  # The most tokens of running text to hold out of one source.
+MAX_BLOCKS = 1000  # The most distinct blocks to hold out of one source.
+MAX_BLOCK_SHARE = 0.1  # A block is never held out if its copies make up more than this fraction of its source.
 
 _BLOCK = np.dtype([("key", "<u8"), ("start", "<i8"), ("stop", "<i8")])
 _CANDIDATES = 2 * MAX_BLOCKS
@@ -40,7 +40,7 @@ _LONGEST_BLOCK = 8192
 class Split(NamedTuple):
     """What is held out, in a form that a run can record."""
 
-    block_length: int  # In tokens. The last block of a document also takes what is left over.
+    block_length: int  # The number of tokens in a block. A document's last block also takes the remainder.
     keys: tuple[int, ...]
 
 
@@ -65,13 +65,16 @@ class Selection(NamedTuple):
 
     part: Part
     unit: Unit
-    blocks: np.ndarray | None  # Those that training may not use, as `find` gives them. None under the rule "position".
+    blocks: np.ndarray | None  # The blocks that training may not use, or None under the rule "position".
 
 
 def rules(rule: Rule) -> dict[str, dict[str, str | float]]:
-    """How each kind of data is split, for a run's record."""
-    text: dict[str, str | float] = {"rule": "lowest_keys"} if rule == "content" else {"rule": "end"}
-    examples: dict[str, str | float] = text if rule == "content" else {"rule": "end_of_shuffle", "seed": 0}
+    """Returns how each kind of data is split, for a run's record."""
+    text: dict[str, str | float] = {"rule": "lowest_keys"}
+    examples = text
+    if rule == "position":
+        text = {"rule": "end"}
+        examples = {"rule": "end_of_shuffle", "seed": 0}
     return {
         "text": {**text, "share": SHARE, "at_most": MAX_TOKENS},
         "examples": {**examples, "share": SHARE, "at_most": MAX_BLOCKS},
@@ -79,32 +82,36 @@ def rules(rule: Rule) -> dict[str, dict[str, str | float]]:
     }
 
 
-def draw(corpora: Sequence[Corpus], units: Sequence[Unit]) -> Split:
-    """Holds out a share of each corpus. The lengths of rows and batches, and the seed, have no say."""
+def choose(corpora: Sequence[Corpus], units: Sequence[Unit]) -> Split:
+    """Returns the split that holds out a share of each corpus. It depends on no row length, batch size or seed."""
     pairs = list(zip(corpora, units, strict=True))
     largest = max((corpus.size for corpus, unit in pairs if not unit.is_whole), default=0)
     tokens = _share_of(largest, SHARE, MAX_TOKENS)
     length = min(max(tokens // 16, min(tokens, 128), 8), _LONGEST_BLOCK)
-    length = 2 ** (length.bit_length() - 1)  # So that a little more data is still cut in the same places.
-    keys: set[int] = set()
-    for corpus, (is_whole, share) in pairs:
-        blocks = _lowest(corpus, None if is_whole else length)
-        distinct, which = np.unique(blocks["key"], return_inverse=True)
-        sizes = np.bincount(which, None if is_whole else blocks["stop"] - blocks["start"])
-        if is_whole:
-            total = corpus.documents
-            wanted = _share_of(total, share, MAX_BLOCKS)
-        else:
-            total = corpus.size
-            wanted = _share_of(total, share, MAX_TOKENS)
-        can_spare = sizes <= total * MAX_BLOCK_SHARE
-        count = max(1, np.count_nonzero(sizes[can_spare].cumsum() <= wanted))
-        keys.update(distinct[can_spare][: min(count, MAX_BLOCKS)].tolist())
+    length = 2 ** (length.bit_length() - 1)  # With a power of two, a little more data is still cut in the same places.
+    keys = {key for corpus, unit in pairs for key in _keys_to_hold_out(corpus, unit, length)}
     return Split(length, tuple(sorted(keys)))
 
 
+def _keys_to_hold_out(corpus: Corpus, unit: Unit, block_length: int) -> list[int]:
+    """Returns the lowest keys whose blocks make up the unit's share, which counts whole documents or else tokens."""
+    blocks = _lowest(corpus, None if unit.is_whole else block_length)
+    keys, key_indices = np.unique(blocks["key"], return_inverse=True)
+    if unit.is_whole:
+        sizes = np.bincount(key_indices)
+        total = corpus.documents
+        wanted = _share_of(total, unit.share, MAX_BLOCKS)
+    else:
+        sizes = np.bincount(key_indices, blocks["stop"] - blocks["start"])
+        total = corpus.size
+        wanted = _share_of(total, unit.share, MAX_TOKENS)
+    is_eligible = sizes <= total * MAX_BLOCK_SHARE
+    count = max(1, np.count_nonzero(sizes[is_eligible].cumsum() <= wanted))
+    return keys[is_eligible][: min(count, MAX_BLOCKS)].tolist()
+
+
 def find(corpus: Corpus, split: Split, unit: Unit) -> np.ndarray:
-    """The `key`, `start` and `stop` of each block of the corpus that is held out, in the order of the keys."""
+    """Returns the `key`, `start` and `stop` of each held-out block of the corpus, in the order of the keys."""
     if not split.keys:
         return NO_BLOCKS
     length = None if unit.is_whole else split.block_length
@@ -113,16 +120,17 @@ def find(corpus: Corpus, split: Split, unit: Unit) -> np.ndarray:
     def held_out(blocks: np.ndarray) -> np.ndarray:
         return blocks[np.isin(blocks["key"], keys)]
 
-    lowest = _lowest(corpus, length)
+    lowest = _lowest(corpus, length)  # These are already cached, and usually include all of the split's keys.
     if len(np.unique(lowest["key"])) < _CANDIDATES or keys.max() <= lowest["key"].max():
         return held_out(lowest)
     return _scan(corpus, length, held_out, purpose=split.keys)
 
 
 def records(corpus: Corpus, unit: Unit, keys: Sequence[int] | None = None, cut_to: int | None = None) -> np.ndarray:
-    """Like `find`, for all of the records or those with these keys. Only a very long document counts as several.
+    """Returns the `key`, `start` and `stop` of every record in the corpus, or of the records that have these keys.
 
-    With `cut_to`, the key of an example covers only the tokens that a row of this length holds.
+    Only a very long document counts as several records. With `cut_to`, the key of an example covers only the tokens
+    that a row of this length holds.
     """
     length = None if unit.is_whole else _LONGEST_BLOCK
     limit = _token_limit(corpus, unit, cut_to)
@@ -161,21 +169,21 @@ def spans(corpus: Corpus, selection: Selection) -> list[range]:
 
 
 def examples(corpus: Corpus, selection: Selection) -> np.ndarray:
-    """Returns the numbers of the documents that are selected, in a fixed shuffle."""
+    """Returns the indices of the documents that are selected, in a fixed shuffle."""
     part, unit, held_out = selection
     if not unit.is_whole:  # A block in the middle of a document would otherwise be both trained on and scored.
         raise ConfigError(
             "The row format serves whole documents, but holds out parts of them. Return splits.EXAMPLES from its "
             "split_unit method."
         )
-    order = np.random.RandomState(0).permutation(corpus.documents)  # Its draws are the same in every NumPy.
+    order = np.random.RandomState(0).permutation(corpus.documents)  # RandomState is stable across NumPy's versions.
     if part == "all":
         return order
     if held_out is None:
         kept = max(1, len(order) - _share_of(len(order), unit.share, MAX_BLOCKS))
         return order[:kept] if part == "kept" else order[kept:]
-    numbers = corpus.offsets().searchsorted(held_out["start"])
-    return numbers if part == "held_out" else order[~np.isin(order, numbers)]
+    indices = corpus.offsets().searchsorted(held_out["start"])
+    return indices if part == "held_out" else order[~np.isin(order, indices)]
 
 
 def _share_of(count: int, share: float, most: int) -> int:
@@ -190,6 +198,8 @@ def _token_limit(corpus: Corpus, unit: Unit, cut_to: int | None) -> int | None:
 
 
 def _lowest(corpus: Corpus, length: int | None) -> np.ndarray:
+    """Returns the blocks that have the lowest keys, which are the candidates for holding out."""
+
     def lowest(blocks: np.ndarray) -> np.ndarray:
         return blocks[blocks["key"] <= np.unique(blocks["key"])[:_CANDIDATES][-1]]
 
@@ -203,41 +213,46 @@ def _scan(
     purpose: object,
     limit: int | None = None,
 ) -> np.ndarray:
-    """The blocks that `select` leaves. Finding them reads every token, so they are kept in the token cache."""
+    """Returns the blocks that `select` keeps, sorted by key.
+
+    Finding them reads every token, so the result is stored in the token cache, where `purpose` stands for `select`.
+    """
     identity = [chunk.name for chunk in corpus.chunks], length, purpose, limit
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     file = corpus.folder.with_name("splits") / f"{name}.npz"
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        return np.load(io.BytesIO(file.read_bytes()))["blocks"]  # The archive has a checksum.
+        return np.load(io.BytesIO(file.read_bytes()))["blocks"]  # The zip format's checksum detects damage.
     selected = NO_BLOCKS
     for blocks in _blocks(corpus, length, limit):
         selected = select(np.concatenate([selected, blocks]))
     selected.sort(order=["key", "start"])
     with contextlib.suppress(OSError):  # A read-only cache still serves.
         file.parent.mkdir(exist_ok=True)
-        np.savez(draft := file.with_name(f".{uuid.uuid4().hex}.npz"), blocks=selected)
+        draft = file.with_name(f".{uuid.uuid4().hex}.npz")
+        np.savez(draft, blocks=selected)
         draft.replace(file)
     return selected
 
 
 def _blocks(corpus: Corpus, length: int | None, limit: int | None) -> Iterator[np.ndarray]:
-    """Yields all blocks, a few at a time. Without a `length`, each document is one. A key covers `limit` tokens."""
-    places: list[tuple[int, int, int]] = []
+    """Yields all blocks, a few at a time. Without a `length`, a block is a document. A key covers `limit` tokens."""
+    pending: list[tuple[int, int, int]] = []
     for place in _places(corpus, length):
-        places.append(place)
-        if place[2] - places[0][1] >= _TOKENS_READ_AT_ONCE or place[2] == corpus.size:
-            origin = places[0][1]
-            tokens = corpus.read(origin, place[2]).tokens.astype("<i4", copy=False)
+        pending.append(place)
+        _, origin, _ = pending[0]
+        _, _, end = place
+        if end - origin >= _TOKENS_READ_AT_ONCE or end == corpus.size:
+            tokens = corpus.read(origin, end).tokens.astype("<i4", copy=False)
             keyed = []
-            for number, start, stop in places:
+            for number, start, stop in pending:
                 block = tokens[start - origin : stop - origin]
                 keyed.append((_key(number, block[:limit]), start, stop))
             yield np.array(keyed, _BLOCK)
-            places = []
+            pending = []
 
 
 def _places(corpus: Corpus, length: int | None) -> Iterator[tuple[int, int, int]]:
-    """Each block's number within its document, its start and its stop."""
+    """Yields each block's number within its document, its start and its stop."""
     ends = itertools.chain([0], (end for ends in corpus.ends() for end in ends.tolist()))
     for start, stop in itertools.pairwise(ends):
         step = length or stop - start
@@ -248,5 +263,5 @@ def _places(corpus: Corpus, length: int | None) -> Iterator[tuple[int, int, int]
 
 
 def _key(number: int, tokens: np.ndarray) -> int:
-    """With the block's number, so that a document which repeats itself still has distinct blocks."""
+    """Returns a block's key. It includes the block's number, so a document that repeats itself has distinct keys."""
     return int.from_bytes(hashlib.sha256(number.to_bytes(8) + tokens.tobytes()).digest()[:8])

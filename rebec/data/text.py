@@ -28,23 +28,26 @@ MAX_EPOCHS = 10**12
 class TextInput(BaseInput):
     """Serves rows that are shuffled in each epoch for training, and otherwise come once and in order.
 
-    `batch_size` counts the rows of all processes. Files are read on first use.
+    `batch_size` counts the rows of all processes. Files are read on first use. For example:
+
+        Config(TextInput, paths="books/*.txt", batch_size=32, seq_len=512, is_training=True)
     """
 
-    paths: Annotated[files.Paths | files.Mixture | None, Bookkeeping] = None  # None: Python's standard library.
-    part: splits.Part = "all"
-    holds_out_by: splits.Rule = "content"
-    seq_len: Count = 128
+    # The files, folders or globs to read, or a mixture of them. None stands for Python's standard library.
+    paths: Annotated[files.Paths | files.Mixture | None, Bookkeeping] = None
+    part: splits.Part = "all"  # The part of the data to serve.
+    holds_out_by: splits.Rule = "content"  # The rule that divides the data into the parts "kept" and "held_out".
+    seq_len: Count = 128  # The number of tokens in a row.
     tokenizer: Annotated[str | os.PathLike[str], Bookkeeping] = tokenizers.BYTES
-    row_format: RowFormat | None = None  # None: text or examples, whichever each source holds.
-    text_field: str = "text"
-    truncate: bool = False
+    row_format: RowFormat | None = None  # With None, each source gives text or examples, whichever it holds.
+    text_field: str = "text"  # The field of a record that holds its text.
+    truncate: bool = False  # Whether an example that is longer than a row is cut, instead of refused.
     cache_dir: Annotated[str | None, Bookkeeping] = None
-    num_epochs: Annotated[Amount | None, Bookkeeping] = None  # Of training. None: endless.
+    num_epochs: Annotated[Amount | None, Bookkeeping] = None  # The number of training epochs, or None for no limit.
     reset_for_eval: bool = True
-    reads_sample: bool = False  # Ends an evaluation after a fixed amount of data, whatever the size of a batch.
-    refuses_padding: bool = True  # In the rows of an array of ids.
-    hashes_seed: bool = True  # Otherwise the next seed gives the same orders, one epoch earlier.
+    reads_sample: bool = False  # Whether an evaluation ends after a fixed amount of data, whatever the batch size.
+    refuses_padding: bool = True  # Whether an array of ids is refused if its rows seem to be padded.
+    hashes_seed: bool = True  # Without the hash, the next seed gives the same shuffles, one epoch earlier.
 
     def __post_init__(self) -> None:
         if self.batch_size is None:
@@ -92,7 +95,7 @@ class TextInput(BaseInput):
         self._next_row = 0
 
     def get_state(self) -> int:
-        """The same in every process. It counts rows, since the size of a batch may change between starts."""
+        """Returns the index of the next row, alike in every process. It counts rows, since a batch size may change."""
         return self._next_row
 
     def set_state(self, state: int) -> None:
@@ -109,7 +112,7 @@ class TextInput(BaseInput):
 
     @functools.cached_property
     def _rows(self) -> "MapDataset":
-        """Every row that the input serves, by its place."""
+        """Every row that the input serves, in order."""
         if not self.is_training:
             in_order = order.in_order(self.sources)
             sample_size = self.dataset.row_format.rows_in_sample(self.seq_len)
@@ -146,7 +149,7 @@ class TextInput(BaseInput):
     @classmethod
     def fill_in_config(cls, config: Config[Self], seed: int, cache_dir: str | None) -> None:
         config.cache_dir = cache_dir or config.cache_dir
-        if config.input_random_seed is None:  # Text has always taken the seed, whatever a run pins `takes_seed` to.
+        if config.input_random_seed is None:  # Text takes the seed even in a run that has `takes_seed` off.
             config.input_random_seed = seed
 
     @classmethod
@@ -161,7 +164,8 @@ class TextInput(BaseInput):
         self.dataset.id_limit = vocab_limit
         if self.is_training or self.part != "all":
             texts = [config for config in evaluation if issubclass(config.cls, TextInput)]
-            self.dataset.evaluated = [instantiate(x).dataset for x in texts if x.part == "all" and x.paths is not None]
+            whole_sets = [config for config in texts if config.part == "all" and config.paths is not None]
+            self.dataset.evaluated = [instantiate(config).dataset for config in whole_sets]
 
     def hold_out_for_training(self, evaluation: Mapping[str, BaseInput], history: History | None) -> HeldOut:
         texts = _with_datasets(evaluation)
@@ -184,7 +188,7 @@ class TextInput(BaseInput):
         return self.dataset.row_format.batch([None] * self._batch_size, self.seq_len)
 
     def resume_from_positions(self, step: int, positions: Sequence[str]) -> None:
-        if len(set(positions)) == 1:  # Then the run may carry on with any number of processes.
+        if len(set(positions)) == 1:  # If all processes agree, the run can resume with any number of them.
             positions = [positions[0]] * jax.process_count()
         super().resume_from_positions(step, positions)
 
@@ -205,7 +209,8 @@ class TextInput(BaseInput):
     def summary_of_data(self) -> str:
         if isinstance(self.paths, Mapping):
             pairs = zip(self.dataset.shares, self.sources, strict=True)
-            text = "Mixture: " + "; ".join(f"{share:.1%} from {paths}, {x.summary}" for (paths, share), x in pairs)
+            parts = [f"{share:.1%} from {paths}, {rows.summary}" for (paths, share), rows in pairs]
+            text = "Mixture: " + "; ".join(parts)
         elif self.paths is None:
             text = f"No TRAIN_DATA was given, so the text is Python's standard library: {self.sources[0].summary}"
         else:
@@ -216,7 +221,7 @@ class TextInput(BaseInput):
         return self.dataset.vocabulary
 
     def paths_to_mount(self) -> list[str]:
-        paths = [str(file) for found in self.dataset.found_files for file in found] if self.paths else []
+        paths = [str(file) for source in self.dataset.found_files for file in source] if self.paths else []
         return [*paths, os.path.abspath(self.cache_dir)] if self.cache_dir else paths
 
     def bytes_to_tokenise(self) -> int:
@@ -227,9 +232,10 @@ class TextInput(BaseInput):
         if self.part == "held_out" or not self.sources:  # What is held out lies in the training input's files.
             return None
         corpora = self.dataset.corpora
+        unpredicted = sum(corpus.documents for corpus in corpora if corpus.holds_examples)  # Examples' first tokens.
         return Prepared(
             documents=sum(corpus.documents for corpus in corpora),
-            tokens=sum(corpus.size - corpus.documents * corpus.holds_examples for corpus in corpora),
+            tokens=sum(corpus.size for corpus in corpora) - unpredicted,
             batch_size=self._batch_size,
             steps_in_epoch=self._epochs.steps_in(1) if self.is_training else None,
         )

@@ -23,9 +23,11 @@ BYTES = "bytes"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json", "config.json", "generation_config.json")
 _TEMPLATE_FILE = "chat_template.jinja"
-_METADATA_PREFIX = "tokenizer/"  # Of the files that an exported model.safetensors holds.
+_SIDE_FILES = (*_SETTINGS_FILES, _TEMPLATE_FILE)  # The files that may lie beside the vocabulary.
+_ALL_FILES = (*_VOCABULARY_FILES, *_SIDE_FILES)
+_METADATA_PREFIX = "tokenizer/"  # The prefix of the tokenizer's files in an exported model's metadata.
 _MAX_FILE_BYTES = 2**28
-# For each role, the names that give a token that role where no settings do.
+# For each role, the names by which its token is recognised if no settings name it.
 _USUAL_NAMES = {
     "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>", "[SEP]"),
     "bos_token": ("<|begin_of_text|>", "<|startoftext|>", "<s>", "<bos>", "[BOS]", "<BOS>", "<|bos|>", "[CLS]"),
@@ -34,34 +36,40 @@ _USUAL_NAMES = {
 
 
 class Tokenizer:
-    """`files` is the tokenizer as Transformers lays it out. A folder of them loads as the same tokenizer."""
+    """Turns text, pairs and conversations into token ids, and ids back into text. `load` returns one.
+
+        tokenizer = tokenizers.load("bytes")
+        tokenizer.decode(tokenizer.encode("Hello"))  # "Hello"
+
+    `files` holds the tokenizer's files as Transformers lays them out. A folder of them loads as the same tokenizer.
+    """
 
     vocab_size: int
     end_id: int
 
-    def __init__(self, vocabulary: vocabularies.Vocabulary, beside: Mapping[str, bytes]) -> None:
+    def __init__(self, vocabulary: vocabularies.Vocabulary, side_files: Mapping[str, bytes]) -> None:
         self._vocabulary = vocabulary
-        beside = {name: _without_credentials(name, content) for name, content in beside.items()}
-        special_tokens, own, model, generation = (_settings(name, beside.get(name, b"{}")) for name in _SETTINGS_FILES)
-        settings = special_tokens | own
+        side_files = {name: _without_credentials(name, content) for name, content in side_files.items()}
+        special_tokens, config, model, generation = (
+            _settings(name, side_files.get(name, b"{}")) for name in _SETTINGS_FILES
+        )
+        settings = special_tokens | config
         self._tokens = _named_tokens(vocabulary, settings, model)
-        for role in filter(self._tokens.__contains__, _USUAL_NAMES):
-            vocabulary.add_special(self._tokens[role])
+        for role in _USUAL_NAMES:
+            if role in self._tokens:
+                vocabulary.add_special(self._tokens[role])
 
-        self.vocab_size, self.is_bytes = vocabulary.size, isinstance(vocabulary, vocabularies.Bytes)
+        self.vocab_size = vocabulary.size
+        self.is_bytes = isinstance(vocabulary, vocabularies.Bytes)
         self.end_id = vocabulary.special[self._tokens["eos_token"]]
-        listed = generation.get("eos_token_id")  # A model may have several end tokens. Training teaches it ours.
+        listed = generation.get("eos_token_id")  # A model may list several end tokens. Training uses `end_id`.
         self._end_ids = [self.end_id, *map(int, np.ravel([] if listed is None else listed))]
         self.start_id: int = vocabulary.special[self._tokens.get("bos_token", self._tokens["eos_token"])]
         self.mask_id: int | None = vocabulary.special.get(self._tokens.get("mask_token", ""))
 
-        template = settings.pop("chat_template", None)
-        if isinstance(template, list):
-            template = {each["name"]: each["template"] for each in template}.get("default")
-        start = "{{ bos_token or eos_token }}" * vocabulary.starts_texts
-        self._template = beside.get(_TEMPLATE_FILE, b"").decode("utf-8-sig") or template or start + chat.PLAIN_TEMPLATE
+        self._template = _chat_template(vocabulary, settings.pop("chat_template", None), side_files)
 
-        # Without a class of its own, Transformers would take the model's, and rebuild the tokenizer in that one's way.
+        # Without a `tokenizer_class`, Transformers would rebuild the tokenizer as the class that goes with the model.
         kind = "PreTrainedTokenizerFast" if vocabulary.file_name.endswith(".json") else "LlamaTokenizer"
         settings = {"tokenizer_class": kind} | settings | self._tokens
         self.main_file = vocabulary.file_name
@@ -69,68 +77,85 @@ class Tokenizer:
             vocabulary.file_name: vocabulary.content,
             "tokenizer_config.json": json.dumps(settings, indent=1, sort_keys=True).encode(),
             _TEMPLATE_FILE: self._template.encode(),
-            **{name: content for name, content in beside.items() if name == "generation_config.json"},
+            **{name: content for name, content in side_files.items() if name == "generation_config.json"},
         }
         identity = json.dumps([self._tokens, self._template], sort_keys=True).encode()
         self.fingerprint = hashlib.sha256(vocabulary.content + identity).hexdigest()
 
     def encode(self, text: str) -> np.ndarray:
-        """Adds no special token."""
+        """Returns the ids of a text, without adding any special token."""
         return self._vocabulary.encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Leaves out special tokens, and the ids with which a model may have padded its vocabulary."""
+        """Returns the text of some ids. It skips special tokens, and the ids that only pad a model's vocabulary."""
         return self._vocabulary.decode([int(index) for index in ids if index < self.vocab_size])
 
     def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
-        """What `ids` add to a text. On their own, some tokenizers would take a space off their start."""
-        start, whole = self.decode(before), self.decode([*before, *ids])
+        """Returns the text that `ids` add after `before`. Decoded alone, they could lose a leading space."""
+        start = self.decode(before)
+        whole = self.decode([*before, *ids])
         return whole.removeprefix(start) if whole.startswith(start) else self.decode(ids)
 
     def prompt(self, text: str) -> np.ndarray:
-        """The ids before a completion, in training and in decoding. There is always one."""
+        """Returns the ids that precede a completion, in training and in decoding. They are never empty."""
         ids = self.encode(text)
         return np.insert(ids, 0, self.start_id) if self._vocabulary.starts_texts or not len(ids) else ids
 
     def encode_pair(self, prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
-        """With the end token, and which ids are not the prompt's. Those stay as in decoding wherever they can."""
-        before, together = self.prompt(prompt), self.prompt(prompt + completion)
-        ids = np.append(before, self.encode(completion))
+        """Returns the ids of a prompt, its completion and the end token, and a mask that is true after the prompt.
+
+        Wherever the tokenizer allows it, the prompt has the same ids as it has in decoding.
+        """
+        prompt_ids = self.prompt(prompt)
+        together = self.prompt(prompt + completion)
+        ids = np.append(prompt_ids, self.encode(completion))
         if not np.array_equal(ids, together) and self.decode(ids) != self.decode(together):
             ids = together  # Some tokenizers put a space before each text.
-        return np.append(ids, self.end_id), np.arange(len(ids) + 1) >= _common_length(ids, before)
+        return np.append(ids, self.end_id), np.arange(len(ids) + 1) >= _common_length(ids, prompt_ids)
 
     def encode_chat(self, messages: chat.Messages, add_generation_prompt: bool = False) -> np.ndarray:
+        """Returns the ids of a conversation. `add_generation_prompt` appends the start of the assistant's turn."""
         text = chat.render(self._template, self._tokens, messages, add_generation_prompt)
         return self._vocabulary.encode_marked(text)
 
-    def encode_answers(self, messages: chat.Messages, tools: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """A conversation up to the end of its last answer, and which of its ids are answers or their end tokens."""
-        variables, encode = {**self._tokens, "tools": tools}, self._vocabulary.encode_marked
-        ids = encode(text := chat.render(self._template, variables, messages))
-        is_answer, stop, closing = np.zeros(len(ids), bool), 0, None
+    def encode_answers(
+        self, messages: chat.Messages, tools: Sequence[object] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a conversation's ids up to the end of its last answer, and a mask of the answers with their ends."""
+        variables = {**self._tokens, "tools": tools}
+        encode = self._vocabulary.encode_marked
+        text = chat.render(self._template, variables, messages)
+        ids = encode(text)
+        is_answer = np.zeros(len(ids), bool)
+        stop = 0
+        closing = None  # The special token that follows the latest answer, if the template writes one.
         for turn in chat.answers(messages):
             before, after = chat.around(self._template, variables, messages, turn)
             if not text.endswith(after):
                 raise ConfigError(f"The tokenizer's chat template does not show where message {turn + 1} ends.")
             closing = self._leading_special_token.match(after)
             end = len(text) - len(after) + (closing.end() if closing else 0)
-            start, stop = (_common_length(ids, encode(part)) for part in (before, text[:end]))
+            start = _common_length(ids, encode(before))
+            stop = _common_length(ids, encode(text[:end]))
             is_answer[start:stop] = True
         if closing:
             return ids[:stop], is_answer[:stop]
-        return np.append(ids[:stop], self.end_id), np.append(is_answer[:stop], True)  # Or it would never learn to stop.
+        # Without an end token after its answer, the model would never learn to stop.
+        return np.append(ids[:stop], self.end_id), np.append(is_answer[:stop], True)
 
     def stop_ids(self, in_chat: bool) -> list[int]:
-        """What ends a text: the end token, any other that the model lists and, in a chat, what closes an answer."""
-        ids, turns = list(self._end_ids), [{"role": role, "content": "."} for role in ("user", "assistant")]
-        with contextlib.suppress(ConfigError):  # The template may want other turns.
-            ids += self.encode_answers(turns)[0][-1:].tolist() if in_chat else []
+        """Returns the ids that end a text: the model's end tokens and, in a chat, the token that closes an answer."""
+        ids = list(self._end_ids)
+        if in_chat:
+            turns = [{"role": role, "content": "."} for role in ("user", "assistant")]
+            with contextlib.suppress(ConfigError):  # The template may require other turns.
+                conversation, _ = self.encode_answers(turns)
+                ids += conversation[-1:].tolist()
         return list(dict.fromkeys(ids))
 
     @functools.cached_property
     def needed_ids(self) -> int:
-        """How many a model must have. It may lack special tokens that were added later, such as one for padding."""
+        """The smallest vocabulary that a model may have. It may lack special tokens at the end, such as for padding."""
         optional = set(self._vocabulary.special.values()) - {self.start_id, self.end_id}
         return 1 + next(index for index in reversed(range(self.vocab_size)) if index not in optional)
 
@@ -140,12 +165,19 @@ class Tokenizer:
 
 
 def load(name: str | os.PathLike[str]) -> Tokenizer:
-    """From "bytes", a tokenizer.json, a SentencePiece model, a folder that holds either, an export or `hf:NAME`."""
-    name, beside = os.fspath(name), (*_SETTINGS_FILES, _TEMPLATE_FILE)
+    """Returns the tokenizer that a value of TOKENIZER names.
+
+    That is "bytes", a tokenizer.json, a SentencePiece model, a folder that holds either, an export or `hf:NAME`:
+
+        tokenizer = tokenizers.load("hf:openai-community/gpt2")
+    """
+    name = os.fspath(name)
     if name == BYTES:
         return Tokenizer(vocabularies.Bytes(), {})
-    path = hub.folder(name, _VOCABULARY_FILES + beside) if name.startswith(hub.PREFIX) else Path(name).expanduser()
-    file = next((path / each for each in _VOCABULARY_FILES if (path / each).is_file()), path)
+    is_on_hub = name.startswith(hub.PREFIX)
+    path = hub.folder(name, _ALL_FILES) if is_on_hub else Path(name).expanduser()
+    candidates = [path / file_name for file_name in _VOCABULARY_FILES]
+    file = next(filter(Path.is_file, candidates), path)
     advice = "Give 'bytes', a tokenizer.json, a SentencePiece model or hf:NAME."
     if path.is_dir() and file == path:
         raise ConfigError(
@@ -153,31 +185,35 @@ def load(name: str | os.PathLike[str]) -> Tokenizer:
             "vocab.json or a vocab.txt, load that with Transformers' AutoTokenizer and save it again."
         )
     if not file.is_file():
-        guess = did_you_mean(path.name, {BYTES, *(each.name for each in path.parent.glob("*"))})
+        guess = did_you_mean(path.name, {BYTES, *(sibling.name for sibling in path.parent.glob("*"))})
         raise ConfigError(f"TOKENIZER={name!r} leads to no tokenizer.{guess} {advice}")
-    if name.startswith(hub.PREFIX) and (path / _TEMPLATE_FILE).is_file():
+    if is_on_hub and (path / _TEMPLATE_FILE).is_file():
         chat.check_syntax(path / _TEMPLATE_FILE)  # A run on plain text would pass any damage on to its export.
     try:
         if file.suffix == ".safetensors":
             return _from_metadata(tensor_files.metadata(file))
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise ValueError(f"it is over the limit of {_MAX_FILE_BYTES >> 20} MiB")
-        found = tuple((each, file.with_name(each).read_bytes()) for each in beside if file.with_name(each).is_file())
-        return _parsed(file.suffix.lower(), file.read_bytes(), found)
-    except Exception as error:  # The `tokenizers` library raises this very class.
+        side_paths = filter(Path.is_file, map(file.with_name, _SIDE_FILES))
+        side_files = tuple((side.name, side.read_bytes()) for side in side_paths)
+        return _parsed(file.suffix.lower(), file.read_bytes(), side_files)
+    except Exception as error:  # The `tokenizers` library raises plain Exceptions.
         cause = str(error).splitlines()[0][:200].strip(". ") if str(error) else type(error).__name__
         raise ConfigError(f"{file}, with the settings beside it, is no tokenizer: {cause}. {advice}") from None
 
 
 def is_in(model: str) -> bool:
-    """Whether `hf:NAME` has a tokenizer that `load` reads. This fetches its files."""
-    folder = hub.folder(model, (*_VOCABULARY_FILES, *_SETTINGS_FILES, _TEMPLATE_FILE))
+    """Returns whether `hf:NAME` has a tokenizer that `load` can read. This downloads the tokenizer's files."""
+    folder = hub.folder(model, _ALL_FILES)
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
 def as_metadata(tokenizer: Tokenizer) -> dict[str, str]:
-    """Its files, as text for the header of a safetensors file, from which `load` takes them."""
-    return {_METADATA_PREFIX + name: base64.b64encode(zlib.compress(x)).decode() for name, x in tokenizer.files.items()}
+    """Returns a tokenizer's files as text for the header of a safetensors file, from which `load` can read them."""
+    return {
+        _METADATA_PREFIX + name: base64.b64encode(zlib.compress(content)).decode()
+        for name, content in tokenizer.files.items()
+    }
 
 
 def _from_metadata(metadata: Mapping[str, str]) -> Tokenizer:
@@ -186,18 +222,20 @@ def _from_metadata(metadata: Mapping[str, str]) -> Tokenizer:
         for key, text in metadata.items()
         if key.startswith(_METADATA_PREFIX)
     }
-    if (name := next(filter(files.__contains__, _VOCABULARY_FILES), None)) is None:
+    name = next((name for name in _VOCABULARY_FILES if name in files), None)
+    if name is None:
         raise ValueError("its metadata holds none")
     return _parsed(Path(name).suffix, files.pop(name), tuple(sorted(files.items())))
 
 
-@functools.lru_cache(maxsize=2)  # Every input of a job asks for the same one.
-def _parsed(suffix: str, content: bytes, beside: tuple[tuple[str, bytes], ...]) -> Tokenizer:
-    if content == (as_bytes := vocabularies.Bytes()).content:
-        return Tokenizer(as_bytes, dict(beside))
+@functools.lru_cache(maxsize=2)  # Every input of a job loads the same tokenizer.
+def _parsed(suffix: str, content: bytes, side_files: tuple[tuple[str, bytes], ...]) -> Tokenizer:
+    as_bytes = vocabularies.Bytes()
+    if content == as_bytes.content:
+        return Tokenizer(as_bytes, dict(side_files))
     if suffix == ".json":
-        return Tokenizer(vocabularies.TokenizerJson(content.decode("utf-8-sig").encode()), dict(beside))
-    return Tokenizer(vocabularies.SentencePiece(content), dict(beside))
+        return Tokenizer(vocabularies.TokenizerJson(content.decode("utf-8-sig").encode()), dict(side_files))
+    return Tokenizer(vocabularies.SentencePiece(content), dict(side_files))
 
 
 def _settings(name: str, content: bytes) -> dict[str, Any]:
@@ -211,30 +249,44 @@ def _settings(name: str, content: bytes) -> dict[str, Any]:
 
 
 def _without_credentials(name: str, content: bytes) -> bytes:
-    """Transformers saves the arguments that a tokenizer was loaded with, and those may include a token for the Hub."""
+    """Removes secrets from settings. Transformers saves the arguments of a load, which may hold a Hub token."""
     if name not in _SETTINGS_FILES:
         return content
     settings = _settings(name, content)
 
-    def is_harmless(key: str, value: Any) -> bool:
+    def is_harmless(key: str, value: object) -> bool:
+        if not isinstance(value, str | dict):
+            return True
         is_special_token = key.endswith("_token") and not re.search(r"(auth|hf|hub|access|api)_token$", key)
         return is_special_token or key == "chat_template" or not redaction.is_in_flag(key, json.dumps(value))
 
-    kept = {key: x for key, x in settings.items() if not isinstance(x, str | dict) or is_harmless(key, x)}
+    kept = {key: value for key, value in settings.items() if is_harmless(key, value)}
     return content if kept == settings else json.dumps(kept, indent=1).encode()
+
+
+def _chat_template(
+    vocabulary: vocabularies.Vocabulary, in_settings: str | list[dict[str, str]] | None, side_files: Mapping[str, bytes]
+) -> str:
+    """Returns the template in chat_template.jinja, or else the template in the settings, or else a plain template."""
+    if isinstance(in_settings, list):
+        in_settings = {entry["name"]: entry["template"] for entry in in_settings}.get("default")
+    in_file = side_files.get(_TEMPLATE_FILE, b"").decode("utf-8-sig")
+    start = "{{ bos_token or eos_token }}" if vocabulary.starts_texts else ""
+    return in_file or in_settings or start + chat.PLAIN_TEMPLATE
 
 
 def _named_tokens(
     vocabulary: vocabularies.Vocabulary, settings: Mapping[str, Any], model: Mapping[str, Any]
 ) -> dict[str, str]:
-    """By role. The tokenizer's settings win over the model's ids, and those over the vocabulary's own word."""
+    """Returns the special token for each role. The settings win over the model's ids, and both over the vocabulary."""
     tokens = {"eos_token": "<|endoftext|>"}
     for role, names in _USUAL_NAMES.items():
-        if name := next(filter(vocabulary.special.__contains__, names), None):
-            tokens[role] = name
+        if present := [name for name in names if name in vocabulary.special]:
+            tokens[role] = present[0]
     tokens |= vocabulary.roles
     for role in _USUAL_NAMES:
-        if isinstance(index := model.get(f"{role}_id"), int) and 0 <= index < vocabulary.size:
+        index = model.get(f"{role}_id")
+        if isinstance(index, int) and 0 <= index < vocabulary.size:
             tokens[role] = vocabulary.token(index)
     for role, token in settings.items():
         if role.endswith("_token") and isinstance(token, str | dict):
@@ -243,5 +295,6 @@ def _named_tokens(
 
 
 def _common_length(a: np.ndarray, b: np.ndarray) -> int:
+    """Returns the length of the prefix that two arrays share."""
     length = min(len(a), len(b))
     return int(np.append(a[:length] != b[:length], True).argmax())

@@ -11,11 +11,11 @@ class Vocabulary:
     """Turns text into ids and back, and adds no token of its own."""
 
     file_name: str
-    content: bytes  # Of that file.
+    content: bytes  # The content of the vocabulary's file.
     size: int
-    special: dict[str, int]  # The tokens that are not text.
-    roles: dict[str, str] = {}  # Which of them is the `eos_token` and so on, where the file says.
-    starts_texts: bool  # Whether the library, left to itself, would put a token before each text.
+    special: dict[str, int]  # The id of each token that is not text.
+    roles: dict[str, str] = {}  # The special token for each role, such as `eos_token`, if the file names it.
+    starts_texts: bool  # Whether the vocabulary's library puts a start token before each text by default.
 
     def encode(self, text: str) -> np.ndarray:
         raise NotImplementedError
@@ -24,15 +24,16 @@ class Vocabulary:
         raise NotImplementedError
 
     def token(self, index: int) -> str:
-        """The name of a special token."""
+        """Returns the name of the special token with this id."""
         return {index: name for name, index in self.special.items()}[index]
 
     def add_special(self, token: str) -> None:
         """Makes sure that a token is among the special ones."""
 
     def encode_marked(self, text: str) -> np.ndarray:
-        """Also reads the names of special tokens, which chat templates write."""
+        """Returns the ids of a text in which special tokens are spelt by name, as chat templates write them."""
         parts = re.split(f"({'|'.join(map(re.escape, self.special))})", text)
+        # The odd parts are the names that the pattern matched, and the even parts are the text between them.
         ids = [[self.special[part]] if index % 2 else self.encode(part) for index, part in enumerate(parts)]
         return np.concatenate(ids).astype(np.int32)
 
@@ -46,10 +47,10 @@ class Bytes(Vocabulary):
     starts_texts = True
 
     def __init__(self) -> None:
-        """Describes itself in the format of the `tokenizers` library, for exports."""
+        """Describes the vocabulary in the format of the `tokenizers` library, for exports."""
         flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-        end, text = self.token(1), {"Sequence": {"id": "A", "type_id": 0}}
-        started = [{"SpecialToken": {"id": end, "type_id": 0}}, text]
+        end = self.token(1)
+        started = [{"SpecialToken": {"id": end, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
         vocab = self.special | {f"<0x{byte:02X}>": byte + 2 for byte in range(256)}
         description = {
             "version": "1.0",
@@ -73,7 +74,7 @@ class Bytes(Vocabulary):
 
 
 class TokenizerJson(Vocabulary):
-    """Serves the `tokenizers` library before 1.0, which Transformers still installs, and since."""
+    """A tokenizer.json. It works with the `tokenizers` library from 1.0, and with the 0.x that Transformers needs."""
 
     file_name = "tokenizer.json"
 
@@ -81,17 +82,19 @@ class TokenizerJson(Vocabulary):
         import tokenizers
 
         self.content = content
-        # A file may have been saved with these switched on, which would pad or cut every document.
+        # A file may have been saved with these two options on, which would pad or cut every document.
         description = json.loads(content) | {"padding": None, "truncation": None}
         self._editable = tokenizers.Tokenizer.from_str(json.dumps(description))
         self._compile()
-        plain, framed = self.encode("a").tolist(), self._library.encode("a").ids
+        plain = self.encode("a").tolist()
+        framed = self._library.encode("a").ids  # By default the library adds the special tokens that frame a text.
         self.starts_texts = framed[:1] != plain[:1]
 
     def _compile(self) -> None:
         self._library = self._editable.compile() if hasattr(self._editable, "compile") else self._editable
         added = getattr(self._library, "added_tokens", None)
-        added = self._library.get_added_tokens_decoder() if added is None else added
+        if added is None:
+            added = self._library.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
         self.size = max(self._library.get_vocab().values()) + 1
 
@@ -115,6 +118,8 @@ class TokenizerJson(Vocabulary):
 
 
 class SentencePiece(Vocabulary):
+    """A SentencePiece model."""
+
     file_name = "tokenizer.model"
 
     def __init__(self, content: bytes) -> None:
@@ -126,8 +131,8 @@ class SentencePiece(Vocabulary):
         self.size = model.get_piece_size()
         self.special = {model.id_to_piece(index): index for index in range(self.size) if model.is_control(index)}
         self.starts_texts = model.bos_id() >= 0
-        own = {"bos_token": model.bos_id(), "eos_token": model.eos_id()}
-        self.roles = {role: model.id_to_piece(index) for role, index in own.items() if index >= 0}
+        role_ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id()}
+        self.roles = {role: model.id_to_piece(index) for role, index in role_ids.items() if index >= 0}
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._library.encode(text), np.int32)
@@ -139,6 +144,7 @@ class SentencePiece(Vocabulary):
         return self._library.id_to_piece(index)
 
     def add_special(self, token: str) -> None:
-        if self.token(index := self._library.piece_to_id(token)) != token:
+        index = self._library.piece_to_id(token)
+        if self.token(index) != token:
             raise ValueError(f"it has no token {token}. Train it with an eos_id")
         self.special[token] = index

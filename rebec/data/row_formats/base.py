@@ -37,7 +37,7 @@ class Source(NamedTuple):
         return splits.spans(self.corpus, self.selection)
 
     def documents(self) -> np.ndarray:
-        """Returns the numbers of the whole documents that this input may serve, in a fixed shuffle."""
+        """Returns the indices of the whole documents that this input may serve, in a fixed shuffle."""
         return splits.examples(self.corpus, self.selection)
 
 
@@ -85,6 +85,6 @@ class RowFormat(Settings):
         """Returns the files of one source. Without paths, they are those of the stand-in text."""
         return files.find(paths)
 
-    def annotate(self, found: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray | None:
-        """Reads what rows need beside tokens, such as each document's label. It becomes part of the fingerprint."""
+    def annotate(self, paths: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray | None:
+        """Returns what rows need besides tokens, such as each document's label. It becomes part of the fingerprint."""
         return None

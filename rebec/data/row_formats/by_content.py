@@ -6,7 +6,7 @@ from rebec.data.row_formats.text import Windows
 
 
 class TextOrExamples(RowFormat):
-    """The content of each source decides, so a mixture may hold both text and examples."""
+    """Serves each source as running text or as examples, whichever it holds, so a mixture may have both."""
 
     def rows(self, source: Source) -> Rows:
         return PackedExamples(source) if source.corpus.holds_examples else Windows(source)

@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 class ExampleFormat(RowFormat):
-    """Only the tokens of answers are scored."""
+    """Packs whole examples into rows, and scores only the tokens of their answers."""
 
     def rows(self, source: Source) -> Rows:
         return PackedExamples(source)
@@ -31,22 +31,27 @@ class PackedExamples(Rows):
                 f"{corpus.chunks[0].where} is plain text, and this row format takes examples with answers. "
                 "Name other data, or leave the input's row_format unset."
             )
-        self._corpus, offsets = corpus, corpus.offsets()
-        self._starts, sizes = offsets[:-1] + 1, np.diff(offsets) - 1  # An example's first token is only read.
+        self._corpus = corpus
+        offsets = corpus.offsets()
+        # An example's first token is only read and never predicted, so it takes no place in a row.
+        self._starts = offsets[:-1] + 1
+        sizes = np.diff(offsets) - 1
         self._sizes = np.minimum(sizes, length)
         if not source.truncate:
             refuse_overlong(corpus, sizes, length)
         chosen = source.documents()
         chosen = self._with_answers(chosen, np.sort(chosen[sizes[chosen] > length]), length)
         rows = _best_fit(self._sizes[chosen].tolist(), length)
-        self._members, self._bounds = chosen[rows.argsort(kind="stable")], np.append(0, np.bincount(rows).cumsum())
+        self._members = chosen[rows.argsort(kind="stable")]  # The examples, in the order of their rows.
+        self._bounds = np.append(0, np.bincount(rows).cumsum())  # Where each row starts in `_members`.
         self.tokens = int(self._sizes[chosen].sum())
         self.summary = f"{len(chosen):,} examples of {self.tokens:,} tokens in {len(self):,} rows"
 
     def _with_answers(self, chosen: np.ndarray, cut: np.ndarray, length: int) -> np.ndarray:
+        """Returns the chosen examples, without any in `cut` whose whole answer lies past the end of a row."""
         lost = [i for i in cut if not self._corpus.read(self._starts[i], self._starts[i] + length).is_scored.any()]
         if len(cut):
-            left_out = f", and {len(lost):,} of those are left out, having lost their whole answer" * bool(lost)
+            left_out = f", and {len(lost):,} of those are left out, having lost their whole answer" if lost else ""
             _log.warning("TRUNCATE cuts %s of %s examples%s.", f"{len(cut):,}", f"{len(chosen):,}", left_out)
         return chosen[~np.isin(chosen, lost)]
 
@@ -63,17 +68,22 @@ class PackedExamples(Rows):
 
 
 def _best_fit(sizes: Sequence[int], length: int) -> np.ndarray:
-    """The row of each example: the fullest one that has room for it."""
-    rooms: list[int] = []  # Sorted, each once.
+    """Returns the row of each example, which goes into the fullest row that has room for it."""
+    rooms: list[int] = []  # The distinct amounts of room that rows have left, sorted.
     rows_with_room = collections.defaultdict[int, list[int]](list)
-    rows, count = [], 0
+    rows = []
+    num_rows = 0
     for size in sizes:
-        if (at := bisect.bisect_left(rooms, size)) == len(rooms):
-            room, row, count = length, count, count + 1
+        index = bisect.bisect_left(rooms, size)
+        if index == len(rooms):  # No row has room, so the example starts a new row.
+            room = length
+            row = num_rows
+            num_rows += 1
         else:
-            row = rows_with_room[room := rooms[at]].pop()
+            room = rooms[index]
+            row = rows_with_room[room].pop()
             if not rows_with_room[room]:
-                del rooms[at]
+                del rooms[index]
         if not rows_with_room[room - size]:
             bisect.insort(rooms, room - size)
         rows_with_room[room - size].append(row)

@@ -31,10 +31,13 @@ class LabelledRow(NamedTuple):
 
 
 class LabelFormat(RowFormat):
-    """A batch has `ids` and `paddings` of shape [B, T], and `labels` and `weights` of shape [B]."""
+    """Serves one labelled text in each row, for a classifier.
+
+    A batch has `ids` and `paddings` of shape [B, T], and `labels` and `weights` of shape [B].
+    """
 
     label_field: str = "label"
-    class_names: Sequence[str] = ()  # A label's class id is its place here.
+    class_names: Sequence[str] = ()  # A label's class id is its index in this list.
 
     def rows(self, source: Source) -> Rows:
         return LabelledTexts(source, self.class_names)
@@ -57,17 +60,18 @@ class LabelFormat(RowFormat):
             )
         return files.find(paths)
 
-    def annotate(self, found: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray:
+    def annotate(self, paths: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray:
         """Returns the class id of each document."""
         ids = {name: index for index, name in enumerate(self.class_names)}
         labels, blanks = [], []
-        for record, name in _labelled(found, self.label_field, *reader.fields):
+        for record, name in _labelled(paths, self.label_field, *reader.fields):
             if name not in ids:
                 raise ConfigError(
                     f"{record.where} has the label {name!r:.60}, which is none of {list(ids)!r:.200}. Mend the record, "
                     "or list every class in LABELS."
                 )
-            if (piece := next(iter(reader.record_pieces(record)), None)) is None:
+            piece = next(iter(reader.record_pieces(record)), None)
+            if piece is None:
                 blanks.append(record.where)
             elif piece.is_example:
                 raise ConfigError(
@@ -76,7 +80,7 @@ class LabelFormat(RowFormat):
                 )
             else:
                 labels.append(ids[name])
-        if blanks and part != "held_out":  # The training input has already said so.
+        if blanks and part != "held_out":  # For held-out data, the training input has already warned.
             _log.warning("Records with a blank text are left out: %s in all, such as %s.", len(blanks), blanks[0])
         return np.array(labels, "<i4")
 
@@ -86,8 +90,11 @@ class LabelledTexts(Rows):
 
     def __init__(self, source: Source, class_names: Sequence[str]) -> None:
         assert source.annotations is not None
-        self._corpus, self._labels, self._length = source.corpus, source.annotations, source.row_length
-        self._offsets, self._chosen = source.corpus.offsets(), source.documents()
+        self._corpus = source.corpus
+        self._labels = source.annotations
+        self._length = source.row_length
+        self._offsets = source.corpus.offsets()
+        self._chosen = source.documents()
         sizes = np.diff(self._offsets)
         self.tokens = int(np.minimum(sizes[self._chosen], self._length).sum())
         if not source.truncate:
@@ -111,7 +118,7 @@ class LabelledTexts(Rows):
 
 
 def class_names(data: files.Paths | files.Mixture, label_field: str) -> list[str]:
-    """The labels that occur, in order: whole numbers by value, then words."""
+    """Returns the labels that occur in the data, in order: whole numbers by value, and then words."""
     names: set[str] = set()
     for paths in data if isinstance(data, Mapping) else [data]:
         for record, name in _labelled(files.find(paths), label_field):
@@ -126,13 +133,15 @@ def _in_order(name: str) -> tuple[bool, float, str]:
     return not is_number, float(name) if is_number else 0, name
 
 
-def _labelled(found: Sequence[Path], label_field: str, *other_fields: str) -> Iterator[tuple[Record, str]]:
-    """Each record with its label as text, so that 1, 1.0 and "1" are one class."""
-    for file in found:
+def _labelled(paths: Sequence[Path], label_field: str, *other_fields: str) -> Iterator[tuple[Record, str]]:
+    """Yields each record with its label as text, so that 1, 1.0 and "1" are one class."""
+    for file in paths:
         for record in records.read(file, (label_field, *other_fields)):
             label = record.field(label_field, " LABEL_FIELD names the label's field.")
-            label = int(label) if isinstance(label, float) and label.is_integer() else label
-            if not isinstance(label, int | str) or not (name := str(label).strip()):
+            if isinstance(label, float) and label.is_integer():
+                label = int(label)
+            name = str(label).strip() if isinstance(label, int | str) else ""
+            if not name:
                 raise ConfigError(
                     f"{record.where}: {label_field!r} must be a whole number or a name, not "
                     f"{json.dumps(label, default=repr):.60}. Give each record one class."

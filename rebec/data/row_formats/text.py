@@ -13,7 +13,7 @@ from rebec.data.rows import Row, read_row
 
 
 class TextFormat(RowFormat):
-    """Every token is scored, and only the last row of an epoch has padding."""
+    """Cuts running text into rows. Every token is scored, and only the last row of an epoch has padding."""
 
     def rows(self, source: Source) -> Rows:
         return Windows(source)
@@ -28,7 +28,9 @@ class Windows(Rows):
                 f"{source.corpus.chunks[0].where} is an example with an answer, and this row format takes plain text. "
                 "Name other data, or leave the input's row_format unset."
             )
-        self._corpus, self._spans, self._length = source.corpus, source.spans(), source.row_length
+        self._corpus = source.corpus
+        self._spans = source.spans()
+        self._length = source.row_length
         self._starts = [0, *itertools.accumulate(map(len, self._spans))]
         self.tokens = self._starts[-1]
         self.summary = f"{self.tokens:,} tokens"
@@ -42,11 +44,14 @@ class Windows(Rows):
     def spans(self, index: int, seed: Sequence[int] = ()) -> list[range]:
         """Returns where a row lies in the corpus. With a seed, the text is a ring that is cut from a random offset."""
         offset = int(np.random.default_rng(seed).integers(self.tokens)) if seed else 0
-        at, missing = offset + index * self._length, min(self._length, self.tokens - index * self._length)
+        position = offset + index * self._length
+        missing = min(self._length, self.tokens - index * self._length)
         pieces = []
         while missing:
-            at %= self.tokens
-            which = bisect.bisect(self._starts, at) - 1
-            pieces.append(piece := self._spans[which][at - self._starts[which] :][:missing])
-            at, missing = at + len(piece), missing - len(piece)
+            position %= self.tokens
+            span = bisect.bisect(self._starts, position) - 1
+            piece = self._spans[span][position - self._starts[span] :][:missing]
+            pieces.append(piece)
+            position += len(piece)
+            missing -= len(piece)
         return pieces
