@@ -30,6 +30,7 @@ class OpenGpt2(FineTuning, Gpt2):
 
 
 def read_config(config: ConfigJson) -> Knobs:
+    """Returns the knobs that build the GPT-2 of a config.json."""
     config.allow_only(
         scale_attn_weights=True,
         scale_attn_by_inverse_layer_idx=False,
@@ -51,6 +52,7 @@ def read_config(config: ConfigJson) -> Knobs:
 
 
 def write_config(knobs: Knobs) -> dict[str, object]:
+    """Returns the entries of config.json for a GPT-2 with these knobs."""
     return {
         "vocab_size": knobs["VOCAB_SIZE"],
         "n_positions": knobs["TRAINABLE_PE_MAX_SEQ_LEN"],

@@ -33,6 +33,7 @@ class OpenLlama(FineTuning, Llama):
 
 
 def read_config(config: ConfigJson) -> Knobs:
+    """Returns the knobs that build the Llama of a config.json."""
     config.allow_only(sliding_window=None)
     return {
         "VOCAB_SIZE": config.count("vocab_size", 32000),
@@ -53,6 +54,7 @@ def read_config(config: ConfigJson) -> Knobs:
 
 
 def write_config(knobs: Knobs) -> dict[str, object]:
+    """Returns the entries of config.json for a Llama with these knobs."""
     return {
         "vocab_size": knobs["VOCAB_SIZE"],
         "max_position_embeddings": knobs["CONTEXT_LEN"],

@@ -46,12 +46,14 @@ class ConfigJson:
         return default if value is None else value
 
     def count(self, key: str, default: int | None) -> Any:
+        """Returns an entry that must be a positive integer. The result is None only if `default` is."""
         value = self.get(key, default)
         if value is not None and not (type(value) is int and value > 0):
             self._refuse_type(key, "a whole number above 0")
         return value
 
     def number(self, key: str, default: float | None) -> float:
+        """Returns an entry that must be a positive, finite number."""
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             self._refuse_type(key, "a number above 0")
@@ -77,6 +79,7 @@ class ConfigJson:
                 self.refuse(key, "Choose a model without it.")
 
     def refuse(self, key: str, advice: str) -> NoReturn:
+        """Raises a ConfigError which says that Rebec does not support this entry's value."""
         raise ConfigError(f"{self.source} has {key}={self.get(key)!r:.200}, which Rebec lacks. {advice}")
 
     def _refuse_type(self, key: str, expected: str) -> NoReturn:

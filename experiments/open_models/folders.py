@@ -12,7 +12,7 @@ from rebec.experiments.open_models import sentencepieces, shards, tensors
 from rebec.experiments.open_models.matching import Match
 from rebec.experiments.open_models.tensors import POSITIONS
 
-# These are the files of another model that Transformers would read beside ours, or in their place.
+# If another model has left such files in the folder, Transformers would read them with the export, or in its place.
 PATTERNS = (
     *shards.PATTERNS,
     "generation_config.json",

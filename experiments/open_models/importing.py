@@ -18,7 +18,7 @@ from rebec.experiments.open_models.family import Family
 from rebec.experiments.open_models.tensors import EMBEDDING, OUTPUT
 from rebec.runs import settings
 
-_ROW_LENGTH = 512
+_ROW_LENGTH = 512  # The default MAX_SEQ_LEN for fine-tuning, unless the model's context is shorter.
 _LONGEST_NAME = 200
 
 
@@ -41,7 +41,7 @@ class OpenModel:
         return settings.flatten(self.family.task(knobs))
 
     def read(self, paths: Container[str]) -> dict[str, np.ndarray]:
-        """Returns the weights as views of their files. `paths` are those of the model that will take them."""
+        """Returns the weights as views of their files. `paths` holds the weight paths of the model to fill."""
         head_dims = self.knobs.get("DIMS_PER_HEAD") or self.knobs["MODEL_DIMS"] // self.knobs["NUM_HEADS"]
         stored = shards.read(self.source)
         weights = tensors.as_weights(self.source, stored, self.family.tensors, self.family.base_prefix, head_dims)
@@ -68,7 +68,10 @@ def open_model(name: str | os.PathLike[str]) -> type[BaseExperiment]:
     """Returns the experiment that `--exp=hf:NAME` runs, for a name on the Hugging Face Hub or a folder.
 
     The name may end in `@REVISION`. The class only sets knobs, so a run keeps it as its parent and those knobs, and
-    never needs the original again.
+    never needs the original again. For example:
+
+        class MyGpt2(open_model("openai-community/gpt2")):
+            TRAIN_DATA = "chats.jsonl"
     """
     name = os.fspath(name).removeprefix(hub.PREFIX)
     if not name:
@@ -97,11 +100,11 @@ def _family_of(config: ConfigJson) -> Family:
     for family in FAMILIES:
         if family.model_type == model_type:
             return family
-    found = f"model_type={model_type!r:.200}"
+    kind = f"model_type={model_type!r:.200}"
     if architectures := config.get("architectures"):
-        found += f" and architectures={architectures!r:.200}"
+        kind += f" and architectures={architectures!r:.200}"
     known = " or ".join(f"{family.model_type!r} ({family.architecture})" for family in FAMILIES)
     raise ConfigError(
-        f"{source} has {found}. Rebec imports only models of type {known}. Choose one of those, or take just the "
+        f"{source} has {kind}. Rebec imports only models of type {known}. Choose one of those, or take just the "
         f"tokenizer, with TOKENIZER={source}."
     )

@@ -15,9 +15,11 @@ from rebec.runs import settings
 
 
 class Match(NamedTuple):
+    """The family that can express a model, and how it describes that model."""
+
     family: Family
     config: dict[str, object]  # The entries of config.json.
-    positions: int | None  # How many learned positions to export. None if the model has none.
+    positions: int | None  # The number of learned positions to export, or None if the model has none.
 
 
 def match(model: Config[layers.BaseModel], row_length: int, trained_positions: int | None = None) -> Match:
@@ -31,17 +33,18 @@ def match(model: Config[layers.BaseModel], row_length: int, trained_positions: i
     candidates = [(family, _differences(table, knobs, family)) for family in FAMILIES]
     nearest, differences = min(candidates, key=lambda candidate: len(candidate[1]))
     if differences:
+        listing = "".join(f"\n  {line}" for line in differences)
         raise ConfigError(
-            f"Transformers cannot express this model. Its nearest, {nearest.architecture}, differs in:"
-            + "".join(f"\n  {line}" for line in differences)
-            + f"\nTrain with the values that it needs, as Gpt2 and Llama do. {EXPORT_ADVICE}"
+            f"Transformers cannot express this model. Its nearest, {nearest.architecture}, differs in:{listing}"
+            f"\nTrain with the values that it needs, as Gpt2 and Llama do. {EXPORT_ADVICE}"
         )
-    heads, width = knobs["NUM_HEADS"], knobs["MODEL_DIMS"]
+    heads = knobs["NUM_HEADS"]
+    width = knobs["MODEL_DIMS"]
     if width % heads:
         raise ConfigError(f"Transformers needs NUM_HEADS={heads} to divide MODEL_DIMS={width}. {EXPORT_ADVICE}")
 
     positions = knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
-    if positions and trained_positions:  # The rows past those that were trained are noise.
+    if positions and trained_positions:  # Positions that training never reached still have their initial values.
         positions = min(positions, trained_positions)
     entries = nearest.write_config(knobs | {"TRAINABLE_PE_MAX_SEQ_LEN": positions})
     config = {"architectures": [nearest.architecture], "model_type": nearest.model_type, **entries}
@@ -62,7 +65,7 @@ def _check_layers(model: Config[layers.BaseModel]) -> None:
 
 
 def _must_match(table: Mapping[str, object], path: str) -> bool:
-    """The experts' settings are left out, because a model with experts already differs in `moe_layers`."""
+    """Returns whether a setting affects the logits. Experts' settings are skipped: `moe_layers` already differs."""
     return "moe_layer_tpl" not in path and settings.bears_on_predictions(table, path)
 
 

@@ -11,7 +11,8 @@ from rebec.runs import settings
 
 _STACK = "stacked_transformer_tpl"
 _LAYER = f"{_STACK}.transformer_layer_params_tpl"
-_ATTENTION, _FEED_FORWARD = f"{_LAYER}.tr_atten_tpl", f"{_LAYER}.tr_fflayer_tpl"
+_ATTENTION = f"{_LAYER}.tr_atten_tpl"
+_FEED_FORWARD = f"{_LAYER}.tr_fflayer_tpl"
 
 # Where each knob ends up in a model's `lm_tpl`.
 KNOB_PATHS = {
@@ -43,13 +44,16 @@ KNOB_PATHS = {
 
 
 def unrolled_settings(lm: Config[TransformerLm]) -> dict[str, Any]:
-    """The settings of a model's `lm_tpl` by path, in one spelling for each meaning, and with its layers unrolled."""
-    lm, copies = lm.clone(), 1
+    """Returns the settings of a model's `lm_tpl` by path, with its layers unrolled and equal meanings spelt alike."""
+    lm = lm.clone()
     stack = lm.stacked_transformer_tpl
+    copies = 1
     if stack.cls is PipelinedTransformer:
-        stack, copies = stack.pipeline_stage, stack.num_pipeline_stages * stack.circular_repeat
+        copies *= stack.num_pipeline_stages * stack.circular_repeat
+        stack = stack.pipeline_stage
     if stack.cls is StackedTransformerRepeated:
-        stack, copies = stack.block, copies * stack.x_times
+        copies *= stack.x_times
+        stack = stack.block
     lm.stacked_transformer_tpl = stack
     table = settings.flatten(lm)
     if heads := table.get(KNOB_PATHS["NUM_HEADS"]):
@@ -62,7 +66,7 @@ def unrolled_settings(lm: Config[TransformerLm]) -> dict[str, Any]:
     return table
 
 
-def knobs_in(table: Mapping[str, Any]) -> Knobs:
-    """Takes the result of `unrolled_settings`. A knob that has no place in this model is None."""
+def knobs_in(table: Mapping[str, object]) -> Knobs:
+    """Returns the knobs in a result of `unrolled_settings`. A knob that has no place in this model is None."""
     knobs = {knob: table.get(path) for knob, path in KNOB_PATHS.items()}
     return knobs | {"SEPARATE_EMBEDDING": knobs["SEPARATE_EMBEDDING"] is not None}

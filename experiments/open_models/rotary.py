@@ -10,7 +10,10 @@ _ADVICE = (
 
 
 def read_config(config: ConfigJson, default_base: float) -> Knobs:
-    """Transformers 4 has `rope_theta` beside `rope_scaling`, and Transformers 5 keeps both in `rope_parameters`."""
+    """Returns ROTARY_BASE and ROTARY_SCALING from a config.json.
+
+    Transformers 4 has `rope_theta` beside `rope_scaling`, and Transformers 5 keeps both in `rope_parameters`.
+    """
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     nested = config.get(key) or {}
     if not isinstance(nested, dict):
@@ -29,7 +32,7 @@ def read_config(config: ConfigJson, default_base: float) -> Knobs:
 
 
 def write_config(knobs: Knobs) -> dict[str, object]:
-    """Uses the keys of Transformers 4, which Transformers 5 also reads."""
+    """Returns the rotary entries of config.json, under the keys of Transformers 4, which Transformers 5 also reads."""
     scaling = knobs["ROTARY_SCALING"]
     if scaling:
         scaling = {"rope_type": "llama3", **scaling, _ORIGINAL_LENGTH: int(scaling[_ORIGINAL_LENGTH])}

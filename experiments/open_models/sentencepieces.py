@@ -1,4 +1,4 @@
-"""A SentencePiece model as a tokenizer.json. Transformers would read every such model as if it were Llama's."""
+"""Converts a SentencePiece model to a tokenizer.json, since Transformers would read any such model as Llama's."""
 
 import base64
 import json
@@ -13,8 +13,11 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SAMPLE = " To be,  or not to be:\n\tthat's the \N{LATIN SMALL LIGATURE FI}rst café of 1603. "
 
 
-def as_tokenizer_json(content: bytes) -> dict[str, Any]:
-    """Refuses a model that it cannot give the same ids, on a sample and on the symbols that its user defined."""
+def as_tokenizer_json(content: bytes) -> dict[str, object]:
+    """Returns the tokenizer.json for the bytes of a SentencePiece model.
+
+    It refuses the model unless both give the same ids for a sample text and for each user-defined symbol.
+    """
     from sentencepiece import sentencepiece_model_pb2
 
     proto: Any = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
@@ -23,32 +26,39 @@ def as_tokenizer_json(content: bytes) -> dict[str, Any]:
     if symbols:
         pattern = {"Regex": "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))}
         description["pre_tokenizer"] = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    ours, theirs = vocabularies.SentencePiece(content), vocabularies.TokenizerJson(json.dumps(description).encode())
+    original = vocabularies.SentencePiece(content)
+    converted = vocabularies.TokenizerJson(json.dumps(description).encode())
     for text in (_SAMPLE, *(f"a{symbol} b" for symbol in symbols)):
-        if ours.encode(text).tolist() != theirs.encode(text).tolist():
+        if original.encode(text).tolist() != converted.encode(text).tolist():
             raise ConfigError(f"In Transformers, this TOKENIZER would give other ids for {text!r}. {EXPORT_ADVICE}")
     return description
 
 
-def _model(proto: Any) -> dict[str, Any]:
-    training, pieces = proto.trainer_spec, proto.pieces
+def _model(proto: Any) -> dict[str, object]:
+    """Returns the entry `model`, which holds the vocabulary as a Unigram or a BPE model."""
+    training = proto.trainer_spec
+    pieces = proto.pieces
     ids = {piece.piece: index for index, piece in enumerate(pieces)}
     shared = {"byte_fallback": training.byte_fallback}
     if training.model_type == training.UNIGRAM:
         # Pieces that are not text have a score of 0, and would win wherever a text spells them.
         lowest = min(piece.score for piece in pieces)
-        vocab = [(p.piece, lowest * len(p.piece) if p.type in (p.BYTE, p.UNKNOWN) else p.score) for p in pieces]
+        vocab = []
+        for piece in pieces:
+            is_text = piece.type not in (piece.BYTE, piece.UNKNOWN)
+            vocab.append((piece.piece, piece.score if is_text else lowest * len(piece.piece)))
         return {"type": "Unigram", "vocab": vocab, "unk_id": training.unk_id, **shared}
-    ranked = [p.piece for p in sorted(pieces, key=lambda p: -p.score) if p.type == p.NORMAL]
+    by_score = sorted(pieces, key=lambda piece: -piece.score)
+    ranked = [piece.piece for piece in by_score if piece.type == piece.NORMAL]
     splits = [(piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece))]
     merges = [pair for pair in splits if pair[0] in ids and pair[1] in ids]
     unknown = {"unk_token": pieces[training.unk_id].piece, "fuse_unk": True}
     return {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": True, **unknown, **shared}
 
 
-def _spacing(rules: Any) -> dict[str, Any]:
-    """What is done to a text before it is cut into pieces, and undone after."""
-    normalizers: list[dict[str, Any]] = []
+def _spacing(rules: Any) -> dict[str, object]:
+    """Returns the normalizer, which prepares a text's spaces for the model, and the decoder, which undoes that."""
+    normalizers: list[dict[str, object]] = []
     decoders = [_replace({"String": _SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if charsmap := rules.precompiled_charsmap:
         normalizers.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()})
@@ -63,8 +73,8 @@ def _spacing(rules: Any) -> dict[str, Any]:
     }
 
 
-def _special(proto: Any) -> dict[str, Any]:
-    """The control pieces, and the start token that goes before each text if the model has one."""
+def _special(proto: Any) -> dict[str, object]:
+    """Returns the entries for the control pieces, and for the start token before each text if the model has one."""
     special = {piece.piece: index for index, piece in enumerate(proto.pieces) if piece.type == piece.CONTROL}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     start = [name for name, index in special.items() if index == proto.trainer_spec.bos_id]
@@ -81,5 +91,5 @@ def _special(proto: Any) -> dict[str, Any]:
     }
 
 
-def _replace(pattern: dict[str, str], content: str) -> dict[str, Any]:
+def _replace(pattern: dict[str, str], content: str) -> dict[str, object]:
     return {"type": "Replace", "pattern": pattern, "content": content}

@@ -78,17 +78,17 @@ def as_tensors(
     weights: Mapping[str, np.ndarray], table: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, list[np.ndarray]]]:
     """Yields the name of each of Transformers' tensors, with the views to join along the last axis."""
-    left = _with_separate_qkv(weights)
-    if EMBEDDING not in left:  # Rebec keeps a tied embedding in its softmax.
-        left[EMBEDDING] = left.pop(OUTPUT).T
-    layer_indices = dict.fromkeys(index for path in left for index in re.findall(r"x_layers_(\d+)", path))
+    remaining = _with_separate_qkv(weights)
+    if EMBEDDING not in remaining:  # Rebec keeps a tied embedding in its softmax.
+        remaining[EMBEDDING] = remaining.pop(OUTPUT).T
+    layer_indices = dict.fromkeys(index for path in remaining for index in re.findall(r"x_layers_(\d+)", path))
     for index in layer_indices:
         for name, tensor in table.items():
             paths = [path.format(index) for path in tensor.paths]
-            if paths[0] in left:
-                yield name.format(index), [_as_part(tensor, left.pop(path)) for path in paths]
-    if left:
-        raise ConfigError(f"Transformers' model has no place for {min(left)}. {EXPORT_ADVICE}")
+            if paths[0] in remaining:
+                yield name.format(index), [_as_part(tensor, remaining.pop(path)) for path in paths]
+    if remaining:
+        raise ConfigError(f"Transformers' model has no place for {min(remaining)}. {EXPORT_ADVICE}")
 
 
 def _split(tensor: Tensor, array: np.ndarray, head_dims: int) -> list[np.ndarray]:
@@ -107,6 +107,7 @@ def _as_part(tensor: Tensor, weight: np.ndarray) -> np.ndarray:
 
 
 def _with_separate_qkv(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the weights with each fused projection of queries, keys and values replaced by its three parts."""
     separate = dict(weights)
     for path in weights:
         if "/combined_qkv/" in path:
