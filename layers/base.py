@@ -22,7 +22,7 @@ from rebec.core.tags import Layout, TrainingOnly
 from rebec.layers import context
 from rebec.layers.initializers import DEFAULT_INIT, WeightInit
 from rebec.layers.kernels import matmul
-from rebec.layers.weights import WeightHParams, WeightHParamsCollection, fold_in, name_hash, place
+from rebec.layers.weights import LAYERS, WeightHParams, WeightHParamsCollection, fold_in, name_hash, place
 
 NON_TRAINABLE = "non_trainable"
 
@@ -168,6 +168,8 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
     @nn.nowrap
     def create_children(self, name: str, templates: Sequence[Config[Any]]) -> Any:
         """Builds the sequence `self.<name>`, whose members' weights are under `<name>_0`, `<name>_1` and so on."""
+        if name == LAYERS:
+            context.current().survey.add_block(self.path, len(templates))
         return self._attach(name, [self._build_child(template, {}) for template in templates])
 
     @nn.nowrap

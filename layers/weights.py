@@ -1,11 +1,12 @@
 """What a layer says about a weight, and the record of each weight that the trainer works from."""
 
+import collections
 import dataclasses
 import enum
 import math
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,8 @@ Path = tuple[str, ...]
 
 # The part of a path that says how layers are stacked, and nothing about what they are.
 _STACKED_LAYER = re.compile(r"(?:pipeline/body/)?(?:repeat/sub/)?x_layers_(\d+)")
+LAYERS = "x_layers"  # A stack creates its layers under this name.
+_LOOPS = (("repeat", "sub"), ("pipeline", "body"))  # What may enclose a block of layers, from the inside out.
 
 
 class WeightHParamsCollection(enum.StrEnum):
@@ -61,6 +64,17 @@ class StackAxis(NamedTuple):
     mesh_axis: Any = None
 
 
+class Position(NamedTuple):
+    """Where a layer stands in its block. A loop or a pipeline may run several copies of the block."""
+
+    index_in_block: int
+    block_length: int
+
+    def unrolled_names(self, copies: int) -> list[str]:
+        """Returns the name that each copy of the layer has in an unrolled stack."""
+        return [f"{LAYERS}_{copy * self.block_length + self.index_in_block}" for copy in range(copies)]
+
+
 @dataclasses.dataclass
 class Survey:
     """What the layers report, by path, while a model is traced for its shapes."""
@@ -71,6 +85,11 @@ class Survey:
     attention_cases: set[tuple[Case, str]] = dataclasses.field(default_factory=set)  # With the kernel asked for.
     notes: set[str] = dataclasses.field(default_factory=set)
     repeated_blocks: set[Path] = dataclasses.field(default_factory=set)  # The user may choose the last two names.
+    positions: dict[Path, Position] = dataclasses.field(default_factory=dict)  # Of the layers of each stack.
+
+    def add_block(self, block: Path, length: int) -> None:
+        """A stack reports its layers here, so that each slice of their weights can be named."""
+        self.positions |= {(*block, f"{LAYERS}_{index}"): Position(index, length) for index in range(length)}
 
     def standard_path(self, path: Path) -> str:
         """The path with the default names for a repeated stack's loop and block, on which no draw may depend."""
@@ -82,6 +101,19 @@ class Survey:
 
     def stack_axes(self, path: Path) -> tuple[StackAxis, ...]:
         return tuple(axis for end in range(len(path)) for axis in self.stacks.get(path[:end], ()))
+
+    def unrolled_paths(self, path: Path) -> tuple[str, ...]:
+        """Returns the name of each slice of a weight in the unrolled form of its model."""
+        copies = math.prod(axis.size for axis in self.stack_axes(path))
+        layer = next((path[:end] for end in range(len(path)) if path[:end] in self.positions), None)
+        if layer is None:
+            return _numbered(self.standard_path(path), copies)
+        stack = tuple(self.standard_path(layer).split("/")[:-1])
+        for loop in _LOOPS:
+            if stack[-2:] == loop:
+                stack = stack[:-2]
+        within = path[len(layer) :]
+        return tuple("/".join((*stack, name, *within)) for name in self.positions[layer].unrolled_names(copies))
 
 
 class Role(enum.StrEnum):
@@ -127,15 +159,23 @@ def place(path: str) -> str:
     return _STACKED_LAYER.sub("x_layers", path)
 
 
-def unrolled_paths(path: str, num_slices: int, all_paths: Sequence[str]) -> tuple[str, ...]:
-    """The name of each slice of a stacked weight in the unrolled form of its model."""
-    match = _STACKED_LAYER.search(path)
-    if match is None:
-        return (path,) if num_slices == 1 else tuple(f"{path}[{index}]" for index in range(num_slices))
-    block, before, after = path[: match.start(1)], path[: match.start()], path[match.end() :]
-    block_length = len({other[len(block) :].split("/")[0] for other in all_paths if other.startswith(block)})
-    depths = np.arange(num_slices) * block_length + int(match[1])
-    return tuple(f"{before}x_layers_{depth}{after}" for depth in depths)
+class StoredPaths:
+    """Names the slices of the arrays in a file. No model reports how these are stacked, so their paths must tell."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        layers = {(match.string[: match.start(1)], match[1]) for match in map(_STACKED_LAYER.search, paths) if match}
+        self._block_lengths = collections.Counter(block for block, _ in layers)
+
+    def unrolled(self, path: str, copies: int) -> tuple[str, ...]:
+        match = _STACKED_LAYER.search(path)
+        if match is None:
+            return _numbered(path, copies)
+        position = Position(int(match[1]), self._block_lengths[path[: match.start(1)]])
+        return tuple(path[: match.start()] + name + path[match.end() :] for name in position.unrolled_names(copies))
+
+
+def _numbered(path: str, copies: int) -> tuple[str, ...]:
+    return (path,) if copies == 1 else tuple(f"{path}[{index}]" for index in range(copies))
 
 
 def name_hash(name: str) -> np.uint32:

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from rebec.core import sharding
 from rebec.layers import context
 from rebec.layers.kernels.operands import Case
-from rebec.layers.weights import Role, Survey, Weight, WeightHParams, unrolled_paths
+from rebec.layers.weights import Role, Survey, Weight, WeightHParams
 
 
 class Inventory(NamedTuple):
@@ -35,15 +35,14 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
         for collection, tree in variables.items()
         for path, leaf in sorted(traverse_util.flatten_dict(tree).items())
     }
-    paths = [survey.standard_path(path) for _, path in leaves]
     weights, uneven = {}, []
-    for ((collection, path), leaf), standard_path in zip(leaves.items(), paths, strict=True):
+    for (collection, path), leaf in leaves.items():
         name, stack = "/".join(path), survey.stack_axes(path)
         hparams = survey.weights.get(path) or _of_plain_linen(leaf, len(stack))
         shape = _unboxed(leaf).shape
         mapping = [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)]
         spec = sharding.to_spec(mapping, shape, mesh.axis_names, f"The stacked weight {name}")
-        slices = unrolled_paths(standard_path, math.prod(axis.size for axis in stack), paths)
+        slices, standard_path = survey.unrolled_paths(path), survey.standard_path(path)
         role = Role.TRAINED if collection == "params" else Role.STATE
         weight = Weight(
             name, hparams, stack, sharding.fit_spec(spec, shape, mesh), collection, slices, role, standard_path

@@ -12,7 +12,7 @@ import numpy as np
 
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
-from rebec.layers.weights import Weight, place, unrolled_paths
+from rebec.layers.weights import StoredPaths, Weight, place
 from rebec.weights.bound_model import BoundModel
 
 _NAMES_SHOWN = 5
@@ -75,11 +75,12 @@ def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -
     standard = {path: weight.standard_path or path for path, weight in weights.items()}
     stored = {standard.get(path, path): array for path, array in stored.items()}
     rank_at = {place(standard[path]): len(weight.hparams.shape) for path, weight in weights.items()}
+    stored_paths = StoredPaths(stored)
     slices: dict[str, np.ndarray] = {}
     for path, array in stored.items():
         is_stacked = "repeat/sub/" in path or "pipeline/body/" in path or (path in weights and weights[path].stack)
         stack_shape = array.shape[: array.ndim - rank_at.get(place(path), array.ndim)] if is_stacked else ()
-        names = unrolled_paths(path, math.prod(stack_shape), list(stored))
+        names = stored_paths.unrolled(path, math.prod(stack_shape))
         slices |= dict(zip(names, array.reshape(-1, *array.shape[len(stack_shape) :]), strict=True))
     return slices
 
