@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 
 from rebec.core.classes import is_shipped
 from rebec.core.config import Config, declarations
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Count, Natural, Seed
+from rebec.core.hints import Amount, Count, Natural, Range, Seed, Size, Step
 from rebec.experiments import inputs, optimization, values
 from rebec.experiments.knobs import is_knob, knob_declarations, raw_knob, reads
 from rebec.layers.kernels.choice import KernelName
 from rebec.trainer import BaseInput, Callback, SingleTask
+
+Rows = Annotated[float, Range(0, 2**24)]
 
 
 class BaseExperiment:
@@ -21,12 +23,12 @@ class BaseExperiment:
 
     NUM_TRAIN_STEPS: Natural = 10_000_000  # The step at which the run ends.
     SEED: Seed = 1234  # Of the initial weights, the order of the text, dropout and masks.
-    WARMUP_STEPS: Natural = 4000  # Steps over which the learning rate rises. It decays from the next step on.
+    WARMUP_STEPS: Step = 4000  # Steps over which the learning rate rises. It decays from the next step on.
     OPTIMIZER: optimization.Choice = None  # Such as "adamw" or "muon", or a config. None: the class's own.
     LR_SCHEDULE: optimization.Choice = None  # Such as "cosine", or a config. None: the class's own.
     FIT_SCHEDULE: bool | None = None  # Fits warm-up and decay to the run, unless you set them. None: under NUM_EPOCHS.
     DECAY_NORMS_AND_BIASES: bool = True  # False exempts norms, biases and other vectors from weight decay.
-    GRAD_ACCUM_STEPS: Count = 1  # Splits each batch into this many microbatches, to save memory. The run is the same.
+    GRAD_ACCUM_STEPS: Size = 1  # Splits each batch into this many microbatches, to save memory. The run is the same.
     FREEZE: str | Sequence[str] = ()  # Regular expressions for weights that are not trained.
     SUMMARY_INTERVAL_STEPS: Count = 100  # Steps between rows of metrics.
     EVAL_INTERVAL_STEPS: Natural | None = 100  # Steps between evaluations; 0 or None for none.
@@ -38,7 +40,7 @@ class BaseExperiment:
     INIT_SKIP: str | Sequence[str] = ()  # Regular expressions for weights to leave out of INIT_FROM.
 
     BATCH_SIZE: Count = 8  # Rows in a step, over all devices.
-    PERCORE_BATCH_SIZE: Amount | None = None  # Rows for each device. If set, it replaces BATCH_SIZE.
+    PERCORE_BATCH_SIZE: Rows | None = None  # Rows for each device. If set, it replaces BATCH_SIZE.
     MAX_SEQ_LEN: Count = 128  # Tokens in a row.
     TRAIN_DATA: inputs.TrainData | None = None  # Files, folders or globs, or a dict of weights. None: Python's library.
     EVAL_DATA: inputs.EvalData | None = None  # The same, or named sets. None: a held-out share of TRAIN_DATA.

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Count, DType
+from rebec.core.hints import Amount, Count, DType, Size
 from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.layers import AutodiffCheckpointType, Config, WeightInit
@@ -18,8 +18,8 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
     """Pax's language model without what is peculiar to Pax: its caps, learned query scale and scaled embeddings."""
 
     NUM_HEADS = 12
-    DIMS_PER_HEAD: Count | None = None  # The width of a head. None: MODEL_DIMS over NUM_HEADS.
-    NUM_KV_HEADS: Count | None = None  # Heads of keys and values; fewer than NUM_HEADS gives grouped-query attention.
+    DIMS_PER_HEAD: Size | None = None  # The width of a head. None: MODEL_DIMS over NUM_HEADS.
+    NUM_KV_HEADS: Size | None = None  # Heads of keys and values; fewer than NUM_HEADS gives grouped-query attention.
     NORM_CLS: type[BaseNormalization]  # LayerNorm or RmsNorm.
     NORM_EPSILON: Amount = 1e-5  # Added to the variance in every norm.
     USE_BIAS: bool  # In attention's projections.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from rebec import layers
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Count, DType, Fraction, Lacking, Natural
+from rebec.core.hints import Amount, Count, DType, Fraction, Lacking, Natural, Size
 from rebec.experiments import added_knobs, defaults
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
@@ -33,7 +33,7 @@ class TransformerLmPmapAdam(TransformerExperiment):
     PACKED_INPUT: bool = True  # Keeps the documents in a row from seeing each other.
     ATTEN_LOGIT_CAP: float | None = 50.0  # A tanh cap on attention logits; 0 or None for none.
     USE_BIAS: bool = False  # In attention's projections.
-    REL_POS_EMB_DIM: Count | None = None  # Adds Transformer-XL's relative positions, of this width.
+    REL_POS_EMB_DIM: Size | None = None  # Adds Transformer-XL's relative positions, of this width.
     LEARNING_RATE = 1e-3
     WEIGHT_DECAY = 1e-3
     DECAY_END = 300_000
@@ -61,8 +61,8 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
     VOCAB_SIZE = 32000
     MODEL_DIMS = 2048
     HIDDEN_DIMS = 8192
-    NUM_HEADS: Count | None = None
-    DIMS_PER_HEAD: Count | None = 128  # The width of a head. Set this or NUM_HEADS; their product is MODEL_DIMS.
+    NUM_HEADS: Size | None = None
+    DIMS_PER_HEAD: Size | None = 128  # The width of a head. Set this or NUM_HEADS; their product is MODEL_DIMS.
     DROPOUT_PROB = 0.0
     ACTIVATION_CLS: type[layers.BaseLayer] = layers.ReLU
     USE_GATED_ACTIVATION = False
@@ -75,7 +75,7 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
     SOFTMAX_CAP_LOGITS: float | None = 30.0  # The same on the output logits.
     SEPARATE_EMBEDDING: bool = False  # Gives the input its own table, apart from the output's.
     TRAINABLE_POSITION_EMB: bool = False  # Learns positions instead of using sinusoids.
-    TRAINABLE_PE_MAX_SEQ_LEN: Count = 16384  # How many positions are learned.
+    TRAINABLE_PE_MAX_SEQ_LEN: Size = 16384  # How many positions are learned.
     RELATIVE_BIAS: bool = False  # Adds T5's bias by distance. The absolute positions stay.
     USE_ROTARY_POSITION_EMB: bool = False  # Rotates queries and keys. The absolute positions stay.
     NORM_POLICY: NormPolicy = "pre"  # Where norms stand. The classic post-norm is "post_skip".

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rebec import layers
-from rebec.core.hints import Amount, Count, SplitDims
+from rebec.core.hints import Amount, Size, SplitDims
 from rebec.experiments import added_knobs, defaults
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.registry import register
@@ -17,9 +17,9 @@ class ClassificationModelAdam(BaseExperiment):
     """A 384M-parameter MLP that predicts each token from the one before it, with Adam."""
 
     NUM_LAYER: Depth = 8  # Dense layers.
-    INPUT_DIM: Count = 4096  # The width of the embedding, and also the number of classes.
-    HIDDEN_DIM: Count = 7168  # The width between layers.
-    OUTPUT_DIM: Count = 4096  # The last layer's width, which must equal INPUT_DIM.
+    INPUT_DIM: Size = 4096  # The width of the embedding, and also the number of classes.
+    HIDDEN_DIM: Size = 7168  # The width between layers.
+    OUTPUT_DIM: Size = 4096  # The last layer's width, which must equal INPUT_DIM.
     LEARNING_RATE: Amount = 1e-3  # At its peak.
     WEIGHT_DECAY: Amount | None = 1e-3  # Times the learning rate, on every weight that decays.
     CHECKPOINT_EVERY_N_STEPS = 5

@@ -5,7 +5,7 @@ from typing import Any
 
 from rebec import layers
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Count
+from rebec.core.hints import Size
 from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import added_knobs, defaults
 from rebec.experiments.knobs import is_knob
@@ -20,10 +20,10 @@ from rebec.trainer import SingleTask
 class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
     """The 569M-parameter language model, with its layers pipelined over a leading `stage` axis of the mesh."""
 
-    NUM_STAGES: Count | None = None  # None: the size of the mesh shape's `stage` axis, or 2 without a mesh shape.
-    CIRCULAR_REPEAT: Count = 1  # How many times a microbatch goes round the stages.
-    NUM_MICROBATCHES: Count | None = None  # None: as many as stages, unless MICROBATCH_SIZE is set.
-    MICROBATCH_SIZE: Count | None = None  # Rows in a microbatch.
+    NUM_STAGES: Size | None = None  # None: the size of the mesh shape's `stage` axis, or 2 without a mesh shape.
+    CIRCULAR_REPEAT: Size = 1  # How many times a microbatch goes round the stages.
+    NUM_MICROBATCHES: Size | None = None  # None: as many as stages, unless MICROBATCH_SIZE is set.
+    MICROBATCH_SIZE: Size | None = None  # Rows in a microbatch.
     STREAM_IO: bool = False  # Each stage stores a share of the waiting microbatches, not all of them.
     PIPELINE_BROADCAST_INPUTS: bool = False  # Each stage looks up masks and positions, rather than being passed them.
     EMB_W_DATA_DIMS: str | Sequence[str] = "data"  # In 2d sharding, the mesh axes of the tables' first dimension.

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from rebec import layers
-from rebec.core.hints import Amount, Count, Fraction, Range
+from rebec.core.hints import Amount, Fraction, Range, Size, Step
 from rebec.experiments.base import BaseExperiment
 from rebec.layers import AutodiffCheckpointType, Config, WeightInit
 
@@ -14,17 +14,17 @@ class TransformerExperiment(BaseExperiment):
     """Declares knobs and leaves their values to its subclasses, so that it shadows none of a user's mix-ins."""
 
     NUM_LAYERS: Depth  # Transformer layers.
-    VOCAB_SIZE: Count  # Token ids; at least the tokenizer's.
-    MODEL_DIMS: Count  # The width of the residual stream.
-    HIDDEN_DIMS: Count  # The width within feed-forward blocks. It does not follow a changed MODEL_DIMS.
-    NUM_HEADS: Count | None  # Attention heads.
+    VOCAB_SIZE: Size  # Token ids; at least the tokenizer's.
+    MODEL_DIMS: Size  # The width of the residual stream.
+    HIDDEN_DIMS: Size  # The width within feed-forward blocks. It does not follow a changed MODEL_DIMS.
+    NUM_HEADS: Size | None  # Attention heads.
     DROPOUT_PROB: Fraction  # In attention, in feed-forward blocks, and on their outputs.
     ACTIVATION_CLS: type[layers.BaseLayer]  # Such as ReLU, GELU, SiLU or SquaredReLU.
     USE_GATED_ACTIVATION: bool  # Multiplies the activation by a second projection, as in SwiGLU.
     USE_REPEATED_LAYER: bool  # Compiles one layer and loops over it, recomputing activations in the backward pass.
     LEARNING_RATE: Amount  # At its peak.
     WEIGHT_DECAY: Amount | None  # Times the learning rate, on every weight that decays.
-    DECAY_END: Count  # The step at which the learning rate has fallen to a tenth.
+    DECAY_END: Step  # The step at which the learning rate has fallen to a tenth.
     TRAINING_OPTIMIZED_SHARDING: bool  # In 2d sharding, also splits the residual stream on `mdl`.
 
     def _splits_residuals(self) -> bool:

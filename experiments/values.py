@@ -6,6 +6,7 @@ import inspect
 import math
 import numbers
 import os
+import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -17,10 +18,11 @@ import numpy as np
 from rebec.core.classes import descendants, is_shipped
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.core.hints import DType, IsDType, Lacking, Range
+from rebec.experiments.flag_text import Text
 from rebec.layers import BaseLayer
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
-_WORDS = {"true": True, "false": False, "none": None}
+_INT_LIMIT = 2**63
 _NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", types.NoneType: "None"}
 
 
@@ -29,21 +31,11 @@ class _Mismatch(Exception):
 
 
 def parse(text: str, hint: Any, name: str) -> Any:
-    """From the text of a flag: a Python literal, or else a bare word."""
+    """Reads the text of a flag: a Python literal, a bare word, or a list or a dict of those."""
     try:
-        value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        # A list of bare words is what the shell leaves of ["a.txt","b.txt"].
-        is_list = text.startswith("[") and text.endswith("]")
-        value = [word.strip() for word in text[1:-1].split(",")] if is_list else text
-    try:
-        return _convert(value, hint)
-    except _Mismatch:
-        pass
-    try:
-        return _convert(text, hint)  # A file may be called 2024.
-    except _Mismatch:
-        return convert(value, hint, name)
+        return convert(Text(text), hint, name)
+    except (RecursionError, TypeError):  # The latter is for a key that is a list.
+        raise ConfigError(f"{name}={text:.60} is nested too deeply, or has a list for a key.") from None
 
 
 def to_text(value: Any) -> str | None:
@@ -67,6 +59,9 @@ def convert(value: Any, hint: Any, name: str) -> Any:
     try:
         return _convert(value, hint)
     except _Mismatch as mismatch:
+        value = _convert(value, Any)
+        if isinstance(value, numbers.Real) and not -_INT_LIMIT < value < _INT_LIMIT:
+            raise ConfigError(f"{name} is out of range. It must be {_describe(hint)}, and fit in 64 bits.") from None
         advice = did_you_mean(value, mismatch.args) if isinstance(value, str) else ""
         raise ConfigError(f"{name}={value!r:.200} must be {_describe(hint)}.{advice}") from None
 
@@ -77,12 +72,19 @@ def hint_like(value: Any) -> Any:
         return DType
     if inspect.isclass(value):
         return type[BaseLayer] if issubclass(value, BaseLayer) else Any
+    if isinstance(value, list | tuple) and value and inspect.isclass(value[0]):
+        return types.GenericAlias(Sequence, hint_like(value[0])) | None
     if isinstance(value, bool | str | enum.Enum):
         return type(value) | None
     return int | float | None if isinstance(value, numbers.Real) else Any
 
 
 def _convert(value: Any, hint: Any) -> Any:
+    if isinstance(value, Text):
+        try:
+            return _convert(value.read(), hint)
+        except _Mismatch:
+            return _convert(str(value), hint)  # A file may be called 2024.
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Annotated and isinstance(args[1], Lacking):
         _require(not value)
@@ -109,16 +111,25 @@ def _convert(value: Any, hint: Any) -> Any:
     if origin in (Mapping, dict):
         _require(isinstance(value, Mapping))
         return type(value)({_convert(key, args[0]): _convert(item, args[1]) for key, item in value.items()})
-    return _to_class(value, origin or hint)
+    return _to_class(_read_items(value), origin or hint)
+
+
+def _read_items(value: Any) -> Any:
+    """Reads the items of a flag's list or dict, for which the annotation asks nothing."""
+    if type(value) in (list, tuple) and value and isinstance(value[0], Text):
+        return type(value)(_convert(item, Any) for item in value)
+    if type(value) is dict and isinstance(next(iter(value), None), Text):
+        return {_convert(key, Any): _convert(item, Any) for key, item in value.items()}
+    return value
 
 
 def _to_class(value: Any, cls: Any) -> Any:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
     if cls is bool:
         _require(isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1)))
         return bool(value)
     if cls in (int, float):  # Pax's files count steps in floats, such as 1e7.
-        _require(is_number and (cls is float or value == int(value)))
+        _require(is_number and (cls is float or (value == int(value) and abs(value) < _INT_LIMIT)))
         return cls(value)
     if inspect.isclass(cls) and issubclass(cls, enum.Enum) and not isinstance(value, cls):
         return _choose(value, {**{str(member.value): member for member in cls}, **cls.__members__})

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from rebec.core.config import Configurable
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Count, Natural
+from rebec.core.hints import Amount, Count, Step
 
 __all__ = [
     "BaseSchedule",
@@ -71,7 +71,7 @@ def fit_config(schedule: Any, num_train_steps: int) -> None:
 
 
 def _progress(step: ArrayLike, start: float, end: float) -> Array:
-    return jnp.clip((jnp.float32(step) - start) / (end - start), 0, 1)
+    return jnp.clip((jnp.float32(step) - float(start)) / float(end - start), 0, 1)
 
 
 def _half_cosine(progress: Array) -> Array:
@@ -111,7 +111,7 @@ class FromOptax(BaseSchedule):
 
 
 class LinearRampupConstant(BaseSchedule):
-    warmup_steps: Natural = 0
+    warmup_steps: Step = 0
 
     def value_at(self, step: ArrayLike) -> Array:
         return _progress(step, 0, self.warmup_steps) if self.warmup_steps else jnp.float32(1)
@@ -120,9 +120,9 @@ class LinearRampupConstant(BaseSchedule):
 class RampAndDecay(BaseSchedule):
     """Rises from 0 to `max`, stays until `decay_start`, and falls to `max` · `min_ratio` at `decay_end`."""
 
-    warmup_steps: Natural = 0
-    decay_start: Natural = 0
-    decay_end: Natural | None = 0  # None: the end of the run.
+    warmup_steps: Step = 0
+    decay_start: Step = 0
+    decay_end: Step | None = 0  # None: the end of the run.
     min_ratio: Amount = 0.01
     max: Amount = 0.0
 
@@ -287,7 +287,7 @@ class Transformer(BaseSchedule):
     warmup_steps: Count = 4000
     model_dim: Count = 512
     worker_replicas: Count = 1
-    decay_end: Natural | None = None
+    decay_end: Step | None = None
 
     def value_at(self, step: ArrayLike) -> Array:
         count = jnp.minimum(jnp.float32(step), math.inf if self.decay_end is None else self.decay_end) + 1

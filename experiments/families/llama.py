@@ -1,7 +1,7 @@
 """Llama: its experiment, its config.json and its tensors."""
 
 from rebec import layers
-from rebec.core.hints import Count
+from rebec.core.hints import Size
 from rebec.experiments.decoders import DecoderExperiment, FineTuning
 from rebec.experiments.open_models import rotary, tensors
 from rebec.experiments.open_models.config_json import ConfigJson, Knobs, activation_name
@@ -18,7 +18,7 @@ class Llama(DecoderExperiment):
     VOCAB_SIZE = 32000
     MODEL_DIMS = 768
     HIDDEN_DIMS = 2048
-    NUM_KV_HEADS: Count | None = 2
+    NUM_KV_HEADS: Size | None = 2
     NORM_CLS = layers.RmsNorm
     ACTIVATION_CLS: type[layers.BaseLayer] = layers.SiLU
     USE_GATED_ACTIVATION = True

@@ -29,6 +29,8 @@ class Lacking:
 
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
+Size = Annotated[int, Range(1, 2**24)]  # Of a dimension. The largest vocabularies and widths are below a tenth of it.
+Step = Annotated[int, Range(0, 2**31)]  # The step counter has 32 bits.
 Amount = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
 Seed = Annotated[int, Range(0, 2**32)]

@@ -1,10 +1,13 @@
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import pytest
 
 import rebec
 from rebec import experiments, layers
+from rebec.core import hints
 from rebec.core import mesh as meshes
 from rebec.experiments import registry, values
 from rebec.resolving.overrides import Overrides
@@ -37,6 +40,56 @@ def settings_of(experiment, mesh=None, **overrides):
 def test_a_flag_is_read_as_its_knob_needs(knob, text, expected):
     value = getattr(resolve(experiment(USE_REPEATED_LAYER=True), Overrides({knob: text})).experiment, knob)
     assert value == expected and type(value) is type(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint", "expected"),
+    [
+        ("[true,none,a.txt,1e3]", Any, [True, None, "a.txt", 1000.0]),
+        ("[a.txt, 2024, 'b,c', it's.txt,]", Sequence[str], ["a.txt", "2024", "b,c", "it's.txt"]),
+        ("{a.txt:1,gs://b/c:2,hf:d/e:3}", Mapping[str, float], {"a.txt": 1.0, "gs://b/c": 2.0, "hf:d/e": 3.0}),
+        ("{web:[a.txt,hf:b],1:{c:FALSE}}", Any, {"web": ["a.txt", "hf:b"], 1: {"c": False}}),
+        ("{'a': (1, 'x:y'), 'b': ()}", Any, {"a": (1, "x:y"), "b": ()}),
+        ("[[replica,data],none,mdl]", hints.SplitDims, [["replica", "data"], None, "mdl"]),
+        ("[bfloat16,jnp.float32]", values.hint_like([jnp.float32]), [jnp.bfloat16, jnp.float32]),
+        ("[GELU,SiLU]", values.hint_like([layers.ReLU]), [layers.GELU, layers.SiLU]),
+        ("{a,b}.txt", str, "{a,b}.txt"),
+        ("[1],[2]", Any, ([1], [2])),
+        ("[ab]", str, "[ab]"),
+    ],
+)
+def test_the_items_of_a_list_or_a_dict_are_read_as_they_are_alone(text, hint, expected):
+    assert repr(values.parse(text, hint, "KNOB")) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("DECAY_END", "3000000000", "below 2147483648"),
+        ("WARMUP_STEPS", "3e9", "below 2147483648"),
+        ("train.learner.optimizer.lr_schedule.decay_end", "3e9", "below 2147483648"),
+        ("MODEL_DIMS", "1e12", "below 16777216"),
+        ("VOCAB_SIZE", "1e12", "below 16777216"),
+        ("PERCORE_BATCH_SIZE", "1e308", "below 16777216"),
+        ("SEED", "9" * 400, "out of range.* below 4294967296"),
+        ("SEED", "9" * 5000, "below 4294967296"),
+        ("LEARNING_RATE", "9" * 400, "out of range"),
+        ("EVAL_BATCHES", "1e30", "64 bits"),
+        ("SWEEP", "{a:" + "[" * 600 + "]" * 600 + "}", "nested too deeply"),
+        ("ICI_MESH_SHAPE", "[1,two]", r"=\[1, 'two'\] must be a list of whole numbers"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_value_beyond_the_limits_is_refused_briefly(name, text, message):
+    with pytest.raises(rebec.ConfigError, match=message) as refusal:
+        settings_of(experiments.TinyLm(), **{name: text})
+    assert len(str(refusal.value)) < 300
+
+
+def test_a_schedule_can_be_fitted_to_more_steps_than_32_bits_count():
+    job = resolve(experiment(NUM_TRAIN_STEPS=10**10, FIT_SCHEDULE=True)).job
+    schedule = job.task_config.train.learner.optimizer.lr_schedule.Instantiate()
+    assert 0.1 < schedule.value_at(2**31 - 1) < 1
 
 
 def test_a_users_layer_never_takes_the_name_of_a_shipped_one():
