@@ -12,7 +12,6 @@ from rebec.core.mesh import Devices
 from rebec.experiments import TinyLm, TinyPipelineLm
 from rebec.planning import search, tracing
 from rebec.resolving.resolve import resolve
-from rebec.trainer.job import Job
 from support import ROOT, SMALL, command, experiment, small, small_flags
 
 BENCHMARK = ROOT / "benchmarks" / "planner.py"
@@ -135,7 +134,7 @@ def test_an_open_mesh_is_the_planners_choice_and_one_device_needs_no_plan(text_f
     flags = [*small_flags(text_file, BATCH_SIZE=4), "--mesh=auto"]
     chosen = list(command("show", *flags, "--json").json["mesh"].values())
     assert chosen == plan(*flags, "--devices=8")["candidates"][0]["mesh"]
-    monkeypatch.delattr(Job, "workload")
+    monkeypatch.delattr(tracing, "measure")
     assert resolve(small(text_file, ICI_MESH_SHAPE=None), devices=Devices(1)).job.mesh_shape == [1, 1, 1]
 
 
