@@ -1,6 +1,8 @@
 """Pipeline parallelism within one program: all stages run at once, under `vmap`, and pass their outputs along.
 
 S: stages, R: circular repeats, M: microbatches. At tick t, stage s works on item t - s of the R·M items.
+An item is one microbatch in one round through the stages. A microbatch's side inputs are the stage's other arguments,
+such as masks and positions, and the indices of its rows.
 """
 
 from typing import Annotated, Any
@@ -9,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.sharding import PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from rebec.core import sharding
 from rebec.core.config import Config, template_field
@@ -23,14 +25,16 @@ from rebec.layers.weights import StackAxis
 
 
 class Pipeline(BaseLayer):
+    """Runs `num_stages` copies of `stage_tpl` as a pipeline. Each microbatch goes `circular_repeat` times around."""
+
     stage_tpl: Config[Any] = template_field(None)
     num_stages: int = 1
     circular_repeat: int = 1
     num_microbatches: Annotated[int | None, Layout] = None
     microbatch_size: Annotated[int | None, Layout] = None
-    # Each stage stores a share of the waiting microbatches, not all of them.
+    # Whether each stage stores only a share of the waiting microbatches, instead of all of them.
     stream_io: Annotated[bool, Layout] = False
-    # Each stage looks up its masks and positions, rather than being passed them.
+    # Whether each stage looks up its side inputs, instead of receiving them from the previous stage.
     broadcast_inputs: Annotated[bool, Layout] = False
     checkpoint_policy: Annotated[AutodiffCheckpointType, Layout] = AutodiffCheckpointType.SAVE_ITERATION_INPUT
 
@@ -40,28 +44,39 @@ class Pipeline(BaseLayer):
         self.create_child("body", self.stage_tpl)
 
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
-        """Equals running the stages in order. The further arguments are split into microbatches with `inputs`."""
+        """Returns what running the stages in order would. Every array in the arguments is cut into microbatches."""
         if context.current().is_decoding:
             return self._run_in_order(inputs, args, kwargs)
-        batch, rows = len(inputs), context.current().rows
-        microbatches, mesh_axis = self._count_microbatches(batch), self._mesh_axis()
+        batch = len(inputs)
+        microbatches = self._count_microbatches(batch)
+        mesh_axis = self._mesh_axis()
         if self.is_initializing():
             return self._run_in_order(inputs, args, kwargs)
         self._refuse_state()
         groups = self.num_stages if self.stream_io else 1
 
-        def split(x: Array) -> Array:
-            """To [groups, M / groups, rows, ...]. Strided, so that each device keeps the rows that it has."""
+        def to_queue(x: Array) -> Array:
+            """Reshapes a batch to [groups, M / groups, rows, ...]. Rows are strided, so that none changes device."""
             x = jnp.broadcast_to(x, (batch, *x.shape[1:]))
             return x.reshape(groups, -1, microbatches // groups, *x.shape[1:]).swapaxes(1, 2)
 
-        side = (args, kwargs, jnp.arange(batch) if rows is None else rows)
-        side = jax.tree.map(lambda x: split(x).reshape(microbatches, -1, *x.shape[1:]), side)
-        return self._run(split(inputs), side, mesh_axis).swapaxes(1, 2).reshape(inputs.shape)
+        def to_microbatches(x: Array) -> Array:
+            return to_queue(x).reshape(microbatches, -1, *x.shape[1:])
 
-    def _run(self, queue: Array, side: Any, mesh_axis: str | None) -> Array:
-        """`queue` holds each microbatch while it waits: first its input, between rounds its state, last its output."""
-        stages, (groups, slots) = jnp.arange(self.num_stages), queue.shape[:2]
+        rows = context.current().rows
+        if rows is None:
+            rows = jnp.arange(batch)
+        side = jax.tree.map(to_microbatches, (args, kwargs, rows))
+        queue = self._run(to_queue(inputs), side, mesh_axis)
+        return queue.swapaxes(1, 2).reshape(inputs.shape)
+
+    def _run(self, queue: Array, side: PyTree, mesh_axis: str | None) -> Array:
+        """Runs all ticks, and returns the queue with the outputs in place of the inputs.
+
+        The queue has one slot for each microbatch, which also holds that microbatch's activations between rounds.
+        """
+        stages = jnp.arange(self.num_stages)
+        groups, slots = queue.shape[:2]
         microbatches = groups * slots
         num_items = self.circular_repeat * microbatches
 
@@ -69,39 +84,54 @@ class Pipeline(BaseLayer):
             spec = PartitionSpec(mesh_axis, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
             return jax.lax.with_sharding_constraint(x, spec) if mesh_axis and len(x) > 1 else x
 
-        def shift(entering: Array, earlier: Array) -> Array:
-            return on_stages(jnp.where(_leading(stages == 0, earlier), entering, jnp.roll(earlier, 1, axis=0)))
+        def shift(entering: Array, previous: Array) -> Array:
+            """Gives `entering` to the first stage, and to every other stage what the stage before it had."""
+            is_first = _leading(stages == 0, previous)
+            return on_stages(jnp.where(is_first, entering, jnp.roll(previous, 1, axis=0)))
 
-        def side_of(item: Array) -> Any:
+        def side_of(item: Array) -> PyTree:
             return jax.tree.map(lambda x: x[item % microbatches], side)
 
-        def tick(body: nn.Module, carry: Any, items: Array) -> tuple[Any, context.Notes]:
+        def tick(body: nn.Module, carry: PyTree, items: Array) -> tuple[PyTree, context.Notes]:
+            """Runs each stage on its entry of `items`. The result for an item that is out of range is discarded."""
             queue, x, stage_side = carry
             is_real = (items >= 0) & (items < num_items)
-            slot, is_home = items % slots, (items % microbatches // slots)[:, None] == jnp.arange(groups)
-            # A masked sum and a masked update, because indexing the groups would gather the whole queue.
-            x = shift(jnp.where(_leading(is_home[0], x), queue[:, slot[0]], 0).sum(axis=0), x)
+            slot = items % slots
+            is_in_group = (items % microbatches // slots)[:, None] == jnp.arange(groups)
+
+            # The queue is read by a masked sum and written by a masked update. Indexing a group would all-gather it.
+            entering = jnp.where(_leading(is_in_group[0], x), queue[:, slot[0]], 0).sum(axis=0)
+            x = shift(entering, x)
             stage_side = side_of(items) if self.broadcast_inputs else jax.tree.map(shift, side_of(items[0]), stage_side)
             rounds = jnp.clip(items // microbatches, 0, self.circular_repeat - 1)
             x, notes = self._run_stages(body, x, stage_side, rounds, mesh_axis)
-            finished = jnp.where(_leading(is_home[-1] & is_real[-1], x), x[-1], queue[:, slot[-1]])
+
+            is_written = _leading(is_in_group[-1] & is_real[-1], x)
+            finished = jnp.where(is_written, x[-1], queue[:, slot[-1]])
             queue = on_stages(queue.at[:, slot[-1]].set(finished))
-            return (queue, x, stage_side), jax.tree.map(lambda note: jnp.where(is_real, note, 0), notes)
+            notes = jax.tree.map(lambda note: jnp.where(is_real, note, 0), notes)
+            return (queue, x, stage_side), notes
 
         scan = nn.scan(tick, variable_broadcast=True, split_rngs={True: True}, check_constancy_invariants=False)
-        items = jnp.arange(num_items + self.num_stages - 1)[:, None] - stages
+        items = jnp.arange(num_items + self.num_stages - 1)[:, None] - stages  # [ticks, S]
         idle = jnp.zeros((self.num_stages, *queue.shape[2:]), queue.dtype)
         (queue, _, _), notes = scan(self.body, (on_stages(queue), idle, side_of(0 * stages)), items)
         aux_losses = [loss / microbatches for loss in notes.aux_losses]
-        context.hand_up(context.Notes(aux_losses, jax.tree.map(lambda x: x.sum(axis=0) / num_items, notes.summaries)))
+        summaries = jax.tree.map(lambda x: x.sum(axis=0) / num_items, notes.summaries)
+        context.hand_up(context.Notes(aux_losses, summaries))
         return queue
 
     @nn.nowrap
-    def _run_stages(self, body: nn.Module, x: Array, side: Any, rounds: Array, mesh_axis: str | None) -> Any:
+    def _run_stages(
+        self, body: nn.Module, x: Array, side: PyTree, rounds: Array, mesh_axis: str | None
+    ) -> tuple[Array, context.Notes]:
+        """Runs all stages at once. `x`, `side` and `rounds` have one entry for each stage."""
         is_circular = self.circular_repeat > 1
         batch_axes = tuple(axis for axis in context.current().batch_axes if axis != mesh_axis)
 
-        def run_stage(body: nn.Module, x: Array, side: Any, round_index: Array, stage: Array) -> Any:
+        def run_stage(
+            body: nn.Module, x: Array, side: PyTree, round_index: Array, stage: Array
+        ) -> tuple[Array, context.Notes]:
             args, kwargs, rows = side
             depth = context.deeper(round_index * self.num_stages + stage, self.circular_repeat * self.num_stages)
 
@@ -121,7 +151,7 @@ class Pipeline(BaseLayer):
         return run_all(body, x, side, rounds, jnp.arange(self.num_stages))
 
     @nn.nowrap
-    def _run_in_order(self, inputs: Array, args: Any, kwargs: Any) -> Array:
+    def _run_in_order(self, inputs: Array, args: tuple[object, ...], kwargs: dict[str, object]) -> Array:
         """Runs the stages one after another, as decoding must. It is also the simplest way to create the weights."""
         axes = [StackAxis("round", self.circular_repeat)] if self.circular_repeat > 1 else []
         axes.append(StackAxis("stage", self.num_stages, *(self.weight_split_dims_mapping.wt or ())))
@@ -153,7 +183,8 @@ class Pipeline(BaseLayer):
         if mesh.empty:
             return None
         (axis,) = sharding.to_spec(self.weight_split_dims_mapping.wt, [self.num_stages], mesh.axis_names, self.label)
-        if self.num_stages % (size := sharding.num_shards(axis, mesh)):
+        size = sharding.num_shards(axis, mesh)
+        if self.num_stages % size:
             raise ConfigError(f"NUM_STAGES={self.num_stages} cannot be spread over a mesh whose {axis} axis is {size}.")
         return axis
 
@@ -162,19 +193,19 @@ class Pipeline(BaseLayer):
         count, size, stages = self.num_microbatches, self.microbatch_size, self.num_stages
         if (count is None) == (size is None):
             raise ConfigError(f"Set exactly one of NUM_MICROBATCHES (now {count}) and MICROBATCH_SIZE (now {size}).")
-        given = f"NUM_MICROBATCHES={count}" if count else f"MICROBATCH_SIZE={size}"
+        setting = f"NUM_MICROBATCHES={count}" if count else f"MICROBATCH_SIZE={size}"
         if batch % (count or size or 1):
-            raise ConfigError(f"{given} must divide the batch of {batch} rows (BATCH_SIZE over GRAD_ACCUM_STEPS).")
+            raise ConfigError(f"{setting} must divide the batch of {batch} rows (BATCH_SIZE over GRAD_ACCUM_STEPS).")
         count = count or batch // (size or 1)
         if self.stream_io and count % stages:
-            raise ConfigError(f"STREAM_IO needs NUM_STAGES={stages} to divide the {count} microbatches ({given}).")
+            raise ConfigError(f"STREAM_IO needs NUM_STAGES={stages} to divide the {count} microbatches ({setting}).")
         if self.circular_repeat > 1 and count < stages:
             raise ConfigError(
-                f"CIRCULAR_REPEAT needs at least NUM_STAGES={stages} microbatches; {given} gives {count}."
+                f"CIRCULAR_REPEAT needs at least NUM_STAGES={stages} microbatches; {setting} gives {count}."
             )
         return count
 
 
 def _leading(flags: Array, like: Array) -> Array:
-    """Shapes a vector to broadcast along the first dimension of an array with the rank of `like`."""
+    """Reshapes a vector so that it broadcasts along the first dimension of an array with the rank of `like`."""
     return flags.reshape(-1, *[1] * (like.ndim - 1))

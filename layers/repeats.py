@@ -1,4 +1,4 @@
-"""One layer run several times over, each time with its own slice of stacked weights."""
+"""Runs one layer several times, each time with its own slice of stacked weights."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -6,27 +6,32 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.tags import Layout
 from rebec.layers import context
 from rebec.layers.base import BaseLayer
-from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
+from rebec.layers.checkpoint_policy import AutodiffCheckpointType, RematPolicy, custom_policy
 from rebec.layers.weights import StackAxis
 
 
 def with_slice(run: Callable[..., Array], index: int | Array) -> Callable[..., Array]:
-    """`run(layer, ...)` with one slice of the layer's stacked weights, each an array or a list of its slices."""
+    """Wraps `run(layer, ...)` so that the layer sees only slice `index` of its stacked weights.
 
-    def select(variables: Any) -> Any:
+    A stacked weight may be an array or a list of its slices.
+    """
+
+    def select(variables: PyTree) -> PyTree:
         return jax.tree.map(lambda stacked: stacked[index], variables, is_leaf=lambda x: isinstance(x, list))
 
     return nn.map_variables(run, True, select)
 
 
-def in_sequence(run: Callable[[Any, Array], Array], layer: nn.Module, x: Array, axis: StackAxis, policy: Any) -> Array:
+def in_sequence(
+    run: Callable[[nn.Module, Array], Array], layer: nn.Module, x: Array, axis: StackAxis, policy: RematPolicy | None
+) -> Array:
     """Feeds `x` through `run(copy, x)` for each copy of `layer` along a stacking axis."""
     if context.current().is_decoding:  # A compiled loop would copy each layer's weights and cache for every token.
         for index in range(axis.size):
@@ -50,6 +55,8 @@ def in_sequence(run: Callable[[Any, Array], Array], layer: nn.Module, x: Array, 
 
 
 class Repeat(BaseLayer):
+    """Runs `x_times` copies of `sub_tpl` in sequence, as a scan over their stacked weights."""
+
     sub_tpl: Config[Any] = template_field(None)
     x_times: int = 0
     sublayer_name: str = "sub"
@@ -63,8 +70,9 @@ class Repeat(BaseLayer):
         self.create_child(self.sublayer_name, self.sub_tpl)
 
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
-        """Every copy gets the same further arguments."""
+        """Passes `inputs` through the copies in order. Every copy gets the same `args` and `kwargs`."""
         axis = StackAxis("layer", self.x_times, *(self.weight_split_dims_mapping.wt or ()))
         context.current().survey.stacks[self.path] = [axis]
-        sub, policy = getattr(self, self.sublayer_name), custom_policy(self.checkpoint_policy)
+        sub = getattr(self, self.sublayer_name)
+        policy = custom_policy(self.checkpoint_policy)
         return in_sequence(lambda layer, x: layer(x, *args, **kwargs), sub, inputs, axis, policy)

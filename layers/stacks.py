@@ -1,4 +1,4 @@
-"""Stacks of transformer layers, in three forms that compute the same: unrolled, repeated and pipelined.
+"""Stacks of transformer layers, in three forms that compute the same function: unrolled, repeated and pipelined.
 
 B: batch, T: length, S: length of the other sequence, D: model width.
 """
@@ -25,17 +25,17 @@ from rebec.layers.transformers import Transformer
 
 
 class StackedTransformer(BaseLayer):
-    """Layers one after another, each with its own weights and its own place in the compiled program."""
+    """An unrolled stack: the layers run one after another, and each is compiled separately with its own weights."""
 
     num_layers: Natural = 0
     model_dims: Natural = 0
     hidden_dims: Natural = 0
     num_heads: Natural = 0
     dim_per_head: Count | None = None
-    # One template, or several that each serve an equal run of consecutive layers.
+    # One template for all layers, or several templates that each apply to an equal number of consecutive layers.
     transformer_layer_params_tpl: Config[Any] | Sequence[Config[Any]] = template_field(Transformer)
 
-    dropout_prob: Annotated[Fraction, TrainingOnly] = 0.0  # Stands in for each of the next three that is None or 0.
+    dropout_prob: Annotated[Fraction, TrainingOnly] = 0.0  # The rate for each of the next three that is None or 0.
     atten_dropout_prob: Annotated[Fraction | None, TrainingOnly] = None
     residual_dropout_prob: Annotated[Fraction | None, TrainingOnly] = None
     relu_dropout_prob: Annotated[Fraction | None, TrainingOnly] = None
@@ -55,7 +55,7 @@ class StackedTransformer(BaseLayer):
     num_groups: Annotated[Count, TrainingOnly] = 1
     min_group_size: Count | None = None
     gating_func: Literal["top2"] = "top2"
-    # Pax never reads this one, so an edit of it is refused. That of moe_layer_tpl counts.
+    # Pax never reads this field, so editing it is refused. Set the field of the same name in moe_layer_tpl instead.
     unadjusted_expert_capacity_factor: Annotated[Amount, TrainingOnly] = 2.0
 
     supports_cache = True
@@ -66,17 +66,19 @@ class StackedTransformer(BaseLayer):
             raise ConfigError(f"{self.label} needs num_layers, model_dims, hidden_dims and num_heads above 0.")
         if self.num_layers % len(templates):
             raise ConfigError(f"{self.label}: {len(templates)} layer templates do not divide {self.num_layers} layers.")
-        # A list that has every layer may go on beyond them, as that of Pax's MoELarge does for a repeated block.
-        listed, existing = set(self.moe_layers or ()), set(range(self.num_layers))
+        # A list that includes every layer may also go beyond them, as in Pax's MoELarge with a repeated block.
+        listed = set(self.moe_layers or ())
+        existing = set(range(self.num_layers))
         if not (listed <= existing or listed >= existing):
             raise ConfigError(f"moe_layers={self.moe_layers} counts within one stack of {self.num_layers} layers.")
-        self._object_to_lost_fields()
-        run = self.num_layers // len(templates)
-        self.create_children("x_layers", [self._layer(templates[i // run], i) for i in range(self.num_layers)])
+        self._object_to_unused_fields()
+        layers_per_template = self.num_layers // len(templates)
+        layers = [self._layer_config(templates[i // layers_per_template], i) for i in range(self.num_layers)]
+        self.create_children("x_layers", layers)
         self.create_child("input_dropout", Config(Dropout), keep_prob=1 - self.input_dropout_prob)
 
     @nn.nowrap
-    def _object_to_lost_fields(self) -> None:
+    def _object_to_unused_fields(self) -> None:
         if not self.moe_layers and self.num_experts:
             usage.object_to(
                 f"num_experts={self.num_experts} has no effect. List the layers with experts in moe_layers."
@@ -97,7 +99,7 @@ class StackedTransformer(BaseLayer):
             )
 
     @nn.nowrap
-    def _layer(self, template: Config[Any], index: int) -> Config[Any]:
+    def _layer_config(self, template: Config[Any], index: int) -> Config[Any]:
         layer = filled(
             template,
             input_dims=self.model_dims,
@@ -128,6 +130,10 @@ class StackedTransformer(BaseLayer):
         cross_segment_mask: AttentionMask | Array | None = None,
         segment_pos: Int[Array, "B T"] | None = None,
     ) -> Float[Array, "B T D"]:
+        """Returns the last layer's output.
+
+        Padded keys are hidden, unless `fold_padding_with_segment_mask` says that `segment_mask` hides them already.
+        """
         batch, length, _ = inputs.shape
         mask = AttentionMask.of(segment_mask, batch, length, length)
         if segment_mask is None or not self.fold_padding_with_segment_mask:
@@ -136,14 +142,16 @@ class StackedTransformer(BaseLayer):
         cross_mask = None
         if cross_inputs is not None:
             cross_mask = AttentionMask.of(cross_segment_mask, batch, length, cross_inputs.shape[1])
-            cross_mask = cross_mask if cross_paddings is None else cross_mask.without_keys(cross_paddings)
+            if cross_paddings is not None:
+                cross_mask = cross_mask.without_keys(cross_paddings)
 
         def run(layer: Transformer, x: Array, depth: int | Array) -> tuple[Array, context.Notes]:
             with context.enter(depth=depth) as notes:
-                return layer(x, paddings, mask, cross_inputs, cross_mask, segment_pos=segment_pos)[0], notes
+                outputs = layer(x, paddings, mask, cross_inputs, cross_mask, segment_pos=segment_pos)
+            return outputs[0], notes
 
-        recomputes = self.remat and not context.current().is_decoding
-        run_layer = nn.remat(run, policy=custom_policy(self.checkpoint_policy)) if recomputes else run
+        rematerializes = self.remat and not context.current().is_decoding
+        run_layer = nn.remat(run, policy=custom_policy(self.checkpoint_policy)) if rematerializes else run
         x = self.input_dropout(inputs)
         for index, layer in enumerate(self.x_layers):
             x, notes = run_layer(layer, x, context.deeper(index, self.num_layers))
@@ -152,10 +160,13 @@ class StackedTransformer(BaseLayer):
 
 
 class StackedTransformerRepeated(BaseLayer):
-    """A loop over `x_times` copies of a block, compiled once and rematerialised. It is called like the block."""
+    """A scan over `x_times` copies of a block, which is compiled once and rematerialized.
+
+    It takes the block's arguments. The copies' weights are stacked along a new leading axis.
+    """
 
     class WeightSharding(BaseLayer.WeightSharding):
-        block: SplitDims = None  # Of the stacking axis.
+        block: SplitDims = None  # How the leading axis of the stacked weights is sharded.
 
     block: Config[Any] = template_field(StackedTransformer)
     x_times: Natural = 0
@@ -167,8 +178,13 @@ class StackedTransformerRepeated(BaseLayer):
     supports_cache = True
 
     def setup(self) -> None:
-        fields = {name: getattr(self, name) for name in ("x_times", "checkpoint_policy", "sublayer_name")}
-        repeat = Config(Repeat, sub_tpl=self.block, **fields)
+        repeat = Config(
+            Repeat,
+            sub_tpl=self.block,
+            x_times=self.x_times,
+            checkpoint_policy=self.checkpoint_policy,
+            sublayer_name=self.sublayer_name,
+        )
         self.create_child(self.repeat_layer_name, repeat, wt=self.weight_split_dims_mapping.block)
 
     def __call__(self, inputs: Float[Array, "B T D"], *args: Any, **kwargs: Any) -> Float[Array, "B T D"]:
@@ -177,7 +193,7 @@ class StackedTransformerRepeated(BaseLayer):
 
 
 class PipelinedTransformer(BaseLayer):
-    """Stages that work on different microbatches at once. It is called like a stage."""
+    """A pipeline of stages that work on different microbatches at once. It takes a stage's arguments."""
 
     class WeightSharding(BaseLayer.WeightSharding):
         stages: SplitDims = (None,)
@@ -193,7 +209,7 @@ class PipelinedTransformer(BaseLayer):
     stream_io: Annotated[bool, Layout] = False
     pipeline_broadcast_inputs: Annotated[bool, Layout] = False
     checkpoint_policy: Annotated[AutodiffCheckpointType, Layout] = AutodiffCheckpointType.SAVE_ITERATION_INPUT
-    # Pax's two tuning switches. Gradients are always summed in the weights' type, and XLA schedules the transfers.
+    # These two fields of Pax's have no effect: gradients are summed in the weights' dtype, and XLA schedules transfers.
     bf16_accum_in_fp32: Annotated[bool, Inert] = False
     enable_async_circular_transfer: Annotated[bool, Inert] = True
 
@@ -216,17 +232,18 @@ class PipelinedTransformer(BaseLayer):
         self.create_child("pipeline", pipeline, wt=self.weight_split_dims_mapping.stages)
 
     def __call__(self, inputs: Float[Array, "B T D"], *args: Any, **kwargs: Any) -> Float[Array, "B T D"]:
-        return self.shard(self.pipeline(inputs, *args, **kwargs), self.activation_split_dims_mapping.final_out)
+        outputs = self.pipeline(inputs, *args, **kwargs)
+        return self.shard(outputs, self.activation_split_dims_mapping.final_out)
 
 
 def innermost_stack(stack: Config[Any]) -> Config[Any]:
-    """The unrolled stack's config, within whatever repeats and pipelines it."""
+    """Returns the config of the unrolled stack inside a repeated or pipelined stack, or `stack` if it is unrolled."""
     for field in ("pipeline_stage", "block"):
         stack = getattr(stack, field, stack)
     return stack
 
 
-def layer_templates(stack: Any) -> Sequence[Config[Any]]:
-    """The layer templates of an unrolled stack, or of its config."""
+def layer_templates(stack: StackedTransformer | Config[Any]) -> Sequence[Config[Any]]:
+    """Returns the layer templates of an unrolled stack, or of its config, as a sequence."""
     templates = stack.transformer_layer_params_tpl
     return templates if isinstance(templates, list | tuple) else [templates]
