@@ -6,7 +6,7 @@ template, or if the layer is built with that value and then reads it.
 
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import fiddle as fdl
@@ -45,7 +45,7 @@ class Edit(NamedTuple):
     place: str  # Where the user made it.
     must_be_built: bool
     must_be_read: bool
-    above: str | None  # The path of the nearest field of that name in a config that encloses this one.
+    above: Mapping[str, Any]  # The fields of the configs that enclose this one, by path, from the outermost.
     knob: str | None = None  # The knob that made it, if one did. It is enough that one of a knob's edits arrives.
 
 
@@ -88,11 +88,12 @@ def _edits_of(at: str, configs: dict[str, Any], flags: Collection[str]) -> Itera
         is_ours = is_shipped(declarations(config.cls).get(name, (config.cls,))[0])
         must_be_built = asks and (is_flag or all(is_shipped(cls) for x, cls in holders.items() if x != at))
         must_be_read = asks and name != CLASS and (is_flag or is_ours)
-        above = [f"{x}.{name}" for x in holders if x not in (at, "") and name in config_fields(configs[x])]
+        enclosing = [(x, config_fields(configs[x])) for x in holders if x not in (at, "")]
+        above = {f"{x}.{field}": setting for x, fields in enclosing for field, setting in fields.items()}
         location = entries[-1].location
         place = "a flag" if is_flag else f"{os.path.basename(location.filename)}, line {location.line_number}"
         number = entries[-1].sequence_id
-        yield Edit(path, name, value, number, place, must_be_built, must_be_read, above[-1] if above else None)
+        yield Edit(path, name, value, number, place, must_be_built, must_be_read, above)
 
 
 def _is_default_class(path: str, cls: type, configs: dict[str, Any]) -> bool:
@@ -133,11 +134,25 @@ def _problem(edit: Edit, seen: Usage) -> str | None:
             f"{subject}: with these settings, that part is never built. Leave it out." if edit.must_be_built else None
         )
     if _is_overwritten(edit, seen):
-        way_out = f"Set {edit.above} instead." if edit.above else "Set the field above that it comes from."
+        source = _source(edit, built[0])
+        way_out = f"Set {source} instead." if source else "Leave it out, since it follows from other settings."
         return f"{subject}: a layer above makes it {_shown(built[0])}. {way_out}"
     if edit.must_be_read and not any(are_same(edit.value, value) for value in seen.read[edit.name]):
         return f"{subject}: with these settings, nothing reads it. Leave it out, or switch on what it is for."
     return None
+
+
+def _source(edit: Edit, built: Any) -> str | None:
+    """Returns the outermost field that hands this value down. An edit of one in between would be overwritten too."""
+    names = {path: path.rpartition(".")[2] for path in edit.above}
+    holding = [path for path, value in edit.above.items() if _is_kept(value, built)]
+    for path, name in names.items():
+        if name == edit.name and (path in holding or edit.above[path] is None):
+            return path
+    # A size may change its name on the way, as model_dims becomes input_dims.
+    sizes = [path for path in holding if names[path].endswith("_dims")]
+    is_clear = edit.name.endswith(("_dim", "_dims")) and len({names[path] for path in sizes}) == 1
+    return sizes[0] if is_clear else None
 
 
 def _is_overwritten(edit: Edit, seen: Usage) -> bool:

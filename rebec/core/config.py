@@ -32,8 +32,18 @@ class Config(fdl.Config[T]):
 
     def __init__(self, cls: Callable[..., T], /, *args: Any, **fields: Any) -> None:
         super().__init__(cls, *args)
+        self._add_tags()
         self._add_defaults(skip=fields)
         self.set(**fields)
+
+    def _add_tags(self) -> None:
+        """Fiddle reads only a field's last declaration, and only for the class that a config starts with."""
+        fields = self.__signature_info__.parameters
+        for name in self.__argument_tags__.keys() - fields.keys():
+            del self.__argument_tags__[name]
+        for name, tags in field_tags(self.cls).items() if inspect.isclass(self.cls) else ():
+            if name in fields:
+                self.__argument_tags__[name].update(tags)
 
     def _add_defaults(self, skip: typing.Container[str]) -> None:
         for field in dataclasses.fields(self.cls) if dataclasses.is_dataclass(self.cls) else ():
@@ -59,6 +69,7 @@ class Config(fdl.Config[T]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "cls":
             fdl.update_callable(self, value)
+            self._add_tags()
             self._add_defaults(skip=self.__arguments__)
             self._widen_mappings()
         else:
@@ -165,6 +176,19 @@ def declarations(cls: Any) -> dict[str, tuple[type, Any]]:
                 found[name] = owner, eval(hint, getattr(module, "__dict__", {})) if isinstance(hint, str) else hint
             except NameError:  # Imported for type checkers only.
                 found[name] = owner, Any
+    return found
+
+
+@functools.cache
+def field_tags(cls: Any) -> dict[str, frozenset[type[fdl.Tag]]]:
+    """Returns the tags of each field that has any. A subclass that declares a field again keeps its parents' tags."""
+    hints = [pair for owner in getattr(cls, "__mro__", ()) for pair in inspect.get_annotations(owner).items()]
+    hints += [(name, hint) for name, (_, hint) in declarations(cls).items()]  # Evaluated, in case they were text.
+    found: dict[str, frozenset[type[fdl.Tag]]] = {}
+    for name, hint in hints:
+        marks = hint.__metadata__ if typing.get_origin(hint) is typing.Annotated else ()
+        if tags := {mark for mark in marks if inspect.isclass(mark) and issubclass(mark, fdl.Tag)}:
+            found[name] = found.get(name, frozenset()) | tags
     return found
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from rebec.core.config import Config, instantiate
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count
-from rebec.core.tags import Bookkeeping
+from rebec.core.tags import Bookkeeping, EvaluationOnly, TrainingOnly
 from rebec.data import files, held_out, order, splits, tokenizers
 from rebec.data.base import BaseInput, HeldOut, History, Outline, Prepared
 from rebec.data.dataset import Dataset
@@ -43,9 +43,11 @@ class TextInput(BaseInput):
     text_field: str = "text"  # The field of a record that holds its text.
     truncate: bool = False  # Whether an example that is longer than a row is cut, instead of refused.
     cache_dir: Annotated[str | None, Bookkeeping] = None
-    num_epochs: Annotated[Amount | None, Bookkeeping] = None  # The number of training epochs, or None for no limit.
+    # The number of training epochs, or None for no limit.
+    num_epochs: Annotated[Amount | None, Bookkeeping, TrainingOnly] = None
     reset_for_eval: bool = True
-    reads_sample: bool = False  # Whether an evaluation ends after a fixed amount of data, whatever the batch size.
+    # Whether an evaluation ends after a fixed amount of data, whatever the batch size.
+    reads_sample: Annotated[bool, EvaluationOnly] = False
     refuses_padding: bool = True  # Whether an array of ids is refused if its rows seem to be padded.
     hashes_seed: bool = True  # Without the hash, the next seed gives the same shuffles, one epoch earlier.
 

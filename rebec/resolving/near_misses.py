@@ -14,6 +14,10 @@ from rebec.experiments.knobs import is_knob
 # Pax's own experiment files hold these, and nothing reads them there either.
 _MISSPELT_BY_PAX = ("MICROBATCH_SIAZE", "R_COS_MIN_RATIO")
 _ALIKE = 0.85
+# A name means the same with or without these words.
+_FILLERS = {"NUM", "N", "MAX", "TOTAL", "RANDOM", "RATE", "PROB", "STEPS"}
+# The usual words of other trainers, with those of the knobs.
+_SYNONYMS = {"LR": "LEARNING", "FILES": "DATA", "FILE": "DATA", "ITERS": "STEPS", "ITERATIONS": "STEPS"}
 
 
 def meant_by(name: str, knobs: Iterable[str]) -> str | None:
@@ -23,6 +27,8 @@ def meant_by(name: str, knobs: Iterable[str]) -> str | None:
 
 
 def _is_near(name: str, knob: str) -> bool:
+    if _essence(name) == _essence(knob):
+        return True
     words, wanted = name.split("_"), knob.split("_")
     if set(wanted) < set(words) or re.findall(r"\d+", name) != re.findall(r"\d+", knob):
         return False  # NUM_KV_HEADS is not NUM_HEADS, and ADAM_BETA3 is not ADAM_BETA2.
@@ -31,6 +37,13 @@ def _is_near(name: str, knob: str) -> bool:
     is_other_form = len(words) == len(wanted) and all(a.startswith(b) or b.startswith(a) for a, b in pairs)
     lacks_a_word = any(words == wanted[:index] + wanted[index + 1 :] for index in range(len(wanted)))
     return is_typo or (is_other_form and len(words) > 1) or (lacks_a_word and len(words) > 1)
+
+
+def _essence(name: str) -> set[str]:
+    """Returns the words that carry a name's meaning: DROPOUT for DROPOUT_PROB, and TRAIN for a bare count of steps."""
+    words = {_SYNONYMS.get(word, word) for word in name.split("_")}
+    essence = words - _FILLERS
+    return {"TRAIN"} if "STEPS" in words and not essence else essence
 
 
 def _likeness(name: str, knob: str) -> float:

@@ -35,7 +35,7 @@ from rebec.experiments.knobs import forget_reads, knob_rank, own_knobs, raw_knob
 from rebec.layers import any_model
 from rebec.pax import device_counts
 from rebec.planning import search, tracing
-from rebec.resolving import added_knobs, device_defaults, fiddlers, lost_knobs, pinning, pretrained
+from rebec.resolving import added_knobs, device_defaults, fiddlers, idle_input_fields, lost_knobs, pinning, pretrained
 from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.probes import Probe
@@ -113,8 +113,11 @@ def draft(
     if made:  # They may have switched off the part of the model that a knob goes to.
         for knob, paths in lost_knobs.paths_of_flags(probe).items():
             made += edits.made_by_knob(job.task_config, knob, paths)
+    is_new_run = overrides.run is None and not refit
+    if is_new_run:
+        idle_input_fields.check(job.train_input, job.eval_inputs)
     for config in (job.train_input, *job.eval_inputs):
-        if overrides.run is None and not refit:
+        if is_new_run:
             _check_share(config, devices.processes)
         config.num_infeed_hosts = devices.processes
     new = [edit for edit in made if not overrides.has_stored(edit.path, edit.value)]

@@ -9,7 +9,7 @@ import fiddle as fdl
 
 from rebec.core import redaction, tags
 from rebec.core.classes import descendants
-from rebec.core.config import HasConfig, config_fields
+from rebec.core.config import HasConfig, config_fields, field_tags
 from rebec.layers import BaseLayer
 from rebec.runs.plain_values import CODE_CHECKSUM, plain, shortened
 
@@ -104,7 +104,7 @@ def tags_at(path: str, classes_at: Callable[[str], Iterable[Any]]) -> set[Any]:
     """The tags of the field at a path, and of the fields that enclose it."""
     steps = path.split(".")
     fields = [(".".join(steps[:index]), step.partition("[")[0]) for index, step in enumerate(steps)]
-    return {tag for owner, name in fields for cls in classes_at(owner) for tag in tags.of_field(cls, name)}
+    return {tag for owner, name in fields for cls in classes_at(owner) for tag in field_tags(cls).get(name, ())}
 
 
 def _differ(old: Any, new: Any) -> bool:

@@ -2,7 +2,9 @@
 
 import types
 
+import fiddle as fdl
 import pytest
+from fiddle import selectors
 
 from rebec import Config, ConfigError, layers
 from rebec.core import tags
@@ -35,6 +37,7 @@ def program_of(model, overrides=None):
     [
         (f"{LAYER}.tr_fflayer_tpl.norm_policy", "post", {}, f"makes it pre. Set {LAYER}.norm_policy instead"),
         (f"{LAYER}.tr_fflayer_tpl.hidden_dims", 64, {}, r"\(support.py, line \d+\) has no effect: .* makes it 32"),
+        (f"{LAYER}.tr_fflayer_tpl.input_dims", 64, {}, "makes it 16. Set model.lm_tpl.model_dims instead"),
         ("model.lm_tpl.model_type", "BIDIRECTIONAL", {}, "makes it CAUSAL. Set model.model_type instead"),
         (f"{LAYER}.tr_atten_tpl.atten_dropout_prob", 0.0, DROPOUT, "makes it 0.1"),
         (f"{STACK}.atten_dropout_prob", 0.0, DROPOUT, "dropout_prob=0.1 stands in for it"),
@@ -49,6 +52,43 @@ def program_of(model, overrides=None):
 def test_an_edit_without_effect_is_refused(path, value, knobs, message):
     with pytest.raises(ConfigError, match=message):
         program_of(edited({path: value}, **knobs))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "source"),
+    [
+        ("tr_fflayer_tpl.hidden_dims", 7, f"{STACK}.hidden_dims"),
+        ("tr_atten_tpl.atten_dropout_prob", 0.5, f"{STACK}.atten_dropout_prob"),
+    ],
+)
+def test_the_advice_for_an_overwritten_edit_works(field, value, source):
+    with pytest.raises(ConfigError, match=f"Set {source} instead"):
+        program_of(edited({f"{LAYER}.{field}": value}))
+    assert program_of(edited({source: value})).weights
+
+
+@pytest.mark.parametrize(
+    ("is_training", "field", "value"),
+    [(True, "eval_loop_num_batches", 5), (True, "reads_sample", True), (False, "num_epochs", 2.0)],
+)
+def test_a_field_that_only_the_other_kind_of_input_reads_is_refused_unless_both_have_it(is_training, field, value):
+    class Inputs(type(experiment(EVAL_BATCHES=3, KINDS=[is_training]))):
+        def datasets(self):
+            return [x.set(**{field: value}) if x.is_training in self.KINDS else x for x in super().datasets()]
+
+    with pytest.raises(ConfigError, match=f"{field}={value} of the input \\w+ has no effect"):
+        resolve(Inputs(), devices=Devices(1))
+    job = resolve(experiment(Inputs, KINDS=[True, False]), devices=Devices(1)).job
+    assert getattr(job.train_input, field) == value
+
+
+def test_fiddles_own_tools_see_inherited_tags_and_those_of_a_new_class():
+    attention = Config(layers.DotProductAttention)
+    assert fdl.get_tags(attention, "weight_split_dims_mapping") == {tags.Layout}
+    stack = Config(layers.BaseLayer)
+    stack.cls = layers.StackedTransformer
+    selectors.select(stack, tag=tags.Inert).replace(True)
+    assert stack.packed_input is True and stack.remat is False
 
 
 def test_a_field_of_a_config_in_a_knob_is_checked_like_an_edit():

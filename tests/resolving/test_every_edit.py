@@ -10,6 +10,7 @@ import hashlib
 import re
 import typing
 
+import fiddle as fdl
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -189,7 +190,7 @@ def test_each_field_of_each_layer_takes_effect_or_is_refused():
                 owner, hint = declarations(config.cls)[name]
                 if name == "skip_aux_loss" and f"{STACK}.moe_layers" not in edits:  # Only experts have one to skip.
                     continue
-                if (owner, name) in tried or name == "name" or tags.of_field(config.cls, name) & NO_BEARING:
+                if (owner, name) in tried or name == "name" or fdl.get_tags(config, name) & NO_BEARING:
                     continue
                 tried.add((owner, name))
                 if name.endswith("_tpl") or isinstance(value, Config):  # Its own fields get their turn.
