@@ -241,7 +241,7 @@ class DotProductAttention(BaseLayer):
         current = context.current()
         mesh = sharding.current_mesh()
         seen_keys = operands.key.shape[1] / (2 if operands.mask.causal else 1)
-        current.survey.attention_flops[self.path] = 4 * self.num_heads * self.head_dims * seen_keys
+        current.report.attention_flops[self.path] = 4 * self.num_heads * self.head_dims * seen_keys
 
         blnh = self.activation_split_dims_mapping.blnh or (current.batch_axes, None, None, None)
         spec = sharding.to_spec(None if mesh.empty else blnh, operands.query.shape, mesh.axis_names, self.label)

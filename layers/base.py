@@ -22,7 +22,7 @@ from rebec.core.tags import Layout, TrainingOnly
 from rebec.layers import context
 from rebec.layers.initializers import DEFAULT_INIT, WeightInit
 from rebec.layers.kernels import matmul
-from rebec.layers.weights import LAYERS, WeightHParams, WeightHParamsCollection, fold_in, name_hash, place
+from rebec.layers.weights import LAYERS, WeightHParams, WeightHParamsCollection, fold_in, name_hash, without_layer_index
 
 NON_TRAINABLE = "non_trainable"
 
@@ -135,11 +135,11 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
             mesh = sharding.current_mesh()
             if not mesh.empty:  # Checking the mapping now makes an error name the weight, and not a later activation.
                 hparams.spec(mesh.axis_names, f"{self.label}/{name}")
-            context.current().survey.weights[*self.path, name] = hparams
+            context.current().report.weights[*self.path, name] = hparams
         if WeightHParamsCollection.DISALLOW_BFLOAT16_CONVERSION in collections:
             vars(self).setdefault("_uncast", set()).add(name)
         collection = "params" if trainable else self._collection_of(name)
-        value = self.variable(collection, name, lambda: init.draw(self.make_rng("params"), hparams.fans, dtype)).value
+        value = self.variable(collection, name, lambda: init.sample(self.make_rng("params"), hparams.fans, dtype)).value
         if jnp.shape(value) != tuple(hparams.shape):
             raise ConfigError(f"{self.label}/{name} must have shape {list(hparams.shape)}, not {list(value.shape)}.")
         return value
@@ -169,7 +169,7 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
     def create_children(self, name: str, templates: Sequence[Config[Any]]) -> Any:
         """Builds the sequence `self.<name>`, whose members' weights are under `<name>_0`, `<name>_1` and so on."""
         if name == LAYERS:
-            context.current().survey.add_block(self.path, len(templates))
+            context.current().report.add_block(self.path, len(templates))
         return self._attach(name, [self._build_child(template, {}) for template in templates])
 
     @nn.nowrap
@@ -198,8 +198,8 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
         if current.key is None:
             return self.make_rng("random")
         current.key_counts[self.path] += 1
-        label = current.survey.standard_path(self.path) or self.label
-        key = fold_in(current.key, name_hash(place(label)), current.depth, current.key_counts[self.path])
+        label = current.report.standard_path(self.path) or self.label
+        key = fold_in(current.key, name_hash(without_layer_index(label)), current.depth, current.key_counts[self.path])
         if by_row or current.rows is None:
             return key
         return fold_in(key, current.rows[0])

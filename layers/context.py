@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from rebec.layers.cache import Cache
 from rebec.layers.kernels.operands import Case
-from rebec.layers.weights import Survey
+from rebec.layers.weights import ModelReport
 
 
 class Notes(NamedTuple):
@@ -41,7 +41,7 @@ class Context:
     # The attention kernel for each case, among those that passed their trial on this device.
     kernels: Mapping[Case, str] = dataclasses.field(default_factory=dict)
     summary_verbosity: int = 0
-    survey: Survey = dataclasses.field(default_factory=Survey)
+    report: ModelReport = dataclasses.field(default_factory=ModelReport)
     # How many random keys each layer has taken so far, by the layer's path.
     key_counts: collections.Counter[tuple[str, ...]] = dataclasses.field(default_factory=collections.Counter)
     notes: Notes = dataclasses.field(default_factory=lambda: Notes([], {}))

@@ -90,7 +90,7 @@ class WeightInit:
             raise ConfigError(f"No initializer is named {self.method!r}.{did_you_mean(self.method, _METHODS)}")
 
     @functools.partial(jax.jit, static_argnums=(0, 2, 3))
-    def draw(self, key: PRNGKeyArray, fans: Fans, dtype: DTypeLike) -> Array:
+    def sample(self, key: PRNGKeyArray, fans: Fans, dtype: DTypeLike) -> Array:
         """Returns initial values with the shape `fans.shape`."""
         distribution, size_of = _METHODS[self.method]
         values = _DISTRIBUTIONS[distribution](key, fans.shape)

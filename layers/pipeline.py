@@ -155,7 +155,7 @@ class Pipeline(BaseLayer):
         """Runs the stages one after another, as decoding must. It is also the simplest way to create the weights."""
         axes = [StackAxis("round", self.circular_repeat)] if self.circular_repeat > 1 else []
         axes.append(StackAxis("stage", self.num_stages, *(self.weight_split_dims_mapping.wt or ())))
-        context.current().survey.stacks[self.path] = axes
+        context.current().report.stacks[self.path] = axes
 
         def run(body: nn.Module, x: Array, axes: list[StackAxis]) -> Array:
             if not axes:

@@ -72,7 +72,7 @@ class Repeat(BaseLayer):
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         """Passes `inputs` through the copies in order. Every copy gets the same `args` and `kwargs`."""
         axis = StackAxis("layer", self.x_times, *(self.weight_split_dims_mapping.wt or ()))
-        context.current().survey.stacks[self.path] = [axis]
+        context.current().report.stacks[self.path] = [axis]
         sub = getattr(self, self.sublayer_name)
         policy = custom_policy(self.checkpoint_policy)
         return in_sequence(lambda layer, x: layer(x, *args, **kwargs), sub, inputs, axis, policy)

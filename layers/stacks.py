@@ -188,7 +188,7 @@ class StackedTransformerRepeated(BaseLayer):
         self.create_child(self.repeat_layer_name, repeat, wt=self.weight_split_dims_mapping.block)
 
     def __call__(self, inputs: Float[Array, "B T D"], *args: Any, **kwargs: Any) -> Float[Array, "B T D"]:
-        context.current().survey.repeated_blocks.add((*self.path, self.repeat_layer_name, self.sublayer_name))
+        context.current().report.repeated_blocks.add((*self.path, self.repeat_layer_name, self.sublayer_name))
         return getattr(self, self.repeat_layer_name)(inputs, *args, **kwargs)
 
 
@@ -245,5 +245,5 @@ def innermost_stack(stack: Config[Any]) -> Config[Any]:
 
 def layer_templates(stack: StackedTransformer | Config[Any]) -> Sequence[Config[Any]]:
     """Returns the layer templates of an unrolled stack, or of its config, as a sequence."""
-    templates = stack.transformer_layer_params_tpl
+    templates: Any = stack.transformer_layer_params_tpl
     return templates if isinstance(templates, list | tuple) else [templates]

@@ -24,35 +24,44 @@ Path = tuple[str, ...]
 # The part of a path that says how layers are stacked, and nothing about what they are.
 _STACKED_LAYER = re.compile(r"(?:pipeline/body/)?(?:repeat/sub/)?x_layers_(\d+)")
 LAYERS = "x_layers"  # A stack creates its layers under this name.
-_LOOPS = (("repeat", "sub"), ("pipeline", "body"))  # What may enclose a block of layers, from the inside out.
+_LOOPS = (("repeat", "sub"), ("pipeline", "body"))  # The path parts that may enclose a block, innermost first.
 
 
 class WeightHParamsCollection(enum.StrEnum):
+    """Marks in `WeightHParams.collections` that exempt a weight from regularization or from the `fprop_dtype` cast."""
+
     SKIP_LP_REGULARIZATION = enum.auto()
     DISALLOW_BFLOAT16_CONVERSION = enum.auto()
 
 
 @dataclasses.dataclass
 class WeightHParams:
-    """The declaration of a weight. `init` and `dtype` default to the layer's."""
+    """The declaration of a weight, such as `WeightHParams([512, 2048], WeightInit.Gaussian(0.02))`.
+
+    `init` and `dtype` default to the layer's `params_init` and `dtype`.
+    """
 
     shape: Sequence[int]
     init: WeightInit | None = None
     dtype: Any = None
     collections: Sequence[str] | None = None
-    mesh_shape: Sequence[int] | None = None  # Pax's layers pass it on; the trainer knows the mesh.
+    mesh_shape: Sequence[int] | None = None  # Pax's layers set this. It is unused, as the trainer knows the mesh.
     tensor_split_dims_mapping: SplitDims = None
     fan_in_axes: Sequence[int] | None = None
     fan_out_axes: Sequence[int] | None = None
-    dim_names: Sequence[str] | None = None  # For messages and tables.
-    products_per_token: float | None = None  # Matrix products with it, for counting FLOPs. None: one, if a matrix.
+    dim_names: Sequence[str] | None = None  # The name of each dimension, for messages and tables.
+    # How many matmuls use this weight for each token, for counting FLOPs. None means one if the weight is a matrix.
+    products_per_token: float | None = None
 
     @property
     def fans(self) -> Fans:
         return Fans.of(self.shape, self.fan_in_axes, self.fan_out_axes)
 
     def spec(self, axis_names: Sequence[str], path: str) -> PartitionSpec:
-        subject = f"The weight {path}" + (f" ({', '.join(self.dim_names)})" if self.dim_names else "")
+        """Returns the weight's sharding on a mesh with these axes. `path` names the weight in errors."""
+        subject = f"The weight {path}"
+        if self.dim_names:
+            subject += f" ({', '.join(self.dim_names)})"
         return sharding.to_spec(self.tensor_split_dims_mapping, self.shape, axis_names, subject)
 
 
@@ -61,7 +70,7 @@ class StackAxis(NamedTuple):
 
     name: str
     size: int
-    mesh_axis: Any = None
+    mesh_axis: str | int | Sequence[str | int] | None = None
 
 
 class Position(NamedTuple):
@@ -76,23 +85,28 @@ class Position(NamedTuple):
 
 
 @dataclasses.dataclass
-class Survey:
+class ModelReport:
     """What the layers report, by path, while a model is traced for its shapes."""
 
     weights: dict[Path, WeightHParams] = dataclasses.field(default_factory=dict)
     stacks: dict[Path, Sequence[StackAxis]] = dataclasses.field(default_factory=dict)
-    attention_flops: dict[Path, float] = dataclasses.field(default_factory=dict)  # Forward, per token.
-    attention_cases: set[tuple[Case, str]] = dataclasses.field(default_factory=set)  # With the kernel asked for.
-    notes: set[str] = dataclasses.field(default_factory=set)
-    repeated_blocks: set[Path] = dataclasses.field(default_factory=set)  # The user may choose the last two names.
-    positions: dict[Path, Position] = dataclasses.field(default_factory=dict)  # Of the layers of each stack.
+    attention_flops: dict[Path, float] = dataclasses.field(default_factory=dict)  # Per token, in the forward pass.
+    # Each case of attention in the model, with the name of the kernel that its layer asks for.
+    attention_cases: set[tuple[Case, str]] = dataclasses.field(default_factory=set)
+    notes: set[str] = dataclasses.field(default_factory=set)  # Remarks to show to the user.
+    # The path of each repeated stack's block. Its last two names are "repeat" and "sub", unless the user chose others.
+    repeated_blocks: set[Path] = dataclasses.field(default_factory=set)
+    positions: dict[Path, Position] = dataclasses.field(default_factory=dict)  # Where each layer is in its block.
 
     def add_block(self, block: Path, length: int) -> None:
-        """A stack reports its layers here, so that each slice of their weights can be named."""
+        """Records that a block has `length` layers, so that each slice of their weights can be named."""
         self.positions |= {(*block, f"{LAYERS}_{index}"): Position(index, length) for index in range(length)}
 
     def standard_path(self, path: Path) -> str:
-        """The path with the default names for a repeated stack's loop and block, on which no draw may depend."""
+        """Returns the path with the default names for a repeated stack's loop and block.
+
+        Random keys are derived from this path, so that choosing other names changes no random value.
+        """
         names = list(path)
         for block in self.repeated_blocks:
             if path[: len(block)] == block:
@@ -100,6 +114,7 @@ class Survey:
         return "/".join(names)
 
     def stack_axes(self, path: Path) -> tuple[StackAxis, ...]:
+        """Returns the leading axes that enclosing stacks add to the weights at this path, outermost first."""
         return tuple(axis for end in range(len(path)) for axis in self.stacks.get(path[:end], ()))
 
     def unrolled_paths(self, path: Path) -> tuple[str, ...]:
@@ -119,9 +134,9 @@ class Survey:
 class Role(enum.StrEnum):
     """What training does to a weight."""
 
-    TRAINED = enum.auto()  # The optimizer updates it.
-    FROZEN = enum.auto()  # It is a parameter that gets no gradient and no optimizer state.
-    STATE = enum.auto()  # The model itself updates it, as a batch norm does its running mean.
+    TRAINED = enum.auto()  # The optimizer updates the weight.
+    FROZEN = enum.auto()  # The weight is a parameter that gets no gradient and no optimizer state.
+    STATE = enum.auto()  # The model itself updates the weight, as a batch norm does its running mean.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,10 +147,10 @@ class Weight:
     hparams: WeightHParams
     stack: tuple[StackAxis, ...]
     spec: PartitionSpec
-    collection: str  # The Linen collection that holds it, such as "params".
+    collection: str  # The Linen collection that holds the weight, such as "params".
     unrolled_paths: tuple[str, ...]  # What each slice is called when the layers are not stacked.
     role: Role = Role.TRAINED
-    standard_path: str | None = None  # What it is called if a repeated stack keeps its default names.
+    standard_path: str | None = None  # The weight's path if every repeated stack kept its default names.
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
@@ -154,19 +169,24 @@ class Weight:
         return self.size * np.dtype(self.hparams.dtype).itemsize
 
 
-def place(path: str) -> str:
-    """The path without what tells one layer of a stack from the next."""
+def without_layer_index(path: str) -> str:
+    """Returns the path without the layer's index and the form of its stack, so that all layers of a stack share it."""
     return _STACKED_LAYER.sub("x_layers", path)
 
 
 class StoredPaths:
-    """Names the slices of the arrays in a file. No model reports how these are stacked, so their paths must tell."""
+    """Names the slices of the arrays in a file. No model reports how they are stacked, so their paths must show it."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        layers = {(match.string[: match.start(1)], match[1]) for match in map(_STACKED_LAYER.search, paths) if match}
+        layers = set()
+        for path in paths:
+            if match := _STACKED_LAYER.search(path):
+                block = path[: match.start(1)]
+                layers.add((block, match[1]))
         self._block_lengths = collections.Counter(block for block, _ in layers)
 
     def unrolled(self, path: str, copies: int) -> tuple[str, ...]:
+        """Returns the name of each slice of a stored array that stacks `copies` layers."""
         match = _STACKED_LAYER.search(path)
         if match is None:
             return _numbered(path, copies)
@@ -179,7 +199,7 @@ def _numbered(path: str, copies: int) -> tuple[str, ...]:
 
 
 def name_hash(name: str) -> np.uint32:
-    """A number to fold into a key. Unlike `hash`, it is the same in every process."""
+    """Returns a number to fold into a random key. Unlike `hash`, it is the same in every process."""
     return np.uint32(zlib.crc32(name.encode()))
 
 

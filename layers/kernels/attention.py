@@ -51,7 +51,7 @@ def _choose(asked: KernelName, case: Case) -> str:
     current, device = context.current(), hardware.current()
     if current.is_decoding:
         return "plain"
-    current.survey.attention_cases.add((case, asked))
+    current.report.attention_cases.add((case, asked))
     if asked != "auto" and not choice.obstacle_here(asked, case, device):
         return asked
     return current.kernels.get(case) or choice.portable(case, device)
@@ -95,7 +95,7 @@ def _split(operands: Operands, batch_axes: Any, head_axes: Any) -> tuple[Operand
     b, n = sharding.fit_spec(PartitionSpec(batch_axes, head_axes), (rows, heads), mesh)
     shards, wanted = sharding.num_shards(n, mesh), sharding.num_shards(head_axes, mesh)
     if shards < wanted:
-        context.current().survey.notes.add(f"{heads} heads do not split {wanted} ways, so devices repeat that work.")
+        context.current().report.notes.add(f"{heads} heads do not split {wanted} ways, so devices repeat that work.")
 
     # Left whole beside split query heads, several key heads would be paired with the wrong ones.
     shared = operands.key.shape[2] == 1

@@ -20,7 +20,7 @@ from rebec.layers.pipeline import Pipeline
 from rebec.layers.repeats import Repeat
 from rebec.layers.softmax import BaseSoftmax
 from rebec.layers.stacks import StackedTransformer
-from rebec.layers.weights import Role, Weight, place
+from rebec.layers.weights import Role, Weight, without_layer_index
 from rebec.planning.workload import Attention, Axes, Matrix, Stack, Stored, Workload
 from rebec.trainer.job import Job
 from rebec.trainer.program import Program
@@ -147,7 +147,7 @@ class _Trace:
         if pipeline or repeat:
             blocks = [math.prod(weight.stack_shape) for weight in weights]
         else:
-            blocks = list(collections.Counter(place(weight.path) for weight in weights).values())
+            blocks = list(collections.Counter(without_layer_index(weight.path) for weight in weights).values())
         residual = next((_mapping(self.layers[path], "bld") for path in self.operands), None)
         return Stack(
             policy=AutodiffCheckpointType(recomputed.checkpoint_policy) if recomputed else None,

@@ -68,6 +68,6 @@ def _initializer(
     def draw(key_data: Array) -> Array:
         if key_data.ndim > 1:
             return jax.vmap(draw)(key_data)
-        return init.draw(jax.random.wrap_key_data(key_data, impl=random_keys.GENERATOR), fans, dtype)
+        return init.sample(jax.random.wrap_key_data(key_data, impl=random_keys.GENERATOR), fans, dtype)
 
     return jax.jit(draw, out_shardings=sharding)

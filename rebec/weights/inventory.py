@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from rebec.core import sharding
 from rebec.layers import context
 from rebec.layers.kernels.operands import Case
-from rebec.layers.weights import Role, Survey, Weight, WeightHParams
+from rebec.layers.weights import ModelReport, Role, Weight, WeightHParams
 
 
 class Inventory(NamedTuple):
@@ -27,8 +27,8 @@ class Inventory(NamedTuple):
 
 def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
     """`init(key, batch)` gives the model's variables."""
-    survey = Survey()
-    with context.enter(survey=survey):
+    report = ModelReport()
+    with context.enter(report=report):
         variables = jax.eval_shape(lambda batch: init(jax.random.key(0), batch), batch)
     leaves = {
         (collection, path): leaf
@@ -37,12 +37,12 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
     }
     weights, uneven = {}, []
     for (collection, path), leaf in leaves.items():
-        name, stack = "/".join(path), survey.stack_axes(path)
-        hparams = survey.weights.get(path) or _of_plain_linen(leaf, len(stack))
+        name, stack = "/".join(path), report.stack_axes(path)
+        hparams = report.weights.get(path) or _of_plain_linen(leaf, len(stack))
         shape = _unboxed(leaf).shape
         mapping = [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)]
         spec = sharding.to_spec(mapping, shape, mesh.axis_names, f"The stacked weight {name}")
-        slices, standard_path = survey.unrolled_paths(path), survey.standard_path(path)
+        slices, standard_path = report.unrolled_paths(path), report.standard_path(path)
         role = Role.TRAINED if collection == "params" else Role.STATE
         weight = Weight(
             name, hparams, stack, sharding.fit_spec(spec, shape, mesh), collection, slices, role, standard_path
@@ -50,8 +50,8 @@ def take(init: Any, batch: Any, mesh: AbstractMesh) -> Inventory:
         weights[name] = weight
         if _shards(weight.spec, mesh) < _shards(spec, mesh):
             uneven.append((weight, spec))
-    notes = [*_uneven_notes(uneven, mesh), *sorted(survey.notes)]
-    return Inventory(weights, _flops_per_token(weights, survey), sorted(survey.attention_cases, key=str), notes)
+    notes = [*_uneven_notes(uneven, mesh), *sorted(report.notes)]
+    return Inventory(weights, _flops_per_token(weights, report), sorted(report.attention_cases, key=str), notes)
 
 
 def _unboxed(leaf: Any) -> Any:
@@ -90,14 +90,14 @@ def _uneven_notes(uneven: list[tuple[Weight, PartitionSpec]], mesh: AbstractMesh
     return notes
 
 
-def _flops_per_token(weights: dict[str, Weight], survey: Survey) -> float:
+def _flops_per_token(weights: dict[str, Weight], report: ModelReport) -> float:
     def products(weight: Weight) -> float:
         if (declared := weight.hparams.products_per_token) is not None:
             return declared
         return 1 if weight.role != Role.STATE and len(weight.hparams.shape) > 1 else 0
 
     def copies(path: tuple[str, ...]) -> int:
-        return math.prod(axis.size for axis in survey.stack_axes(path))
+        return math.prod(axis.size for axis in report.stack_axes(path))
 
-    attention = sum(flops * copies(path) for path, flops in survey.attention_flops.items())
+    attention = sum(flops * copies(path) for path, flops in report.attention_flops.items())
     return 3 * (attention + sum(2 * weight.size * products(weight) for weight in weights.values()))

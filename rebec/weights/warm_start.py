@@ -12,7 +12,7 @@ import numpy as np
 
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
-from rebec.layers.weights import StoredPaths, Weight, place
+from rebec.layers.weights import StoredPaths, Weight, without_layer_index
 from rebec.weights.bound_model import BoundModel
 
 _NAMES_SHOWN = 5
@@ -74,12 +74,14 @@ def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -
     """Each layer's slice of the stored arrays. The model tells how many dimensions a slice has."""
     standard = {path: weight.standard_path or path for path, weight in weights.items()}
     stored = {standard.get(path, path): array for path, array in stored.items()}
-    rank_at = {place(standard[path]): len(weight.hparams.shape) for path, weight in weights.items()}
+    rank_at = {without_layer_index(standard[path]): len(weight.hparams.shape) for path, weight in weights.items()}
     stored_paths = StoredPaths(stored)
     slices: dict[str, np.ndarray] = {}
     for path, array in stored.items():
         is_stacked = "repeat/sub/" in path or "pipeline/body/" in path or (path in weights and weights[path].stack)
-        stack_shape = array.shape[: array.ndim - rank_at.get(place(path), array.ndim)] if is_stacked else ()
+        stack_shape = (
+            array.shape[: array.ndim - rank_at.get(without_layer_index(path), array.ndim)] if is_stacked else ()
+        )
         names = stored_paths.unrolled(path, math.prod(stack_shape))
         slices |= dict(zip(names, array.reshape(-1, *array.shape[len(stack_shape) :]), strict=True))
     return slices

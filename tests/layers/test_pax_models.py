@@ -55,7 +55,7 @@ def test_initial_distributions_match(name):
     for path, weight in weights.items():
         init, fans = weight.hparams.init, weight.hparams.fans
         assert dataclasses.astuple(init) == (expected[path]["method"], pytest.approx(expected[path]["scale"])), path
-        sample = np.asarray(init.draw(jax.random.key(0), fans._replace(shape=(20_000,)), np.float32), float)
+        sample = np.asarray(init.sample(jax.random.key(0), fans._replace(shape=(20_000,)), np.float32), float)
         assert sample.std() == pytest.approx(expected[path].get("std", 0), rel=0.02, abs=1e-7), path
         assert sample.mean() == pytest.approx(expected[path].get("constant", 0), abs=0.03 * sample.std() + 1e-7), path
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rebec.core.mesh import Devices
-from rebec.layers.weights import StoredPaths, Survey
+from rebec.layers.weights import ModelReport, StoredPaths
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from support import SMALL, experiment
@@ -23,9 +23,9 @@ def test_a_stack_reports_the_names_that_its_stored_paths_give():
 
 
 def name_reported(layers):
-    survey = Survey()
-    survey.add_block(("stack",), layers)
-    return [survey.unrolled_paths(("stack", f"x_layers_{index}", "w")) for index in range(layers)]
+    report = ModelReport()
+    report.add_block(("stack",), layers)
+    return [report.unrolled_paths(("stack", f"x_layers_{index}", "w")) for index in range(layers)]
 
 
 def name_stored(layers):

@@ -24,7 +24,7 @@ from rebec.core.mesh import Devices
 from rebec.experiments import values
 from rebec.experiments.knobs import knob_declarations, knob_names, raw_knob
 from rebec.layers import context
-from rebec.layers.weights import Survey, Weight, WeightHParams
+from rebec.layers.weights import ModelReport, Weight, WeightHParams
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.runs import settings
@@ -115,14 +115,14 @@ def forward(job, do_eval=False):
     """The weights' records and first values, and the pass through the model."""
 
     def run(batch):
-        with context.enter(key=(key := jax.random.key(0)), do_eval=do_eval, survey=survey) as notes:
+        with context.enter(key=(key := jax.random.key(0)), do_eval=do_eval, report=report) as notes:
             return job.task.model.init_with_output(key, batch), notes
 
-    survey = Survey()
+    report = ModelReport()
     batch = job.sample_batch()
     if do_eval:  # This pass also stands for a batch that comes masked.
         batch.update(masked_ids=batch.ids, masked_pos=batch.paddings)
-    return described(jax.make_jaxpr(run)(batch)), repr(survey.weights)
+    return described(jax.make_jaxpr(run)(batch)), repr(report.weights)
 
 
 def update(job):
