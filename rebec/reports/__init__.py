@@ -1,1 +1,1 @@
-"""The HTML page that compares runs."""
+"""The HTML page that compares runs, and the graph of a config."""

@@ -2,19 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rebec.reports.history import Points
 
-_MOST_TICKS = 7
-_LOG_FROM = 8  # The ratio of the highest value to the lowest from which an axis may be logarithmic.
-_HEADROOM = 4  # How far above its first value the loss is followed, so that one diverged run flattens no other.
+_MAX_TICKS = 7
+_LOG_RATIO = 8  # An axis may be logarithmic if its highest value is more than this many times its lowest.
+_HEADROOM = 4  # The loss axis ends at this many times the first loss, so that a diverged run flattens no other.
 
 
 def short(number: float) -> str:
-    """As on an axis: 2.5M, 0.003, 1e-06."""
+    """Formats a number as an axis label, such as 2.5M, 0.003 or 1e-06."""
     for size, suffix in ((1e12, None), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(number) >= size:
             return f"{number / size:.4g}{suffix}" if suffix else f"{number:.3g}"
@@ -23,69 +23,83 @@ def short(number: float) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
+    """The range of values that an axis covers, on a linear or a logarithmic scale."""
+
     low: float
     high: float
     is_log: bool = False
 
-    def share(self, values: np.ndarray | float) -> np.ndarray:
-        """How far along the axis these values lie, from 0 to 1. Those beyond an end lie on it."""
+    def fraction(self, values: np.ndarray | float) -> np.ndarray:
+        """Returns how far along the axis each value lies, from 0 to 1. Values outside the range are clipped."""
         scale = np.log if self.is_log else np.asarray
         low, high = scale(self.low), scale(self.high)
         return (scale(np.clip(values, self.low, self.high)) - low) / (high - low)
 
     def ticks(self, finest: float = 0) -> list[float]:
-        """Round values, as many as there is room for."""
-        if self.is_log:
-            decades = range(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
-            choices = [[m * 10.0**d for d in decades for m in within] for within in ((1, 2, 3, 5), (1, 3), (1,))]
-            choices.append(choices[-1][:: len(decades) // _MOST_TICKS + 1])
-        else:
-            unit = max(finest, 10.0 ** math.floor(math.log10((self.high - self.low) / _MOST_TICKS)))
-            gaps = [unit * m for m in (1, 2, 5, 10, 20)]
-            choices = [[gap * n for n in range(int(self.low // gap), int(self.high // gap) + 2)] for gap in gaps]
+        """Returns as many round values as fit on the axis. On a linear axis, they are at least `finest` apart."""
+        choices = self._log_ticks() if self.is_log else self._linear_ticks(finest)
         inside = ([tick for tick in choice if self.low <= tick <= self.high] for choice in choices)
-        return next(ticks for ticks in inside if len(ticks) <= _MOST_TICKS)
+        return next(ticks for ticks in inside if len(ticks) <= _MAX_TICKS)
+
+    def _log_ticks(self) -> Iterator[list[float]]:
+        """Yields ever sparser sets of ticks."""
+        decades = range(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
+        for multiples in ((1, 2, 3, 5), (1, 3), (1,)):
+            yield [multiple * 10.0**decade for decade in decades for multiple in multiples]
+        yield [10.0**decade for decade in decades[:: len(decades) // _MAX_TICKS + 1]]
+
+    def _linear_ticks(self, finest: float) -> Iterator[list[float]]:
+        """Yields ever sparser sets of ticks."""
+        unit = max(finest, 10.0 ** math.floor(math.log10((self.high - self.low) / _MAX_TICKS)))
+        for multiple in (1, 2, 5, 10, 20):
+            gap = unit * multiple
+            yield [gap * index for index in range(int(self.low // gap), int(self.high // gap) + 2)]
 
 
 def cap_over(series: Sequence[Points]) -> float:
-    """A value far above those at which these series start."""
+    """Returns an upper limit for an axis, well above the values at which these series start."""
     firsts = [points[0, 1] for points in series if len(points) and points[0, 1] > 0]
     return _HEADROOM * float(np.median(firsts)) if firsts else math.inf
 
 
 def value_axis(series: Sequence[Points], from_zero: bool = False, cap: float = math.inf) -> Axis:
+    """Returns an axis that covers the series' values up to `cap`. It is logarithmic if they span a wide range."""
     columns = [points[:, 1] for points in series if len(points)] or [np.zeros(1)]
-    low, high = min(map(np.min, columns)), min(cap, max(map(np.max, columns)))
-    if not from_zero and 0 < _LOG_FROM * low < high:
+    low = min(map(np.min, columns))
+    high = min(cap, max(map(np.max, columns)))
+    if not from_zero and 0 < _LOG_RATIO * low < high:
         return Axis(low / 1.1, high * 1.1, is_log=True)
-    margin = 0.05 * max(high - low, abs(high) / 10) or 1  # Wide enough for the labels to differ.
+    margin = 0.05 * max(high - low, abs(high) / 10) or 1  # The axis must be wide enough for its labels to differ.
     return Axis(min(low, 0) if from_zero else low - margin, high + margin)
 
 
 def rate_axis(series: Sequence[Points]) -> Axis:
-    """Learning rates rise from nothing, so only their peaks can say whether the axis should be logarithmic."""
+    """Returns an axis for learning rates. They warm up from zero, so only their peaks decide if it is logarithmic."""
     peaks = value_axis([points[[points[:, 1].argmax()]] for points in series if len(points)])
     return dataclasses.replace(peaks, low=peaks.low / 10) if peaks.is_log else value_axis(series, from_zero=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
+    """A pair of axes and their size in pixels. It maps steps and values to SVG coordinates."""
+
     steps: Axis
     values: Axis
     width: int = 290
     height: int = 160
 
     def x(self, steps: np.ndarray | float) -> np.ndarray:
-        return np.round(self.width * self.steps.share(steps), 1)
+        return np.round(self.width * self.steps.fraction(steps), 1)
 
     def y(self, values: np.ndarray | float) -> np.ndarray:
-        return np.round(self.height * (1 - self.values.share(values)), 1)
+        return np.round(self.height * (1 - self.values.fraction(values)), 1)
 
     def line(self, points: Points) -> str:
-        """An SVG path through the points. It ends on a stroke of no length, so that a single point shows."""
+        """Returns an SVG path through the points. It ends in a stroke of zero length, so that a single point shows."""
         return f"M{' '.join(self._pairs(points))}h0" if len(points) else ""
 
     def dots(self, points: Points) -> str:
+        """Returns an SVG path with a dot at each point."""
         return "".join(f"M{pair}h0" for pair in self._pairs(points))
 
     def _pairs(self, points: Points) -> list[str]:

@@ -1,9 +1,10 @@
-"""A run's metrics, cut down to what a chart can show."""
+"""Reads a run's metrics, and downsamples them to what a chart can show."""
 
 import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -14,7 +15,7 @@ from rebec.runs.directory import RunDirectory
 Points = Float[np.ndarray, "N 2"]  # A step and a value in each row.
 
 _ROWS_AT_ONCE = 50_000
-_SPIKE = 1.1  # A loss between two rows is drawn if it is this many times the loss of both.
+_SPIKE = 1.1  # A loss between two logged steps is a spike if it exceeds this many times the loss at both.
 
 _log = logging.getLogger(__name__)
 
@@ -31,21 +32,19 @@ class _Row(msgspec.Struct, gc=False):
 
 @dataclasses.dataclass(frozen=True)
 class History:
+    """The downsampled metrics of one run."""
+
     last_step: int
-    tokens_per_s: float | None  # The median.
-    series: dict[str, Points]  # By the name of a field; and "spikes" and "not_finite", of the loss.
+    tokens_per_s: float | None  # The median over the logged steps.
+    series: dict[str, Points]  # One series for each metric, and the loss's "spikes" and "not_finite" steps.
 
 
 def read(run: RunDirectory, buckets: int) -> History:
-    """Each series keeps at most two points for each of `buckets` stretches of steps."""
-    chunks, file = [np.empty((0, len(_Row.__struct_fields__)))], run.path / "metrics.jsonl"
-    if file.exists():
-        with file.open("rb") as lines:
-            rows = _decode(lines, str(file))
-            while chunk := list(map(msgspec.structs.astuple, itertools.islice(rows, _ROWS_AT_ONCE))):
-                chunks.append(np.array(chunk, dtype=float))  # None becomes NaN.
-    columns = dict(zip(_Row.__struct_fields__, np.concatenate(chunks).T, strict=True))
-    steps, loss, highest = columns.pop("step"), columns["loss"], columns.pop("max_loss")
+    """Returns a run's metrics. The steps are divided into `buckets` ranges, each of which keeps two points."""
+    columns = _columns(run.path / "metrics.jsonl")
+    steps = columns.pop("step")
+    highest = columns.pop("max_loss")  # The highest loss since the previous row.
+    loss = columns["loss"]
     neighbours = np.fmax(loss, np.concatenate([loss[:1], loss[:-1]]))
     columns["spikes"] = np.where(highest > _SPIKE * np.abs(neighbours), highest, np.nan)
     columns["not_finite"] = np.where(np.isnan(loss), 0, np.nan)
@@ -57,24 +56,38 @@ def read(run: RunDirectory, buckets: int) -> History:
     )
 
 
+def _columns(file: Path) -> dict[str, Float[np.ndarray, " N"]]:
+    """Returns each field of `_Row` as an array, with NaN where a row lacks the field."""
+    chunks = [np.empty((0, len(_Row.__struct_fields__)))]
+    if file.exists():
+        with file.open("rb") as lines:
+            rows = map(msgspec.structs.astuple, _decode(lines, str(file)))
+            while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+                chunks.append(np.array(chunk, dtype=float))
+    return dict(zip(_Row.__struct_fields__, np.concatenate(chunks).T, strict=True))
+
+
 def _decode(lines: Iterable[bytes], file: str) -> Iterator[_Row]:
-    decode, damaged = msgspec.json.Decoder(_Row, strict=False).decode, 0
+    decode = msgspec.json.Decoder(_Row, strict=False).decode
+    damaged = 0
     for line in lines:
         try:
             yield decode(line)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            damaged += line.endswith(b"\n") and not line.isspace()  # The last line may still be being written.
+            if line.endswith(b"\n") and not line.isspace():  # A line without its newline may still be being written.
+                damaged += 1
     if damaged:
-        _log.warning("Left out %s lines of %s, which are no rows of metrics.", f"{damaged:,}", file)
+        _log.warning("Left out %s lines of %s, which are not rows of metrics.", f"{damaged:,}", file)
 
 
 def thin(points: Points, buckets: int) -> Points:
-    """Keeps the ends, and the lowest and highest point of each stretch of steps, so that no spike is lost."""
+    """Returns the end points, and the lowest and highest point in each bucket of steps, so that no spike is lost."""
     points = points[np.isfinite(points[:, 1])]
     if len(points) <= 2 * buckets:
         return points
     steps, values = points.T
     starts = np.searchsorted(steps, np.linspace(steps[0], steps[-1], buckets, endpoint=False))
-    stretches = itertools.pairwise(np.unique([*starts, len(points)]))
-    extremes = [start + pick(values[start:end]) for start, end in stretches for pick in (np.argmin, np.argmax)]
+    extremes = []
+    for start, end in itertools.pairwise(np.unique([*starts, len(points)])):
+        extremes += [start + np.argmin(values[start:end]), start + np.argmax(values[start:end])]
     return points[np.unique([0, *extremes, len(points) - 1])]

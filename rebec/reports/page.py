@@ -16,64 +16,68 @@ from rebec.core.errors import ConfigError
 from rebec.reports import charts, history
 from rebec.resolving import differences
 from rebec.runs.directory import RunDirectory, holds_a_run
+from rebec.runs.records import Start
+
+_Mesh = tuple[tuple[str, int], ...]  # The name and the size of each axis.
 
 MAX_RUNS = 1000
 # The reports of every release have this head, so a new report may replace a file that has it.
 _SIGNATURE = re.compile(r"(?s)\A\s*<!DOCTYPE html>.{,99}default-src 'none'.{,999} · Rebec</title>".encode())
-_BUCKETS, _BUCKETS_IN_ALL = 500, 20_000  # Stretches of steps in a line: one for each pixel, or fewer with many runs.
+_BUCKETS = 500  # A curve is downsampled to this many ranges of steps, about one for each pixel.
+_BUCKETS_IN_ALL = 20_000  # Many runs share this many, which bounds the size of the page.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Run:
     name: str
-    starts: list[dict[str, Any]]
+    starts: list[Start]
     settings: dict[str, Any]
     history: history.History
 
 
 def write(paths: Sequence[str], to: str) -> list[str]:
     """Writes the page to the file `to`, and returns the runs on it. Each path is a run, or a folder of runs."""
-    found = {str(each.path): each for path in paths for each in _runs_in(path)}
-    if len(found) > MAX_RUNS:
-        raise ConfigError(f"A report holds at most {MAX_RUNS:,} runs, and these are {len(found):,}. Name fewer.")
-    buckets = min(_BUCKETS, _BUCKETS_IN_ALL // len(found))
+    directories = {str(run.path): run for path in paths for run in _runs_in(path)}
+    if len(directories) > MAX_RUNS:
+        raise ConfigError(f"A report holds at most {MAX_RUNS:,} runs, and these are {len(directories):,}. Name fewer.")
+    buckets = min(_BUCKETS, _BUCKETS_IN_ALL // len(directories))
     runs = [
-        _Run(name, each.starts, each.settings, history.read(each, buckets))
-        for name, each in zip(_names(list(found)), found.values(), strict=True)
+        _Run(name, run.starts, run.settings, history.read(run, buckets))
+        for name, run in zip(_names(list(directories)), directories.values(), strict=True)
     ]
     publishing.write_named_file(storage.as_path(to), terminal.printable(_page(runs)).encode(), _SIGNATURE, "--to")
-    return list(found)
+    return list(directories)
 
 
 def _runs_in(path: str) -> list[RunDirectory]:
-    """The run in this folder, or else those in the folders within it, such as the trials of a sweep."""
+    """Returns the run in this folder, or else the runs in its subfolders, such as the trials of a sweep."""
     folder = storage.as_path(path)
     if not folder.is_dir():
         raise ConfigError(f"There is no folder {path}. Name a run directory, or the folder of a sweep.")
     for candidates in ([folder], folder.iterdir()):
-        started = filter(holds_a_run, candidates)
-        if runs := sorted(each for each in started if (each / "config.json").exists()):  # A start writes that last.
+        # A start writes config.json last, so a run without that file has not started.
+        runs = sorted(run for run in candidates if holds_a_run(run) and (run / "config.json").exists())
+        if runs:
             return list(map(RunDirectory, runs))
     raise ConfigError(f"{path} holds no run that has started. Name a run directory, or the folder of a sweep.")
 
 
 def _names(paths: Sequence[str]) -> list[str]:
-    """As much of the end of each path as tells the runs apart."""
-    parts = [Path(path).absolute().parts for path in paths]
-    length = next((n for n in range(1, max(map(len, parts))) if len({p[-n:] for p in parts}) == len(parts)), 0)
-    return ["/".join(each[-length:]) for each in parts] if length else list(paths)
+    """Returns the shortest ends of the paths that tell the runs apart."""
+    split_paths = [Path(path).absolute().parts for path in paths]
+    for length in range(1, max(map(len, split_paths))):
+        names = ["/".join(parts[-length:]) for parts in split_paths]
+        if len(set(names)) == len(names):
+            return names
+    return list(paths)
 
 
 def _page(runs: Sequence[_Run]) -> str:
     def series(*names: str) -> list[history.Points]:
-        return [each.history.series[name] for each in runs for name in names]
+        return [run.history.series[name] for run in runs for name in names]
 
-    steps = charts.Axis(0, max(1, *(each.history.last_step for each in runs)))
+    steps = charts.Axis(0, max(1, *(run.history.last_step for run in runs)))
     loss_axis = charts.value_axis(series("loss", "eval_loss", "spikes"), cap=charts.cap_over(series("loss")))
-    meshes: dict[Any, list[int]] = {}
-    for index, each in enumerate(runs):
-        axes = (each.settings.get(f"model.{field}") or () for field in ("mesh_axis_names", "ici_mesh_shape"))
-        meshes.setdefault(tuple(zip(*axes, strict=True)), []).append(index)
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rebec.reports", "."),
@@ -89,26 +93,40 @@ def _page(runs: Sequence[_Run]) -> str:
         learning_rate=charts.Chart(steps, charts.rate_axis(series("learning_rate"))),
         grad_norm=charts.Chart(steps, charts.value_axis(series("grad_norm"))),
         tokens_per_s=charts.Chart(steps, charts.value_axis(series("tokens_per_s"), from_zero=True)),
-        restarts=[(index, *restart) for index, each in enumerate(runs) for restart in _restarts(each)],
+        restarts=[(index, *restart) for index, run in enumerate(runs) for restart in _restarts(run)],
         differing=_differing(runs),
-        meshes={axes: members for axes, members in meshes.items() if axes},
+        meshes=_runs_by_mesh(runs),
     )
 
 
-def _restarts(run: _Run) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each start but the first, with what it was given that the start before it was not."""
-    given = [{"mesh": start["mesh"], "commit": start["git_commit"], **start["overrides"]} for start in run.starts]
-    news = [{k: v for k, v in new.items() if old.get(k) != v} for old, new in itertools.pairwise(given)]
-    return list(zip(run.starts[1:], news, strict=True))
+def _runs_by_mesh(runs: Sequence[_Run]) -> dict[_Mesh, list[int]]:
+    """Returns the indices of the runs that were trained on each mesh."""
+    meshes: dict[_Mesh, list[int]] = {}
+    for index, run in enumerate(runs):
+        names = run.settings.get("model.mesh_axis_names") or ()
+        sizes = run.settings.get("model.ici_mesh_shape") or ()
+        if mesh := tuple(zip(names, sizes, strict=True)):
+            meshes.setdefault(mesh, []).append(index)
+    return meshes
+
+
+def _restarts(run: _Run) -> list[tuple[Start, dict[str, object]]]:
+    """Returns each start after the first, with the mesh, commit and overrides that differ from the previous start's."""
+    inputs = [{"mesh": start["mesh"], "commit": start["git_commit"], **start["overrides"]} for start in run.starts]
+    changes = []
+    for old, new in itertools.pairwise(inputs):
+        changes.append({name: value for name, value in new.items() if old.get(name) != value})
+    return list(zip(run.starts[1:], changes, strict=True))
 
 
 def _differing(runs: Sequence[_Run]) -> list[str]:
-    changes = (change for each in runs[1:] for change in differences.between(runs[0].settings, each.settings))
+    """Returns the paths of the settings in which any run differs from the first."""
+    changes = (change for run in runs[1:] for change in differences.between(runs[0].settings, run.settings))
     return list(dict.fromkeys(change.path for change in changes))
 
 
 def _letter(index: int) -> str:
-    """A to Z, then A1: a number alone would be taken for that of a trial."""
+    """Returns a run's label: A to Z, then A1 and so on. A plain number would be mistaken for a trial's index."""
     return f"{string.ascii_uppercase[index % 26]}{index // 26 or ''}"
 
 
@@ -116,5 +134,5 @@ def _utc(time: float) -> str:
     return f"{datetime.datetime.fromtimestamp(time, datetime.UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     return value if isinstance(value, str) else differences.as_text(value)

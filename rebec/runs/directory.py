@@ -21,6 +21,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.storage import write_whole
 from rebec.data import tokenizers
 from rebec.runs import records, settings
+from rebec.runs.records import Start
 from rebec.runs.settings import Change
 from rebec.weights import checkpoints
 
@@ -30,30 +31,38 @@ _log = logging.getLogger(__name__)
 
 
 def holds_a_run(folder: Path) -> bool:
-    """Unlike `RunDirectory`, it refuses no folder."""
+    """Returns whether the folder has a run's records. Unlike `RunDirectory`, this accepts any folder."""
     return any((folder / name).exists() for name in (records.RUN, records.SPARE))
 
 
 class RunDirectory:
-    """Opening one writes nothing. An object store cannot append, so there the logs grow in a local copy."""
+    """The folder of one run: its records, checkpoints, metrics, logs and copy of the code.
+
+    Opening it writes nothing, and refuses a folder that holds anything other than a run. An object store cannot append
+    to a file, so there the logs grow in the folder `local`, and `publish` uploads them.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = storage.as_path(path)
         self.checkpoints = self.path / "checkpoints"
         self._scratch = tempfile.TemporaryDirectory(prefix="rebec-") if storage.is_remote(path) else None
         self.local = Path(self._scratch.name) if self._scratch else self.path
-        self._published: dict[Path, int] = {}
+        self._published: dict[Path, int] = {}  # The modification time of each file at its last upload.
         self._lock: locks.Lock | None = None
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file. Name a folder for the run.")
-        if (other := self._first_content()) and not self.has_run and not self._has_own_checkpoints():
+        other = self._first_content()
+        if other and not self.has_run and not self._has_own_checkpoints():
             raise ConfigError(
                 f"{self.path} holds {other} but no Rebec run, so it is left untouched. Choose an empty folder; "
                 "to start from the weights of a Pax run, name that run in INIT_FROM."
             )
 
     def _first_content(self) -> str | None:
-        """Leaves out what a first start that was killed early leaves, and what comes with a fresh volume."""
+        """Returns the name of something that the folder holds, or None if the folder counts as empty.
+
+        What comes with a fresh volume does not count, nor do the remains of a first start that was killed early.
+        """
         for entry in storage.entries(self.path):
             if entry.name.startswith(".") or entry.name in ("experiment", "logs", "lost+found") or not entry.exists():
                 continue
@@ -63,30 +72,31 @@ class RunDirectory:
         return records.RUN if storage.content_of(self.path / records.RUN) else None
 
     def _has_own_checkpoints(self) -> bool:
-        found = checkpoints.saved(self.checkpoints) if self.checkpoints.is_dir() else []
-        return any((checkpoint.folder / "manifest" / "metadata").exists() for checkpoint in found)
+        saved = checkpoints.saved(self.checkpoints) if self.checkpoints.is_dir() else []
+        return any((checkpoint.folder / "manifest" / "metadata").exists() for checkpoint in saved)
 
     @property
     def has_run(self) -> bool:
         return bool(self.starts)
 
     def require_run(self, advice: str) -> None:
-        """Refuses a folder without a run, and gives `advice`. A run that has lost its record has its own way out."""
+        """Refuses a folder without a run, with `advice` as the way out. A run with a lost record gets its own error."""
         if self.has_run or checkpoints.saved(self.checkpoints):
             self._read(records.RUN)
         else:
             raise ConfigError(f"{self.path} holds no run. {advice}")
 
     @property
-    def starts(self) -> list[dict[str, Any]]:
-        """What each start of the run was given, oldest first."""
+    def starts(self) -> list[Start]:
+        """The record of each start of the run, oldest first."""
         record = records.read(self.path, records.RUN)
         return record["starts"] if record else []
 
     @property
     def chosen(self) -> dict[str, Any]:
-        """What the latest start chose for its device. It is empty before the first start."""
-        return starts[-1]["chosen"] if (starts := self.starts) else {}
+        """The settings that the latest start chose for its device. They are empty before the first start."""
+        starts = self.starts
+        return starts[-1]["chosen"] if starts else {}
 
     @property
     def defaults(self) -> dict[str, dict[str, str | None]]:
@@ -95,6 +105,7 @@ class RunDirectory:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The settings of the latest start, by config path."""
         return self._read(records.CONFIG)["settings"]
 
     @property
@@ -103,7 +114,7 @@ class RunDirectory:
 
     @functools.cached_property
     def kept(self) -> Path:
-        """A local folder with the files that rebuild the run."""
+        """A local folder with the run's copies of the code and the tokenizer, from which the run can be rebuilt."""
         return self._fetched("experiment")
 
     @property
@@ -113,20 +124,22 @@ class RunDirectory:
         return os.path.abspath(self.kept / "tokenizer" / file) if file else tokenizers.BYTES
 
     def paths_of(self, knob: str) -> list[str]:
-        """Where INIT_FROM or TOKENIZER led at each start since the weights began, newest first."""
+        """Returns the path that INIT_FROM or TOKENIZER named at each start since step 0, newest first."""
         starts = self.starts
         first = max((index for index, start in enumerate(starts) if start["step"] == 0), default=0)
         return [ast.literal_eval(start["paths"][knob]) for start in reversed(starts[first:]) if knob in start["paths"]]
 
     @property
-    def last_rollback(self) -> dict[str, Any] | None:
-        """The newest start that was given a step to go back to."""
+    def last_rollback(self) -> Start | None:
+        """The newest start that was given --restore_checkpoint_step, or None."""
         return next((start for start in reversed(self.starts) if start["restore_step"] is not None), None)
 
     def changes(self, new_settings: Mapping[str, Any]) -> list[Change]:
+        """Returns the differences from the stored settings that would change what the run computes."""
         return settings.material_changes(self.settings, new_settings) if self.has_settings else []
 
     def check_same_run(self, new_settings: Mapping[str, Any], allow_change: bool) -> None:
+        """Refuses to resume with changed settings. With `allow_change`, it only logs the changes."""
         if not allow_change:  # Without its records, nothing shows that this is the same run.
             self._read(records.RUN)
             self._read(records.CONFIG)
@@ -136,15 +149,15 @@ class RunDirectory:
             keep_old = option("give only --job_log_dir", in_python="undo the changes")
             raise ConfigError(
                 f"The run in {self.path} was trained with other settings:{lines}\n"
-                f"Pass {option('--allow_config_change')} to carry on with the new ones, {keep_old} to carry on with "
+                f"Pass {option('--allow_config_change')} to resume with the new ones, {keep_old} to resume with "
                 "the old, or choose another folder."
             )
         if changes:
-            _log.warning("Carrying on with changed settings:%s", lines)
+            _log.warning("Resuming with changed settings:%s", lines)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps other jobs out, and copies this process's log here."""
+        """Locks the run against other jobs while the block runs, and copies this process's log into the folder."""
         with contextlib.ExitStack() as stack:
             try:
                 (self.local / "logs").mkdir(parents=True, exist_ok=True)
@@ -163,7 +176,7 @@ class RunDirectory:
                 yield
             except Exception as error:
                 handler.handle(_log.makeRecord(_log.name, logging.ERROR, "", 0, "%r", (error,), None))
-                with contextlib.suppress(OSError, ConfigError):  # The log of a failure is the one that is read.
+                with contextlib.suppress(OSError, ConfigError):  # Upload the log, which matters most after a failure.
                     self.check_claim()
                     self.publish()
                 if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -174,7 +187,10 @@ class RunDirectory:
                 raise
 
     def _take_locks(self, log_file: IO[str], stack: contextlib.ExitStack) -> None:
-        """Where `flock` works, it answers at once, and also speaks for a job that is suspended."""
+        """Takes a `flock` on the log and, in the leader, the run's lock file.
+
+        Where `flock` works, it answers at once, and it also protects a job that is suspended.
+        """
         try:
             fcntl.flock(log_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -200,16 +216,20 @@ class RunDirectory:
             )
 
     def record_start(self, start: Mapping[str, Any], kept: Mapping[str, bytes], table: Mapping[str, Any]) -> None:
-        """The kept files and the records change together, so that a kill cannot mix those of two starts."""
-        starts, files = self.starts, {}
+        """Adds `start` to the records, stores the `kept` files, and makes `table` the run's settings.
+
+        All files change atomically, so that a kill cannot mix the files of two starts.
+        """
+        starts = self.starts
+        files = {}
         earlier = f"experiment/before_start_{len(starts) + 1}"
         for name, content in kept.items():
             file = self.path / "experiment" / name
             old = storage.retried(file.read_bytes) if file.exists() else None
             if old not in (None, content):
                 files[f"{earlier}/{name}"] = old
-                what = name.partition("/")[2] or name
-                _log.info("%s has changed. The run's earlier copy is now in %s", what, self.path / earlier)
+                label = name.partition("/")[2] or name
+                _log.info("%s has changed. The run's earlier copy is now in %s", label, self.path / earlier)
             if old != content:
                 files[f"experiment/{name}"] = content
         for name in (records.RUN, records.CONFIG):
@@ -222,12 +242,13 @@ class RunDirectory:
         publishing.write_together(self.path, files)
 
     def set_aside_after(self, step: int) -> None:
-        """Moves later and unfinished checkpoints out of the run's way, with a copy of the metrics. Deletes nothing."""
+        """Moves later and unfinished checkpoints into `set_aside`, with a copy of the metrics. It deletes nothing."""
         later = [checkpoint.folder for checkpoint in checkpoints.saved(self.checkpoints) if checkpoint.step > step]
         later += checkpoints.unfinished(self.checkpoints)
         metrics = self._fetched("metrics.jsonl")
-        # A start from nothing must not erase the figures of one that saved nothing.
-        if not later and (step or not metrics.exists() or not metrics.stat().st_size):
+        # A start from step 0 must not erase the metrics of an earlier start that saved no checkpoint.
+        would_erase_metrics = step == 0 and metrics.exists() and metrics.stat().st_size > 0
+        if not later and not would_erase_metrics:
             return
         aside = self.path / "set_aside"
         numbers = [int(entry.name.split("_")[0]) for entry in storage.entries(aside) if re.match(r"\d+_", entry.name)]
@@ -242,22 +263,27 @@ class RunDirectory:
         _log.warning("Set aside in %s: %s", folder, ", ".join(path.name for path in later or [metrics]))
 
     def publish(self) -> None:
-        """Brings an object store up to date with the logs."""
-        for file in self.local.rglob("*") if self._scratch else ():
-            name, changed = file.relative_to(self.local), file.stat().st_mtime_ns
+        """Uploads the local files that have changed, if the run is in an object store."""
+        if not self._scratch:
+            return
+        for file in self.local.rglob("*"):
+            name = file.relative_to(self.local)
+            changed = file.stat().st_mtime_ns
             if file.is_file() and name.parts[0] != "experiment" and self._published.get(file) != changed:
                 storage.copy(file, self.path / name)
                 self._published[file] = changed
 
     def _fetched(self, name: str) -> Path:
+        """Returns the local path of one of the run's files or folders, which it downloads from an object store."""
         if self._scratch:
             storage.copy(self.path / name, self.local / name)
         return self.local / name
 
     def _read(self, name: str) -> dict[str, Any]:
-        if (content := records.read(self.path, name)) is None:
+        content = records.read(self.path, name)
+        if content is None:
             raise ConfigError(
-                f"{self.path / name} is missing or damaged. To carry on from the run's checkpoints, train with the "
+                f"{self.path / name} is missing or damaged. To resume from the run's checkpoints, train with the "
                 f"experiment and the settings that started it, and add {option('--allow_config_change')}."
             )
         return content

@@ -9,27 +9,34 @@ from rebec.core import processes
 from rebec.core.storage import write_whole
 
 
-def as_json(document: Any) -> str:
-    """JSON has no NaN or infinity, so those become null."""
+def as_json(document: object) -> str:
+    """Returns the document as one line of JSON. JSON has no NaN or infinity, so they become null."""
     return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None))
 
 
 def _up_to(step: int, content: bytes) -> tuple[list[bytes], dict[str, Any]]:
-    """The lines to keep, and the last row among them. Only later rows go, and what a kill or a power cut has left."""
-    lines, others = content.splitlines(keepends=True), list[bytes]()
+    """Returns the lines of the file to keep when resuming from `step`, and the last row among them.
+
+    Only later rows are dropped, along with the broken lines that a kill or a power cut leaves. Any other line stays.
+    """
+    lines = content.splitlines(keepends=True)
+    not_rows: list[bytes] = []
     while lines:
+        line = lines.pop()
         try:
-            if (row := json.loads(line := lines.pop()))["step"] <= step:
-                return [*lines, line, *reversed(others)], row
+            row = json.loads(line)
+            if row["step"] <= step:
+                return [*lines, line, *reversed(not_rows)], row
         except (ValueError, KeyError, TypeError):
-            others += [line] * (line.endswith(b"\n") and b"\0\0" not in line)
-    return others[::-1], {}
+            if line.endswith(b"\n") and b"\0\0" not in line:
+                not_rows.append(line)
+    return not_rows[::-1], {}
 
 
 class MetricsLog:
-    """Carries on after `step`. Later rows are dropped, because those steps are about to be trained again.
+    """Appends rows to the `metrics.jsonl` in `folder`. Only the leader process writes.
 
-    Only the leader writes.
+    Opening the log drops the rows after `step`, because those steps are about to be trained again.
     """
 
     def __init__(self, folder: Path, step: int) -> None:

@@ -1,4 +1,4 @@
-"""Brings the records of an older run up to today's format as they are read. Nothing here writes a file.
+"""Migrates the records of an older run to the current format as they are read. Nothing here writes a file.
 
 Each file carries its own version and is migrated alone, so a run opens even if only one of them has been rewritten.
 """
@@ -25,6 +25,7 @@ _MOVED_EXPERIMENTS = {
 }
 
 _INPUT = re.compile(r"train_input|eval_inputs\[\d+\]")
+# How format 1 printed a function with its captured values, and how it printed any other object.
 _FUNCTION_IN_FORMAT_1 = re.compile(
     rf"(\w+|<lambda>)( ({plain_values.QUOTED}|True|False|nan|-?inf|(np\.\w+\()?[\d.e+-]+\)?))*"
 )
@@ -39,6 +40,7 @@ _IMPLICIT_IN_FORMAT_1 = {
     "TextInput": {"hashes_seed": "False", "holds_out_by": "'position'", "refuses_padding": "False"},
 }
 
+# The rules by which format 1 held out evaluation data, which its records leave implicit.
 _HELD_OUT_IN_FORMAT_1 = {
     "text": {"rule": "end", "share": 0.01, "at_most": 1_000_000},
     "examples": {"rule": "end_of_shuffle", "seed": 0, "share": 0.01, "at_most": 1000},
@@ -47,7 +49,7 @@ _HELD_OUT_IN_FORMAT_1 = {
 
 
 def migrate_run(content: dict[str, Any]) -> dict[str, Any]:
-    """Takes the content of run.json, and returns it in today's format."""
+    """Takes the content of run.json, and returns it in the current format."""
     if content["version"] == 1:
         starts = [_start_of_format_1(start) for start in content["starts"]]
         content = {"version": 2, "starts": starts, "defaults": _defaults_of_format_1()}
@@ -55,7 +57,7 @@ def migrate_run(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate_config(content: dict[str, Any]) -> dict[str, Any]:
-    """Takes the content of config.json, and returns it in today's format."""
+    """Takes the content of config.json, and returns it in the current format."""
     if content["version"] == 1:
         table = _with_row_formats(_renamed(content["settings"]))
         content = {"version": 2, "settings": _settings_of_format_1(table)}
@@ -63,7 +65,7 @@ def migrate_config(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_row_formats(table: Mapping[str, Any]) -> dict[str, Any]:
-    """In format 1, a classifier had an input class of its own, and no input had a row format."""
+    """Adds row formats to the settings. Format 1 had none, and gave a classifier an input class of its own."""
     migrated = dict(table)
     for path in filter(_INPUT.fullmatch, table):
         if table[path] == "TextInput":
@@ -76,35 +78,41 @@ def _with_row_formats(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _settings_of_format_1(table: Mapping[str, Any]) -> dict[str, Any]:
-    """It held credentials, data and captured texts in full, and its checksums of code counted comments."""
+    """Returns the settings as `plain_values` writes them now.
 
-    def converted(value: Any) -> Any:
+    Format 1 held credentials, data and captured strings in full, and its checksums of code counted comments.
+    """
+
+    def converted(value: object) -> object:
         if isinstance(value, list):
             return plain_values.plain([converted(item) for item in value])
         if isinstance(value, dict):
             return {key: converted(item) for key, item in value.items()}
         if not isinstance(value, str):
             return value
-        if _FUNCTION_IN_FORMAT_1.fullmatch(text := plain_values.CODE_CHECKSUM.sub("", value)):
+        text = plain_values.CODE_CHECKSUM.sub("", value)
+        if _FUNCTION_IN_FORMAT_1.fullmatch(text):
             return plain_values.printed_function(text)
         return plain_values.printed_object(value) if _OBJECT_IN_FORMAT_1.fullmatch(value) else value
 
-    return redaction.hide_within({path: plain_values.shortened(converted(x), path) for path, x in table.items()})
+    migrated = {path: plain_values.shortened(converted(value), path) for path, value in table.items()}
+    return redaction.hide_within(migrated)
 
 
 def _start_of_format_1(start: dict[str, Any]) -> dict[str, Any]:
+    """Returns the record of a start, with the keys that format 1 lacked and with credentials removed."""
     implicit: dict[str, Any] = {"source_folder": None, "held_out": _HELD_OUT_IN_FORMAT_1, "chosen": {}}
     suffixes = set(re.findall(r"\.(\w+)['\"]", start["paths"].get("TRAIN_DATA", "").lower()))
     is_raw = bool(suffixes) and suffixes <= {"npy", "bin", "u16", "uint16"} and not start["tokenizer"]["file"]
     implicit |= {"positions": None, "raw_ids": is_raw, "replaced": {}, "commits": {}, "knobs": None}
     implicit |= {"account": None, "code": None, "source_folders": {}, "imports": [], "held_out_checksum": None}
-    given = {key: redaction.without_credentials(_renamed(start[key])) for key in ("overrides", "paths")}
+    redacted = {key: redaction.without_credentials(_renamed(start[key])) for key in ("overrides", "paths")}
     experiment = _MOVED_EXPERIMENTS.get(start["experiment"], start["experiment"])
-    return implicit | start | given | {"experiment": experiment}
+    return implicit | start | redacted | {"experiment": experiment}
 
 
 def _defaults_of_format_1() -> dict[str, dict[str, str | None]]:
-    """Those of every class of release 1.0.0, since its records do not say which classes a run derives from."""
+    """Returns the defaults of every class of release 1.0.0, whose records do not say which classes a run uses."""
     file = importlib.resources.files("rebec.runs") / "defaults_1.0.0.json"
     frozen = json.loads(file.read_text(encoding="utf-8"))
     tables: dict[str, dict[str, str | None]] = {}
@@ -119,6 +127,7 @@ def _defaults_of_format_1() -> dict[str, dict[str, str | None]]:
 
 
 def _renamed(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the table with `RENAMED` applied to its keys."""
     for pattern, replacement in RENAMED.items():
         if replacement is None:
             table = {path: value for path, value in table.items() if not re.search(pattern, path)}

@@ -1,4 +1,7 @@
-"""Any value of a setting as a short JSON value, with checksums in place of data and of what might be secret."""
+"""Turns any value of a setting into a short JSON value, with checksums in place of data and possible secrets.
+
+Runs store these values and compare them when they resume, so a change in the output needs a migration.
+"""
 
 import ast
 import contextlib
@@ -19,24 +22,27 @@ import numpy as np
 from rebec.core import storage
 from rebec.core.classes import is_shipped
 
+# A Python string or bytes literal.
 QUOTED = r"""b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 CODE_CHECKSUM = re.compile(r" \(code [0-9a-f]{8}\)")
 
-_LONGEST_VECTOR = 128  # Settings have up to one number for each layer. More are data.
-_LARGEST_MATRIX = 16
+_LONGEST_VECTOR = 128  # A setting has at most one number for each layer. A longer vector is data.
+_LARGEST_MATRIX = 16  # In elements.
 _LONGEST_COLLECTION = 1000  # In characters of JSON.
-_LONGEST_OBJECT = 200
+_LONGEST_OBJECT = 200  # In characters of its `repr`.
 _NAMES_NOT_DATA = re.compile(r"(paths|labels|class_names|_data)$", re.IGNORECASE)
 _HOLDS_NO_SECRET = re.compile(r"(WeightInit|PartitionSpec|P)\(")
 _NUMBERS_AT_ONCE = 2**20
 
 
 def checksum(content: str | bytes) -> str:
+    """Returns the first eight hexadecimal digits of the content's SHA-256."""
     content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     return hashlib.sha256(content).hexdigest()[:8]
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
+    """Returns a JSON value that stands for `value`, and that is the same in every process."""
     match value:
         case enum.Enum():
             return value.name
@@ -63,8 +69,8 @@ def plain(value: Any) -> Any:
     return getattr(value, "__name__", None) or printed_object(re.sub(r" at 0x[0-9a-f]+", "", repr(value)))
 
 
-def shortened(value: Any, path: str) -> Any:
-    """A JSON value, or its size and checksum if it is so long that it must be data, such as records in memory."""
+def shortened(value: object, path: str) -> Any:
+    """Returns the JSON value of the setting at `path`, or its size and checksum if it is so long that it is data."""
     if not isinstance(value, list | dict) or _names_files_or_classes(value, path):
         return value
     text = json.dumps(value)
@@ -72,7 +78,7 @@ def shortened(value: Any, path: str) -> Any:
 
 
 def printed_object(text: str) -> str:
-    """What an object prints may be anything that it was given."""
+    """Returns an object's `repr` with checksums in place of its strings, which may be credentials or data."""
     if _HOLDS_NO_SECRET.match(text):
         return text
     if len(text) > _LONGEST_OBJECT or "\n" in text or "array(" in text.lower():
@@ -82,7 +88,7 @@ def printed_object(text: str) -> str:
 
 
 def printed_function(text: str) -> str:
-    """From its name and what it has captured, which may be a credential or a whole data set."""
+    """Returns `text`, a function's name and captured values, with checksums in place of strings and long data."""
     name, _, captured = text.partition(" ")
     return f"{name} <values {checksum(captured)}>" if len(captured) > _LONGEST_OBJECT else _without_quoted(text)
 
@@ -91,26 +97,30 @@ def _without_quoted(text: str) -> str:
     return re.sub(QUOTED, lambda match: f"<text {checksum(match[0])}>", text)
 
 
-def without_remarks(node: ast.AST) -> str:
-    """Code in one standard layout, with no comments and no docstrings."""
-    node = ast.parse(ast.unparse(node))  # A copy.
+def normalized_code(node: ast.AST) -> str:
+    """Returns the node's code in a standard layout, without comments, docstrings and `pass`."""
+    node = ast.parse(ast.unparse(node))  # This makes a copy, since the body is edited below.
     for parent in ast.walk(node):
-        if isinstance(body := getattr(parent, "body", None), list):
-            body[:] = [each for each in body if not _is_remark(each)]
+        body = getattr(parent, "body", None)
+        if isinstance(body, list):
+            body[:] = [statement for statement in body if not _has_no_effect(statement)]
     return ast.unparse(node)
 
 
-def _is_remark(node: ast.AST) -> bool:
+def _has_no_effect(node: ast.AST) -> bool:
     return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
-def _names_files_or_classes(value: Any, path: str) -> bool:
+def _names_files_or_classes(value: object, path: str) -> bool:
     holds_records = isinstance(value, list) and any(isinstance(item, dict) for item in value)
     return _NAMES_NOT_DATA.search(path) is not None and not holds_records
 
 
-def _numbers(value: Any) -> str | None:
-    """The shape and checksum of a large array or nested list of numbers. Both give the same, as a run stores either."""
+def _numbers(value: object) -> str | None:
+    """Returns the shape and checksum of a large array or nested list of numbers, and None for any other value.
+
+    An array and a list of the same numbers give the same result, because a run may have stored either.
+    """
     if not isinstance(value, np.ndarray):
         first = value
         while isinstance(first, list | tuple | range) and first:
@@ -131,34 +141,36 @@ def _numbers(value: Any) -> str | None:
 
 
 def _function(function: types.FunctionType) -> str:
-    """Its name, the numbers that it has captured, and checksums of captured texts and of a user's code."""
-    text, code = printed_function(" ".join([function.__name__, *_captured(function, depth=6)])), function.__code__
-    if not storage.is_installed(code.co_filename) and not is_shipped(function):
-        with contextlib.suppress(OSError):  # Code that was typed in has no source.
+    """Returns a function's name and captured numbers, with checksums of its captured strings and of a user's code."""
+    text = printed_function(" ".join([function.__name__, *_captured(function, depth=6)]))
+    if not storage.is_installed(function.__code__.co_filename) and not is_shipped(function):
+        with contextlib.suppress(OSError):  # Code that was typed at a prompt has no source file.
             text += f" (code {checksum(_code_of(function))})"
     return text
 
 
 def _code_of(function: types.FunctionType) -> str:
-    """For a lambda, that of the lambdas which start on its line."""
+    """Returns a function's normalized code. For a lambda, this is the code of all lambdas that start on its line."""
     code = function.__code__
     if code.co_name != "<lambda>":
         source = inspect.getsource(code)
-        with contextlib.suppress(SyntaxError):  # A text within it may be less indented than the function.
-            return without_remarks(ast.parse(textwrap.dedent(source)))
+        with contextlib.suppress(SyntaxError):  # `dedent` fails if a string has lines left of the function's indent.
+            return normalized_code(ast.parse(textwrap.dedent(source)))
         return source
     try:
         nodes = ast.walk(ast.parse("".join(inspect.findsource(code)[0])))
     except SyntaxError:  # A notebook's cell may hold more than Python.
         return inspect.getsource(code)
-    return "".join(ast.unparse(x) for x in nodes if isinstance(x, ast.Lambda) and x.lineno == code.co_firstlineno)
+    lambdas = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
+    return "".join(map(ast.unparse, lambdas))
 
 
-def _captured(value: Any, depth: int) -> Iterator[str]:
-    """Also within lists and other functions, which is where Optax's schedules keep their numbers."""
+def _captured(value: object, depth: int) -> Iterator[str]:
+    """Yields the numbers and strings in a closure, also within lists and inner functions, as in Optax's schedules."""
     if isinstance(value, int | float | str):
         yield repr(value)
     elif isinstance(value, types.FunctionType | list | tuple) and depth:
-        for item in (value.__closure__ or ()) if callable(value) else value:
+        items = value.__closure__ if isinstance(value, types.FunctionType) else value
+        for item in items or ():
             with contextlib.suppress(ValueError):  # A cell may be empty.
                 yield from _captured(item.cell_contents if isinstance(item, types.CellType) else item, depth - 1)

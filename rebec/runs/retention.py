@@ -19,7 +19,7 @@ from rebec.weights import checkpoints
 
 DEFAULTS: Mapping[str, Any] = {"train.save_max_to_keep": 10, "train.save_keep_interval_duration": "12h"}
 
-# Each setting, and how the name of a flag for it ends.
+# For each setting, the end of the lowercase name of any knob or path that sets it.
 _FLAGS = {
     "train.save_max_to_keep": "max_to_keep",
     "train.save_keep_interval_duration": "keep_interval_duration",
@@ -30,9 +30,14 @@ _log = logging.getLogger(__name__)
 
 
 def own_settings(run: RunDirectory, new: Mapping[str, Any], start: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored values that a resumed run keeps, because they keep more, and this start does not set them."""
+    """Returns the stored retention settings that a resumed run keeps in place of the `new` ones.
+
+    A stored value stays if it keeps more checkpoints, and `start` has merely left the setting out. So a forgotten flag
+    deletes nothing.
+    """
     # If its record is lost, the run may have been keeping everything.
-    stored, earlier = run.settings if run.has_settings else {"train.save_max_to_keep": None}, run.starts
+    stored = run.settings if run.has_settings else {"train.save_max_to_keep": None}
+    earlier_starts = run.starts
 
     def is_set_by(start: Mapping[str, Any], path: str) -> bool:
         return any(name.lower().endswith(_FLAGS[path]) for name in start["overrides"])
@@ -40,7 +45,7 @@ def own_settings(run: RunDirectory, new: Mapping[str, Any], start: Mapping[str, 
     kept = {}
     for path in _FLAGS:
         is_default = new[path] == DEFAULTS[path]
-        is_left_out = is_default or any(is_set_by(each, path) for each in earlier)
+        is_left_out = is_default or any(is_set_by(earlier, path) for earlier in earlier_starts)
         keeps_more = _strictness(path, stored.get(path, new[path])) < _strictness(path, new[path])
         if keeps_more and is_left_out and not is_set_by(start, path):
             kept[path] = stored[path]
@@ -51,7 +56,7 @@ def own_settings(run: RunDirectory, new: Mapping[str, Any], start: Mapping[str, 
 
 
 def _strictness(path: str, value: Any) -> float:
-    """The higher it is, the more checkpoints this value of the setting removes."""
+    """Returns a number that is higher the more checkpoints this value of the setting removes."""
     if path == "train.save_max_to_keep":
         return -(value or math.inf)
     period = keep_period(value)
@@ -59,11 +64,16 @@ def _strictness(path: str, value: Any) -> float:
 
 
 class Pruner:
-    """Keeps the newest checkpoints, one for each period, and any that the user has made a link or put a file in."""
+    """Removes old checkpoints from `folder`.
+
+    It keeps the newest `max_to_keep`, one for each `period`, and any that is a symbolic link or holds a user's file.
+    """
 
     def __init__(self, folder: Path, max_to_keep: int | None, period: datetime.timedelta | None) -> None:
-        self._folder, self._max_to_keep, self._period = folder, max_to_keep, period
-        self._seconds: dict[int, float | None] = {}  # When each step was saved.
+        self._folder = folder
+        self._max_to_keep = max_to_keep
+        self._period = period
+        self._seconds: dict[int, float | None] = {}  # The Unix time at which each step was saved.
         self._with_users_files: set[int] = set()
 
     def prune(self) -> None:
@@ -78,28 +88,34 @@ class Pruner:
             _log.warning("An old checkpoint could not be removed, and the next save will try again: %s", error)
 
     def _surplus(self, older: list[checkpoints.Checkpoint]) -> list[checkpoints.Checkpoint]:
-        surplus, last_kept = [], None
+        """Returns the checkpoints among `older` that nothing asks to keep."""
+        surplus = []
+        last_kept = None
         for checkpoint in older:
             if os.path.islink(checkpoint.folder):
                 continue
             if self._period is None:
                 surplus.append(checkpoint)
-            elif (seconds := self._saved_at(checkpoint)) is None:
-                continue  # It may be the one of its period.
-            elif last_kept is None or seconds - last_kept >= self._period.total_seconds():
+                continue
+            seconds = self._saved_at(checkpoint)
+            if seconds is None:  # Its time is unknown, so it may be the only checkpoint of its period.
+                continue
+            if last_kept is None or seconds - last_kept >= self._period.total_seconds():
                 last_kept = seconds
             else:
                 surplus.append(checkpoint)
         return surplus
 
     def _holds_users_files(self, checkpoint: checkpoints.Checkpoint, newest: checkpoints.Checkpoint) -> bool:
-        """The newest checkpoint has just been saved, so it shows which files this version of Orbax writes."""
+        """Returns whether a checkpoint has files that the `newest` lacks, which shows what this Orbax writes."""
         if checkpoint.step in self._with_users_files:
             return True
         added = _layout(checkpoint.folder) - _layout(newest.folder)
         if added:
             self._with_users_files.add(checkpoint.step)
-            _log.info("%s is kept, since it holds %s, which is no part of a checkpoint.", checkpoint.folder, min(added))
+            _log.info(
+                "%s is kept, since it holds %s, which is not part of a checkpoint.", checkpoint.folder, min(added)
+            )
         return bool(added)
 
     def _saved_at(self, checkpoint: checkpoints.Checkpoint) -> float | None:
@@ -112,12 +128,13 @@ class Pruner:
         return self._seconds[checkpoint.step]
 
     def _remove(self, folder: Path) -> None:
-        """It stops being a checkpoint in one move, so that a kill cannot leave half of one."""
+        """Removes a checkpoint. It becomes invalid in one atomic step, so that a kill cannot leave half of it."""
         if storage.is_remote(folder):
             (folder / checkpoints.COMMIT_FILE).unlink()
             storage.remove(folder)
         else:
-            shutil.rmtree(discarded := self._folder / _DISCARDED, ignore_errors=True)
+            discarded = self._folder / _DISCARDED
+            shutil.rmtree(discarded, ignore_errors=True)
             storage.remove(folder.rename(discarded))
 
 
@@ -132,10 +149,11 @@ def _layout(checkpoint: Path) -> set[str]:
 
 
 def keep_period(duration: str | None) -> datetime.timedelta | None:
-    """Reads `save_keep_interval_duration`."""
+    """Parses a value of `save_keep_interval_duration`, such as "12h". An empty value gives None."""
     if not duration:
         return None
-    if not (match := re.fullmatch(r"(\d{1,8})([smhd]?)", duration)):
+    match = re.fullmatch(r"(\d{1,8})([smhd]?)", duration)
+    if not match:
         raise ConfigError(
             f"save_keep_interval_duration={duration!r} must be a whole number and s, m, h or d, such as '12h'."
         )

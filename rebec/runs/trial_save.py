@@ -1,4 +1,4 @@
-"""Saves a few numbers as a checkpoint is saved, so that a store which cannot keep one stops the run at its start."""
+"""Saves and restores a tiny checkpoint as a run starts, so that unusable storage fails before any training."""
 
 import contextlib
 import errno
@@ -22,8 +22,11 @@ _APPEARS_WITHIN_S = 10  # On a network file system, one host's new file may take
 
 
 def run(folder: Path) -> None:
-    """Every process writes a part and reads back the whole. `folder` is the run's `checkpoints`, and is claimed."""
-    storage.for_orbax(folder)  # It refuses a path on which even the trial would write elsewhere.
+    """Refuses a `folder` that cannot hold checkpoints. Every process writes a shard, and reads back the whole array.
+
+    `folder` is the run's `checkpoints`, and the caller must have claimed the run.
+    """
+    storage.for_orbax(folder)  # This refuses a path that Orbax would misread, before anything is written.
     trial = folder / processes.gather(f"{_PREFIX}{uuid.uuid4().hex[:8]}")[0]
     is_new = not storage.is_remote(folder) and not folder.exists()
     try:
@@ -36,6 +39,7 @@ def run(folder: Path) -> None:
 
 
 def not_shared(folder: Path, process: int) -> ConfigError:
+    """Returns the error for a process that does not see the leader's files."""
     return ConfigError(
         f"Process {process} does not see the files that process 0 sees in {folder}. Put {option('--job_log_dir')} "
         "on a file system that all hosts share, or in gs://."
@@ -43,7 +47,7 @@ def not_shared(folder: Path, process: int) -> ConfigError:
 
 
 def _check_sharing(trial: Path) -> None:
-    """Orbax would wait for minutes for a folder that a process cannot see."""
+    """Checks that every process sees the leader's files. Orbax would wait for minutes for a folder it cannot see."""
     with _refusing(trial.parent, "cannot be written"):
         if processes.is_leader():
             (trial / "draft").mkdir(parents=True)
@@ -67,22 +71,24 @@ def _appears(file: Path) -> bool:
 
 
 def _check_orbax(trial: Path) -> None:
-    mesh, numbers = Mesh(jax.devices(), "all"), np.arange(1, jax.device_count() + 1, dtype=np.int32)
-    parts = jax.make_array_from_callback(numbers.shape, NamedSharding(mesh, PartitionSpec("all")), numbers.__getitem__)
+    mesh = Mesh(jax.devices(), "all")
+    numbers = np.arange(1, jax.device_count() + 1, dtype=np.int32)
+    shards = jax.make_array_from_callback(numbers.shape, NamedSharding(mesh, PartitionSpec("all")), numbers.__getitem__)
     with _refusing(trial.parent, "cannot take a checkpoint"):
         saver = checkpoints.Saver(trial)
-        saver.write("checkpoint", {"weights": {"numbers": parts}}, manifest={})
+        saver.write("checkpoint", {"weights": {"numbers": shards}}, manifest={})
         saver.close()
     whole = jax.ShapeDtypeStruct(numbers.shape, numbers.dtype, sharding=NamedSharding(mesh, PartitionSpec()))
     with _refusing(trial.parent, "does not give back a checkpoint that was saved there"):
-        read = checkpoints.restore_arrays(trial / "checkpoint" / "weights", {"numbers": whole})
-        if not np.array_equal(read["numbers"].addressable_data(0), numbers):
+        restored = checkpoints.restore_arrays(trial / "checkpoint" / "weights", {"numbers": whole})
+        if not np.array_equal(restored["numbers"].addressable_data(0), numbers):
             raise ValueError("Its numbers have changed")
     processes.wait_for_all()
 
 
 @contextlib.contextmanager
 def _refusing(folder: Path, finding: str) -> Iterator[None]:
+    """Turns a storage error within the block into a `ConfigError` that says `finding` about the folder."""
     try:
         yield
     except (MemoryError, ImportError, jax.errors.JaxRuntimeError):
@@ -95,10 +101,10 @@ def _refusing(folder: Path, finding: str) -> Iterator[None]:
 
 
 def _tidy(folder: Path, is_new: bool) -> None:
-    """It also removes the trial of a start that was killed."""
+    """Removes this trial save, and any that a killed start has left."""
     with contextlib.suppress(OSError):
         for entry in storage.entries(folder):
             if entry.name.startswith(_PREFIX):
                 storage.remove(entry)
         if is_new and jax.process_count() == 1:
-            folder.rmdir()  # Only if it is empty.
+            folder.rmdir()  # This fails harmlessly unless the folder is empty.

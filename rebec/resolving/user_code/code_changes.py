@@ -1,7 +1,8 @@
-"""Asks for consent before weights are used under edited code that computes something else.
+"""Refuses to use weights with edited code that computes something else, unless the user allows the change.
 
-Two things can tell. The traced model is exact, but is comparable only under the same settings, shapes and versions.
-Otherwise checksums of the definitions that the config leads to decide, and they count any edit but a remark.
+An edit is detected in one of two ways. The traced model is exact, but two traces are comparable only under the same
+settings, shapes and versions. Otherwise the checksums of the definitions that the config depends on decide, and they
+count every edit except comments, docstrings and layout.
 """
 
 import copy
@@ -30,6 +31,7 @@ from rebec.runs.provenance import Provenance
 from rebec.trainer.job import Job
 from rebec.trainer.program import Program
 
+# The settings that cannot affect the traced model.
 _OUTSIDE_THE_TRACE = re.compile(
     r"^(early_stopping_fn|train\.(learner\.optimizer|callbacks|"
     r"num_train_steps|init_|save_|profiler_|\w+_interval_steps))"
@@ -39,10 +41,12 @@ _log = logging.getLogger(__name__)
 
 
 class Code:
-    """The user's code in a job. `batch` gives the shapes that its model is traced for: a sample's by default."""
+    """The user's code in a job. The model is traced for the shapes of `batch`, which defaults to a sample batch."""
 
     def __init__(self, job: Job, batch: Any = None) -> None:
-        self._job, self._given_batch, task = job, batch, job.task_config
+        self._job = job
+        self._given_batch = batch
+        task = job.task_config
         train = copy.copy(task.train)
         train.callbacks = ()  # Their code is kept with the run, but an edit of it changes no weight.
         self._roots = {
@@ -51,44 +55,47 @@ class Code:
         }
         kept = [*self._roots.values(), definitions.roots(task.train.callbacks)]
         names = {root.module for roots in kept for root in roots}
-        self.modules = sorted(x.name for x in map(modules.loaded, names) if x and not x.is_script)
+        self.modules = sorted(module.name for module in map(modules.loaded, names) if module and not module.is_script)
 
     def record(self) -> dict[str, Any]:
-        """For a start to keep. A model with code of the user's is traced, which also makes its late imports."""
+        """Returns the checksums for a start to record. Tracing the user's model also runs the imports within it."""
         traced = {"trace": self._trace, "conditions": self._conditions} if self._roots["model"] else {}
         parts = {part: definitions.checksums(roots) for part, roots in self._roots.items()}
         return {**traced, **parts, "modules": self._module_checksums()}
 
-    def edits(self, found: Provenance | None, trains: bool = False) -> list[str]:
-        """The names of what has been edited since these weights were trained, if that computes something else.
+    def edits(self, origin: Provenance | None, trains: bool = False) -> list[str]:
+        """Returns the names of the definitions whose edits change what the weights from `origin` compute.
 
-        `trains` adds the code that only resuming a run depends on: that of its input and its optimizer.
+        `trains` adds the code that matters only for resuming a run, which is that of its input and its optimizer.
         """
         parts = {part: roots for part, roots in self._roots.items() if roots and (trains or part == "model")}
-        if not parts or not found or not (earlier := found.code or self._record_of_copy(found.source)):
+        if not parts or not origin:
+            return []
+        earlier = origin.code or self._record_of_copy(origin.source)
+        if not earlier:
             return []
         edited = {part: _differing(earlier[part], definitions.checksums(roots)) for part, roots in parts.items()}
         if "model" in parts and earlier.get("trace"):
-            files = _differing(earlier["modules"], self._module_checksums())
-            in_notebook = any(not modules.loaded(root.module) for root in parts["model"])
-            if (edited["model"] or files or in_notebook) and earlier["conditions"] == self._conditions and self._trace:
-                edited["model"] = [] if earlier["trace"] == self._trace else edited["model"] or files or ["the model"]
-        names = sorted({name for each in edited.values() for name in each})
-        return [name for name in names if not name.startswith(tuple(f"{other}." for other in names))]
+            edited["model"] = self._confirmed_by_trace(edited["model"], earlier)
+        names = sorted(set[str]().union(*edited.values()))
+        prefixes = tuple(f"{name}." for name in names)
+        return [name for name in names if not name.startswith(prefixes)]  # A class stands for its methods.
 
-    def check(self, found: Provenance | None, allow_change: bool, trains: bool = False) -> None:
-        if not found or not (names := ", ".join(self.edits(found, trains))):
+    def check(self, origin: Provenance | None, allow_change: bool, trains: bool = False) -> None:
+        """Refuses the `edits` since the weights from `origin` were trained. With `allow_change`, it only logs them."""
+        names = ", ".join(self.edits(origin, trains))
+        if not origin or not names:
             return
         if not allow_change:
             raise ConfigError(
-                f"The weights in {found.source} were trained with other code: {names} has changed. Pass "
+                f"The weights in {origin.source} were trained with other code: {names} has changed. Pass "
                 f"{option('--allow_config_change')} to use them with the new code, or undo the edit. A run has the "
                 "code that it was trained with in its folder experiment."
             )
-        _log.info("Using the weights in %s with changed code: %s", found.source, names)
+        _log.info("Using the weights in %s with changed code: %s", origin.source, names)
 
     def check_start(self, run: RunDirectory, allow_change: bool) -> None:
-        """For a job that resumes this run, or else starts it from INIT_FROM."""
+        """Checks the code against the run's checkpoints if the job resumes, and otherwise against INIT_FROM."""
         if not any(self._roots.values()):
             return
         if pretrained.has_weights(run):
@@ -96,21 +103,35 @@ class Code:
         else:
             self.check(pretrained.of_first_weights(self._job), allow_change)
 
+    def _confirmed_by_trace(self, edited: list[str], earlier: Mapping[str, Any]) -> list[str]:
+        """Returns the model's edits according to its trace, or `edited` itself where traces cannot be compared."""
+        files = _differing(earlier["modules"], self._module_checksums())
+        in_notebook = any(not modules.loaded(root.module) for root in self._roots["model"])
+        may_differ = edited or files or in_notebook
+        if not may_differ or earlier["conditions"] != self._conditions or not self._trace:
+            return edited
+        if earlier["trace"] == self._trace:
+            return []
+        return edited or files or ["the model"]
+
     def _module_checksums(self) -> dict[str, str]:
         names = sorted({root.module for root in self._roots["model"]})
         scripts = [module for module in map(modules.loaded, names) if module and module.is_script]
-        return {each.path: definitions.checksum_of_module(each) for each in [*scripts, *modules.with_imports(names)]}
+        sources = [*scripts, *modules.with_imports(names)]
+        return {module.path: definitions.checksum_of_module(module) for module in sources}
 
     def _record_of_copy(self, source: str) -> dict[str, Any] | None:
-        """For a run that recorded no checksums of its code. The copy is only read."""
+        """Computes checksums from the code copied into the run at `source`, which recorded none. No code is run."""
         if source.startswith(hub.PREFIX) or not holds_a_run(storage.as_path(source)):
             return None
         run = RunDirectory(source)
 
         def locate(name: str) -> Module | None:
-            now = modules.locate(name)
-            file = run.kept / "source" / now.path if now else None
-            return now._replace(file=file) if now and file and file.is_file() else now
+            module = modules.locate(name)
+            if module is None:
+                return None
+            file = run.kept / "source" / module.path
+            return module._replace(file=file) if file.is_file() else module
 
         return {part: definitions.checksums(roots, locate) for part, roots in self._roots.items()}
 
@@ -119,13 +140,13 @@ class Code:
         return self._job.sample_batch() if self._given_batch is None else self._given_batch
 
     @functools.cached_property
-    def _alone(self) -> Job:
+    def _on_one_device(self) -> Job:
         return self._job.on_one_device()
 
     @functools.cached_property
     def _conditions(self) -> str:
-        """A checksum of all but the user's code that the trace depends on."""
-        table = settings.flatten(self._alone.task_config)
+        """A checksum of everything that the trace depends on, apart from the user's code."""
+        table = settings.flatten(self._on_one_device.task_config)
         device = hardware.current()
         conditions = [
             {path: value for path, value in table.items() if not _OUTSIDE_THE_TRACE.search(path)},
@@ -137,17 +158,17 @@ class Code:
 
     @functools.cached_property
     def _trace(self) -> str | None:
-        """A checksum of the gradients' and the evaluation's computation on one device, constants included."""
+        """A checksum of the lowered gradient and evaluation steps on one device, or None if tracing fails."""
         disabled = logging.root.manager.disable
         logging.disable(logging.WARNING)  # The job's own trace gives the same warnings.
         try:
-            program = Program(self._alone.task, self._alone.abstract_mesh, self._batch)
+            program = Program(self._on_one_device.task, self._on_one_device.abstract_mesh, self._batch)
             state, batch = program.abstract_state, program.abstract_batch
             passes = (
                 jax.jit(program.gradients).trace(state, batch),
                 program.scorer.eval_step.trace(state.weights, batch),
             )
-            text = "".join(each.lower(lowering_platforms=(jax.default_backend(),)).as_text() for each in passes)
+            text = "".join(traced.lower(lowering_platforms=(jax.default_backend(),)).as_text() for traced in passes)
         except Exception:  # A layer may work only on its own mesh, or only in training. The definitions then decide.
             return None
         finally:
@@ -156,5 +177,8 @@ class Code:
 
 
 def _differing(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """A name that only one side has came with an edit of something that both have, or with another setting."""
+    """Returns the names that both sides have, with different checksums.
+
+    A name on only one side can be ignored: it came with an edit of a shared name, or with a changed setting.
+    """
     return [name for name, checksum in now.items() if earlier.get(name, checksum) != checksum]

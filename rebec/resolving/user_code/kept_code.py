@@ -1,4 +1,4 @@
-"""What a run or a job may keep of the user's modules: no file that git ignores, and no credential."""
+"""Prepares the copy of the user's modules for a run or a job, without credentials or files that git ignores."""
 
 import ast
 import fnmatch
@@ -17,24 +17,30 @@ from rebec.resolving.user_code.modules import Module
 
 
 class KeptCode(NamedTuple):
-    files: dict[str, bytes]  # By path in the copy.
-    folders: dict[str, str]  # For each path, also of those that are left out, the folder that it was imported from.
-    ignored: list[Path]
+    """The files of a copy of the user's code, and what was left out of it."""
+
+    files: dict[str, bytes]  # The content of each file, by its path in the copy.
+    folders: dict[str, str]  # The folder that each path was imported from, also for the files that are left out.
+    ignored: list[Path]  # The files that are left out because git ignores them.
     credentials: dict[str, dict[str, str]]  # For each path, the environment variables that its copy reads instead.
 
     def notes(self) -> Iterator[str]:
-        """Says what is left out, and what takes its place."""
+        """Yields sentences that tell the user what is left out, and what takes its place."""
         for file in self.ignored:
             yield f"{file} is not copied, since git ignores it. It is read where it lies."
         for path, variables in self.credentials.items():
             yield f"The copy of {path} holds no credential. It reads {', '.join(variables)} from the environment."
 
 
-def keep(found: Sequence[Module], named: Collection[str]) -> KeptCode:
-    """`named` are the modules of the experiment and its fiddlers, which are kept even if git ignores them."""
-    originals = [module.file for module in found if module.file == module.original and module.name not in named]
-    ignored, kept = ignored_by_git(originals), KeptCode({}, {}, [], {})
-    for module in found:
+def keep(needed: Sequence[Module], named: Collection[str]) -> KeptCode:
+    """Returns the copy of the `needed` modules.
+
+    `named` are the modules of the experiment and its fiddlers, which are kept even if git ignores them.
+    """
+    originals = [module.file for module in needed if module.file == module.original and module.name not in named]
+    ignored = ignored_by_git(originals)
+    kept = KeptCode(files={}, folders={}, ignored=[], credentials={})
+    for module in needed:
         if module.path in kept.folders:
             continue
         kept.folders[module.path] = str(module.folder)
@@ -51,43 +57,50 @@ def ignored_by_git(files: Collection[Path]) -> set[Path]:
     ignored = set()
     for folder in {file.parent for file in files}:
         names = [file.name for file in files if file.parent == folder]
-        command, listed = ["git", "check-ignore", "--stdin", "-z"], "\0".join(f"./{name}" for name in names)
+        command = ["git", "check-ignore", "--stdin", "-z"]
+        listed = "\0".join(f"./{name}" for name in names)
         try:
-            done = subprocess.run(command, cwd=folder, input=listed, capture_output=True, errors="surrogateescape")
+            result = subprocess.run(command, cwd=folder, input=listed, capture_output=True, errors="surrogateescape")
         except OSError:
-            done = None
-        if done and done.returncode in (0, 1):
-            ignored |= {folder / name for name in done.stdout.split("\0") if name}
+            result = None
+        if result and result.returncode in (0, 1):
+            ignored |= {folder / name for name in result.stdout.split("\0") if name}
         else:
             ignored |= {folder / name for name in names if _matches_a_gitignore(folder / name)}
     return ignored
 
 
 def _matches_a_gitignore(file: Path) -> bool:
-    """For where git cannot answer: it is not installed, or the project was copied without its repository."""
+    """Approximates `git check-ignore`, for when git is missing or the project was copied without its repository."""
     is_ignored = False
     for folder in reversed(file.parents):
-        rules, parts = folder / ".gitignore", file.relative_to(folder).parts
-        for line in rules.read_text(errors="replace").splitlines() if rules.is_file() else ():
+        rules = folder / ".gitignore"
+        if not rules.is_file():
+            continue
+        parts = file.relative_to(folder).parts
+        prefixes = ["/".join(parts[: index + 1]) for index in range(len(parts))]
+        for line in rules.read_text(errors="replace").splitlines():
             pattern = line.strip().removeprefix("!").removeprefix("**/").rstrip("/")
-            candidates = ["/".join(parts[: n + 1]) for n in range(len(parts))] if "/" in pattern else parts
+            candidates = prefixes if "/" in pattern else parts
             if fnmatch.filter(candidates, pattern.lstrip("/")):
                 is_ignored = not line.startswith("!")
     return is_ignored
 
 
 def without_credentials(code: bytes) -> tuple[bytes, dict[str, str]]:
-    """The code with a read of an environment variable in place of each credential, and those variables."""
+    """Returns the code with each credential replaced by a read of an environment variable, and those variables."""
     tree = modules.parse(code)
-    found = sorted(_credentials(tree), key=lambda pair: (pair[1].lineno, pair[1].col_offset))
+    literals = sorted(_credentials(tree), key=lambda pair: (pair[1].lineno, pair[1].col_offset))
     text = importlib.util.decode_source(code) if tree.body else ""
-    if not found and not redaction.spans_of_known_forms(text):
+    if not literals and not redaction.spans_of_known_forms(text):
         return code, {}
+    # The copy is written as UTF-8, whatever encoding the original declares.
     text = re.sub(r"\A((?:#.*\n)?#.*coding[:=]\s*)[\w.-]+", r"\1utf-8", text)
-    lines, variables = text.encode().splitlines(keepends=True), dict[str, str]()
-    for name, node in reversed(found):
+    lines = text.encode().splitlines(keepends=True)
+    variables: dict[str, str] = {}
+    for name, node in reversed(literals):
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
-        newlines = "\n" * (last - first)  # Lines keep their numbers.
+        newlines = "\n" * (last - first)  # These keep the line numbers of the code that follows.
         replacement = f"({_rewritten(node, name, variables)}{newlines})"
         line = lines[first][: node.col_offset] + replacement.encode() + lines[last][node.end_col_offset :]
         lines[first : last + 1] = line.splitlines(keepends=True)
@@ -95,7 +108,7 @@ def without_credentials(code: bytes) -> tuple[bytes, dict[str, str]]:
 
 
 def _rewritten(node: ast.expr | ast.Expr, name: str, variables: dict[str, str]) -> str:
-    """Returns code that gives the node's text without spelling out a credential. It adds to `variables`."""
+    """Returns code for the node's value that spells out no credential, and adds the credentials to `variables`."""
     match node:
         case ast.Expr(value=ast.Constant(value=str(docstring))):
             return repr(redaction.hide(docstring))
@@ -107,16 +120,17 @@ def _rewritten(node: ast.expr | ast.Expr, name: str, variables: dict[str, str]) 
             return f'b"".fromhex({_read(f"{name}_HEX", content.hex(), variables)})'
         case ast.Constant(value=bytes(content)):
             return f'({_spliced(content.decode("latin-1"), name, variables)}).encode("latin-1")'
-        case ast.expr():  # It is a field of an f-string.
+        case ast.expr():  # The node is a field of an f-string.
             return ast.unparse(ast.JoinedStr([node]))
     raise AssertionError(ast.dump(node))
 
 
 def _spliced(text: str, name: str, variables: dict[str, str]) -> str:
-    """The rest of a longer text stays in the code, so the copy differs from the original only in the credential."""
+    """Returns code for a string, in which only the credentials are read from the environment and the rest stays."""
     if redaction.is_credential(name, text):
         return _read(name, text, variables)
-    pieces, position = [], 0
+    pieces = []
+    position = 0
     for start, end in redaction.spans_of_known_forms(text):
         pieces += [repr(text[position:start]), _read(f"{name or 'REBEC'}_CREDENTIAL", text[start:end], variables)]
         position = end
@@ -124,7 +138,7 @@ def _spliced(text: str, name: str, variables: dict[str, str]) -> str:
 
 
 def _read(name: str, value: str, variables: dict[str, str]) -> str:
-    """Gives the value an environment variable of its own, and returns code that reads that."""
+    """Adds the value to `variables` under a name of its own, and returns code that reads that variable."""
     variable = re.sub(r"\W", "_", name).upper()
     while variables.setdefault(variable, value) != value:
         variable += "_"
@@ -135,14 +149,15 @@ def _with_hidden_comments(text: str) -> str:
     lines = io.StringIO(text).readlines()
     for token in tokenize.generate_tokens(io.StringIO(text).readline):
         if token.type == tokenize.COMMENT:
-            (number, start), (_, end) = token.start, token.end
-            lines[number - 1] = lines[number - 1][:start] + redaction.hide(token.string) + lines[number - 1][end:]
+            number, start = token.start
+            _, end = token.end
+            line = lines[number - 1]
+            lines[number - 1] = line[:start] + redaction.hide(token.string) + line[end:]
     return "".join(lines)
 
 
 def _credentials(node: ast.AST, name: str = "") -> Iterator[tuple[str, ast.expr | ast.Expr]]:
-    """Each text in the code that is one or holds one, with the name that it is given."""
-    named: dict[ast.AST | None, str] = {}
+    """Yields each literal under `node` that is or holds a credential, with the name that the code gives it."""
     match node:
         case ast.Constant(value=str() | bytes() as content):
             text = content if isinstance(content, str) else content.decode("latin-1")
@@ -150,33 +165,40 @@ def _credentials(node: ast.AST, name: str = "") -> Iterator[tuple[str, ast.expr 
                 yield name, node
         case ast.JoinedStr(values=parts):
             if any(any(_credentials(part)) for part in parts if isinstance(part, ast.Constant)):
-                yield "", node  # A name would speak of the whole text, and not of its constant parts.
+                yield "", node  # A name describes the whole f-string, and not its constant parts.
             return
         case ast.Expr(value=ast.Constant(value=docstring)):
             if isinstance(docstring, str) and redaction.spans_of_known_forms(docstring):
                 yield name, node
             return
-        case ast.MatchValue():  # No call may stand in a pattern.
+        case ast.MatchValue():  # A pattern cannot hold a call, so its literal cannot be replaced.
             return
+    names = _names_of_children(node, name)
+    for child in ast.iter_child_nodes(node):
+        yield from _credentials(child, names.get(child, ""))
+
+
+def _names_of_children(node: ast.AST, name: str) -> dict[ast.AST | None, str]:
+    """Returns the names that a node, which is called `name`, gives to its children: variables, keywords or keys."""
+    match node:
         case ast.Tuple(elts=[_, password]) | ast.List(elts=[_, password]) if redaction.is_login(name):
-            named = {password: f"{name}_password"}
+            return {password: f"{name}_password"}
         case ast.Call(func=function, args=[_, password]) if ast.unparse(function).endswith("Auth"):
-            named = {password: "auth_password"}
+            return {password: "auth_password"}
         case ast.Assign(targets=[target, *_], value=value) | ast.AnnAssign(target=target, value=value):
-            named = {value: re.findall(r"\w+", ast.unparse(target))[-1]}
+            return {value: re.findall(r"\w+", ast.unparse(target))[-1]}
         case ast.keyword(arg=str(keyword), value=value):
-            named = {value: keyword}
+            return {value: keyword}
         case ast.arguments(args=positional, defaults=defaults, kwonlyargs=keywords, kw_defaults=keyword_defaults):
             pairs = [
                 *zip(positional[::-1], defaults[::-1], strict=False),
                 *zip(keywords, keyword_defaults, strict=True),
             ]
-            named = {default: argument.arg for argument, default in pairs}
+            return {default: argument.arg for argument, default in pairs}
         case ast.Call(func=function, args=[ast.Constant(value=str(variable)), default]):
-            named = {default: variable} if re.search(r"environ\.\w+$|getenv$", ast.unparse(function)) else {}
+            return {default: variable} if re.search(r"environ\.\w+$|getenv$", ast.unparse(function)) else {}
         case ast.Dict(keys=keys, values=values):
             # A dict of labels or words may well have a key such as "password". A credential has digits.
             entries = (pair for pair in zip(keys, values, strict=True) if re.search(r"\d", ast.unparse(pair[1])))
-            named = {value: str(key.value) for key, value in entries if isinstance(key, ast.Constant)}
-    for child in ast.iter_child_nodes(node):
-        yield from _credentials(child, named.get(child, ""))
+            return {value: str(key.value) for key, value in entries if isinstance(key, ast.Constant)}
+    return {}

@@ -1,4 +1,4 @@
-"""The user's own modules: those that are neither Python's, nor Rebec's, nor installed."""
+"""Finds the user's own modules, which are all except the standard library, Rebec and installed packages."""
 
 import ast
 import functools
@@ -12,24 +12,29 @@ from typing import NamedTuple
 from rebec.core import storage
 from rebec.resolving.user_code import importer
 
-# Even in a checkout of their source, these are never the user's.
+# Even in a checkout of their source, these packages are never the user's.
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax", "fiddle", "grain", "numpy", "rebec")
 _SCRIPTS = ("__main__", "__mp_main__")
 
 
 class Module(NamedTuple):
+    """A Python source file of the user's."""
+
     name: str
-    file: Path  # The one whose code runs.
-    original: Path  # The same, unless that is a copy.
+    file: Path  # The file whose code runs, which may be a copy.
+    original: Path  # The file that the copy was made from, or else `file` itself.
 
     @property
     def path(self) -> str:
-        """Where it lies under the folder from which it is imported."""
+        """The file's path relative to `folder`, such as "lab/models.py"."""
         return str(self.original.relative_to(self.folder))
 
     @property
     def folder(self) -> Path:
-        depth = self.name.count(".") + (self.original.name == "__init__.py")
+        """The folder from which the original is imported, as `sys.path` would name it."""
+        depth = self.name.count(".")
+        if self.original.name == "__init__.py":
+            depth += 1
         return self.original.parents[min(depth, len(self.original.parents) - 1)]
 
     @property
@@ -38,7 +43,7 @@ class Module(NamedTuple):
 
 
 def is_users(name: str, file: str) -> bool:
-    """Whether this is a module of the user's that can be imported."""
+    """Returns whether the module with this name and file is the user's, and is not a script."""
     return name not in _SCRIPTS and _is_users_or_script(name, file)
 
 
@@ -47,9 +52,10 @@ def _is_users_or_script(name: str, file: str) -> bool:
 
 
 def loaded(name: str) -> Module | None:
-    """None unless it has been imported, and is a Python file of the user's. A script counts."""
+    """Returns the user's module or script of this name if it has been imported from source, and otherwise None."""
     members = getattr(sys.modules.get(name), "__dict__", {})
-    original, loader = members.get("__file__"), members.get("__loader__")
+    original = members.get("__file__")
+    loader = members.get("__loader__")
     if not isinstance(original, str) or not _is_users_or_script(members.get("__name__", name), original):
         return None
     file = Path(loader.path if isinstance(loader, importer.Loader) else original).absolute()
@@ -58,7 +64,7 @@ def loaded(name: str) -> Module | None:
 
 
 def locate(name: str) -> Module | None:
-    """The same for one that may not be imported yet. It imports nothing."""
+    """Returns the user's module of this name, imported or not, or None if there is none. It imports nothing."""
     if name in sys.modules:
         return loaded(name)
     top, *parts = name.split(".")
@@ -73,28 +79,32 @@ def locate(name: str) -> Module | None:
         return None
     if spec is None:
         return None
-    found = [importer.file_in(Path(folder).parent, name) for folder in spec.submodule_search_locations or ()]
-    file = next(filter(None, found), Path(spec.origin) if spec.origin and not parts else None)
-    is_source = file is not None and file.suffix == ".py" and is_users(name, str(file))
-    return Module(name, file.absolute(), file.absolute()) if file and is_source else None
+    candidates = [importer.file_in(Path(folder).parent, name) for folder in spec.submodule_search_locations or ()]
+    if spec.origin and not parts:
+        candidates.append(Path(spec.origin))
+    file = next(filter(None, candidates), None)
+    if file is None or file.suffix != ".py" or not is_users(name, str(file)):
+        return None
+    return Module(name, file.absolute(), file.absolute())
 
 
 def with_imports(names: Iterable[str]) -> list[Module]:
-    """These modules, and all of the user's that they import, also within functions that have not run yet."""
-    waiting, found = list(names), dict[str, Module | None]()
-    for name in waiting:
-        if name in found:
+    """Returns the user's modules among `names`, and all that they import, even in functions that have not run yet."""
+    waiting = list(names)
+    located: dict[str, Module | None] = {}
+    for name in waiting:  # The list grows as imports are found.
+        if name in located:
             continue
-        module = found[name] = locate(name)
+        module = located[name] = locate(name)
         waiting.append(name.rpartition(".")[0] or name)
         if module and not module.is_script:
             waiting += imported_in(parse(module.file.read_bytes()), module)
             waiting += _modules_of_members(name)
-    return [module for module in found.values() if module and not module.is_script]
+    return [module for module in located.values() if module and not module.is_script]
 
 
 def _modules_of_members(name: str) -> Iterator[str]:
-    """They show imports by a computed name."""
+    """Yields the modules among a module's globals, which reveal imports by a computed name."""
     for value in list(getattr(sys.modules.get(name), "__dict__", {}).values()):
         if type(value) is type(sys):
             yield value.__name__
@@ -102,7 +112,7 @@ def _modules_of_members(name: str) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=256)
 def parse(code: bytes) -> ast.Module:
-    """Code with a mistake counts as empty. Python reports that mistake if it is ever imported."""
+    """Returns the code's syntax tree, which is empty if the code is invalid. Python reports that error on import."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(code)
@@ -111,7 +121,7 @@ def parse(code: bytes) -> ast.Module:
 
 
 def imported_in(tree: ast.AST, module: Module) -> Iterator[str]:
-    """The full name of everything that this code imports, and that could be a module."""
+    """Yields the full name of everything that `tree`, a part of `module`, imports and that could be a module."""
     package = module.name if module.original.name == "__init__.py" else module.name.rpartition(".")[0]
     for node in ast.walk(tree):
         match node:
@@ -119,7 +129,8 @@ def imported_in(tree: ast.AST, module: Module) -> Iterator[str]:
                 yield from (alias.name for alias in aliases)
             case ast.ImportFrom(module=origin, names=aliases, level=level):
                 parents = package.rsplit(".", level - 1)[:1] if level else []
-                yield (base := ".".join(filter(None, [*parents, origin])))
+                base = ".".join(filter(None, [*parents, origin]))
+                yield base
                 yield from (f"{base}.{alias.name}" for alias in aliases)
             case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
                 if ast.unparse(function).endswith(("import_module", "__import__")):

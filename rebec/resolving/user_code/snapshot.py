@@ -1,4 +1,4 @@
-"""The user's code as it was when a job was submitted. The job's processes find it in their environment."""
+"""Packs the user's code into environment variables as a job is submitted, and unpacks it in the job's processes."""
 
 import atexit
 import base64
@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,63 +21,83 @@ from rebec.resolving.user_code.modules import Module
 MAX_CHARS = 1_000_000  # Kubernetes stores no object much larger.
 _PIECE_CHARS = 100_000  # Linux allows 128 KiB in one variable.
 _VARIABLE = "REBEC_SOURCE_{}"
-_FOLDERS = "folders.json"  # Where the originals lie.
+_FOLDERS = "folders.json"  # This file in the archive says where the originals lie.
 
 
 class Snapshot(NamedTuple):
-    code: dict[str, str]  # Environment variables, as are the next.
-    credentials: dict[str, str]  # Those that were taken out of the code. They must not be printed or stored.
-    notes: list[str]  # What travels, and what does not.
+    """The user's code, ready to be passed to a job."""
+
+    code: dict[str, str]  # The environment variables that hold the zipped code.
+    credentials: dict[str, str]  # The variables with the credentials taken out of the code. Never print or store them.
+    notes: list[str]  # Sentences that tell the user which files travel with the job, and which do not.
 
 
 def pack(cls: type, others: Sequence[str] = ()) -> Snapshot:
-    """The user's modules that the class and the `others` need, and the rest of the packages in its folder."""
+    """Packs the user's modules that `cls` and the modules in `others` need, and the rest of their packages."""
     named = [module for module in (lookup.module_of(cls), *map(modules.loaded, others)) if module]
     if not named:
         return Snapshot({}, {}, [])
-    own, found = named[0], lookup.modules_of(cls, others)
-    packages = {Path(x.path).parts[0] for x in found if x.folder == own.folder and x.original.name == "__init__.py"}
-    packages |= {Path(own.path).parts[0]} if "/" in own.path else set()
-    kept = kept_code.keep([*found, *_unimported(own, sorted(packages), found)], [module.name for module in named])
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        contents = kept.files | {_FOLDERS: json.dumps([str(own.folder), kept.folders]).encode()}
-        for name in sorted(contents):
-            archive.writestr(zipfile.ZipInfo(name), contents[name], zipfile.ZIP_DEFLATED)
-    if len(text := base64.b64encode(buffer.getvalue()).decode()) > MAX_CHARS:
+    main = named[0]
+    needed = lookup.modules_of(cls, others)
+    kept = kept_code.keep([*needed, *_unimported(main, needed)], [module.name for module in named])
+    text = _zipped(kept.files | {_FOLDERS: json.dumps([str(main.folder), kept.folders]).encode()})
+    if len(text) > MAX_CHARS:
         raise ConfigError(
-            f"The code of {own.original} packs into {len(text):,} characters, and a job carries at most "
+            f"The code of {main.original} packs into {len(text):,} characters, and a job carries at most "
             f"{MAX_CHARS:,}. Install its large packages where the job runs."
         )
-    credentials: dict[str, str] = {}
-    for path, variables in kept.credentials.items():
-        if clashes := [name for name, value in variables.items() if credentials.setdefault(name, value) != value]:
-            raise ConfigError(f"{path} and another file each spell out a {clashes[0]}. Read them from os.environ.")
     starts = range(0, len(text), _PIECE_CHARS)
     code = {_VARIABLE.format(index): text[start : start + _PIECE_CHARS] for index, start in enumerate(starts)}
-    return Snapshot(code, credentials, [f"These files travel with the job: {', '.join(kept.files)}", *kept.notes()])
+    notes = [f"These files travel with the job: {', '.join(kept.files)}", *kept.notes()]
+    return Snapshot(code, _merged_credentials(kept), notes)
 
 
-def _unimported(own: Module, packages: Sequence[str], imported: Sequence[Module]) -> list[Module]:
-    """The job may yet import them by a computed name. No import reaches a hidden file or folder."""
-    root = own.file.parents[own.path.count("/")]
-    paths = [file.relative_to(root) for package in packages for file in sorted((root / package).rglob("*.py"))]
+def _zipped(files: Mapping[str, bytes]) -> str:
+    """Returns a zip archive in base64. It holds no timestamps, so the same files give the same text."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in sorted(files):
+            archive.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _merged_credentials(kept: kept_code.KeptCode) -> dict[str, str]:
+    credentials: dict[str, str] = {}
+    for path, variables in kept.credentials.items():
+        for name, value in variables.items():
+            if credentials.setdefault(name, value) != value:
+                raise ConfigError(f"{path} and another file each spell out a {name}. Read them from os.environ.")
+    return credentials
+
+
+def _unimported(main: Module, imported: Sequence[Module]) -> list[Module]:
+    """Returns the other modules of the packages in `main`'s folder, which the job may import by a computed name."""
+    packages = {Path(main.path).parts[0]} if "/" in main.path else set()
+    for module in imported:
+        if module.folder == main.folder and module.original.name == "__init__.py":
+            packages.add(Path(module.path).parts[0])
+    root = main.file.parents[main.path.count("/")]
     known = {module.path for module in imported}
-    rest = [
-        Module(".".join(parts).removesuffix(".__init__"), root / path, own.folder / path)
-        for path in paths
-        if all(map(str.isidentifier, parts := path.with_suffix("").parts)) and str(path) not in known
-    ]
+    rest = []
+    for package in sorted(packages):
+        for file in sorted((root / package).rglob("*.py")):
+            path = file.relative_to(root)
+            parts = path.with_suffix("").parts
+            if all(map(str.isidentifier, parts)) and str(path) not in known:  # No import reaches a hidden file.
+                rest.append(Module(".".join(parts).removesuffix(".__init__"), file, main.folder / path))
     ignored = kept_code.ignored_by_git([module.file for module in rest if module.file == module.original])
     return [module for module in rest if module.file not in ignored and module.file.is_file()]
 
 
 @functools.cache
 def folder() -> Path | None:
-    """Where to look for the experiment; None outside a job that carries code."""
+    """Unpacks the job's code, makes it importable, and returns its folder. Outside such a job, it returns None."""
     pieces = (os.environ.get(_VARIABLE.format(index), "") for index in itertools.count())
-    if not (text := "".join(itertools.takewhile(bool, pieces))):
+    text = "".join(itertools.takewhile(bool, pieces))
+    if not text:
         return None
-    atexit.register(shutil.rmtree, unpacked := tempfile.mkdtemp(prefix="rebec-"))
+    unpacked = tempfile.mkdtemp(prefix="rebec-")
+    atexit.register(shutil.rmtree, unpacked)
     zipfile.ZipFile(io.BytesIO(base64.b64decode(text))).extractall(unpacked)
     original, folders = json.loads(Path(unpacked, _FOLDERS).read_text())
     importer.Copy(Path(unpacked), Path(original), folders).install()

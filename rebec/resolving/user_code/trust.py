@@ -1,4 +1,4 @@
-"""Whether the code that a run has stored may be executed."""
+"""Decides whether the code that a run has stored may be executed."""
 
 import contextlib
 import os
@@ -13,13 +13,13 @@ from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.runs.directory import RunDirectory
 
-ACCOUNT_VARIABLE = "REBEC_ACCOUNT"  # A job has its launcher's, since its nodes may have other home folders.
+ACCOUNT_VARIABLE = "REBEC_ACCOUNT"  # A launcher passes its account to the job, whose home folder may differ.
 
 
 def account() -> str | None:
-    """A random name for this account, which each start records. None if there is nowhere to keep one."""
-    if given := os.environ.get(ACCOUNT_VARIABLE):
-        return given
+    """Returns a random name for this user account, which each start records, or None if it cannot be stored."""
+    if inherited := os.environ.get(ACCOUNT_VARIABLE):
+        return inherited
     file = platformdirs.user_config_path("rebec") / "account"
     with contextlib.suppress(OSError):
         if not file.exists():
@@ -33,7 +33,7 @@ def account() -> str | None:
 
 
 def check(run: RunDirectory) -> None:
-    """Refuses a run that another account wrote. Its files' owner is not enough: a download belongs to its receiver."""
+    """Refuses a run that another account wrote. File ownership is not enough, as a download belongs to its receiver."""
     accounts = {start.get("account") for start in run.starts}
     if storage.is_remote(run.path):
         is_own = None not in accounts and accounts == {account()}
@@ -49,5 +49,6 @@ def check(run: RunDirectory) -> None:
 
 
 def _owns(folder: Path) -> bool:
+    """Returns whether the current user owns the run's records and code, both the links and their targets."""
     paths = [folder, folder / "run.json", folder / "spare.json", *folder.glob("source"), *folder.glob("source/**/*")]
     return all(path.lstat().st_uid == os.geteuid() == path.stat().st_uid for path in paths if path.exists())
