@@ -38,21 +38,30 @@ _LARGEST_WARM_UP_SHARE = 0.1
 
 
 class BaseSchedule(Configurable):
-    fitted: Sequence[
-        str
-    ] = ()  # The fields that FIT_SCHEDULE has fitted to the run. They follow a change of its length.
+    """A factor on the learning rate, as a function of the step.
+
+    A subclass implements `value_at`:
+
+        class Halving(BaseSchedule):
+            def value_at(self, step):
+                return 0.5 ** (jnp.float32(step) // 1000)
+    """
+
+    # The fields that FIT_SCHEDULE has fitted to the run. They are fitted again if the run's length changes.
+    fitted: Sequence[str] = ()
 
     def value_at(self, step: ArrayLike) -> Array:
+        """Returns the factor after `step` updates. The step may be a traced value."""
         raise NotImplementedError
 
     def fit_to(self, num_train_steps: int) -> None:
-        """Called once with the length of the run."""
+        """Lets the schedule adapt to the length of the run. The trainer calls this once."""
 
     def check_rate(self, learning_rate: float) -> None:
-        """Refuses a learning rate that this schedule was not written to multiply."""
+        """Raises ConfigError for a learning rate that this schedule was not written to multiply."""
 
     def sample(self) -> np.ndarray:
-        """Its values at each of the first steps, from step 0, and at ever wider intervals after them."""
+        """Returns the schedule's values at steps 0 to 9,999, and then at widening intervals up to step 10 million."""
         steps = np.concatenate([np.arange(10_000), np.geomspace(10_000, 10_000_000, 10_000)]).astype(np.int32)
         return np.asarray(jax.jit(jax.vmap(self.value_at))(steps))
 
@@ -71,15 +80,17 @@ def fit_config(schedule: Any, num_train_steps: int) -> None:
 
 
 def _progress(step: ArrayLike, start: float, end: float) -> Array:
+    """Returns how far the step is from `start` to `end`, between 0 and 1."""
     return jnp.clip((jnp.float32(step) - float(start)) / float(end - start), 0, 1)
 
 
 def _half_cosine(progress: Array) -> Array:
-    """From 1 down to 0."""
+    """Falls from 1 to 0 along a cosine as the progress goes from 0 to 1."""
     return (1 + jnp.cos(math.pi * progress)) / 2
 
 
 def _interval(step: ArrayLike, boundaries: Sequence[float]) -> Array:
+    """Returns the number of boundaries that the step has reached."""
     return jnp.sum(step >= jnp.asarray(boundaries))
 
 
@@ -94,12 +105,13 @@ class FromOptax(BaseSchedule):
     """Any function of the step, such as one of Optax's schedules. Like the others, it multiplies the learning rate."""
 
     function: Callable[[Any], Any]
-    checks_peak: bool = True  # Refuses a function that seems to give rates rather than factors.
+    checks_peak: bool = True  # True refuses a function that seems to give rates rather than factors.
 
     def check_rate(self, learning_rate: float) -> None:
         if not self.checks_peak or learning_rate == 1:
             return
-        if not math.isclose(peak := np.nanmax(self.sample()), 1, rel_tol=0.05):
+        peak = np.nanmax(self.sample())
+        if not math.isclose(peak, 1, rel_tol=0.05):
             raise ConfigError(
                 f"LR_SCHEDULE peaks at {peak:.3g} and is a factor on LEARNING_RATE={learning_rate:g}, so the rate "
                 f"would peak at {peak * learning_rate:.3g}. Make the schedule peak at 1, or set LEARNING_RATE=1 to "
@@ -111,6 +123,8 @@ class FromOptax(BaseSchedule):
 
 
 class LinearRampupConstant(BaseSchedule):
+    """Rises from 0 to 1 over `warmup_steps`, and stays at 1."""
+
     warmup_steps: Step = 0
 
     def value_at(self, step: ArrayLike) -> Array:
@@ -122,12 +136,13 @@ class RampAndDecay(BaseSchedule):
 
     warmup_steps: Step = 0
     decay_start: Step = 0
-    decay_end: Step | None = 0  # None: the end of the run.
+    decay_end: Step | None = 0  # None means the end of the run.
     min_ratio: Amount = 0.01
     max: Amount = 0.0
 
     def __post_init__(self) -> None:
-        if not self.warmup_steps <= self.decay_start < (math.inf if self.decay_end is None else self.decay_end):
+        end = math.inf if self.decay_end is None else self.decay_end
+        if not self.warmup_steps <= self.decay_start < end:
             raise ConfigError(
                 f"The schedule needs warmup_steps <= decay_start < decay_end, but has {self.warmup_steps}, "
                 f"{self.decay_start} and {self.decay_end}. Lower WARMUP_STEPS or raise DECAY_END."
@@ -140,13 +155,14 @@ class RampAndDecay(BaseSchedule):
             self.decay_end = max(num_train_steps, self.decay_start + 1)
 
     def decayed(self, progress: Array) -> Array:
+        """Returns the fraction of `max` that is left as the decay's progress goes from 0 to 1."""
         raise NotImplementedError
 
     def value_at(self, step: ArrayLike) -> Array:
         if self.decay_end is None:
             raise ConfigError("decay_end=None is the end of the run, which only a task's own schedule knows. Set it.")
-        warmth = _progress(step, 0, self.warmup_steps) if self.warmup_steps else 1
-        return self.max * warmth * self.decayed(_progress(step, self.decay_start, self.decay_end))
+        ramp = _progress(step, 0, self.warmup_steps) if self.warmup_steps else 1
+        return self.max * ramp * self.decayed(_progress(step, self.decay_start, self.decay_end))
 
 
 class LinearRampupExponentialDecay(RampAndDecay):
@@ -182,6 +198,7 @@ class Between(BaseSchedule):
             raise ConfigError(f"The schedule's start={self.start} must be at an earlier step than limit={self.limit}.")
 
     def between(self, first: float, last: float, progress: Array) -> Array:
+        """Interpolates from `first` to `last` as the progress goes from 0 to 1."""
         raise NotImplementedError
 
     def value_at(self, step: ArrayLike) -> Array:
@@ -189,6 +206,8 @@ class Between(BaseSchedule):
 
 
 class Polynomial(Between):
+    """Goes from `start` to `limit` along a power of the distance from the point that `origin` names."""
+
     limit: tuple[float, float] = (1, 1.0)
     power: Amount = 1
     origin: Literal["start", "limit"] = "start"
@@ -199,7 +218,7 @@ class Polynomial(Between):
 
 
 class Linear(Polynomial):
-    """A polynomial, of power 1 unless told otherwise."""
+    """Goes from `start` to `limit` in a straight line, unless `power` is changed from 1."""
 
 
 class Exponential(Between):
@@ -213,6 +232,8 @@ class DelayedCosine(Between):
 
 
 class Cosine(BaseSchedule):
+    """Goes from `initial_value` to `final_value` along half a cosine over `total_steps`, and then stays flat."""
+
     initial_value: float = 1.0
     final_value: float = 0.0
     total_steps: Count = 0
@@ -223,6 +244,8 @@ class Cosine(BaseSchedule):
 
 
 class PiecewiseConstant(BaseSchedule):
+    """Starts at `values[0]`, and moves to the next value at each step in `boundaries`."""
+
     boundaries: Sequence[float] = ()
     values: Sequence[float] = ()
 
@@ -235,6 +258,8 @@ class PiecewiseConstant(BaseSchedule):
 
 
 class LinearRampupPiecewiseConstant(BaseSchedule):
+    """Rises from 0 to `values[0]` at step `boundaries[0]`, and takes `values[i]` from step `boundaries[i]` on."""
+
     boundaries: Sequence[float] = ()
     values: Sequence[float] = ()
 
@@ -243,12 +268,12 @@ class LinearRampupPiecewiseConstant(BaseSchedule):
             raise ConfigError("LinearRampupPiecewiseConstant needs one value for each boundary, and at least one.")
 
     def value_at(self, step: ArrayLike) -> Array:
-        warmth = _progress(step, 0, self.boundaries[0]) if self.boundaries[0] else 1
-        return warmth * jnp.asarray(self.values, jnp.float32)[_interval(step, self.boundaries[1:])]
+        ramp = _progress(step, 0, self.boundaries[0]) if self.boundaries[0] else 1
+        return ramp * jnp.asarray(self.values, jnp.float32)[_interval(step, self.boundaries[1:])]
 
 
 class PiecewiseSchedule(BaseSchedule):
-    """Each schedule counts its steps from the start of its interval."""
+    """Moves to the next schedule at each boundary. Each schedule counts its steps from the start of its interval."""
 
     boundaries: Sequence[float] = ()
     schedules: Sequence[BaseSchedule] = ()
@@ -264,6 +289,8 @@ class PiecewiseSchedule(BaseSchedule):
 
 
 class SqrtDecay(BaseSchedule):
+    """The factor `multiplier / sqrt(max(step - offset, decay_start))`."""
+
     decay_start: Count = 10_000
     multiplier: float = 1.0
     offset: float = 0.0
@@ -273,6 +300,8 @@ class SqrtDecay(BaseSchedule):
 
 
 class LinearRampupSqrtDecay(BaseSchedule):
+    """Rises to `peak` over `warmup_steps`, and then falls with the inverse square root of the step."""
+
     peak: float = 1.0
     warmup_steps: Count = 4000
 
@@ -290,7 +319,7 @@ class Transformer(BaseSchedule):
     decay_end: Step | None = None
 
     def value_at(self, step: ArrayLike) -> Array:
-        count = jnp.minimum(jnp.float32(step), math.inf if self.decay_end is None else self.decay_end) + 1
-        return self.model_dim**-0.5 * jnp.minimum(
-            count * (self.warmup_steps * self.worker_replicas) ** -1.5, count**-0.5
-        )
+        last_step = math.inf if self.decay_end is None else self.decay_end
+        count = jnp.minimum(jnp.float32(step), last_step) + 1
+        rising = count * (self.warmup_steps * self.worker_replicas) ** -1.5
+        return self.model_dim**-0.5 * jnp.minimum(rising, count**-0.5)

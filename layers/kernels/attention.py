@@ -1,18 +1,17 @@
-"""The one attention function: it picks a kernel, and splits its operands over the mesh.
+"""The entry point for attention, which picks a kernel and shards the operands over the mesh.
 
 B: batch, T: queries, S: keys, N: query heads, K: key and value heads, H: head width.
 """
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from rebec.core import hardware, sharding
 from rebec.layers import context
@@ -21,6 +20,8 @@ from rebec.layers.kernels.choice import KernelName
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.kernels.plain import repeat_heads
 
+_MeshAxes = str | Sequence[str] | None
+
 
 def attend(
     operands: Operands,
@@ -28,27 +29,38 @@ def attend(
     kernel: KernelName = "auto",
     cap: float | None = None,
     extra_logit: float | None = None,
-    batch_axes: Any = None,
-    head_axes: Any = None,
+    batch_axes: _MeshAxes = None,
+    head_axes: _MeshAxes = None,
 ) -> Float[Array, "B T N H"]:
-    """Attention by the kernel that suits these operands. Each device gets whole rows and whole heads."""
+    """Returns the attention output, computed by the named kernel or by the best one for these operands.
+
+    The batch is sharded over `batch_axes` and the heads over `head_axes`, so each device gets whole rows and heads.
+    """
     case = Case.of(operands, cap, extra_logit)
     name = _choose(kernel, case)
 
     def call(operands: Operands) -> Array:
         run = functools.partial(choice.load(name).attend, case=case)
-        return _with_named_results(run)(operands) if name in choice.FUSED else run(operands)  # The others name theirs.
+        if name in choice.FUSED:  # The portable kernels name their own results.
+            return _with_named_results(run)(operands)
+        return run(operands)
 
-    run = _with_stages_as_rows(call) if context.current().runs_stages_at_once and name != "plain" else call
+    is_mapped_over_stages = context.current().runs_stages_at_once
+    run = _with_stages_as_rows(call) if is_mapped_over_stages and name != "plain" else call
     if sharding.current_mesh().size <= 1:
         return run(operands)
-    operands, specs = _split(operands, batch_axes, head_axes)
+    operands, specs = _shard(operands, batch_axes, head_axes)
     return jax.shard_map(run, in_specs=(specs,), out_specs=specs.query, check_vma=False)(operands)
 
 
 def _choose(asked: KernelName, case: Case) -> str:
-    """A fused kernel runs only by name, or once the trainer has proved it. It refuses a name that cannot serve."""
-    current, device = context.current(), hardware.current()
+    """Returns the name of the kernel to run, and records the case for the trainer.
+
+    A fused kernel runs only if it was asked for or has passed its trial. If the kernel that was asked for cannot run
+    this case, the trainer raises the error, in `selection.choose`.
+    """
+    current = context.current()
+    device = hardware.current()
     if current.is_decoding:
         return "plain"
     current.report.attention_cases.add((case, asked))
@@ -61,17 +73,17 @@ def _with_named_results(run: Callable[[Operands], Array]) -> Callable[[Operands]
     """Lets a checkpoint policy keep all that a library's backward pass needs, so that its forward pass runs once."""
     named = jax.custom_vjp(lambda operands: run(operands))
 
-    def forward(operands: Operands) -> tuple[Array, Any]:
+    def forward(operands: Operands) -> tuple[Array, PyTree]:
         output, backward = jax.vjp(run, operands)
-        kept = jax.tree.map(lambda x: checkpoint_name(x, "attention_residuals"), backward)
-        return checkpoint_name(output, "context"), kept
+        named_backward = jax.tree.map(lambda x: checkpoint_name(x, "attention_residuals"), backward)
+        return checkpoint_name(output, "context"), named_backward
 
     named.defvjp(forward, lambda backward, d_output: backward(d_output))
     return named
 
 
 def _with_stages_as_rows(run: Callable[[Operands], Array]) -> Callable[[Operands], Array]:
-    """Makes a pipeline's `vmap` lengthen the batch, so that a kernel still skips work, and runs as it was proved."""
+    """Folds a pipeline's `vmap` over stages into the batch, so that a kernel runs as in its trial and skips work."""
     mappable = jax.custom_batching.custom_vmap(run)
 
     @mappable.def_vmap
@@ -88,25 +100,28 @@ def _with_stages_as_rows(run: Callable[[Operands], Array]) -> Callable[[Operands
     return mappable
 
 
-def _split(operands: Operands, batch_axes: Any, head_axes: Any) -> tuple[Operands, Any]:
-    """The sharding rule: batch and heads are split alike on every operand, and nothing else is."""
+def _shard(operands: Operands, batch_axes: _MeshAxes, head_axes: _MeshAxes) -> tuple[Operands, Operands]:
+    """Returns the operands and their partition specs. Every operand is sharded alike, by batch and by heads only."""
     mesh = sharding.current_mesh()
     rows, _, heads, _ = operands.query.shape
-    b, n = sharding.fit_spec(PartitionSpec(batch_axes, head_axes), (rows, heads), mesh)
-    shards, wanted = sharding.num_shards(n, mesh), sharding.num_shards(head_axes, mesh)
+    batch_entry, head_entry = sharding.fit_spec(PartitionSpec(batch_axes, head_axes), (rows, heads), mesh)
+    shards = sharding.num_shards(head_entry, mesh)
+    wanted = sharding.num_shards(head_axes, mesh)
     if shards < wanted:
         context.current().report.notes.add(f"{heads} heads do not split {wanted} ways, so devices repeat that work.")
 
-    # Left whole beside split query heads, several key heads would be paired with the wrong ones.
-    shared = operands.key.shape[2] == 1
-    kv_heads = 1 if shared else math.lcm(operands.key.shape[2], shards)
+    # If several key heads were replicated while the query heads are sharded, they would pair with the wrong queries.
+    has_one_kv_head = operands.key.shape[2] == 1
+    kv_heads = 1 if has_one_kv_head else math.lcm(operands.key.shape[2], shards)
     key, value = repeat_heads(operands.key, kv_heads), repeat_heads(operands.value, kv_heads)
-    kv_spec = PartitionSpec(b, None, None if shared else n)
+    kv_spec = PartitionSpec(batch_entry, None, None if has_one_kv_head else head_entry)
 
-    def pairwise(x: Array) -> PartitionSpec:
-        """For [B, T] and [B, N, T, S], whose leading sizes may be 1 and are never broadcast first."""
-        return PartitionSpec(b if x.shape[0] > 1 else None, n if x.ndim == 4 and x.shape[1] > 1 else None)
+    def broadcast_spec(x: Array) -> PartitionSpec:
+        """Returns the spec of a [B, T] or [B, N, T, S] array. A B or N of size 1 is replicated, not broadcast."""
+        has_rows = x.shape[0] > 1
+        has_heads = x.ndim == 4 and x.shape[1] > 1
+        return PartitionSpec(batch_entry if has_rows else None, head_entry if has_heads else None)
 
-    others = jax.tree.map(pairwise, (operands.mask, operands.bias, operands.dropout))
-    specs: Any = (PartitionSpec(b, None, n), kv_spec, kv_spec, *others)
+    other_specs = jax.tree.map(broadcast_spec, (operands.mask, operands.bias, operands.dropout))
+    specs: PyTree = (PartitionSpec(batch_entry, None, head_entry), kv_spec, kv_spec, *other_specs)
     return operands._replace(key=key, value=value), Operands(*specs)

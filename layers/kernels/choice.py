@@ -1,6 +1,7 @@
 """The attention kernels, and which of them can serve a case on a device.
 
-A fused kernel is a module with three functions, and one line in `FUSED`. It imports its library only when it is called.
+To add a fused kernel, write a module with the three functions of `Kernel`, and list it in `FUSED`. The module should
+import its library only when `attend` is called.
 """
 
 import importlib
@@ -28,13 +29,16 @@ _LONGEST_PLAIN_ON_A_CPU = 256
 
 
 class Kernel(Protocol):
-    def attend(self, operands: Operands, case: Case) -> Array: ...
+    """The interface of a fused kernel's module. A portable kernel has only `attend`."""
+
+    def attend(self, operands: Operands, case: Case) -> Array:
+        """Returns the attention output, which is shaped like the query."""
 
     def obstacle(self, case: Case, device: Hardware) -> str | None:
-        """Why the kernel cannot serve this case on this device, whatever is installed; None if it can."""
+        """Returns why the kernel cannot run this case on this device, whatever is installed, or None if it can."""
 
     def missing(self) -> str | None:
-        """What the kernel needs and this environment lacks."""
+        """Returns what must be installed before the kernel can run, or None if nothing is missing."""
 
 
 def load(name: str) -> Kernel:
@@ -42,16 +46,16 @@ def load(name: str) -> Kernel:
 
 
 def obstacle(name: str, case: Case, device: Hardware) -> str | None:
-    """Why a kernel cannot serve, whatever is installed. The portable kernels serve every case."""
+    """Returns why the named kernel cannot run this case, whatever is installed, or None if it can."""
     if name in PORTABLE:
         return None
-    if found := load(name).obstacle(case, device):
-        return found
+    if reason := load(name).obstacle(case, device):
+        return reason
     return f"it cannot honour {' or '.join(case.extras)}" if case.extras else None
 
 
 def obstacle_here(name: str, case: Case, device: Hardware) -> str | None:
-    """The same, with what is installed."""
+    """Returns why the named kernel cannot run this case with the installed libraries, or None if it can."""
     if name in PORTABLE:
         return None
     missing = load(name).missing()
@@ -59,12 +63,15 @@ def obstacle_here(name: str, case: Case, device: Hardware) -> str | None:
 
 
 def portable(case: Case, device: Hardware) -> str:
-    """The kernel to use where no fused one has been proved."""
+    """Returns the name of the kernel to use when no fused kernel has passed its trial."""
     is_short = device.platform == "cpu" and case.length <= _LONGEST_PLAIN_ON_A_CPU
     return "plain" if is_short else "blockwise"
 
 
 def expected(asked: str, case: Case, device: Hardware) -> str:
-    """The kernel that a planned run is likely to get, with everything installed and every trial passed."""
+    """Returns the kernel that a planned run is likely to get, if everything is installed and every trial passes."""
     names = FUSED if asked == "auto" else [asked]
-    return next((name for name in names if not obstacle(name, case, device)), portable(case, device))
+    for name in names:
+        if not obstacle(name, case, device):
+            return name
+    return portable(case, device)

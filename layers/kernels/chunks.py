@@ -3,41 +3,46 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from rebec.core import hardware, sharding
 
-_CPU_BUDGET, ACCELERATOR_BUDGET = 2**22, 2**28  # Numbers in a device's chunk: for a CPU's cache, a GPU's memory.
+# The most numbers that one device holds for a chunk.
+_CPU_BUDGET = 2**22  # Small enough for a CPU's cache.
+ACCELERATOR_BUDGET = 2**28  # Small enough for a GPU's memory.
 
 # (weights, inputs [B, T, ...], constants [B, T, ...]) -> (a sum over positions, results [B, T, ...] with no gradient)
-Summand = Callable[[Any, Any, Any], tuple[Array, Any]]
+Summand = Callable[[PyTree, PyTree, PyTree], tuple[Array, PyTree]]
 
 
 def chunk_length(rows: int, width: int, input_width: int) -> int:
-    """How many positions a chunk may have, if a matmul widens each position of each row to `width` numbers."""
+    """Returns the most positions in a chunk, if a matmul widens each position from `input_width` to `width` numbers."""
     budget = ACCELERATOR_BUDGET
     if hardware.current().platform == "cpu":
-        # Each chunk streams the weight and the sum of its gradients, so it should be no smaller than they are.
+        # Each chunk streams the weight and the sum of its gradients, so a chunk should be at least as large.
         budget = max(_CPU_BUDGET, input_width * width)
     return max(1, budget * max(1, sharding.current_mesh().size) // (rows * width))
 
 
-def sum_in_chunks(summand: Summand, weights: Any, inputs: Any, constants: Any, max_length: int) -> tuple[Array, Any]:
-    """Equals `summand(weights, inputs, constants)`, provided that positions that hold only zeros add nothing.
+def sum_in_chunks(
+    summand: Summand, weights: PyTree, inputs: PyTree, constants: PyTree, max_length: int
+) -> tuple[Array, PyTree]:
+    """Returns `summand(weights, inputs, constants)`, computed at most `max_length` positions at a time.
 
-    The intermediate arrays are neither kept for the backward pass nor computed twice.
+    The last chunk is padded, so positions that hold only zeros must add nothing to the sum. The intermediate arrays
+    are neither kept for the backward pass nor computed twice.
     """
     length = jax.tree.leaves(inputs)[0].shape[1]
-    total, results = _summed(summand, weights, *jax.tree.map(lambda x: _split(x, max_length), (inputs, constants)))
+    inputs, constants = jax.tree.map(lambda x: _split(x, max_length), (inputs, constants))
+    total, results = _summed(summand, weights, inputs, constants)
     return total, jax.tree.map(lambda x: _join(x, length), results)
 
 
 def map_in_chunks(function: Callable[..., Array], *inputs: Array, max_length: int) -> Array:
-    """Equals `function(*inputs)` on arrays [B, T, ...], provided that it treats each position alone.
+    """Returns `function(*inputs)` on arrays [B, T, ...], in chunks. The function must treat each position alone.
 
     Each position may get a different cotangent, so the backward pass has to compute each chunk again.
     """
@@ -59,15 +64,15 @@ def _join(x: Array, length: int) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _summed(summand: Summand, weights: Any, inputs: Any, constants: Any) -> tuple[Array, Any]:
+def _summed(summand: Summand, weights: PyTree, inputs: PyTree, constants: PyTree) -> tuple[Array, PyTree]:
     totals, results = jax.lax.map(lambda chunk: summand(weights, *chunk), (inputs, constants))
     return totals.sum(), results
 
 
-def _summed_forward(summand: Summand, weights: Any, inputs: Any, constants: Any) -> tuple[Any, Any]:
-    """The sum is a scalar, so its gradient is known up to a factor, and each chunk's can be taken at once."""
+def _summed_forward(summand: Summand, weights: PyTree, inputs: PyTree, constants: PyTree) -> tuple[PyTree, PyTree]:
+    """Computes each chunk's gradients in the forward pass. The sum is a scalar, so they lack only a common factor."""
 
-    def add_chunk(weight_grads: Any, chunk: Any) -> tuple[Any, Any]:
+    def add_chunk(weight_grads: PyTree, chunk: PyTree) -> tuple[PyTree, PyTree]:
         (total, results), grads = jax.value_and_grad(summand, argnums=(0, 1), has_aux=True)(weights, *chunk)
         return jax.tree.map(jnp.add, weight_grads, grads[0]), (total, results, grads[1])
 
@@ -76,7 +81,7 @@ def _summed_forward(summand: Summand, weights: Any, inputs: Any, constants: Any)
     return (totals.sum(), results), (weight_grads, input_grads)
 
 
-def _summed_backward(summand: Summand, grads: Any, cotangents: Any) -> tuple[Any, Any, None]:
+def _summed_backward(summand: Summand, grads: PyTree, cotangents: PyTree) -> tuple[PyTree, PyTree, None]:
     weight_grads, input_grads = jax.tree.map(lambda grad: (grad * cotangents[0]).astype(grad.dtype), grads)
     return weight_grads, input_grads, None
 

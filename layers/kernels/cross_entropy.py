@@ -1,4 +1,4 @@
-"""What a loss needs of the logits, in few passes over them. V: classes."""
+"""Cross-entropy and argmax, computed in few passes over the logits. V: classes."""
 
 import functools
 from collections.abc import Sequence
@@ -12,29 +12,31 @@ from rebec.core import hardware, sharding
 from rebec.layers.kernels.plain import soft_cap
 
 _SAFE_EXPONENT = 60  # Float32 holds the sum of 10^12 terms of exp(60), and exp(-60) to full precision.
-_BLOCK = 128
+_BLOCK = 128  # The number of classes in each block that `argmax` searches.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def cross_entropy(
     logits: Float[Array, "... V"], labels: Int[Array, "..."], off_label: float, cap: float | None
 ) -> Float[Array, "..."]:
-    """-Σ targets · log_softmax(soft_cap(logits)), in float32. Each class but the label has the target `off_label`.
+    """Returns -Σ targets · log_softmax(soft_cap(logits)), in float32.
 
-    A label that is no class matches none.
+    `off_label` is the target of every class but the label, for label smoothing. A label out of range matches no class.
     """
     return _forward(logits, labels, off_label, cap).loss
 
 
 class _Forward(NamedTuple):
     loss: Float[Array, "..."]
-    shift: Float[Array, "... 1"] | float  # What was taken from the logits, so that their exponentials stay finite.
-    log_sum: Float[Array, "... 1"]  # The logarithm of the sum of those exponentials.
+    shift: Float[Array, "... 1"] | float  # What was subtracted from the logits, so that their exponentials stay finite.
+    log_sum: Float[Array, "... 1"]  # log Σ exp(logits - shift).
     target_sum: Float[Array, "... 1"]
 
 
 def _forward(logits: Array, labels: Array, off_label: float, cap: float | None) -> _Forward:
-    classes, labels, capped = logits.shape[-1], labels[..., None], _capped(logits, cap)
+    classes = logits.shape[-1]
+    labels = labels[..., None]
+    capped = _capped(logits, cap)
     shift, total = _sum_of_exponentials(capped, cap)
     log_sum = jnp.log(total)
     on_label = jnp.where((labels >= 0) & (labels < classes), 1 - off_label * classes, 0)
@@ -49,11 +51,13 @@ def _forward(logits: Array, labels: Array, off_label: float, cap: float | None) 
 def _jvp(
     off_label: float, cap: float | None, primals: Sequence[Array], tangents: Sequence[Array]
 ) -> tuple[Array, Array]:
-    """The slope is softmax - targets, in one pass. Autodiff would keep the exponentials, and sum over them again."""
+    """Computes the slope, softmax - targets, in one pass. Autodiff would keep the exponentials and sum them again."""
     logits, labels = primals
-    forward, classes = _forward(logits, labels, off_label, cap), logits.shape[-1]
+    classes = logits.shape[-1]
+    forward = _forward(logits, labels, off_label, cap)
     if hardware.current().platform == "gpu":
-        logits = jax.lax.optimization_barrier(logits)  # There, capping them again costs less than storing the result.
+        # On a GPU, capping the logits again costs less than storing the capped logits.
+        logits = jax.lax.optimization_barrier(logits)
     capped, capped_tangent = jax.jvp(lambda x: _capped(x, cap), (logits,), (tangents[0],))
     targets = jnp.where(jax.nn.one_hot(labels, classes, dtype=bool), 1 - off_label * (classes - 1), off_label)
     slope = forward.target_sum * jnp.exp(capped - forward.shift - forward.log_sum) - targets
@@ -61,7 +65,7 @@ def _jvp(
 
 
 def _sum_of_exponentials(capped: Array, cap: float | None) -> tuple[Array | float, Array]:
-    """A shift, and Σ exp(capped - shift). On a GPU, it takes one pass."""
+    """Returns a shift that keeps the sum finite, and Σ exp(capped - shift). A GPU finds both in one pass."""
     if cap and 0 < cap <= _SAFE_EXPONENT:
         return 0.0, jnp.exp(capped).sum(axis=-1, keepdims=True)
     if hardware.current().platform != "gpu":
@@ -69,7 +73,7 @@ def _sum_of_exponentials(capped: Array, cap: float | None) -> tuple[Array | floa
         return shift, jnp.exp(capped - shift).sum(axis=-1, keepdims=True)
 
     def merge(first: Sequence[Array], second: Sequence[Array]) -> Sequence[Array]:
-        """Each is a maximum and a sum that is shifted by it. The one with the lower maximum is rescaled."""
+        """Merges two pairs of a maximum and a sum shifted by it, by rescaling the sum with the lower maximum."""
         (a, a_sum), (b, b_sum) = first, second
         factor = jnp.exp(-jnp.abs(a - b))
         return jnp.maximum(a, b), jnp.where(a > b, a_sum + factor * b_sum, b_sum + factor * a_sum)
@@ -85,7 +89,10 @@ def _capped(logits: Array, cap: float | None) -> Array:
 
 
 def argmax(logits: Float[Array, "... V"]) -> Int[Array, "..."]:
-    """XLA vectorises a maximum on a CPU, but not an argmax. So there it looks only in the block with the maximum."""
+    """Returns the class with the largest logit.
+
+    On a CPU, XLA vectorises a maximum but not an argmax, so only the block that holds the maximum is searched.
+    """
     *rows, classes = logits.shape
     if hardware.current().platform != "cpu" or sharding.current_mesh().size > 1 or classes <= _BLOCK:
         return logits.argmax(axis=-1)

@@ -25,7 +25,9 @@ def obstacle(case: Case, device: Hardware) -> str | None:
         return f"it needs bfloat16 or float16, not {case.dtype}"
     if case.head_dims % 8 or case.head_dims > widest:
         return f"it needs heads that are a multiple of 8, up to {widest}, not {case.head_dims}"
-    return None if _takes_offsets(case, device) else segments.dense_mask_obstacle(case)
+    if _takes_offsets(case, device):
+        return None
+    return segments.dense_mask_obstacle(case)
 
 
 def missing() -> str | None:
@@ -37,17 +39,18 @@ def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
 
 
 def _takes_offsets(case: Case, device: Hardware) -> bool:
-    """Only Hopper takes segments by their offsets, and cuDNN's window only looks back."""
+    """Returns whether cuDNN can take segments as offsets. That needs Hopper, and any window must only look back."""
     return device.generation == 9 and (case.causal or not case.window)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _attend(operands: Operands, case: Case, takes_offsets: bool) -> Array:
     # `jax.nn.dot_product_attention` takes no offsets, so packed rows would need a dense mask, and skip no work.
-    # If this private module changes, the kernel fails its trial, and another is chosen.
+    # If this private module changes, the kernel fails its trial, and another kernel is chosen.
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-    # It is fixed when compiling. For each run, used or not, cuDNN starts work and keeps statistics of a whole row.
+    # A run is a stretch of equal segment ids. The limit on runs in a row is fixed when compiling, and kept low because
+    # cuDNN starts work and keeps a whole row's statistics for each possible run, used or not.
     most_runs = min(max(16, case.length // 32), 128)
 
     def run(operands: Operands) -> Array:
@@ -55,7 +58,7 @@ def _attend(operands: Operands, case: Case, takes_offsets: bool) -> Array:
         ids = _not_under_vmap(mask.segments)
         options: dict[str, Any] = {"mask_type": cudnn.MaskType.CAUSAL if case.causal else cudnn.MaskType.NO_MASK}
         if takes_offsets:
-            if jax.__version_info__ < (0, 11):  # It scales the keys' offsets by the number of query heads.
+            if jax.__version_info__ < (0, 11):  # Older JAX scales the keys' offsets by the number of query heads.
                 key, value = (repeat_heads(x, query.shape[2]) for x in (key, value))
             offsets, sizes = offsets_and_sizes(ids, most_runs)
             options |= {"q_offsets": offsets, "kv_offsets": offsets, "q_seqlen": sizes, "kv_seqlen": sizes}
@@ -66,13 +69,16 @@ def _attend(operands: Operands, case: Case, takes_offsets: bool) -> Array:
 
     if not takes_offsets:
         return run(operands)
-    return segments.by_runs(run, operands, case, most_runs - 1)  # Padding may add one.
+    return segments.by_runs(run, operands, case, most_runs - 1)  # Padding may add a run.
 
 
 def offsets_and_sizes(
     ids: Int[Array, "B T"], most_runs: int
 ) -> tuple[Int[Array, "B {most_runs}+1"], Int[Array, "B {most_runs}"]]:
-    """Where each run of ids starts, and its size, padded with -1. An offset for the row's end gives wrong results."""
+    """Returns where each run of equal ids starts, and each run's size, both padded with -1.
+
+    The row's end is left out of the offsets, because with it cuDNN gives wrong results.
+    """
     length = ids.shape[1]
     find = functools.partial(jnp.flatnonzero, size=most_runs + 1, fill_value=length)
     starts = jax.vmap(find)(segments.run_starts(ids)).astype(jnp.int32)
@@ -82,10 +88,10 @@ def offsets_and_sizes(
 
 @jax.custom_batching.custom_vmap
 def _not_under_vmap(ids: Array) -> Array:
-    """JAX's rule for mapping cuDNN's attention overlooks the offsets."""
+    """Returns the ids, but raises under `vmap`, because JAX's batching rule for cuDNN overlooks the offsets."""
     return ids
 
 
 @_not_under_vmap.def_vmap
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(*_: object) -> NoReturn:
     raise ConfigError("The cudnn kernel cannot run under your own vmap. Set ATTENTION_KERNEL='blockwise'.")

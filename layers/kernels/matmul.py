@@ -1,22 +1,25 @@
-"""Matrix products: on one device, and in the 3D pattern across a mesh."""
+"""Matmuls on one device, and with 3D tensor parallelism across a mesh."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from rebec.core import hardware, sharding
 from rebec.core.errors import ConfigError
+from rebec.core.hints import SplitDims
 
-_WIDE = 8  # Outputs for each input, as in a softmax. In a feed-forward layer, transposing first gains nothing.
+# A matmul counts as widening from this many outputs per input, as in a softmax layer. In a feed-forward layer, which
+# widens less, transposing the input first gains nothing.
+_WIDE = 8
 
 
-def einsum(equation: str, a: Array, b: Array, dtype: Any = None) -> Array:
-    """A product of two arrays, by default in the type of the first."""
+def einsum(equation: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
+    """Returns the einsum of two arrays in `dtype`, which defaults to the dtype of `a`."""
     dtype = dtype or a.dtype
     if hardware.current().platform == "cpu":
         # Most CPUs lack 16-bit arithmetic, and XLA's emulation of it can be 20 times slower. The sums are the same.
@@ -26,10 +29,10 @@ def einsum(equation: str, a: Array, b: Array, dtype: Any = None) -> Array:
 
 
 def matmul(x: Array, w: Array, *, dims: int = 1, flip: bool = False) -> Array:
-    """Contracts the last `dims` dimensions of `x` with the first of `w` or, with `flip`, its last."""
+    """Contracts the last `dims` dimensions of `x` with the first `dims` of `w`, or with its last if `flip`."""
     width = math.prod(x.shape[-dims:])
     features = w.shape[:-dims] if flip else w.shape[dims:]
-    # Flat operands, because XLA copies and transposes those of higher rank for the backward pass.
+    # The operands are flattened, because XLA copies and transposes operands of higher rank for the backward pass.
     flat = x.reshape(-1, width)
     if flip:
         y = einsum("mk,nk->mn", flat, w.reshape(-1, width))
@@ -49,10 +52,14 @@ def gathered_for_rows(w: Array, spec: PartitionSpec, rows: str | Sequence[str] |
     mesh = sharding.current_mesh()
     row_axes = {axis for axis in sharding.axes_of(rows) if mesh.shape[axis] > 1}
     weight_axes = {axis for entry in spec for axis in sharding.axes_of(entry) if mesh.shape[axis] > 1}
-    if not (row_axes - weight_axes and weight_axes - row_axes and row_axes & weight_axes):
+    is_at_risk = row_axes - weight_axes and weight_axes - row_axes and row_axes & weight_axes
+    if not is_at_risk:
         return w
-    kept = (tuple(axis for axis in sharding.axes_of(entry) if axis not in row_axes) or None for entry in spec)
-    return jax.lax.with_sharding_constraint(w, sharding.fit_spec(PartitionSpec(*kept), w.shape, mesh))
+    entries = []
+    for entry in spec:
+        remaining_axes = tuple(axis for axis in sharding.axes_of(entry) if axis not in row_axes)
+        entries.append(remaining_axes or None)
+    return jax.lax.with_sharding_constraint(w, sharding.fit_spec(PartitionSpec(*entries), w.shape, mesh))
 
 
 @jax.custom_jvp
@@ -61,41 +68,36 @@ def _widening_matmul(x: Array, w: Array) -> Array:
 
 
 # The weight's gradient is xᵀ·g. On a CPU, XLA gives a matmul with a transposed left operand to a library that takes
-# almost twice as long for a wide g. The barrier has it transpose x, which is small, beforehand.
+# almost twice as long for a wide g. The barrier makes XLA transpose x, which is small, beforehand.
 _widening_matmul.defjvps(
     lambda x_dot, _, x, w: einsum("mk,kn->mn", x_dot, w),
     lambda w_dot, _, x, w: einsum("km,kn->mn", jax.lax.optimization_barrier(x.T), w_dot),
 )
 
 
-def matmul_3d(
-    x: Array, w: Array, wt: Sequence[Any], out: Sequence[Any], *, dims: int, flip: bool, subject: str
-) -> Array:
-    """`matmul` as two all-gathers, a local product and a reduce-scatter, which constraints alone never compile to.
+def matmul_3d(x: Array, w: Array, wt: SplitDims, out: SplitDims, *, dims: int, flip: bool, subject: str) -> Array:
+    """Returns `matmul(x, w)` computed as two all-gathers, a local matmul and a reduce-scatter.
 
-    With mesh axes w, i and o, the input is split as [(w, i), ..., o] and the output, by `out`, as [(w, o), ..., i].
-    The weight's mapping `wt` holds w last on one of its dimensions.
+    Sharding constraints alone never compile to this pattern. With mesh axes w, i and o, the input is sharded as
+    [(w, i), ..., o] and the output, by `out`, as [(w, o), ..., i]. The weight's mapping `wt` holds w last on one of
+    its dimensions. `subject` names the layer in errors.
     """
     mesh = sharding.current_mesh()
     features = w.shape[:-dims] if flip else w.shape[dims:]
     w_spec = sharding.to_spec(wt, w.shape, mesh.axis_names, f"The weight of {subject}")
     y_spec = sharding.to_spec(out, (*x.shape[:-dims], *features), mesh.axis_names, f"The output of {subject}")
-    batch_axes, feature_axes = sharding.axes_of(y_spec[0]), sharding.axes_of(y_spec[-len(features)])
+    batch_axes = sharding.axes_of(y_spec[0])
+    feature_axes = sharding.axes_of(y_spec[-len(features)])
     w_dims = [dim for dim, entry in enumerate(w_spec) if sharding.axes_of(entry)[-1:] == batch_axes[:1]]
     if len(batch_axes) != 2 or len(feature_axes) != 1 or not w_dims:
         raise ConfigError(f"{subject} has matmul_3d set, but {wt} and {out} are not 3D mappings. Use SHARDING='3d'.")
-    (w_axis, o_axis), (i_axis,) = batch_axes, feature_axes
+    w_axis, o_axis = batch_axes
+    (i_axis,) = feature_axes
     x_spec = PartitionSpec((w_axis, i_axis), *[None] * (x.ndim - dims - 1), o_axis, *[None] * (dims - 1))
 
-    splits = [("input", x.shape, x_spec), ("weight", w.shape, w_spec), ("output", x.shape[:1], y_spec)]
-    for role, shape, spec in splits:
-        for size, entry in zip(shape, spec, strict=False):
-            if size % (count := sharding.num_shards(entry, mesh)):
-                raise ConfigError(
-                    f"3D sharding needs even splits, but the {role} of {subject} has a dimension of {size} that is "
-                    f"split {count} ways, over {' and '.join(sharding.axes_of(entry))}. Change that size or the mesh, "
-                    "or use SHARDING='2d'."
-                )
+    _check_even_shards(x.shape, x_spec, f"the input of {subject}")
+    _check_even_shards(w.shape, w_spec, f"the weight of {subject}")
+    _check_even_shards(x.shape[:1], y_spec, f"the output of {subject}")
 
     def local(x: Array, w: Array) -> Array:
         x = jax.lax.all_gather(x, i_axis, axis=0, tiled=True)
@@ -103,3 +105,14 @@ def matmul_3d(
         return jax.lax.psum_scatter(matmul(x, w, dims=dims, flip=flip), o_axis, scatter_dimension=0, tiled=True)
 
     return jax.shard_map(local, in_specs=(x_spec, w_spec), out_specs=y_spec, check_vma=False)(x, w)
+
+
+def _check_even_shards(shape: Sequence[int], spec: PartitionSpec, subject: str) -> None:
+    mesh = sharding.current_mesh()
+    for size, entry in zip(shape, spec, strict=False):
+        count = sharding.num_shards(entry, mesh)
+        if size % count:
+            raise ConfigError(
+                f"3D sharding needs even shards, but {subject} has a dimension of {size} that is split {count} ways, "
+                f"over {' and '.join(sharding.axes_of(entry))}. Change that size or the mesh, or use SHARDING='2d'."
+            )

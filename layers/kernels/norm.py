@@ -4,39 +4,58 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from rebec.core import hardware
 
 
 def normalize(
-    x: Float[Array, "... D"], scale: Array | None, *, centers: bool, epsilon: float, inner_dtype: Any, dtype: Any
+    x: Float[Array, "... D"],
+    scale: Array | None,
+    *,
+    centers: bool,
+    epsilon: float,
+    inner_dtype: DTypeLike,
+    dtype: Any,
 ) -> Float[Array, "... D"]:
-    """Divides x, less its mean if `centers`, by its root mean square in `inner_dtype`, then scales it in `dtype`."""
+    """Returns x divided by its root mean square and multiplied by `scale`. With `centers`, the mean is removed first.
+
+    The division is done in `inner_dtype`, and the scaling in `dtype`.
+    """
     is_narrow = x.dtype.itemsize < 4  # The backward pass takes the variance from raw moments, which needs spare bits.
-    function = _two_pass if scale is not None and is_narrow and hardware.current().platform == "gpu" else _plain
-    return function(centers, epsilon, inner_dtype, dtype, x, scale)
+    if scale is not None and is_narrow and hardware.current().platform == "gpu":
+        return _two_pass(centers, epsilon, inner_dtype, dtype, x, scale)
+    return _plain(centers, epsilon, inner_dtype, dtype, x, scale)
 
 
-def _plain(centers: bool, epsilon: float, inner_dtype: Any, dtype: Any, x: Array, scale: Array | None) -> Array:
+def _plain(
+    centers: bool, epsilon: float, inner_dtype: DTypeLike, dtype: DTypeLike, x: Array, scale: Array | None
+) -> Array:
     x = x.astype(inner_dtype)
-    x = x - _mean(x) if centers else x
+    if centers:
+        x = x - _mean(x)
     x = (x * jax.lax.rsqrt(_mean(jnp.square(x)) + epsilon)).astype(dtype)
     return x if scale is None else x * scale
 
 
-def _forward(*args: Any) -> tuple[Array, Any]:
-    return _plain(*args), args[-2:]
+def _forward(
+    centers: bool, epsilon: float, inner_dtype: DTypeLike, dtype: DTypeLike, x: Array, scale: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    return _plain(centers, epsilon, inner_dtype, dtype, x, scale), (x, scale)
 
 
-def _backward(centers: bool, epsilon: float, inner_dtype: Any, dtype: Any, kept: Any, grad: Array) -> Any:
-    """One pass takes four independent means of each row. A second gives both gradients.
+def _backward(
+    centers: bool, epsilon: float, inner_dtype: DTypeLike, dtype: DTypeLike, saved: tuple[Array, Array], grad: Array
+) -> tuple[Array, Array]:
+    """Returns the gradients of x and the scale. One pass takes four independent means, and a second uses them.
 
     With autodiff, each mean waits for the one before, and XLA stores grad · normed only to sum it.
     """
-    inputs, scale = kept
+    inputs, scale = saved
     # Without the barrier, XLA would reuse the forward pass's means, and split that pass into three to store them.
-    x, grad = jax.lax.optimization_barrier(inputs).astype(jnp.float32), grad.astype(jnp.float32)
+    x = jax.lax.optimization_barrier(inputs).astype(jnp.float32)
+    grad = grad.astype(jnp.float32)
     scaled = grad * scale
     x_mean, scaled_mean = (_mean(x), _mean(scaled)) if centers else (0.0, 0.0)
     variance = jnp.maximum(_mean(x * x) - x_mean**2, 0)

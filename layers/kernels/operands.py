@@ -1,4 +1,4 @@
-"""What every attention kernel is given.
+"""The arguments of every attention kernel: its arrays, and the static options of its layer.
 
 B: batch, T: queries, S: keys, N: query heads, K: key and value heads, H: head width.
 """
@@ -11,6 +11,8 @@ from rebec.layers.masks import AttentionMask
 
 
 class Operands(NamedTuple):
+    """The arrays of one call to attention."""
+
     query: Float[Array, "B T N H"]  # Already scaled.
     key: Float[Array, "B S K H"]  # Each run of N / K query heads shares one key and value head.
     value: Float[Array, "B S K H"]
@@ -23,7 +25,7 @@ class Case(NamedTuple):
     """The options of an attention layer. They decide which kernels can serve it, and the mesh changes none of them."""
 
     dtype: str
-    length: int  # Of the keys.
+    length: int  # The number of keys in a row.
     heads: int
     kv_heads: int
     head_dims: int
@@ -31,7 +33,7 @@ class Case(NamedTuple):
     window: int | None = None
     cap: float | None = None
     extra_logit: float | None = None
-    extras: tuple[str, ...] = ()  # What else the layer uses, in words. No fused kernel takes any of it.
+    extras: tuple[str, ...] = ()  # The layer's other features, in words. No fused kernel supports any of them.
 
     @classmethod
     def of(cls, operands: Operands, cap: float | None, extra_logit: float | None) -> "Case":
@@ -58,7 +60,7 @@ class Case(NamedTuple):
         )
 
     def __str__(self) -> str:
-        """For messages, and as the key of what is recorded about a case."""
+        """Describes the case for messages. The text is also the key under which a run records the case's kernel."""
         parts = [self.dtype, f"length {self.length}", f"{self.heads} heads of {self.head_dims}"]
         if self.kv_heads != self.heads:
             parts.append(f"{self.kv_heads} key and value heads")

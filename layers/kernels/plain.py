@@ -20,9 +20,13 @@ def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
 
 
 def probabilities(operands: Operands, cap: float | None, extra_logit: float | None) -> Float[Array, "B N T S"]:
+    """Returns the attention probabilities after dropout. `extra_logit` adds a term to the softmax's denominator."""
     query, key, _, mask, bias, dropout = operands
     logits = einsum("btnh,bsnh->bnts", query, repeat_heads(key, query.shape[2]), jnp.float32)
-    logits = jnp.where(mask.allowed(), soft_cap(logits if bias is None else logits + bias, cap), MASKED)
+    allowed = mask.allowed()
+    if bias is not None:
+        logits = logits + bias
+    logits = jnp.where(allowed, soft_cap(logits, cap), MASKED)
     probs = jax.nn.softmax(logits)
     if extra_logit is not None:
         probs *= jax.nn.sigmoid(jax.nn.logsumexp(logits, axis=-1, keepdims=True) - extra_logit)
@@ -31,8 +35,10 @@ def probabilities(operands: Operands, cap: float | None, extra_logit: float | No
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:
+    """Squashes x smoothly into (-cap, cap). Without a positive cap, x is returned unchanged."""
     return cap * jnp.tanh(x / cap) if cap and cap > 0 else x
 
 
 def repeat_heads(x: Float[Array, "B S K H"], heads: int) -> Array:
+    """Repeats each key or value head in place, so that there are `heads` in all."""
     return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)

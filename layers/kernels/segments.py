@@ -10,7 +10,7 @@ from rebec.layers.kernels import blockwise
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.masks import AttentionMask
 
-_LONGEST_DENSE_MASK = 32768  # There, it takes 2 GiB for each row.
+_LONGEST_DENSE_MASK = 32768  # At this length, a dense mask takes 2 GiB for each row.
 
 
 def dense_mask_obstacle(case: Case) -> str | None:
@@ -20,7 +20,7 @@ def dense_mask_obstacle(case: Case) -> str | None:
 
 
 def padded(operands: Operands, multiple: int) -> Operands:
-    """Lengthens the rows to a multiple, with a segment that no token has."""
+    """Pads the rows to a multiple of `multiple` tokens. The padding gets a segment id that no token of its row has."""
     query, key, value, mask, _, _ = operands
     ids = mask.segments.astype(jnp.int32)
     if extra := -query.shape[1] % multiple:
@@ -35,28 +35,32 @@ def run_starts(ids: Int[Array, "B T"]) -> Bool[Array, "B T"]:
 
 
 def visible_keys(mask: AttentionMask) -> tuple[Int[Array, "B T"], Int[Array, "B T"]]:
-    """The range of keys that each query sees, from the first to one past the last, if each segment is one run."""
+    """Returns the range [first, stop) of keys that each query sees. Each segment must be one run of equal ids."""
     length = mask.segments.shape[1]
-    places, starts, window = jnp.arange(length), run_starts(mask.segments), mask.window or length
-    first = jax.lax.cummax(jnp.where(starts, places, 0), axis=1)
-    stop = jax.lax.cummin(jnp.where(jnp.roll(starts, -1, axis=1), places + 1, length), axis=1, reverse=True)
-    return jnp.maximum(first, places - window + 1), jnp.minimum(stop, places + (1 if mask.causal else window))
+    positions = jnp.arange(length)
+    starts = run_starts(mask.segments)
+    window = mask.window or length
+    first = jax.lax.cummax(jnp.where(starts, positions, 0), axis=1)
+    stop = jax.lax.cummin(jnp.where(jnp.roll(starts, -1, axis=1), positions + 1, length), axis=1, reverse=True)
+    keys_ahead = 1 if mask.causal else window  # This counts the query's own position.
+    return jnp.maximum(first, positions - window + 1), jnp.minimum(stop, positions + keys_ahead)
 
 
 def by_runs(
     kernel: Callable[[Operands], Array], operands: Operands, case: Case, most_runs: int | None = None
 ) -> Float[Array, "B T N H"]:
-    """Calls a kernel that takes each run of equal ids for a segment, and perhaps only so many in a row.
+    """Calls a kernel that treats each run of equal ids as a segment, and handles at most `most_runs` runs in a row.
 
-    A batch that it would get wrong, as when an id comes back after a gap, goes to the blockwise kernel.
+    The blockwise kernel takes over for a batch with too many runs, or with an id that comes back after a gap.
     """
     ids = operands.mask.segments
-    runs, segments = run_starts(ids).sum(axis=1), run_starts(jnp.sort(ids)).sum(axis=1)
+    runs = run_starts(ids).sum(axis=1)
+    segments = run_starts(jnp.sort(ids)).sum(axis=1)
     fits = jnp.all((runs == segments) & (runs <= (most_runs or ids.shape[1])))
     return jax.lax.cond(fits, kernel, lambda operands: blockwise.attend(operands, case), operands)
 
 
 def _unused_id(ids: Int[Array, " T"]) -> Int[Array, ""]:
-    """The least positive id that the row lacks."""
+    """Returns the smallest positive id that the row lacks."""
     taken = jnp.zeros(len(ids) + 2, bool).at[ids].set(True, mode="drop")
     return (1 + taken[1:].argmin()).astype(ids.dtype)

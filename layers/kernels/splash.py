@@ -11,7 +11,7 @@ from rebec.core.hardware import Hardware
 from rebec.layers.kernels import segments
 from rebec.layers.kernels.operands import Case, Operands
 
-_BLOCKS = (512, 256, 128)  # A larger one is faster, and each must be a multiple of a TPU's 128 lanes.
+_BLOCKS = (512, 256, 128)  # A larger block is faster, and each size must be a multiple of a TPU's 128 lanes.
 
 
 def obstacle(case: Case, device: Hardware) -> str | None:
@@ -27,7 +27,7 @@ def missing() -> str | None:
 
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
-    """Without a TPU, Pallas interprets the kernel, which is how tests run it."""
+    """Returns the attention output. Without a TPU, Pallas interprets the kernel, which is how tests run it."""
     return _attend(operands, case, hardware.current().platform != "tpu")
 
 
@@ -40,7 +40,8 @@ def _attend(operands: Operands, case: Case, interpret: bool) -> Array:
     reach = case.window - 1 if case.window else None
     visible: splash.Mask = splash.FullMask((length, length))
     if case.causal or case.window:
-        visible = splash.LocalMask((length, length), (reach, 0 if case.causal else reach), offset=0)
+        reach_ahead = 0 if case.causal else reach
+        visible = splash.LocalMask((length, length), (reach, reach_ahead), offset=0)
     block = next(size for size in _BLOCKS if length % size == 0)
     sides = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
     sizes: dict[str, Any] = dict.fromkeys(sides, block)

@@ -1,4 +1,4 @@
-"""Tokamax's kernels for NVIDIA GPUs: in Mosaic GPU for Hopper and the B200's kind, and in Triton for the others."""
+"""Tokamax's attention for NVIDIA GPUs, in Mosaic GPU on Hopper and B200-class GPUs, and in Triton on the others."""
 
 import functools
 import importlib.util
@@ -51,9 +51,9 @@ def _attend(operands: Operands, case: Case, uses_mosaic: bool) -> Array:
         query, key, value, mask, _, _ = segments.padded(operands, _BLOCK)
         if uses_mosaic:
             first, stop = segments.visible_keys(mask)
-            # Not q_start and q_end as well: with those, the keys' and values' gradients are wrong.
+            # Passing q_start and q_end as well would make the gradients of the keys and values wrong.
             native = base.Mask(k_start=first[:, None], k_end=None if case.causal else stop[:, None])
-        else:  # Its backward pass would make ranges dense anyway.
+        else:  # The Triton kernel's backward pass would turn ranges into a dense mask anyway.
             native = base.Mask(mask.replace(causal=False).allowed())
         kernel = api.IMPLEMENTATIONS["mosaic_gpu" if uses_mosaic else "triton"]
         output = kernel(

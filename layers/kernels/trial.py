@@ -20,25 +20,32 @@ from rebec.layers.kernels.choice import Kernel
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.masks import AttentionMask
 
-# Relative errors: of a whole array, and of one head at one token. Rounding to bfloat16 gives a quarter of each or less.
-_WHOLE_ERROR, _LOCAL_ERROR = 0.02, 0.3
-_LONGEST = 8192  # The plain kernel must fit, one head at a time.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16384
-_MEAN_DOCUMENT = 1024
+# The largest relative errors that pass. Rounding to bfloat16 gives at most a quarter of each.
+_WHOLE_ERROR = 0.02  # Over a whole array.
+_LOCAL_ERROR = 0.3  # For one head at one token.
+_LONGEST = 8192  # Longer rows are shortened, so that one head of the plain kernel fits in memory.
+_CPU_TOKENS = 2048
+_ACCELERATOR_TOKENS = 16384
+_MEAN_DOCUMENT = 1024  # The mean length of a document in packed rows.
 _RESULTS = ("output", "gradient of the queries", "gradient of the keys", "gradient of the values")
 
 
 class WrongResultError(Exception):
-    """A kernel's results are not those of the plain kernel."""
+    """A kernel's results differ from the plain kernel's, or from its own when they must repeat."""
 
 
 def run(kernel: Kernel, case: Case, compiler_options: Mapping[str, Any], must_repeat: bool = False) -> float:
-    """Returns the seconds of a forward and a backward pass on packed rows, or raises WrongResultError."""
+    """Checks a kernel's output and gradients, and returns the seconds of a forward and backward pass on packed rows.
+
+    A wrong result raises WrongResultError. With `must_repeat`, so does a second call that is not bit-identical.
+    """
     if case.length > _LONGEST:
-        case = case._replace(length=_LONGEST - -case.length % 128)  # Still as far from a whole number of blocks.
+        padding = -case.length % 128  # The shortened row needs as much padding to a whole block as the real row.
+        case = case._replace(length=_LONGEST - padding)
     tokens = _CPU_TOKENS if hardware.current().platform == "cpu" else _ACCELERATOR_TOKENS
-    rows, random = max(2, tokens // case.length), np.random.default_rng(0)
-    arrays = _draw(case, rows, random)
+    rows = max(2, tokens // case.length)
+    random = np.random.default_rng(0)
+    arrays = _random_inputs(case, rows, random)
     step = jax.jit(functools.partial(_differentiate, kernel.attend, case), compiler_options=dict(compiler_options))
     reference = jax.jit(functools.partial(_differentiate, _plain_by_head, case))
 
@@ -47,26 +54,28 @@ def run(kernel: Kernel, case: Case, compiler_options: Mapping[str, Any], must_re
         results = jax.device_get(step(*arrays, ids))
         with jax.default_matmul_precision("highest"):
             expected = jax.device_get(reference(*(x.astype(jnp.float32) for x in arrays), ids))
-        for name, actual, right in zip(_RESULTS, results, expected, strict=True):
-            _compare(np.float32(actual), right, f"its {name} on {layout}")
+        for name, actual, correct in zip(_RESULTS, results, expected, strict=True):
+            _compare(np.float32(actual), correct, f"its {name} on {layout}")
         if must_repeat and not all(map(np.array_equal, results, jax.device_get(step(*arrays, ids)))):
             raise WrongResultError("it gives other bits each time, and the run is deterministic")
-    return _seconds(functools.partial(step, *arrays, layouts["packed rows"]))
+    return _median_seconds(functools.partial(step, *arrays, layouts["packed rows"]))
 
 
-def _draw(case: Case, rows: int, random: np.random.Generator) -> list[Array]:
-    """The query, key, value and the output's gradient. They are exact in bfloat16, to which devices may round them."""
-    logit_scale = max(3.0, (case.cap or 0) / 5)  # So that a single key can matter, and the cap bites.
+def _random_inputs(case: Case, rows: int, random: np.random.Generator) -> list[Array]:
+    """Returns a query, key, value and output gradient. All are exact in bfloat16, to which devices may round them."""
+    logit_scale = max(3.0, (case.cap or 0) / 5)  # Large enough that a single key matters and the cap has an effect.
 
-    def draw(heads: int, scale: float) -> Array:
+    def normal(heads: int, scale: float) -> Array:
         values = scale * random.standard_normal((rows, case.length, heads, case.head_dims), np.float32)
         return jnp.asarray(values.astype(jnp.bfloat16).astype(case.dtype))
 
-    query = draw(case.heads, logit_scale / case.head_dims**0.5)
-    return [query, draw(case.kv_heads, 1.0), draw(case.kv_heads, 1.0), draw(case.heads, 1.0)]
+    query = normal(case.heads, logit_scale / case.head_dims**0.5)
+    return [query, normal(case.kv_heads, 1.0), normal(case.kv_heads, 1.0), normal(case.heads, 1.0)]
 
 
 def _segment_layouts(rows: int, length: int, random: np.random.Generator) -> Iterator[tuple[str, Int[Array, "B T"]]]:
+    """Yields the name and the segment ids of each layout of rows that a kernel must get right."""
+
     def documents(mean_length: float) -> np.ndarray:
         return 1 + (random.random((rows, length)) < 1 / mean_length).cumsum(axis=1, dtype=np.int32)
 
@@ -80,12 +89,16 @@ def _segment_layouts(rows: int, length: int, random: np.random.Generator) -> Ite
 def _differentiate(attend: Callable[[Operands, Case], Array], case: Case, *arrays: Array) -> tuple[Array, ...]:
     query, key, value, d_output, ids = arrays
     mask = AttentionMask(ids, causal=case.causal, window=case.window)
-    output, backward = jax.vjp(lambda *qkv: attend(Operands(qkv[0], qkv[1], qkv[2], mask), case), query, key, value)
+
+    def output_of(query: Array, key: Array, value: Array) -> Array:
+        return attend(Operands(query, key, value, mask), case)
+
+    output, backward = jax.vjp(output_of, query, key, value)
     return output, *backward(d_output)
 
 
 def _plain_by_head(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
-    """The plain kernel on one head of one row at a time, so that it needs little memory."""
+    """Runs the plain kernel on one head of one row at a time, to save memory."""
     rows, length, heads, head_dims = operands.query.shape
 
     @jax.checkpoint
@@ -101,15 +114,16 @@ def _plain_by_head(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
 def _compare(actual: Any, expected: np.ndarray, subject: str) -> None:
     errors, sizes = (np.linalg.norm(x, axis=-1) for x in (actual - expected, expected))
     typical = max(np.sqrt(np.mean(np.square(sizes))), 1e-3)  # With one key for each query, a gradient is zero.
-    whole, local = np.sqrt(np.mean(np.square(errors))) / typical, np.max(errors / np.maximum(sizes, typical))
+    whole = np.sqrt(np.mean(np.square(errors))) / typical
+    local = np.max(errors / np.maximum(sizes, typical))
     if not np.isfinite(whole):
         raise WrongResultError(f"{subject} is not finite")
     if whole > _WHOLE_ERROR or local > _LOCAL_ERROR:
         raise WrongResultError(f"{subject} differs from the plain kernel's by {whole:.1%}, and by {local:.0%} at worst")
 
 
-def _seconds(step: Callable[[], Any]) -> float:
-    """The median of at least three runs, and of a third of a second."""
+def _median_seconds(step: Callable[[], object]) -> float:
+    """Returns the median time of a step, over at least three calls that take at least 0.3 s in all."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < 0.3:
         start = time.perf_counter()

@@ -16,26 +16,29 @@ from rebec.trainer.kernels.verdicts import Machine
 T = TypeVar("T")
 
 
-def try_kernels(survey: Callable[[], tuple[Cases, Machine]], gpu: int | None = None) -> None:
-    """Leaves the verdicts where `selection.choose` will find them. A run on a CPU pays nothing for this."""
-    if not _has_devices_to_spare():
+def try_kernels(find_cases: Callable[[], tuple[Cases, Machine]], gpu: int | None = None) -> None:
+    """Runs the trials of the cases that `find_cases` returns, and caches the verdicts for `selection.choose`.
+
+    This does nothing on a CPU, or if this process has already opened the devices.
+    """
+    if not _has_unopened_accelerator():
         return
     try:
-        cases, machine = apart(survey, gpu)
+        cases, machine = apart(find_cases, gpu)
     except Exception:
-        return  # The trainer is about to meet the same mistake, and reports it. If not, it tries the kernels itself.
+        return  # The trainer will hit the same error and report it, or else will try the kernels itself.
     selection.try_all(cases, machine, gpu)
 
 
-def apart(look: Callable[[], T], gpu: int | None = None) -> T:
-    """Calls a function that opens the devices in a copy of this process, which frees them as it ends.
+def apart(function: Callable[[], T], gpu: int | None = None) -> T:
+    """Returns the result of a function that opens the devices, called in a child process that then frees them.
 
-    It is a copy because only that has an experiment that was defined in a script or a notebook.
+    The child is forked, because a fresh process would lack an experiment that was defined in a script or a notebook.
     """
-    if not _has_devices_to_spare():
-        return look()
+    if not _has_unopened_accelerator():
+        return function()
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_look, args=(look, gpu, sender))
+    child = multiprocessing.get_context("fork").Process(target=_run_in_child, args=(function, gpu, sender))
     child.start()
     sender.close()
     try:
@@ -50,18 +53,18 @@ def apart(look: Callable[[], T], gpu: int | None = None) -> T:
     return result
 
 
-def _has_devices_to_spare() -> bool:
+def _has_unopened_accelerator() -> bool:
     return not accelerators.are_devices_open() and accelerators.expected_platform() != "cpu"
 
 
-def _look(look: Callable[[], object], gpu: int | None, sender: Connection) -> None:
+def _run_in_child(function: Callable[[], object], gpu: int | None, sender: Connection) -> None:
     verdicts.use_one_device(gpu)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(verdicts.TIME_LIMIT_S)
-    logging.disable()  # The parent says it all again.
+    logging.disable()  # The parent logs the same messages later.
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
-        sender.send(look())
+        sender.send(function())
     except Exception as error:
         sender.send(error)

@@ -15,7 +15,7 @@ from rebec.trainer.kernels import ahead, selection, verdicts
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine, Verdict
 
-# Without an experiment: the attention of the default model, and of a Llama.
+# These cases are tried when no experiment is given.
 _DEFAULT_MODEL = Case("bfloat16", 2048, 16, 16, 128, causal=True, cap=50.0)
 _LLAMA = Case("bfloat16", 2048, 12, 2, 64, causal=True)
 _ON_A_CPU = Case("float32", 512, 4, 4, 64, causal=True, cap=50.0)
@@ -26,37 +26,45 @@ _VARIABLES = ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "XLA_FLAGS", "XLA_CLIENT_
 
 
 def examine(find_cases: Callable[[], tuple[Cases, Machine]] | None = None) -> dict[str, Any]:
-    """Returns the report as a JSON document. `find_cases` gives an experiment's attention, instead of the default."""
-    problem, machine = ahead.apart(_look)
-    cases: Cases = [(case, "auto") for case in _default_cases(machine)] if machine else []
-    if machine and find_cases:
-        cases, machine = ahead.apart(find_cases)
-    tried = {case: _try_each(case, machine) for case in dict(cases) if machine}
-    faults = [problem] if problem else []
-    faults += [fault for case, asked in cases if machine for fault in _faults(case, asked, tried[case], machine)]
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    """Returns the report as a JSON document. `find_cases` returns an experiment's cases, to replace the defaults."""
+    problem, machine = ahead.apart(_open_devices)
+    advice = [problem] if problem else []
+    kernels: list[dict[str, object]] = []
+    auto: dict[str, str] = {}
+    if machine:
+        cases: Cases = [(case, "auto") for case in _default_cases(machine)]
+        if find_cases:
+            cases, machine = ahead.apart(find_cases)
+        tried = {case: _try_every_kernel(case, machine) for case in dict(cases)}
+        for case, asked in cases:
+            advice.extend(_advice(case, asked, tried[case], machine))
+        for case, by_kernel in tried.items():
+            kernels.extend(_kernel_row(name, case, verdict) for name, verdict in by_kernel.items())
+            auto[str(case)] = _taken_by_auto(case, by_kernel, machine)
+
+    versions = {"rebec": __version__, "python": platform.python_version()}
+    versions |= machine.versions if machine else verdicts.installed_versions()
+    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
     return {
-        "ok": not faults,
+        "ok": not advice,
         "platform": machine and machine.device.platform,
         "device": machine and machine.device_kind,
         "gpus": [gpu._asdict() for gpu in accelerators.nvidia_gpus()],
         "system": platform.platform(),
-        "versions": {"rebec": __version__, "python": platform.python_version()}
-        | (machine.versions if machine else verdicts.installed_versions())
-        | versions,
+        "versions": versions,
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
-        "kernels": [
-            {"name": name, "case": str(case), "ok": verdict.ok, "seconds": verdict.seconds, "reason": verdict.reason}
-            for case, found in tried.items()
-            for name, verdict in found.items()
-        ],
-        "auto": {str(case): _taken_by_auto(case, found, machine) for case, found in tried.items() if machine},
-        "advice": list(dict.fromkeys(faults)),
+        "kernels": kernels,
+        "auto": auto,
+        "advice": list(dict.fromkeys(advice)),
     }
 
 
-def _look() -> tuple[str | None, Machine | None]:
-    """Why JAX cannot use the accelerator, if so, and what it uses, if anything."""
+def _kernel_row(name: str, case: Case, verdict: Verdict) -> dict[str, object]:
+    return {"name": name, "case": str(case), "ok": verdict.ok, "seconds": verdict.seconds, "reason": verdict.reason}
+
+
+def _open_devices() -> tuple[str | None, Machine | None]:
+    """Returns why JAX cannot use the accelerator, or None, and the machine that JAX opened, or None."""
     problem = accelerators.problem()
     try:
         return problem, Machine.at_hand(deterministic=False)
@@ -71,27 +79,30 @@ def _default_cases(machine: Machine) -> list[Case]:
     return [_DEFAULT_MODEL._replace(dtype=dtype), _LLAMA._replace(dtype=dtype)]
 
 
-def _try_each(case: Case, machine: Machine) -> dict[str, Verdict]:
-    """Afresh, so that a new verdict replaces one that a passing fault had spoiled."""
+def _try_every_kernel(case: Case, machine: Machine) -> dict[str, Verdict]:
+    """Tries every kernel again, so that a new verdict replaces a cached one that a transient failure spoiled."""
     return {name: verdicts.get(name, case, machine, afresh=True) for name in (*choice.PORTABLE, *choice.FUSED)}
 
 
-def _taken_by_auto(case: Case, found: Mapping[str, Verdict], machine: Machine) -> str:
-    tried = {name: found[name] for name in selection.candidates(case, "auto", machine.device)}
-    return selection.best(case, tried, machine.device, machine.deterministic)[0]
+def _taken_by_auto(case: Case, by_kernel: Mapping[str, Verdict], machine: Machine) -> str:
+    tried = {name: by_kernel[name] for name in selection.candidates(case, "auto", machine.device)}
+    name, _ = selection.best(case, tried, machine.device, machine.deterministic)
+    return name
 
 
-def _faults(case: Case, asked: str, found: Mapping[str, Verdict], machine: Machine) -> Iterator[str]:
-    """What keeps a run from the best kernel that this device could have, each with a way out."""
+def _advice(case: Case, asked: str, by_kernel: Mapping[str, Verdict], machine: Machine) -> Iterator[str]:
+    """Yields each problem that keeps a run from the best kernel for this device, with a way out."""
     fused = [name for name in selection.candidates(case, "auto", machine.device) if name in choice.FUSED]
-    if cause := selection.refusal(case, asked, {name: found[name] for name in fused}, machine.device):
+    if cause := selection.refusal(case, asked, {name: by_kernel[name] for name in fused}, machine.device):
         yield cause
-    if not found["blockwise"].ok:
+    if not by_kernel["blockwise"].ok:
         yield "The blockwise kernel failed its trial. If no other program holds the device, report this as a bug."
-    if not fused or any(found[name].ok for name in fused):
+    if not fused or any(by_kernel[name].ok for name in fused):
         return
-    if missing := [need for name in fused if (need := choice.load(name).missing())]:
-        yield f"For fused attention, install {missing[0]}."
+    requirements = [choice.load(name).missing() for name in fused]
+    missing = next(filter(None, requirements), None)
+    if missing:
+        yield f"For fused attention, install {missing}."
     elif sys.version_info < (3, 12):
         yield "No fused kernel passed its trial. Python 3.12 or later gets newer ones."
     else:

@@ -12,37 +12,46 @@ from rebec.trainer.kernels import verdicts
 from rebec.trainer.kernels.verdicts import Machine, Verdict
 from rebec.weights.bound_model import BoundModel
 
-Cases = Collection[tuple[Case, str]]  # Each with the kernel that was asked for, or "auto".
-Verdicts = Mapping[tuple[Case, str], Verdict]
+Cases = Collection[tuple[Case, str]]  # Each case is paired with the kernel that was asked for, or "auto".
+Verdicts = Mapping[tuple[Case, str], Verdict]  # The key is a case and a kernel's name.
 
 _log = logging.getLogger(__name__)
 
 
 def candidates(case: Case, asked: str, device: Hardware) -> list[str]:
-    """The kernels to try. Where no fused one could serve, as on any CPU, there is nothing to prove."""
+    """Returns the names of the kernels to try. There are none if no fused kernel could run the case, as on a CPU."""
     if asked != "auto":
-        return [asked] if asked in choice.FUSED and not choice.obstacle(asked, case, device) else []
+        needs_trial = asked in choice.FUSED and not choice.obstacle(asked, case, device)
+        return [asked] if needs_trial else []
     fused = [name for name in choice.FUSED if not choice.obstacle(name, case, device)]
     return [*fused, "blockwise"] if fused else []
 
 
 def try_all(cases: Cases, machine: Machine, gpu: int | None = None) -> Verdicts:
-    trials = ((case, name) for case, asked in cases for name in candidates(case, asked, machine.device))
-    return {(case, name): verdicts.get(name, case, machine, gpu) for case, name in trials}
+    """Returns this process's verdict on every candidate for every case, from the cache or from a new trial."""
+    results = {}
+    for case, asked in cases:
+        for name in candidates(case, asked, machine.device):
+            results[case, name] = verdicts.get(name, case, machine, gpu)
+    return results
 
 
 def choose(
     model: BoundModel, deterministic: bool, earlier: Mapping[str, str] | None = None, refit: bool = False
 ) -> dict[str, str]:
-    """Gives a model its kernels, logs them, and returns those that it chose itself, by case.
+    """Sets and logs a model's attention kernels, and returns the names chosen for its "auto" cases, by `str(case)`.
 
-    `earlier` is what it returned before a restart. With `refit`, a named kernel that cannot serve here gives way.
+    `earlier` is what this function returned before a restart. A kernel that was asked for and cannot run here raises
+    ConfigError, unless `refit` is set, which treats that case as "auto".
     """
-    cases, device = model.inventory.attention_cases, hardware.current()
-    tried = _tried_by_all(cases, device, deterministic)
-    if refit and (unfit := [each for each in cases if refusal(*each, tried[each], device)]):
+    cases = model.inventory.attention_cases
+    device = hardware.current()
+    earlier = earlier or {}
+    tried = _job_verdicts(cases, device, deterministic)
+    unfit = [(case, asked) for case, asked in cases if refit and refusal(case, asked, tried[case, asked], device)]
+    if unfit:
         cases = [(case, "auto" if (case, asked) in unfit else asked) for case, asked in cases]
-        tried = _tried_by_all(cases, device, deterministic)
+        tried = _job_verdicts(cases, device, deterministic)
 
     chosen = {}
     for case, asked in cases:
@@ -50,7 +59,7 @@ def choose(
             raise ConfigError(f"{cause} `rebec doctor` reports on each.")
         name, why = asked, "as asked"
         if asked == "auto":
-            name, why = best(case, tried[case, asked], device, deterministic, (earlier or {}).get(str(case)))
+            name, why = best(case, tried[case, asked], device, deterministic, earlier.get(str(case)))
             chosen[case] = name
         subject = "Attention" if len(cases) == 1 else f"Attention ({case})"
         _log.info("%s uses the %s kernel, %s.", subject, name, why)
@@ -62,21 +71,29 @@ def choose(
 def best(
     case: Case, tried: Mapping[str, Verdict], device: Hardware, deterministic: bool, earlier: str | None = None
 ) -> tuple[str, str]:
-    """The kernel for a case that asks for "auto", and the end of a sentence that says why."""
+    """Returns the kernel for an "auto" case, and a clause for the log that says why it was chosen.
+
+    `earlier`, the kernel from before a restart, is kept if it still works, so that the run's numbers do not change.
+    """
     passed = [name for name, verdict in tried.items() if verdict.ok]
-    if earlier and (earlier in passed or (earlier in choice.PORTABLE and not _has_failed(tried.get(earlier)))):
-        afresh = best(case, tried, device, deterministic)[0]
-        advice = f". A new run would take {afresh}, which ATTENTION_KERNEL={afresh!r} gives this one too"
-        return earlier, "as it did before the restart" + (advice if afresh != earlier else "")
+    is_usable_portable = earlier in choice.PORTABLE and not _has_failed(tried.get(earlier))
+    if earlier and (earlier in passed or is_usable_portable):
+        why = "as it did before the restart"
+        new_choice, _ = best(case, tried, device, deterministic)
+        if new_choice != earlier:
+            why += f". A new run would take {new_choice}, which ATTENTION_KERNEL={new_choice!r} gives this one too"
+        return earlier, why
     if not tried and device.platform == "cpu":
         return choice.portable(case, device), "the faster on a CPU at this length"
     if not tried:
         return "blockwise", "since no fused one serves this model here; `rebec doctor` with the same flags says why"
     if not passed:
-        return "plain" if _has_failed(tried["blockwise"]) else "blockwise", "since no other has passed its trial"
-    if deterministic:  # Timings vary, and two such runs must not differ.
+        fallback = "plain" if _has_failed(tried["blockwise"]) else "blockwise"
+        return fallback, "since no other has passed its trial"
+    if deterministic:  # Timings vary, and two deterministic runs must not differ.
         return passed[0], "the first that passed its trial on this device"
-    return min(passed, key=lambda name: tried[name].seconds or 0), "the fastest that passed its trial on this device"
+    fastest = min(passed, key=lambda name: tried[name].seconds or 0)
+    return fastest, "the fastest that passed its trial on this device"
 
 
 def _has_failed(verdict: Verdict | None) -> bool:
@@ -84,34 +101,49 @@ def _has_failed(verdict: Verdict | None) -> bool:
 
 
 def refusal(case: Case, asked: str, tried: Mapping[str, Verdict], device: Hardware) -> str | None:
-    """Why a named kernel may not be used. The user's word is enough only where no trial could be held."""
+    """Returns why the kernel that was asked for cannot be used, or None if it can.
+
+    Such a kernel must pass its trial too, unless the trial could not open the device.
+    """
     if asked == "auto":
         return None
     verdict = tried.get(asked)
     reason = verdict.reason if verdict and verdict.had_device else choice.obstacle_here(asked, case, device)
-    return reason and (
+    if not reason:
+        return None
+    return (
         f"ATTENTION_KERNEL={asked!r} cannot serve this model ({case}) here: {reason}. Set "
         "ATTENTION_KERNEL='auto' for the best kernel that can."
     )
 
 
-def _tried_by_all(cases: Cases, device: Hardware, deterministic: bool) -> dict[tuple[Case, str], dict[str, Verdict]]:
-    """For each case, the job's verdict on each candidate."""
-    names = {(case, asked): candidates(case, asked, device) for case, asked in cases}
-    found = try_all(cases, Machine.at_hand(deterministic)) if any(names.values()) else {}
-    everyone = list(processes.gather(found).values()) if found or device.platform != "cpu" else []
-    return {key: {name: _agreed(everyone, key[0], name) for name in each} for key, each in names.items()}
+def _job_verdicts(cases: Cases, device: Hardware, deterministic: bool) -> dict[tuple[Case, str], dict[str, Verdict]]:
+    """Returns the verdict on each case's candidates, combined over all the processes of the job."""
+    names_by_case = {(case, asked): candidates(case, asked, device) for case, asked in cases}
+    local: Verdicts = {}
+    if any(names_by_case.values()):
+        local = try_all(cases, Machine.at_hand(deterministic))
+    by_process: list[Verdicts] = []
+    if local or device.platform != "cpu":
+        by_process = list(processes.gather(local).values())
+    combined = {}
+    for (case, asked), names in names_by_case.items():
+        combined[case, asked] = {name: _worst_verdict(by_process, case, name) for name in names}
+    return combined
 
 
-def _agreed(everyone: list[Verdicts], case: Case, name: str) -> Verdict:
-    """A kernel must pass in all processes, and is as slow as in the slowest."""
+def _worst_verdict(by_process: list[Verdicts], case: Case, name: str) -> Verdict:
+    """Returns the kernel's first failure in any process, or else its slowest pass."""
     untried = Verdict(reason="another process has a device that it cannot serve")
-    each = [found.get((case, name), untried) for found in everyone]
-    return next((verdict for verdict in each if not verdict.ok), None) or max(each, key=lambda x: x.seconds or 0)
+    results = [process_verdicts.get((case, name), untried) for process_verdicts in by_process]
+    for verdict in results:
+        if not verdict.ok:
+            return verdict
+    return max(results, key=lambda verdict: verdict.seconds or 0)
 
 
 def _log_failures(tried: Mapping[str, Verdict], chosen: str) -> None:
-    """They are warnings where they leave an accelerator with no fused kernel that has been proved."""
+    """Logs each failed trial, as a warning unless the chosen kernel is fused and has passed its own trial."""
     is_served = chosen in choice.FUSED and tried[chosen].ok
     for name, verdict in tried.items():
         if not verdict.ok:

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 class Machine(NamedTuple):
-    """All that a verdict depends on, beside the kernel and the case."""
+    """Everything that a verdict depends on, besides the kernel and the case."""
 
     device: Hardware
     device_kind: str
@@ -43,7 +43,7 @@ class Machine(NamedTuple):
 
     @classmethod
     def at_hand(cls, deterministic: bool) -> "Machine":
-        """It opens the devices."""
+        """Describes the machine that this process runs on. Calling this opens the devices."""
         device = jax.local_devices()[0]
         versions = installed_versions()
         if device.platform != "cpu":
@@ -51,25 +51,28 @@ class Machine(NamedTuple):
         if gpus := accelerators.nvidia_gpus():
             versions["driver"] = gpus[0].driver_version
         # Joining a job sets this option, which has no bearing on one process, and must not void earlier verdicts.
-        options = {x: y for x, y in runtime.compiler_options(deterministic).items() if x != runtime.SHARD_AUTOTUNING}
-        variables = {
-            name: " ".join(word for word in os.environ.get(name, "").split() if runtime.SHARD_AUTOTUNING not in word)
-            for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
-        }
+        options = dict(runtime.compiler_options(deterministic))
+        options.pop(runtime.SHARD_AUTOTUNING, None)
+        variables = {}
+        for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"):
+            flags = os.environ.get(name, "").split()
+            variables[name] = " ".join(flag for flag in flags if runtime.SHARD_AUTOTUNING not in flag)
         precision = jax.config.values["jax_default_matmul_precision"]
         return cls(hardware.current(), device.device_kind, versions, options, variables, precision, deterministic)
 
 
 def installed_versions() -> dict[str, str]:
-    """Those of the libraries that compile or hold a kernel."""
-    installed = {each.name.lower().replace("_", "-"): each for each in importlib.metadata.distributions()}
+    """Returns the version of each installed library that compiles or provides a kernel."""
+    installed = {package.name.lower().replace("_", "-"): package for package in importlib.metadata.distributions()}
     return {name: installed[name].version for name in sorted(installed) if _LIBRARIES.match(name)}
 
 
 class Verdict(NamedTuple):
-    seconds: float | None = None  # Of a forward and a backward pass, if it passed.
-    reason: str | None = None  # Why it failed.
-    lasts: bool = True  # False after a failure that may pass, such as a lack of memory.
+    """The outcome of one kernel's trial on one case."""
+
+    seconds: float | None = None  # The time of a forward and a backward pass, if the kernel passed.
+    reason: str | None = None  # Why the kernel failed.
+    lasts: bool = True  # False after a transient failure, such as a lack of memory, which is not cached on disk.
     had_device: bool = True  # False if another process held the device, so that nothing was tried.
 
     @property
@@ -77,18 +80,21 @@ class Verdict(NamedTuple):
         return self.reason is None
 
 
-_known: dict[str, Verdict] = {}  # Also those that do not last, so that one start tries nothing twice.
+_known: dict[str, Verdict] = {}  # This process's verdicts, transient failures included, so that no trial runs twice.
 
 
 def get(name: str, case: Case, machine: Machine, gpu: int | None = None, afresh: bool = False) -> Verdict:
-    """The verdict that was kept, or else a new one. `gpu` is this process's own, among those that it can see."""
+    """Returns the cached verdict on a kernel, or runs its trial if there is none or if `afresh` is set.
+
+    `gpu` is the index of this process's GPU among the visible GPUs.
+    """
     if obstacle := choice.obstacle_here(name, case, machine.device):
         return Verdict(reason=obstacle)
     key = _key(name, case, machine)
     file = storage.cache_folder() / "kernels" / f"{key}.json"
-    if key in _known and not afresh:
-        return _known[key]
     if not afresh:
+        if key in _known:
+            return _known[key]
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             return Verdict(**json.loads(file.read_bytes())["verdict"])
     _log.info("Trying the %s kernel on %s (%s)...", name, machine.device_kind, case)
@@ -108,14 +114,16 @@ def _key(name: str, case: Case, machine: Machine) -> str:
 
 
 def _try_apart(name: str, case: Case, machine: Machine, gpu: int | None) -> Verdict:
+    """Runs a trial in a child process, which starts at `main`, and turns a crash or a timeout into a verdict."""
     request = {
         "module": (choice.PORTABLE | choice.FUSED)[name],
         "case": case._asdict(),
         "machine": machine._asdict(),
-        "gpu": _own_gpu(gpu),
+        "gpu": _gpu_index(gpu),
         "time_limit_s": TIME_LIMIT_S,
     }
-    environment = os.environ | machine.variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    python_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = os.environ | machine.variables | {"PYTHONPATH": python_path}
     if platforms := jax.config.values["jax_platforms"]:
         environment["JAX_PLATFORMS"] = platforms
     command = [sys.executable, "-P", "-c", f"import {__name__} as child; child.main()", json.dumps(request)]
@@ -123,8 +131,9 @@ def _try_apart(name: str, case: Case, machine: Machine, gpu: int | None) -> Verd
         child = subprocess.run(command, env=environment, capture_output=True, timeout=TIME_LIMIT_S)
     except subprocess.TimeoutExpired:
         return Verdict(reason=f"it did not finish within {TIME_LIMIT_S} s")
-    if child.returncode == 0 and (found := re.search(rb"^Verdict: (.*)", child.stdout, re.MULTILINE)):
-        return Verdict(*json.loads(found[1]))
+    printed = re.search(rb"^Verdict: (.*)", child.stdout, re.MULTILINE)
+    if child.returncode == 0 and printed:
+        return Verdict(*json.loads(printed[1]))
     ending = f"signal {-child.returncode}" if child.returncode < 0 else f"status {child.returncode}"
     last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     was_stopped = -child.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP)
@@ -132,26 +141,28 @@ def _try_apart(name: str, case: Case, machine: Machine, gpu: int | None) -> Verd
 
 
 def use_one_device(gpu: int | None) -> None:
-    """Has a child open only one device, and take only the memory that it uses."""
+    """Makes this child process open only one device, and allocate only the memory that it uses."""
     os.environ.update(_ONE_TPU_CHIP, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     os.environ.pop(accelerators.LAUNCHED_GPUS, None)
-    jax.config.update("jax_cuda_visible_devices", str(_own_gpu(gpu)))
+    jax.config.update("jax_cuda_visible_devices", str(_gpu_index(gpu)))
 
 
-def _own_gpu(gpu: int | None) -> int:
+def _gpu_index(gpu: int | None) -> int:
     if gpu is not None:
         return gpu
-    first = jax.config.values["jax_cuda_visible_devices"].partition(",")[0]  # Joining a job sets it.
+    first = jax.config.values["jax_cuda_visible_devices"].partition(",")[0]  # Joining a job sets this option.
     return int(first) if first.isdigit() else 0
 
 
 def _try_here(request: dict[str, Any]) -> Verdict:
-    case, machine = Case(**request["case"] | {"extras": ()}), Machine(**request["machine"])
+    case = Case(**request["case"] | {"extras": ()})
+    machine = Machine(**request["machine"])
     jax.config.update("jax_default_matmul_precision", machine.matmul_precision)
     use_one_device(request["gpu"])
     try:
-        if (found := jax.devices()[0].device_kind) != machine.device_kind:
-            raise RuntimeError(f"JAX found only {found}")
+        device_kind = jax.devices()[0].device_kind
+        if device_kind != machine.device_kind:
+            raise RuntimeError(f"JAX found only {device_kind}")
     except RuntimeError as error:
         advice = "Run `rebec doctor` with the same flags while the device is free"
         reason = f"its trial could not open the device ({_summary(error)}). {advice}"
@@ -162,8 +173,8 @@ def _try_here(request: dict[str, Any]) -> Verdict:
     except trial.WrongResultError as error:
         return Verdict(reason=str(error))
     except Exception as error:
-        is_passing = isinstance(error, ImportError | OSError | MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
-        return Verdict(reason=f"it raised {_summary(error)}", lasts=not is_passing)
+        is_transient = isinstance(error, ImportError | OSError | MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+        return Verdict(reason=f"it raised {_summary(error)}", lasts=not is_transient)
 
 
 def _summary(error: Exception) -> str:
@@ -171,7 +182,8 @@ def _summary(error: Exception) -> str:
 
 
 def main() -> None:
+    """Runs the trial that the command line describes in JSON, and prints the verdict for the parent process."""
     request = json.loads(sys.argv[1])
     signal.alarm(2 * request["time_limit_s"])  # If the parent is killed, a hung kernel must still free the device.
     print(f"\nVerdict: {json.dumps(_try_here(request))}", flush=True)
-    os._exit(0)  # After a kernel's fault, the runtime's own shutdown may hang.
+    os._exit(0)  # After a kernel fails, the runtime's own shutdown may hang.

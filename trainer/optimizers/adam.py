@@ -21,7 +21,7 @@ class Adam(BaseOptimizer):
     clip_threshold: float | None = 1.0
     weight_decay: Amount | None = 0.0
     sharded_adam: bool = True  # False is plain Adam, with neither the clipping nor the decay.
-    maybe_inf_to_nan: Annotated[bool, Inert] = True  # Nothing depends on it: the learner treats the two alike.
+    maybe_inf_to_nan: Annotated[bool, Inert] = True  # This has no effect: the learner treats inf and NaN alike.
 
     @classmethod
     def HParamsA(cls) -> Config["Adam"]:

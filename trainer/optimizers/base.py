@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from rebec.core.config import Configurable
 from rebec.core.errors import ConfigError
@@ -17,7 +17,14 @@ from rebec.trainer.schedules import BaseSchedule
 
 
 class BaseOptimizer(Configurable):
-    """Subclasses give `descent`. The learner reads the two clipping fields."""
+    """The base class of optimizers, which holds the learning rate, its schedule, and the regularizers.
+
+    The learner applies the two `clip_gradient` fields. A subclass implements `descent`:
+
+        class Sgd(BaseOptimizer):
+            def descent(self):
+                return optax.scale_by_schedule(self.get_learning_rate)
+    """
 
     learning_rate: Amount = 0.0
     lr_schedule: BaseSchedule | None = None
@@ -38,12 +45,14 @@ class BaseOptimizer(Configurable):
             self.lr_schedule.check_rate(self.learning_rate)
         if self.clip_gradient_norm_to_value and self.clip_gradient_single_norm_to_value:
             raise ConfigError("Set only one of clip_gradient_norm_to_value and clip_gradient_single_norm_to_value.")
-        if sum(map(bool, (self.l1_regularizer_weight, self.l2_regularizer_weight, self.decoupled_weight_decay))) > 1:
+        regularizers = (self.l1_regularizer_weight, self.l2_regularizer_weight, self.decoupled_weight_decay)
+        if sum(map(bool, regularizers)) > 1:
             raise ConfigError(
                 "Set only one of l1_regularizer_weight, l2_regularizer_weight and decoupled_weight_decay."
             )
 
     def get_learning_rate(self, step: ArrayLike) -> Array:
+        """Returns `learning_rate` times the schedule's value after `step` updates."""
         assert self.lr_schedule is not None
         return self.learning_rate * self.lr_schedule.value_at(step)
 
@@ -54,30 +63,30 @@ class BaseOptimizer(Configurable):
         return optimizer
 
     def check(self, weights: Mapping[str, Weight]) -> None:
-        """Refuses to train these weights if that would go wrong. It is called before anything is compiled."""
+        """Raises ConfigError if the optimizer cannot train these weights. This runs before anything is compiled."""
 
     def couples(self, weights: Mapping[str, Weight]) -> bool:
-        """Whether one weight's update depends on other weights, so that one call must get them all."""
+        """Returns whether one weight's update depends on other weights, so that one call must get them all."""
         return False
 
     def gradient_point(self, params: dict[str, Array], state: optax.OptState) -> dict[str, Array]:
-        """From the weights that are evaluated and saved to those at which the gradient is taken."""
+        """Converts the weights that are evaluated and saved to the weights at which the gradient is taken."""
         return params
 
     def evaluation_point(self, params: dict[str, Array], state: optax.OptState) -> dict[str, Array]:
-        """The inverse of `gradient_point`."""
+        """Converts the weights at which the gradient is taken back to the weights that are evaluated and saved."""
         return params
 
     def descent(self) -> optax.GradientTransformation:
-        """From gradients to the amounts to subtract."""
+        """Returns the transformation from gradients to the amounts to subtract, with the learning rate applied."""
         raise NotImplementedError
 
     def descent_of(self, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
-        """In place of `descent`, for an optimizer that needs to know what each weight is."""
+        """Returns `descent()`. Override this instead if the optimizer needs the weights' shapes or other metadata."""
         return self.descent()
 
     def transformation(self, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
-        """From clipped gradients to the amounts to add."""
+        """Returns the whole transformation, regularizers included, from clipped gradients to the amounts to add."""
 
         def is_regularized(path: str) -> bool:
             is_marked = WeightHParamsCollection.SKIP_LP_REGULARIZATION in (weights[path].hparams.collections or ())
@@ -86,14 +95,17 @@ class BaseOptimizer(Configurable):
         def penalized(path: str, grad: Array, weight: Array, rate: Array) -> Array:
             if not is_regularized(path) or (self.skip_lp_1d_vectors and weight.ndim <= 1):
                 return grad
-            l1, l2 = self.l1_regularizer_weight, self.l2_regularizer_weight
-            return grad + l1 * jnp.sign(weight) if l1 else grad + l2 * weight if l2 else grad
+            if self.l1_regularizer_weight:
+                return grad + self.l1_regularizer_weight * jnp.sign(weight)
+            if self.l2_regularizer_weight:
+                return grad + self.l2_regularizer_weight * weight
+            return grad
 
         decay = self.decay(lambda path: self.decoupled_weight_decay if is_regularized(path) else None)
         return optax.chain(self.for_each_weight(penalized), self.descent_of(weights), decay, optax.scale(-1))
 
     def decay(self, strength_of: Callable[[str], float | None]) -> optax.GradientTransformation:
-        """Adds the learning rate times `strength_of(path)` times the weight, unless the weight is exempt."""
+        """Returns a transformation that adds learning rate · `strength_of(path)` · weight, except to exempt weights."""
 
         def decayed(path: str, update: Array, weight: Array, rate: Array) -> Array:
             strength = None if path in self._undecayed else strength_of(path)
@@ -102,20 +114,27 @@ class BaseOptimizer(Configurable):
         return self.for_each_weight(decayed)
 
     def for_each_weight(self, fn: Callable[[str, Array, Array, Array], Array]) -> optax.GradientTransformation:
-        """Replaces each update by `fn(path, update, weight, learning rate)`."""
+        """Returns a transformation that replaces each update by `fn(path, update, weight, learning_rate)`."""
 
-        def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        def init(params: PyTree) -> optax.ScaleByScheduleState:
+            return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
+
+        def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, optax.ScaleByScheduleState]:
             rate = self.get_learning_rate(state.count)
             updates = {path: fn(path, update, params[path], rate) for path, update in updates.items()}
             return updates, optax.ScaleByScheduleState(state.count + 1)
 
-        return optax.GradientTransformation(lambda _: optax.ScaleByScheduleState(jnp.zeros((), jnp.int32)), update)
+        return optax.GradientTransformation(init, update)
 
 
 def updates_made(state: optax.OptState) -> Array:
-    """The step that schedules read, which lags the run's after a skipped step. The chain's first link counts it."""
+    """Returns the number of updates so far, which the first transformation of the chain counts.
+
+    Schedules read this number. It lags the run's step once a step has been skipped.
+    """
     return jnp.ravel(jax.tree.leaves(state)[0])[0]
 
 
 def clip_by_rms(threshold: float | None) -> optax.GradientTransformation:
+    """Clips each weight's update to a root mean square of `threshold`, or does nothing without a positive threshold."""
     return optax.clip_by_block_rms(threshold) if threshold and threshold > 0 else optax.identity()

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, PyTree
 
 from rebec.core.config import Config, instantiate, template_field
 from rebec.core.errors import ConfigError
@@ -18,17 +18,21 @@ from rebec.trainer.optimizers import trees, trial
 from rebec.trainer.optimizers.base import BaseOptimizer
 
 FILLED_IN = ("learning_rate", "weight_decay")  # The arguments of a rule that the optimizer's own fields give.
-PLAIN_RULES = (optax.adamw, optax.sgd, optax.lion, optax.lamb, optax.adagrad, optax.rmsprop)  # They need no trial.
+PLAIN_RULES = (optax.adamw, optax.sgd, optax.lion, optax.lamb, optax.adagrad, optax.rmsprop)  # These need no trial.
 _DECAY_MASKS = ("mask", "weight_decay_mask")
 
-Masks = Mapping[str, Mapping[str, bool]]  # By the rule's argument, and then by the weight's path.
+Masks = Mapping[str, Mapping[str, bool]]  # The keys are the rule's argument, and then the weight's path.
 
 
 class FromOptax(BaseOptimizer):
-    """`rule` is a config of a function from `learning_rate` to a transformation, such as `Config(optax.lion)`."""
+    """An optimizer that runs an Optax rule, as in `FromOptax.config(rule=Config(optax.lion), ...)`.
+
+    `rule` is the config of a function that takes `learning_rate` and returns a gradient transformation.
+    """
 
     rule: Config[Any] = template_field(None)
-    weight_decay: Amount | None = 0.0  # The rule's own if it has one, else times the learning rate as in AdamW.
+    # This is passed to a rule that takes a weight_decay. For other rules, the decay is applied as in AdamW.
+    weight_decay: Amount | None = 0.0
     # Runs of 1.0.0 have False: their rule gets flat dicts and no trial, and their weights are never averaged.
     follows_optax: bool = True
 
@@ -48,7 +52,8 @@ class FromOptax(BaseOptimizer):
 
     def check(self, weights: Mapping[str, Weight]) -> None:
         self._check_state(weights)
-        if (behaviour := self._behaviour(weights)).follows_schedule and behaviour.starts_from_zero:
+        behaviour = self._behaviour(weights)
+        if behaviour.follows_schedule and behaviour.starts_from_zero:
             return
         assert self.lr_schedule is not None
         factors = self.lr_schedule.sample()
@@ -75,43 +80,49 @@ class FromOptax(BaseOptimizer):
     def descent_of(self, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
         masks = self._masks(weights)
 
-        def rule_at(learning_rate: Any) -> optax.GradientTransformation:
+        def rule_at(learning_rate: ArrayLike) -> optax.GradientTransformation:
             return self._rule_at(learning_rate, masks)
 
-        # Injected, because some rules take only a number for their rate.
+        # The rate is injected, because some rules accept only a number and not a schedule.
         scheduled = optax.inject_hyperparams(rule_at)(self.get_learning_rate)
         strength = None if "weight_decay" in self._arguments else self.weight_decay
-        if own_mask := next((masks[name] for name in _DECAY_MASKS if name in masks), None):
-            decay = self.exempting(()).decay(lambda path: strength if own_mask[path] else None)
+        user_mask = next((masks[name] for name in _DECAY_MASKS if name in masks), None)
+        if user_mask:
+            decay = self.exempting(()).decay(lambda path: strength if user_mask[path] else None)
         else:
             decay = self.decay(lambda path: strength)
         return optax.chain(scheduled, optax.scale(-1), decay)
 
-    def _rule_at(self, learning_rate: Any, masks: Masks) -> optax.GradientTransformation:
-        """The rule at one rate, over flat dicts. A mask of the user's decides alone which weights decay."""
-        given = {name: _as_function(mask.__getitem__) for name, mask in masks.items()}
+    def _rule_at(self, learning_rate: ArrayLike, masks: Masks) -> optax.GradientTransformation:
+        """Builds the rule at one rate, over flat dicts. A user's decay mask overrides the exemptions from decay."""
+        mask_arguments = {name: _mask_function(mask.__getitem__) for name, mask in masks.items()}
 
-        def built(**arguments: Any) -> optax.GradientTransformation:
-            rule = instantiate(self.rule, learning_rate=learning_rate, **given, **arguments)
+        def build(**arguments: object) -> optax.GradientTransformation:
+            rule = instantiate(self.rule, learning_rate=learning_rate, **mask_arguments, **arguments)
             return trees.on_trees(rule) if self.follows_optax else rule
 
         if "weight_decay" not in self._arguments:
-            return built()
-        strength, mask_name = self.weight_decay or 0.0, next(filter(self._arguments.__contains__, _DECAY_MASKS), None)
+            return build()
+        strength = self.weight_decay or 0.0
+        mask_name = next((name for name in _DECAY_MASKS if name in self._arguments), None)
         if not self._undecayed or mask_name in masks:
-            return built(weight_decay=strength)
+            return build(weight_decay=strength)
         if mask_name:
-            return built(weight_decay=strength, **{mask_name: _as_function(lambda path: path not in self._undecayed)})
-        return trees.except_for(self._undecayed, built(weight_decay=strength), built(weight_decay=0.0))
+            decay_mask = _mask_function(lambda path: path not in self._undecayed)
+            return build(weight_decay=strength, **{mask_name: decay_mask})
+        return trees.except_for(self._undecayed, build(weight_decay=strength), build(weight_decay=0.0))
 
     def _masks(self, weights: Mapping[str, Weight]) -> Masks:
         """Evaluates the user's masks once on the whole tree, since each call of the rule may see only a part of it."""
-        tree, masks = trees.as_tree(_shapes(weights)), {}
-        for name, mask in self.rule.__arguments__.items() if self.follows_optax else ():
+        if not self.follows_optax:
+            return {}
+        tree = trees.as_tree(_shapes(weights))
+        masks = {}
+        for name, mask in self.rule.__arguments__.items():
             if not str(name).endswith("mask") or mask is None:
                 continue
             try:
-                masks[str(name)] = _evaluated(instantiate(mask) if isinstance(mask, Config) else mask, tree)
+                masks[str(name)] = _evaluate_mask(instantiate(mask) if isinstance(mask, Config) else mask, tree)
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 raise ConfigError(
                     f"The {name} of {self._name} does not fit the tree of trained weights, which has paths such as "
@@ -120,9 +131,10 @@ class FromOptax(BaseOptimizer):
         return masks
 
     def _check_state(self, weights: Mapping[str, Weight]) -> None:
+        """Traces one update, to check that the rule needs no other arguments and that its state can be saved."""
         masks = self._masks(weights)
 
-        def first_step(params: Any) -> Any:
+        def first_step(params: PyTree) -> tuple[PyTree, PyTree]:
             rule = self._rule_at(self.learning_rate, masks)
             return rule.update(params, rule.init(params), params)
 
@@ -143,7 +155,8 @@ class FromOptax(BaseOptimizer):
     def _behaviour(self, weights: Mapping[str, Weight]) -> trial.Behaviour:
         if self.rule.cls in PLAIN_RULES or not self.follows_optax:
             return trial.Behaviour()
-        if (paths := tuple(weights)) not in self._behaviours:
+        paths = tuple(weights)
+        if paths not in self._behaviours:
             rule_at = functools.partial(self._rule_at, masks=self._masks(weights))
             with jax.core.eval_context():  # A caller may be tracing a step.
                 self._behaviours[paths] = trial.behaviour_of(rule_at, weights)
@@ -152,34 +165,40 @@ class FromOptax(BaseOptimizer):
     def _against_base_iterate(
         self, params: dict[str, Array], state: optax.OptState, convert: Callable[[Array, Array, Array], Array]
     ) -> dict[str, Array]:
-        """A schedule-free rule takes its gradient between the averaged weights and its base iterate z.
+        """Returns `convert(weight, z, b1)` for each weight under a schedule-free rule, and other weights unchanged.
 
-        The average is what the run keeps as its weights, so evaluation, export and INIT_FROM all get it.
+        Such a rule takes its gradient between the averaged weights and its base iterate z. The run keeps the average
+        as its weights, so evaluation, export and INIT_FROM all get the average.
         """
 
-        def is_schedule_free(node: Any) -> bool:
+        def is_schedule_free(node: object) -> bool:
             return isinstance(node, optax.contrib.ScheduleFreeState)
 
         converted = dict(params)
-        for node in filter(is_schedule_free, jax.tree.leaves(state, is_schedule_free) if self.follows_optax else ()):
+        if not self.follows_optax:
+            return converted
+        for node in filter(is_schedule_free, jax.tree.leaves(state, is_schedule_free)):
             for path, z in trees.by_path(node.z).items():
                 converted[path] = convert(params[path], z, jnp.ravel(node.b1)[0]).astype(params[path].dtype)
         return converted
 
 
 def _shapes(weights: Mapping[str, Weight]) -> dict[str, jax.ShapeDtypeStruct]:
-    """Of one layer's slice, so that a mask by rank means the same for stacked layers as for unrolled ones."""
+    """Returns each weight's shape in one layer, so that a mask by rank treats stacked and unrolled layers alike."""
     return {path: jax.ShapeDtypeStruct(tuple(weight.hparams.shape), jnp.float32) for path, weight in weights.items()}
 
 
-def _evaluated(mask: Any, shapes: Any) -> dict[str, bool]:
-    """As in Optax, a mask is a tree of booleans, a prefix of one, or a function that gives either."""
+def _evaluate_mask(mask: PyTree, shapes: PyTree) -> dict[str, bool]:
+    """Returns a mask's flag for each weight's path.
+
+    As in Optax, a mask is a tree of booleans, a prefix of such a tree, or a function that returns either.
+    """
     flags: dict[str, bool] = {}
 
-    def evaluate(tree: Any) -> None:
-        given = mask(tree) if callable(mask) else mask
+    def evaluate(tree: PyTree) -> None:
+        mask_tree = mask(tree) if callable(mask) else mask
         for path in trees.by_path(tree):
-            node = given
+            node = mask_tree
             for name in path.split("/"):
                 node = node[name] if isinstance(node, Mapping) else node
             flags[path] = bool(node)
@@ -188,5 +207,6 @@ def _evaluated(mask: Any, shapes: Any) -> dict[str, bool]:
     return flags
 
 
-def _as_function(is_on: Callable[[str], bool]) -> Callable[[Any], Any]:
+def _mask_function(is_on: Callable[[str], bool]) -> Callable[[PyTree], PyTree]:
+    """Returns an Optax mask function that marks each leaf with `is_on(path)`."""
     return lambda tree: jax.tree.map_with_path(lambda keys, _: is_on(trees.path_of(keys)), tree)

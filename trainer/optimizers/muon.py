@@ -11,8 +11,8 @@ from rebec.core.hints import Amount, Count, Fraction
 from rebec.layers.weights import Weight
 from rebec.trainer.optimizers.base import BaseOptimizer
 
-_SEPARATE_MATRICES = ("qkv", "expert")  # A leading dimension of one of these names holds several.
-_HEADS = ("heads", "head")  # Together, one side of an attention matrix.
+_SEPARATE_MATRICES = ("qkv", "expert")  # A leading dimension with one of these names stacks separate matrices.
+_HEADS = ("heads", "head")  # These dimensions together form one side of an attention matrix.
 
 
 class Muon(BaseOptimizer):
@@ -20,10 +20,11 @@ class Muon(BaseOptimizer):
 
     beta: Fraction = 0.95
     newton_schulz_steps: Count = 5
-    update_rms: Amount = 0.2  # Of a matrix's update. Adam's is about this, so one learning rate serves both.
+    # The root mean square of a matrix's update. The default is close to Adam's, so one learning rate serves both.
+    update_rms: Amount = 0.2
     adam_beta1: Fraction = 0.9
     adam_beta2: Fraction = 0.99
-    left_to_adam: str = "softmax|logits|embed|/bias$"  # A regular expression for the paths of more weights for Adam.
+    left_to_adam: str = "softmax|logits|embed|/bias$"  # Weights whose paths match this regex also go to Adam.
     weight_decay: Amount | None = 0.0
 
     def __post_init__(self) -> None:
@@ -46,11 +47,16 @@ class Muon(BaseOptimizer):
         return optax.chain(muon, optax.scale(-1), self.decay(lambda path: self.weight_decay))
 
     def _matrix_axes(self, weight: Weight) -> MuonDimensionNumbers | None:
-        """The axes of the rows and of the columns, counted from the end. None leaves the weight to Adam."""
+        """Returns the axes of a weight's rows and columns, counted from the end, or None to leave it to Adam."""
         hparams = weight.hparams
-        rank, names = len(hparams.shape), hparams.dim_names or ()
+        rank = len(hparams.shape)
+        names = hparams.dim_names or ()
         if rank < 2 or hparams.products_per_token == 0 or self._left_to_adam.search(weight.path):
             return None
-        axes = range(-rank + any(name in _SEPARATE_MATRICES for name in names[:1]), 0)
-        columns = [axis for axis in axes if names and names[axis] in _HEADS] or [-1]
-        return MuonDimensionNumbers([axis for axis in axes if axis not in columns], columns)
+        axes = range(-rank, 0)
+        if names and names[0] in _SEPARATE_MATRICES:
+            axes = axes[1:]
+        head_axes = [axis for axis in axes if names and names[axis] in _HEADS]
+        columns = head_axes or [-1]
+        rows = [axis for axis in axes if axis not in columns]
+        return MuonDimensionNumbers(rows, columns)

@@ -1,39 +1,41 @@
 """Runs an optimizer on each slice of stacked weights, so that stacking layers does not change their updates."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import PyTree
 
 from rebec.layers.weights import Weight
 
 
 def per_layer(optimizer: optax.GradientTransformation, weights: Mapping[str, Weight]) -> optax.GradientTransformation:
+    """Returns `optimizer` mapped over the stacked dimensions, with one state for each shape of stack."""
     groups: dict[str, dict[str, Weight]] = {}
     for path, weight in weights.items():
-        groups.setdefault("x".join(map(str, weight.stack_shape)) or "unstacked", {})[path] = weight
+        name = "x".join(map(str, weight.stack_shape)) or "unstacked"
+        groups.setdefault(name, {})[path] = weight
 
-    def over_slices(fn: Any, group: dict[str, Weight]) -> Any:
+    def over_slices(fn: Callable[..., PyTree], group: dict[str, Weight]) -> Callable[..., PyTree]:
         for _ in next(iter(group.values())).stack:
             fn = jax.vmap(fn)
         return fn
 
-    def part(arrays: Any, group: dict[str, Weight]) -> dict[str, Any]:
+    def select(arrays: PyTree, group: dict[str, Weight]) -> dict[str, PyTree]:
         return {path: arrays[path] for path in group}
 
-    def init(params: Any) -> Any:
-        # In float32, whatever the weights are stored in.
+    def init(params: PyTree) -> PyTree:
+        # The state is float32, whatever dtype the weights are stored in.
         params = jax.tree.map(jnp.float32, params)
-        return {name: over_slices(optimizer.init, group)(part(params, group)) for name, group in groups.items()}
+        return {name: over_slices(optimizer.init, group)(select(params, group)) for name, group in groups.items()}
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         updates, new_state = {}, {}
         for name, group in groups.items():
             run = over_slices(optimizer.update, group)
-            some, new_state[name] = run(part(grads, group), state[name], part(params, group))
-            updates.update(some)
+            group_updates, new_state[name] = run(select(grads, group), state[name], select(params, group))
+            updates.update(group_updates)
         return updates, new_state
 
     return optax.GradientTransformation(init, update)

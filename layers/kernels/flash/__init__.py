@@ -1,7 +1,7 @@
 """Rebec's own fused attention for Hopper GPUs, with a logit cap and packed segments.
 
-Three Mosaic GPU kernels compute the output, the query's gradient, and the key's and value's. None visits a block
-outside its segments, and each result is summed by one warpgroup in one order, so reruns are bit-identical.
+Three Mosaic GPU kernels compute the output, the query's gradient, and the key's and value's gradients. They skip
+the blocks outside a segment, and each result is summed by one warpgroup in a fixed order, so reruns are bit-identical.
 """
 
 import jax
@@ -26,7 +26,9 @@ def obstacle(case: Case, device: Hardware) -> str | None:
 
 
 def missing() -> str | None:
-    return "Python 3.12 or later, with Rebec's `cuda` or `cuda12` extra" if jax.__version_info__ < _OLDEST_JAX else None
+    if jax.__version_info__ < _OLDEST_JAX:
+        return "Python 3.12 or later, with Rebec's `cuda` or `cuda12` extra"
+    return None
 
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:

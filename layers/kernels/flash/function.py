@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jaxtyping import Array, Float
@@ -12,21 +11,23 @@ from rebec.layers.kernels.flash import passes
 from rebec.layers.kernels.flash.blocks import TILE
 from rebec.layers.kernels.operands import Case, Operands
 
+_Kernel = Callable[..., tuple[Array, ...]]
+
 
 # The jit lets all the layers of a model share one tracing and one lowering of each kernel.
 @functools.partial(jax.jit, static_argnums=1)
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
-    """Any segment ids will do, but work is skipped best when they rise along the row and end in zeros."""
+    """Returns the attention output. Any segment ids work, but ids that rise and end in zeros skip the most blocks."""
     query, key, value, mask, _, _ = segments.padded(operands, TILE)
     return _attend(query, key, value, mask.segments, case.causal, case.cap)[:, : case.length]
 
 
-def _vmap_as_batch(kernel: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Makes `vmap` lengthen the batch. Pallas would launch copies of the kernel, which would share one job queue."""
+def _vmap_as_batch(kernel: _Kernel, **options: object) -> _Kernel:
+    """Folds a `vmap` into the batch. Pallas would launch copies of the kernel, which would share one job queue."""
     mappable = jax.custom_batching.custom_vmap(lambda *arrays: kernel(*arrays, **options))
 
     @mappable.def_vmap
-    def _(size: int, mapped: list[bool], *arrays: Array) -> tuple[Any, Any]:
+    def _(size: int, mapped: list[bool], *arrays: Array) -> tuple[tuple[Array, ...], tuple[bool, ...]]:
         stacks = (x if is_mapped else jax.lax.broadcast(x, [size]) for x, is_mapped in zip(arrays, mapped, strict=True))
         results = mappable(*(jax.lax.collapse(x, 0, 2) for x in stacks))
         return tuple(x.reshape(size, -1, *x.shape[1:]) for x in results), (True,) * len(results)
@@ -39,7 +40,9 @@ def _attend(query: Array, key: Array, value: Array, ids: Array, causal: bool, ca
     return _forward(query, key, value, ids, causal, cap)[0]
 
 
-def _forward(query: Array, key: Array, value: Array, ids: Array, causal: bool, cap: float | None) -> tuple[Array, Any]:
+def _forward(
+    query: Array, key: Array, value: Array, ids: Array, causal: bool, cap: float | None
+) -> tuple[Array, tuple[Array, ...]]:
     output, log_total = _vmap_as_batch(passes.forward, causal=causal, cap=cap)(query, key, value, ids)
     return output, (query, key, value, ids, output, log_total)
 

@@ -2,7 +2,8 @@
 
 Each multiprocessor takes jobs from a common queue until none is left, since segments make their costs uneven.
 One warpgroup, the loader, copies the tile's *held* operands to shared memory, then feeds the *streamed* ones through
-a ring, a block at a time. The others compute a strip each. The loader runs ahead, so jobs follow without a gap.
+a ring, a block at a time. The other warpgroups compute a strip each. The loader runs ahead, so they never idle
+between jobs.
 
 Kernels see matrices as [B * T, heads * H], just as the projections leave them, and vectors as [B, heads, T].
 """
@@ -11,7 +12,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,8 @@ HEADS_TOGETHER = 4
 
 
 class Inputs(NamedTuple):
+    """The inputs in global memory that the shared skeleton reads."""
+
     tile_order: Ref
     bounds: Bounds
     ids: Ref
@@ -63,14 +66,16 @@ def launch(
         tiles_by_cost(bounds), jax.tree.map(jnp.ravel, bounds), ids, flat_held, flat_streamed, streamed_vectors
     )
 
-    def body(inputs: Inputs, others: Sequence[Ref], *refs: Any) -> None:
-        results, (*vector_results, buffers) = refs[:num_results], refs[num_results:]
+    def body(inputs: Inputs, others: Sequence[Ref], *refs: Ref) -> None:
+        results = refs[:num_results]
+        *vector_results, buffers = refs[num_results:]
         _Kernel(plan, inputs, results, buffers).run(lambda *args: compute_strip(*args, *others, *vector_results))
 
+    result_type = jax.ShapeDtypeStruct(flat_held[0].shape, held[0].dtype)
+    vector_type = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
     results = plgpu.kernel(
         body,
-        out_type=(jax.ShapeDtypeStruct(flat_held[0].shape, held[0].dtype),) * num_results
-        + (jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),) * num_vector_results,
+        out_type=(result_type,) * num_results + (vector_type,) * num_vector_results,
         scratch_types=[_buffers(plan, inputs)],
         grid=(_num_multiprocessors(),),
         grid_names=("multiprocessor",),
@@ -85,7 +90,7 @@ def launch(
 
 
 def _buffers(plan: Plan, inputs: Inputs) -> Buffers:
-    def matrices(count: int, rows: int, like: Array) -> Any:
+    def matrices(count: int, rows: int, like: Array) -> Ref:
         swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
         return plgpu.SMEM((count, rows, plan.head_dims), like.dtype, transforms=swizzled)
 
@@ -93,7 +98,7 @@ def _buffers(plan: Plan, inputs: Inputs) -> Buffers:
     return Buffers(
         held=[matrices(2, TILE, x) for x in inputs.held],
         streamed=[matrices(plan.stages, plan.block, x) for x in inputs.streamed],
-        # The last row holds the two slots' tickets. A buffer of their own would take a kilobyte that is not there.
+        # The last row holds the two slots' tickets. Shared memory lacks the kilobyte for a separate buffer.
         vectors=plgpu.SMEM((num_vectors * plan.stages + 1, plan.block), jnp.float32),
         job_posted=plgpu.Barrier(num_barriers=2),
         held_ready=plgpu.Barrier(num_arrivals=len(inputs.held), num_barriers=2),
@@ -105,6 +110,8 @@ def _buffers(plan: Plan, inputs: Inputs) -> Buffers:
 
 @dataclasses.dataclass
 class _Kernel:
+    """The loader's and the computing warpgroups' loops. A ticket is a job's position in the common queue."""
+
     plan: Plan
     inputs: Inputs
     results: Sequence[Ref]
@@ -142,6 +149,8 @@ class _Kernel:
         plgpu.barrier_arrive(self.buffers.job_posted.at[slot])
 
     def for_each_job(self, run: Callable[[TileJob], None], post: Callable[[Array], None]) -> None:
+        """Calls `run` on each job until the queue is empty. Only the loader's `post` takes tickets."""
+
         def receive(number: Array) -> Array:
             post(number)
             plgpu.barrier_wait(self.buffers.job_posted.at[number & 1])
@@ -156,18 +165,19 @@ class _Kernel:
         lax.while_loop(lambda state: state[0] < self.num_jobs, advance, (receive(zero), zero, zero))
 
     def job(self, ticket: Array, number: Array, streamed_before: Array) -> TileJob:
-        together = math.gcd(self.num_heads, HEADS_TOGETHER)
-        place = quotient(ticket, together)
-        head = quotient(place, self.num_tiles) * together + remainder(ticket, together)
+        """Returns the job that a ticket stands for."""
+        group_size = math.gcd(self.num_heads, HEADS_TOGETHER)
+        place = quotient(ticket, group_size)
+        head = quotient(place, self.num_tiles) * group_size + remainder(ticket, group_size)
         tile = self.inputs.tile_order[remainder(place, self.num_tiles)]
         strips = [tile * STRIPS_PER_TILE + index for index in range(STRIPS_PER_TILE)]
         first = functools.reduce(jnp.minimum, [self.inputs.bounds.first[strip] for strip in strips])
         stop = functools.reduce(jnp.maximum, [self.inputs.bounds.stop[strip] for strip in strips])
-        return TileJob(
-            number, head, quotient(tile, self.inputs.ids.shape[1] // TILE), tile, first, stop, streamed_before
-        )
+        row = quotient(tile, self.inputs.ids.shape[1] // TILE)
+        return TileJob(number, head, row, tile, first, stop, streamed_before)
 
     def load(self, job: TileJob) -> None:
+        """Copies the job's held operands to shared memory, then streams its blocks through the ring."""
         plan, inputs, buffers = self.plan, self.inputs, self.buffers
         for source, slots in zip(inputs.held, buffers.held, strict=True):
             tile = source.at[piece(job.tile, TILE), piece(job.head, plan.head_dims)]
@@ -191,6 +201,7 @@ class _Kernel:
                     plgpu.copy_gmem_to_smem(vector, buffers.vectors.at[which * plan.stages + stage], ready)
 
     def compute(self, compute_strip: Callable[[Strip, Sequence[Ref]], None], warpgroup: Array, job: TileJob) -> None:
+        """Waits for the job's held operands, then runs `compute_strip` on this warpgroup's strip."""
         # The warpgroups swap strips after every job, since under a causal mask one strip is always the longer.
         half = warpgroup ^ job.slot
         index = job.tile * STRIPS_PER_TILE + half
@@ -203,19 +214,20 @@ class _Kernel:
 
 
 def _num_multiprocessors() -> int:
-    return getattr(jax.devices()[0], "core_count", 132)  # An H100's, when lowering on a machine without a GPU.
+    return getattr(jax.devices()[0], "core_count", 132)  # Without a GPU, this lowers for an H100's 132.
 
 
 def _take_ticket(counter: Ref, ticket: Ref, last: int) -> None:
     """Does `ticket[0] = counter[0]++` atomically. Pallas's own atomics do not return the old value."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
-    def take(_: Any, counter: ir.Value, ticket: ir.Value) -> None:
-        origin, int32 = [mgpu.c(0, ir.IndexType.get())], ir.IntegerType.get_signless(32)
+    def take(_: object, counter: ir.Value, ticket: ir.Value) -> None:
+        origin = [mgpu.c(0, ir.IndexType.get())]
+        int32 = ir.IntegerType.get_signless(32)
         with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
             taken = memref.atomic_rmw(arith.AtomicRMWKind.addi, mgpu.c(1, int32), counter, origin)
             memref.store(arith.bitcast(ir.F32Type.get(), taken), ticket, origin)
-            # The counter is a semaphore, and kernels must leave those at zero.
+            # The counter is a semaphore, and kernels must leave semaphores at zero.
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.eq, taken, mgpu.c(last, int32))):
                 memref.store(mgpu.c(0, int32), counter, origin)
 

@@ -1,5 +1,6 @@
 """What each attention kernel computes for one strip.
 
+Scores are query · key before the cap, and weights are the softmax's exponentials or probabilities.
 `log_total` is the softmax's log denominator, in base 2 like every exponent here, since the hardware has only exp2.
 A `wgmma(acc, a, b)` starts `acc += a @ b` and returns at once, so the order of the lines sets what overlaps.
 """
@@ -41,7 +42,7 @@ def forward(
     causal: bool,
     cap: float | None,
 ) -> tuple[Float[Array, "B T N H"], Float[Array, "B N T"]]:
-    """The output and `log_total`."""
+    """Returns the attention output, and `log_total` for the backward pass."""
     head_dims = query.shape[-1]
     (output,), (log_total,) = launch(
         Plan("flash_forward", head_dims, block=BLOCK_ELEMENTS // head_dims, stages=5, causal=causal),
@@ -67,7 +68,10 @@ def backward(
     causal: bool,
     cap: float | None,
 ) -> tuple[Float[Array, "B T N H"], Float[Array, "B T K H"], Float[Array, "B T K H"]]:
-    """The gradients of the query, key and value. `delta` is each token's output . d_output."""
+    """Returns the gradients of the query, key and value.
+
+    The first kernel also computes `delta`, each token's output · d_output, which the second kernel reads.
+    """
     head_dims = query.shape[-1]
     (d_query,), (delta,) = launch(
         Plan("flash_d_query", head_dims, block=BLOCK_ELEMENTS // head_dims, stages=3, causal=causal),
@@ -92,20 +96,22 @@ def backward(
 
 
 def _output_strip(cap: float | None, strip: Strip, accumulators: Sequence[Ref], log_total: Ref) -> None:
-    (mixed,), (query,) = accumulators, strip.held
+    """Computes the output and `log_total` of a strip of queries, with a running softmax."""
+    (mixed,) = accumulators
+    (query,) = strip.held
     first, stop = strip.bounds.first, strip.bounds.stop
     needs_peak = not cap or cap > LARGEST_SAFE_CAP or query.dtype != jnp.bfloat16
 
     def score(block: Array, previous_weights: Array | None) -> Array:
-        """Returns this block's products while the previous block's values are still being mixed in."""
+        """Returns this block's scores while the previous block's values are still being mixed in."""
 
-        def run(products: Ref) -> Array:
+        def run(scores: Ref) -> Array:
             key, _ = strip.streamed(strip.acquire(block))
-            plgpu.wgmma(products, query, _transposed(key))
+            plgpu.wgmma(scores, query, _transposed(key))
             if previous_weights is None:
-                return products[...]
+                return scores[...]
             mix(block - 1, previous_weights)
-            return plgpu.wgmma_accumulator_load(products, wait_n=1)
+            return plgpu.wgmma_accumulator_load(scores, wait_n=1)
 
         return pl.run_scoped(run, plgpu.ACC(strip.shape))
 
@@ -113,8 +119,8 @@ def _output_strip(cap: float | None, strip: Strip, accumulators: Sequence[Ref], 
         _, value = strip.streamed(strip.stage(block))
         plgpu.wgmma(mixed, weights, value)
 
-    def weigh(products: Array, old: Softmax, mask: Mask) -> tuple[Array, Softmax]:
-        logits, scale = _capped(products, cap)
+    def weigh(scores: Array, old: Softmax, mask: Mask) -> tuple[Array, Softmax]:
+        logits, scale = _capped(scores, cap)
         if not needs_peak:
             weights = mask(jnp.exp2(logits * scale), 0.0)
             return weights, Softmax(old.peak, old.total + weights.sum(1))
@@ -133,8 +139,9 @@ def _output_strip(cap: float | None, strip: Strip, accumulators: Sequence[Ref], 
         return weights.astype(query.dtype), new
 
     # The peak starts finite, since a row may see nothing in its first blocks.
-    starts = (-1e30 if needs_peak else 0.0, 0.0)
-    softmax = Softmax(*(plgpu.layout_cast(jnp.full(STRIP, start, jnp.float32), PER_ROW) for start in starts))
+    peak = plgpu.layout_cast(jnp.full(STRIP, -1e30 if needs_peak else 0.0, jnp.float32), PER_ROW)
+    total = plgpu.layout_cast(jnp.full(STRIP, 0.0, jnp.float32), PER_ROW)
+    softmax = Softmax(peak, total)
     strip.skip(strip.job.first, first)
     weights, softmax = strip.with_mask(first, functools.partial(weigh, score(first, None), softmax))
     strip.free_previous_job()
@@ -150,23 +157,25 @@ def _output_strip(cap: float | None, strip: Strip, accumulators: Sequence[Ref], 
 def _d_query_strip(
     cap: float | None, strip: Strip, accumulators: Sequence[Ref], output: Ref, log_total: Ref, delta: Ref
 ) -> None:
-    (d_query,), (query, d_output) = accumulators, strip.held
-    own_log_total = load(strip.of_vector(log_total), PER_ROW)
-    own_delta = (load(strip.of_matrix(output), MATRIX).astype(jnp.float32) * d_output[...]).sum(1)
-    strip.of_vector(delta)[...] = own_delta
+    """Computes the gradient and `delta` of a strip of queries."""
+    (d_query,) = accumulators
+    query, d_output = strip.held
+    strip_log_total = load(strip.of_vector(log_total), PER_ROW)
+    strip_delta = (load(strip.of_matrix(output), MATRIX).astype(jnp.float32) * d_output[...]).sum(1)
+    strip.of_vector(delta)[...] = strip_delta
 
-    def step(block: Array, stage: Array, products: Ref, d_weights: Ref) -> None:
+    def step(block: Array, stage: Array, scores: Ref, d_weights: Ref) -> None:
         key, value = strip.streamed(stage)
-        plgpu.wgmma(products, query, _transposed(key))
+        plgpu.wgmma(scores, query, _transposed(key))
         plgpu.wgmma(d_weights, d_output, _transposed(value))
-        ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
+        loaded_scores = plgpu.wgmma_accumulator_load(scores, wait_n=1)
 
         def weigh(mask: Mask) -> Array:
-            _, slopes = _weights_and_slopes(ready, along_rows(own_log_total, strip.shape), mask, cap)
+            _, slopes = _weights_and_slopes(loaded_scores, along_rows(strip_log_total, strip.shape), mask, cap)
             return lax.optimization_barrier(slopes)
 
-        d_products = strip.with_mask(block, weigh) * (d_weights[...] - along_rows(own_delta, strip.shape))
-        plgpu.wgmma(d_query, d_products.astype(key.dtype), key)
+        d_scores = strip.with_mask(block, weigh) * (d_weights[...] - along_rows(strip_delta, strip.shape))
+        plgpu.wgmma(d_query, d_scores.astype(key.dtype), key)
         plgpu.wgmma_wait(0)
 
     strip.sweep(step)
@@ -174,40 +183,44 @@ def _d_query_strip(
 
 
 def _d_key_value_strip(cap: float | None, strip: Strip, accumulators: Sequence[Ref]) -> None:
-    """Here rows are keys and columns are queries."""
-    (d_key, d_value), (key, value) = accumulators, strip.held
+    """Computes the gradients of a strip of keys and values. In this kernel, rows are keys and columns are queries."""
+    d_key, d_value = accumulators
+    key, value = strip.held
 
-    def step(block: Array, stage: Array, products: Ref, d_weights: Ref) -> None:
+    def step(block: Array, stage: Array, scores: Ref, d_weights: Ref) -> None:
         query, d_output = strip.streamed(stage)
-        plgpu.wgmma(products, key, _transposed(query))
+        plgpu.wgmma(scores, key, _transposed(query))
         plgpu.wgmma(d_weights, value, _transposed(d_output))
-        ready = plgpu.wgmma_accumulator_load(products, wait_n=1)
+        loaded_scores = plgpu.wgmma_accumulator_load(scores, wait_n=1)
 
         def weigh(mask: Mask) -> tuple[Array, Array]:
-            weights, slopes = _weights_and_slopes(ready, strip.streamed_vector(stage, 0), mask, cap)
+            weights, slopes = _weights_and_slopes(loaded_scores, strip.streamed_vector(stage, 0), mask, cap)
             # Otherwise the compiler moves arithmetic out of the branches, and runs out of registers.
             return lax.optimization_barrier((weights.astype(query.dtype), slopes))
 
         weights, slopes = strip.with_mask(block, weigh)
         plgpu.wgmma(d_value, weights, d_output)
-        d_products = slopes * (plgpu.wgmma_accumulator_load(d_weights, wait_n=1) - strip.streamed_vector(stage, 1))
-        plgpu.wgmma(d_key, d_products.astype(query.dtype), query)
+        d_scores = slopes * (plgpu.wgmma_accumulator_load(d_weights, wait_n=1) - strip.streamed_vector(stage, 1))
+        plgpu.wgmma(d_key, d_scores.astype(query.dtype), query)
         plgpu.wgmma_wait(0)
 
     strip.sweep(step)
     strip.write(d_key[...], d_value[...])
 
 
-def _capped(products: Array, cap: float | None) -> tuple[Array, float]:
-    """The base-2 logits as two factors, so that the constant one can join a later multiply-add."""
-    return (jnp.tanh(products * (1 / cap)), cap * LOG2_E) if cap else (products, LOG2_E)
+def _capped(scores: Array, cap: float | None) -> tuple[Array, float]:
+    """Returns the base-2 logits as an array and a constant factor, so that the factor can join a later multiply-add."""
+    if cap:
+        return jnp.tanh(scores * (1 / cap)), cap * LOG2_E
+    return scores, LOG2_E
 
 
-def _weights_and_slopes(products: Array, log_total: Array, mask: Mask, cap: float | None) -> tuple[Array, Array]:
-    """The softmax's weights, and the same times the cap's derivative."""
-    logits, scale = _capped(products, cap)
+def _weights_and_slopes(scores: Array, log_total: Array, mask: Mask, cap: float | None) -> tuple[Array, Array]:
+    """Returns the softmax's weights, and the weights times the cap's derivative."""
+    logits, scale = _capped(scores, cap)
     weights = mask(jnp.exp2(logits * scale - log_total), 0.0)
-    return weights, (weights * (1 - logits * logits) if cap else weights)
+    slopes = weights * (1 - logits * logits) if cap else weights
+    return weights, slopes
 
 
 def _transposed(matrix: Ref) -> Ref:

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from rebec.layers.kernels.flash.blocks import STRIP, Bounds
 
 Ref = Any  # Pallas has no public type that covers its views of memory.
-Mask = Callable[[Array, float], Array]
+Mask = Callable[[Array, float], Array]  # `mask(x, fill)` puts `fill` where a pair may not attend.
 Result = TypeVar("Result")
 
 # How a matrix, and a vector along either of its sides, are spread over a warpgroup's registers.
@@ -51,7 +51,7 @@ class TileJob(NamedTuple):
     number: Array  # How many jobs this multiprocessor has had before.
     head: Array
     row: Array
-    tile: Array  # Counted through the whole batch.
+    tile: Array  # The tile's index in the flattened batch.
     first: Array  # Some strip of the tile needs blocks [first, stop).
     stop: Array
     streamed_before: Array  # How many blocks have gone through the ring already.
@@ -61,7 +61,7 @@ class TileJob(NamedTuple):
         return self.number & 1
 
     def after(self, passes: Array | int) -> "TileJob":
-        """The job once its blocks have been streamed that many times. Grouped keys need a pass for each query head."""
+        """Returns the job after its blocks were streamed `passes` times. Grouped keys need a pass per query head."""
         return self._replace(streamed_before=self.streamed_before + passes * (self.stop - self.first))
 
     def place_in_stream(self, block: Array) -> Array:
@@ -78,7 +78,7 @@ class Strip:
     results: Sequence[Ref]
     num_passes: int
     job: TileJob
-    index: Array  # Counted through the whole batch.
+    index: Array  # The strip's index in the flattened batch.
     bounds: Bounds
     held: Sequence[Ref]
 
@@ -88,6 +88,7 @@ class Strip:
 
     @property
     def start(self) -> Array:
+        """The position of the strip's first token in its row."""
         return self.index * STRIP - self.job.row * self.ids.shape[1]
 
     def of_matrix(self, matrix: Ref) -> Ref:
@@ -97,6 +98,7 @@ class Strip:
         return vector.at[self.job.row, self.job.head, pl.ds(self.start, STRIP)]
 
     def stage(self, block: Array) -> Array:
+        """Returns the block's position in the ring."""
         return remainder(self.job.place_in_stream(block), self.plan.stages)
 
     def acquire(self, block: Array) -> Array:
@@ -137,12 +139,12 @@ class Strip:
             strip.skip(self.bounds.stop, self.job.stop)
 
     def with_mask(self, block: Array, compute: Callable[[Mask], Result]) -> Result:
-        """Returns `compute(mask)`, where `mask(x, fill)` hides the pairs that may not attend. Most blocks have none."""
+        """Returns `compute(mask)`, where `mask(x, fill)` hides the pairs that may not attend. Most blocks hide none."""
 
         def masked() -> Result:
             ids = self.ids.at[self.job.row]
-            own_ids = along_rows(load(ids.at[pl.ds(self.start, STRIP)], PER_ROW), self.shape)
-            visible = own_ids == _along_columns(ids.at[piece(block, self.plan.block)])
+            strip_ids = along_rows(load(ids.at[pl.ds(self.start, STRIP)], PER_ROW), self.shape)
+            visible = strip_ids == _along_columns(ids.at[piece(block, self.plan.block)])
             if self.plan.causal:
                 visible &= _key_is_not_later(self.plan, lead=self.start - block * self.plan.block)
             return compute(lambda x, fill: jnp.where(visible, x, fill))
@@ -151,7 +153,7 @@ class Strip:
         return lax.cond(whole, lambda: compute(lambda x, fill: x), masked)
 
     def write(self, *values: Array) -> None:
-        """Results leave through the held operands' buffers, which the sweep no longer needs."""
+        """Writes the results to global memory through the held operands' buffers, which the sweep no longer needs."""
         for value, buffer in zip(values, self.held, strict=False):
             buffer[...] = value.astype(buffer.dtype)
         plgpu.commit_smem()
@@ -159,7 +161,7 @@ class Strip:
             plgpu.copy_smem_to_gmem(buffer, self.of_matrix(result))
 
     def free_previous_job(self) -> None:
-        """Call once, a step into the job: by then the previous job's results have left, so the wait is free."""
+        """Frees the previous job's slot. Call this once, a step into the job, when the slot's results have left."""
 
         @pl.when(self.job.number > 0)
         def _() -> None:
@@ -172,10 +174,12 @@ def load(source: Ref, layout: Any) -> Array:
 
 
 def along_rows(values: Array, shape: Sequence[int]) -> Array:
+    """Broadcasts one value for each row to a matrix."""
     return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (0,)), MATRIX)
 
 
-def piece(index: Array, size: int) -> Any:
+def piece(index: Array, size: int) -> pl.Slice | slice:
+    """Returns the slice of the `index`-th run of `size` elements."""
     return pl.ds(index * size, size)
 
 
@@ -193,8 +197,8 @@ def _along_columns(vector: Ref) -> Array:
 
 
 def _key_is_not_later(plan: Plan, lead: Array) -> Array:
-    """The causal mask of a strip that starts `lead` tokens after the block."""
-    # Eight columns at a time, or the compiler keeps a whole block of indices in registers throughout.
+    """Returns the causal mask of a strip that starts `lead` tokens after the block."""
+    # The mask is built eight columns at a time, or the compiler would keep a whole block of indices in registers.
     row, column = (plgpu.broadcasted_iota(jnp.int32, (STRIP, 8), axis, layout=MATRIX) for axis in (0, 1))
     compare = jnp.greater_equal if plan.strips_are_keys else jnp.less_equal
     return jnp.concatenate([compare(column - row, lead - shift) for shift in range(0, plan.block, 8)], axis=1)
