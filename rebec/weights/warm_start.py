@@ -29,20 +29,26 @@ class Source(NamedTuple):
 
 
 def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...]) -> np.ndarray:
-    """A copy of one block of a weight, from its layers' slices. Nothing else of them is read."""
-    layers = np.arange(len(slices)).reshape(weight.stack_shape)[index[: len(weight.stack)]]
-    parts = [slices[layer][index[len(weight.stack) :]] for layer in np.ravel(layers).tolist()]
+    """Returns a copy of the shard at `index` of a weight, and reads only that part of its layers' slices."""
+    stack_rank = len(weight.stack)
+    layers = np.arange(len(slices)).reshape(weight.stack_shape)[index[:stack_rank]]
+    parts = [slices[layer][index[stack_rank:]] for layer in np.ravel(layers).tolist()]
     return np.array(parts, weight.hparams.dtype).reshape(layers.shape + parts[0].shape)
 
 
 def matched_slices(
     stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight], skip: Sequence[str]
 ) -> dict[str, list[np.ndarray]]:
-    """For each weight, its layers' slices of the stored arrays. Raises, with names, unless all match or are skipped."""
-    slices, known = _unrolled(stored, weights), {name for weight in weights.values() for name in weight.unrolled_paths}
+    """Returns the stored slice of each layer of each weight, except for the weights that a pattern in `skip` names.
+
+    It refuses weights that are missing, left over or of another shape, and names them.
+    """
+    slices = _unrolled(stored, weights)
+    known = {name for weight in weights.values() for name in weight.unrolled_paths}
     skipped: set[str] = set()
     for pattern in skip:
-        if not (matches := {name for name in {*known, *slices} if re.search(pattern, name)}):
+        matches = {name for name in {*known, *slices} if re.search(pattern, name)}
+        if not matches:
             raise ConfigError(f"INIT_SKIP's {pattern!r} is in no unrolled weight's path, such as {max(known)}.")
         skipped |= matches
     wanted = {path: weight for path, weight in weights.items() if not skipped.issuperset(weight.unrolled_paths)}
@@ -62,7 +68,7 @@ def matched_slices(
         ],
     }
     if any(problems.values()):
-        lines = "".join(f"\n  {kind}: {_some(names)}" for kind, names in problems.items() if names)
+        lines = "".join(f"\n  {kind}: {_first_few(names)}" for kind, names in problems.items() if names)
         raise ConfigError(
             f"The weights in INIT_FROM do not match the model.{lines}\n"
             "Change the model to match, or name those weights in INIT_SKIP to leave them out."
@@ -71,7 +77,7 @@ def matched_slices(
 
 
 def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
-    """Each layer's slice of the stored arrays. The model tells how many dimensions a slice has."""
+    """Returns each layer's slice of the stored arrays, by unrolled path. The model's weights give a slice's rank."""
     standard = {path: weight.standard_path or path for path, weight in weights.items()}
     stored = {standard.get(path, path): array for path, array in stored.items()}
     rank_at = {without_layer_index(standard[path]): len(weight.hparams.shape) for path, weight in weights.items()}
@@ -79,9 +85,8 @@ def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -
     slices: dict[str, np.ndarray] = {}
     for path, array in stored.items():
         is_stacked = "repeat/sub/" in path or "pipeline/body/" in path or (path in weights and weights[path].stack)
-        stack_shape = (
-            array.shape[: array.ndim - rank_at.get(without_layer_index(path), array.ndim)] if is_stacked else ()
-        )
+        slice_rank = rank_at.get(without_layer_index(path), array.ndim) if is_stacked else array.ndim
+        stack_shape = array.shape[: array.ndim - slice_rank]
         names = stored_paths.unrolled(path, math.prod(stack_shape))
         slices |= dict(zip(names, array.reshape(-1, *array.shape[len(stack_shape) :]), strict=True))
     return slices
@@ -118,6 +123,6 @@ def first_weights(model: BoundModel, source: Source | None, skip: str | Sequence
     }
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
