@@ -43,11 +43,9 @@ class BaseProjection(BaseLayer):
             mesh_axes = {"qkv": None, "model": wt[0], "heads": wt[1], "head": wt[2]}
             wt = [mesh_axes[dim] for dim in dim_names]
         shape = [sizes[dim] for dim in dim_names]
-        matmuls = 1.0 if name == "w" else 0.0
-        self.create_variable(
-            name,
-            WeightHParams(shape, init, tensor_split_dims_mapping=wt, dim_names=dim_names, products_per_token=matmuls),
-        )
+        hparams = WeightHParams(shape, init, tensor_split_dims_mapping=wt, dim_names=dim_names)
+        hparams.products_per_token = 1.0 if name == "w" else 0.0
+        self.create_variable(name, hparams)
 
     @nn.nowrap
     def to_heads(self, x: Float[Array, "... D"], w: Array) -> Float[Array, "... N H"]:
@@ -69,9 +67,7 @@ class AttentionProjection(BaseProjection):
         if self.use_bias:
             self.create("b", ("model",) if self.is_output_projection else ("heads", "head"), WeightInit.Constant(0.0))
 
-    def __call__(
-        self, inputs: Float[Array, "..."], query_scale: Float[Array, " H"] | None = None
-    ) -> Float[Array, "..."]:
+    def __call__(self, inputs: Array, query_scale: Float[Array, " H"] | None = None) -> Array:
         """Returns the projected inputs. `query_scale` multiplies the weight and the bias of an input projection."""
         if self.is_output_projection:
             return self._project_output(inputs)
@@ -103,9 +99,8 @@ class CombinedQKVProjectionLayer(BaseProjection):
         self, inputs: Float[Array, "... D"], query_scale: Float[Array, " H"] | None = None
     ) -> tuple[Float[Array, "... N H"], ...]:
         """Returns the query, the key and the value. `query_scale` multiplies the query's weight and bias."""
-        query_w, key_w, value_w = jnp.unstack(
-            self.theta.w.reshape(3, self.input_dim, self.num_heads, self.dim_per_head)
-        )
+        w_3DNH = self.theta.w.reshape(3, self.input_dim, self.num_heads, self.dim_per_head)
+        query_w, key_w, value_w = jnp.unstack(w_3DNH)
         weights = [_scaled(query_w, query_scale), key_w, value_w]
         if self._shards_heads(query_w.shape):  # One matmul needs one exchange between devices, where three need three.
             outputs = jnp.split(self.to_heads(inputs, jnp.concatenate(weights, axis=-1)), 3, axis=-1)

@@ -193,11 +193,9 @@ class DotProductAttention(BaseLayer):
     ) -> tuple[Array, Array, Array]:
         # A user's projection class need not accept `query_scale`, so the argument is passed only when it is used.
         scaling = {"query_scale": self._scale_query(jnp.ones(self.head_dims))} if scales_query else {}
+        if self.combine_qkv and not (query_vec is key_vec is value_vec):
+            raise ConfigError(f"{self.label}: combine_qkv serves self attention only. Turn it off for cross attention.")
         if self.combine_qkv:
-            if not (query_vec is key_vec is value_vec):
-                raise ConfigError(
-                    f"{self.label}: combine_qkv serves self attention only. Turn it off for cross attention."
-                )
             return self.combined_qkv(query_vec, **scaling)
         query = checkpoint_name(self.query(query_vec, **scaling), "query_proj")
         key = checkpoint_name(self.key(key_vec), "key_proj")

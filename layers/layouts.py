@@ -87,11 +87,8 @@ def annotate(lm: Config[Any], layout: Layout) -> None:
     stack = innermost_stack(lm.stacked_transformer_tpl)
     for layer in layer_templates(stack):
         for attention in filter(None, (layer.tr_atten_tpl, layer.cross_atten_tpl)):
-            _set(
-                attention,
-                {"proj": [weight_d, mdl, None], "dconv": [mdl, None]},
-                {"blnh": [*wide, None], "bld": residual},
-            )
+            weights = {"proj": [weight_d, mdl, None], "dconv": [mdl, None]}
+            _set(attention, weights, {"blnh": [*wide, None], "bld": residual})
         _set(layer.tr_fflayer_tpl, {"ffn0": layout.ffn0, "ffn1": [mdl, weight_d]}, {"ffn0": wide, "ffn1": residual})
     if stack.moe_layer_tpl is not None:
         _annotate_experts(stack.moe_layer_tpl, layout)

@@ -172,9 +172,7 @@ class BaseSoftmax(BaseLayer):
             return summed(logits, weights, labels, targets)
         layer, variables = self.unbind()
 
-        def summand(
-            params: PyTree, chunk: tuple[Array, Array, Array | None], labels: Array | None
-        ) -> tuple[Array, Array]:
+        def summand(params: PyTree, chunk: PyTree, labels: Array | None) -> tuple[Array, Array]:
             inputs, weights, targets = chunk
             with context.enter():  # Summaries and auxiliary losses were already reported with the whole logits.
                 logits, _ = layer.apply({**variables, "params": params}, inputs, method="_logits_and_cap")

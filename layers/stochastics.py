@@ -59,9 +59,8 @@ class MaskedLmDataAugmenter(BaseLayer):
     ) -> tuple[Int[Array, "B T"], Float[Array, "B T"]]:
         """Returns the changed ids, and an array with 1.0 at each selected position."""
         uniform = jnp.where(paddings == 0, sample_by_row(self, ids.shape, jax.random.uniform), 1)
-        random_ids = sample_by_row(
-            self, ids.shape, functools.partial(jax.random.randint, minval=0, maxval=self.vocab_size)
-        )
+        sample_ids = functools.partial(jax.random.randint, minval=0, maxval=self.vocab_size)
+        random_ids = sample_by_row(self, ids.shape, sample_ids)
         changed_prob = self.mask_prob + self.random_prob
         changed = jnp.select([uniform < self.mask_prob, uniform < changed_prob], [self.mask_token_id, random_ids], ids)
         is_selected = uniform < changed_prob + self.same_prob
