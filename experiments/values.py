@@ -60,7 +60,7 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         return _convert(value, hint)
     except _Mismatch as mismatch:
         value = _convert(value, Any)
-        if isinstance(value, numbers.Real) and not -_INT_LIMIT < value < _INT_LIMIT:
+        if isinstance(value, int | float) and not -_INT_LIMIT < value < _INT_LIMIT:
             raise ConfigError(f"{name} is out of range. It must be {_describe(hint)}, and fit in 64 bits.") from None
         advice = did_you_mean(value, mismatch.args) if isinstance(value, str) else ""
         raise ConfigError(f"{name}={value!r:.200} must be {_describe(hint)}.{advice}") from None
@@ -124,7 +124,8 @@ def _read_items(value: Any) -> Any:
 
 
 def _to_class(value: Any, cls: Any) -> Any:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_number = is_real and (abs(value) <= sys.float_info.max if isinstance(value, int) else math.isfinite(value))
     if cls is bool:
         _require(isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1)))
         return bool(value)

@@ -7,7 +7,7 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import fiddle as fdl
@@ -41,7 +41,7 @@ class Config(fdl.Config[T]):
         fields = self.__signature_info__.parameters
         for name in self.__argument_tags__.keys() - fields.keys():
             del self.__argument_tags__[name]
-        for name, tags in field_tags(self.cls).items() if inspect.isclass(self.cls) else ():
+        for name, tags in field_tags(self.cls).items() if isinstance(self.cls, Hashable) else ():
             if name in fields:
                 self.__argument_tags__[name].update(tags)
 

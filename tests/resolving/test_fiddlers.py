@@ -113,6 +113,13 @@ def test_a_run_of_the_example_resumes_with_its_own_copy(text_file, monkeypatch):
     assert command("show", "--job_log_dir=run", "--trust_remote_code").status == 0
 
 
+def test_a_sweep_passes_its_fiddlers_on(text_file):
+    flags = ["sweep", *small_flags(text_file), "--vary=SEED=1,2", "--cluster=slurm", "--dry_run", "--job_log_dir=run"]
+    script = command(*flags, f"--fiddler={os.getcwd()}/lab_edits.py:double").out
+    assert script.count("--fiddler=") == 1 and "--fiddler=lab_edits.py:double" in script
+    assert "REBEC_SOURCE_0" in script
+
+
 def test_a_job_carries_the_code_of_its_fiddlers(tmp_path, monkeypatch):
     request = Request("TinyLm", overrides=Overrides(fiddlers=[f"{tmp_path}/lab_edits.py:deepen(by=3)"]))
     cluster = launch.Cluster("local")
