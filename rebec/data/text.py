@@ -186,8 +186,9 @@ class TextInput(BaseInput):
         return self._batch_size
 
     def batch_for_shapes(self) -> NestedMap:
-        """Returns a whole batch of padding, which needs no file."""
-        return self.dataset.row_format.batch([None] * self._batch_size, self.seq_len)
+        """Returns a whole batch of padding. It needs no file, and the memory of only one row."""
+        one_row = self.dataset.row_format.batch([None], self.seq_len)
+        return jax.tree.map(lambda x: np.broadcast_to(x, (self._batch_size, *x.shape[1:])) if x.ndim else x, one_row)
 
     def resume_from_positions(self, step: int, positions: Sequence[str]) -> None:
         if len(set(positions)) == 1:  # If all processes agree, the run can resume with any number of them.
