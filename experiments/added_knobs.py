@@ -16,7 +16,7 @@ from rebec.layers import any_model, layouts
 from rebec.trainer import SingleTask
 from rebec.trainer.callbacks.base import check_configs
 
-# Those that are simply a field of `task.train`.
+# The knobs that are copied straight into a field of `task.train`, with that field's name.
 TRAIN_FIELDS = {
     "NUM_TRAIN_STEPS": "num_train_steps",
     "SEED": "random_seed",
@@ -34,51 +34,63 @@ TASK_KNOBS = (*TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", "DECAY_
 
 
 def apply(experiment: BaseExperiment, task: Config[SingleTask]) -> Config[SingleTask]:
-    """The last step of a shipped `task()`, so that a subclass's edits come after it."""
+    """Writes the added knobs into `task` and returns it.
+
+    Every shipped `task()` ends with this call, so that a subclass's edits come after the knobs.
+    """
     schedule_fitting.mark_defaults(task.train.learner.optimizer.lr_schedule)
-    # Pax's files have an LR_SCHEDULE of their own. If none reads it, `apply_remaining` refuses it.
+    # Pax's files have an LR_SCHEDULE of their own. If nothing reads the knob, `apply_remaining` refuses it.
     knobs = [knob for knob in TASK_KNOBS if not optimization.is_unknown_name(knob, raw_knob(experiment, knob))]
     return write(experiment, task, knobs)
 
 
 def write(experiment: BaseExperiment, task: Config[SingleTask], knobs: Sequence[str]) -> Config[SingleTask]:
-    """Doing so again changes nothing."""
+    """Writes these knobs into `task` and returns it. Writing the same knobs again changes nothing."""
     if "CALLBACKS" in knobs:
         check_configs(raw_knob(experiment, "CALLBACKS"), "CALLBACKS")
     for knob in filter(TRAIN_FIELDS.__contains__, knobs):
         value = copy.deepcopy(experiment._added(knob))  # An edit of the task must not reach the class's own configs.
         setattr(task.train, TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
     _write_to_learner(experiment, task.train.learner, knobs)
-    _write_to_model(experiment, task.model, [x for x in knobs if knob_owner(experiment, x) is not BaseExperiment])
+    overridden = [knob for knob in knobs if knob_owner(experiment, knob) is not BaseExperiment]
+    _write_to_model(experiment, task.model, overridden)
     return task
 
 
-def _write_to_learner(experiment: BaseExperiment, learner: Any, knobs: Sequence[str]) -> None:
+def _write_to_learner(experiment: BaseExperiment, learner: Config[Any], knobs: Sequence[str]) -> None:
     rank = functools.partial(knob_rank, experiment)
-    if optimization.has_own_schedule(raw_knob(experiment, "OPTIMIZER")):  # It wins over knobs from before it.
-        knobs = [x for x in knobs if x not in ("WARMUP_STEPS", "LR_SCHEDULE") or rank(x) <= rank("OPTIMIZER")]
+    if optimization.has_own_schedule(raw_knob(experiment, "OPTIMIZER")):
+        # The optimizer's own schedule wins over schedule knobs that a parent class set.
+        outranked = [knob for knob in ("WARMUP_STEPS", "LR_SCHEDULE") if rank(knob) > rank("OPTIMIZER")]
+        knobs = [knob for knob in knobs if knob not in outranked]
     if "WARMUP_STEPS" in knobs:
         warm_up = schedule_fitting.Default(experiment._added("WARMUP_STEPS"))
         optimization.set_warm_up(getattr(learner.optimizer, "lr_schedule", None), warm_up)
     if "DECAY_NORMS_AND_BIASES" in knobs:
         learner.decay_norms_and_biases = experiment._added("DECAY_NORMS_AND_BIASES")
-    if "OPTIMIZER" in knobs and (choice := experiment._added("OPTIMIZER")) is not None:
-        learner.optimizer = optimization.optimizer(choice, learner.optimizer, rank)
+    if "OPTIMIZER" in knobs:
+        choice = experiment._added("OPTIMIZER")
+        if choice is not None:
+            learner.optimizer = optimization.optimizer(choice, learner.optimizer, rank)
     if "LR_SCHEDULE" in knobs:
         write_schedule(experiment, learner)
 
 
-def write_schedule(experiment: BaseExperiment, learner: Any) -> None:
-    if learner.optimizer and (choice := experiment._added("LR_SCHEDULE")) is not None:
-        rank = functools.partial(knob_rank, experiment)
-        given = [knob for knob in ("WARMUP_STEPS", "DECAY_END") if is_set_by_user(experiment, knob)]
-        steps = {knob.lower(): values.convert(raw_knob(experiment, knob), Natural, knob) for knob in given}
-        reads(experiment).by_rebec.update(given)
-        learner.optimizer.lr_schedule = optimization.schedule(choice, learner.optimizer.lr_schedule, steps, rank)
+def write_schedule(experiment: BaseExperiment, learner: Config[Any]) -> None:
+    """Replaces the learner's schedule with the one that LR_SCHEDULE chooses, if it chooses one."""
+    choice = experiment._added("LR_SCHEDULE") if learner.optimizer else None
+    if choice is None:
+        return
+    rank = functools.partial(knob_rank, experiment)
+    user_knobs = [knob for knob in ("WARMUP_STEPS", "DECAY_END") if is_set_by_user(experiment, knob)]
+    steps = {knob.lower(): values.convert(raw_knob(experiment, knob), Natural, knob) for knob in user_knobs}
+    reads(experiment).by_rebec.update(user_knobs)
+    learner.optimizer.lr_schedule = optimization.schedule(choice, learner.optimizer.lr_schedule, steps, rank)
 
 
-def _write_to_model(experiment: BaseExperiment, model: Any, knobs: Sequence[str]) -> None:
-    if "SHARDING" in knobs and (lm := any_model.language_model(model)) is not None:
+def _write_to_model(experiment: BaseExperiment, model: Config[Any], knobs: Sequence[str]) -> None:
+    lm = any_model.language_model(model) if "SHARDING" in knobs else None
+    if lm is not None:
         layouts.use(lm, experiment._added("SHARDING"), *AXIS_NAMES)
     if "ATTENTION_KERNEL" in knobs:
         for _, config in walk(model):

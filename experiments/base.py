@@ -19,56 +19,76 @@ Rows = Annotated[float, Range(0, 2**24)]
 
 
 class BaseExperiment:
-    """Subclasses implement `task`. The knobs here reach every experiment, also one written for Pax."""
+    """The base of all experiments. A subclass sets knobs, which are upper-case attributes, and implements `task`.
+
+    The knobs declared here reach every experiment, even one written for Pax. Most users subclass a shipped experiment:
+
+        class Wider(TinyLm):
+            MODEL_DIMS = 256
+    """
 
     NUM_TRAIN_STEPS: Natural = 10_000_000  # The step at which the run ends.
-    SEED: Seed = 1234  # Of the initial weights, the order of the text, dropout and masks.
-    WARMUP_STEPS: Step = 4000  # Steps over which the learning rate rises. It decays from the next step on.
-    OPTIMIZER: optimization.Choice = None  # Such as "adamw" or "muon", or a config. None: the class's own.
-    LR_SCHEDULE: optimization.Choice = None  # Such as "cosine", or a config. None: the class's own.
-    FIT_SCHEDULE: bool | None = None  # Fits warm-up and decay to the run, unless you set them. None: under NUM_EPOCHS.
-    DECAY_NORMS_AND_BIASES: bool = True  # False exempts norms, biases and other vectors from weight decay.
-    GRAD_ACCUM_STEPS: Size = 1  # Splits each batch into this many microbatches, to save memory. The run is the same.
-    FREEZE: str | Sequence[str] = ()  # Regular expressions for weights that are not trained.
-    SUMMARY_INTERVAL_STEPS: Count = 100  # Steps between rows of metrics.
-    EVAL_INTERVAL_STEPS: Natural | None = 100  # Steps between evaluations; 0 or None for none.
-    CHECKPOINT_EVERY_N_STEPS: Count = 5000  # Steps between checkpoints. The last step is always saved.
+    SEED: Seed = 1234  # The seed for the initial weights, the order of the data, dropout and masking.
+    WARMUP_STEPS: Step = 4000  # The number of steps over which the learning rate rises before it decays.
+    # The optimizer: a name such as "adamw" or "muon", or a config. None keeps the class's optimizer.
+    OPTIMIZER: optimization.Choice = None
+    # The learning-rate schedule: a name such as "cosine", or a config. None keeps the class's schedule.
+    LR_SCHEDULE: optimization.Choice = None
+    # Whether the warm-up and decay that you leave unset follow the run's length. None means only with NUM_EPOCHS.
+    FIT_SCHEDULE: bool | None = None
+    DECAY_NORMS_AND_BIASES: bool = True  # Whether weight decay also applies to norms, biases and other vectors.
+    # The number of microbatches that each batch is split into. More save memory and give the same run.
+    GRAD_ACCUM_STEPS: Size = 1
+    FREEZE: str | Sequence[str] = ()  # Regular expressions for the weights that are not trained.
+    SUMMARY_INTERVAL_STEPS: Count = 100  # The number of steps between rows of metrics.
+    # The number of steps between evaluations. 0 or None turns evaluation off.
+    EVAL_INTERVAL_STEPS: Natural | None = 100
+    CHECKPOINT_EVERY_N_STEPS: Count = 5000  # The number of steps between checkpoints. The last step is always saved.
     CALLBACKS: Sequence[Config[Callback]] = ()  # Configs of `rebec.Callback`s, which watch the run and may stop it.
-    SHARDING: Literal["1d", "2d", "3d"] = "2d"  # How a transformer is split over the mesh.
-    ATTENTION_KERNEL: KernelName = "auto"  # Or plain, blockwise, tokamax, cudnn, pallas or splash.
-    INIT_FROM: str | os.PathLike[str] | None = None  # Initial weights: a run, Pax checkpoint, safetensors or hf:NAME.
-    INIT_SKIP: str | Sequence[str] = ()  # Regular expressions for weights to leave out of INIT_FROM.
+    SHARDING: Literal["1d", "2d", "3d"] = "2d"  # How a transformer is sharded over the mesh: "1d", "2d" or "3d".
+    # The attention kernel: "auto", "plain", "blockwise", "tokamax", "cudnn", "pallas" or "splash".
+    ATTENTION_KERNEL: KernelName = "auto"
+    # The source of the initial weights: a run, a Pax checkpoint, a safetensors file or hf:NAME.
+    INIT_FROM: str | os.PathLike[str] | None = None
+    INIT_SKIP: str | Sequence[str] = ()  # Regular expressions for the weights not to load from INIT_FROM.
 
-    BATCH_SIZE: Count = 8  # Rows in a step, over all devices.
-    PERCORE_BATCH_SIZE: Rows | None = None  # Rows for each device. If set, it replaces BATCH_SIZE.
-    MAX_SEQ_LEN: Count = 128  # Tokens in a row.
-    TRAIN_DATA: inputs.TrainData | None = None  # Files, folders or globs, or a dict of weights. None: Python's library.
-    EVAL_DATA: inputs.EvalData | None = None  # The same, or named sets. None: a held-out share of TRAIN_DATA.
-    EVAL_BATCHES: Count | Literal["auto"] | None = "auto"  # In each evaluation. None: all. "auto": a fixed sample.
-    TOKENIZER: str | os.PathLike[str] = "bytes"  # Or a tokenizer.json, a SentencePiece model or hf:NAME.
+    BATCH_SIZE: Count = 8  # The number of rows in a batch, over all devices.
+    PERCORE_BATCH_SIZE: Rows | None = None  # The number of rows for each device. If set, it replaces BATCH_SIZE.
+    MAX_SEQ_LEN: Count = 128  # The number of tokens in a row.
+    # The training data: files, folders or globs, or a dict from those to weights. None reads Python's library.
+    TRAIN_DATA: inputs.TrainData | None = None
+    # The evaluation data, given like TRAIN_DATA or as a dict of named sets. None holds out a share of TRAIN_DATA.
+    EVAL_DATA: inputs.EvalData | None = None
+    # The number of batches in each evaluation. None reads all the data, and "auto" reads a fixed sample.
+    EVAL_BATCHES: Count | Literal["auto"] | None = "auto"
+    # The tokenizer: "bytes", a tokenizer.json, a SentencePiece model or hf:NAME.
+    TOKENIZER: str | os.PathLike[str] = "bytes"
     TEXT_FIELD: str = "text"  # The field of a record that holds its text.
     NUM_EPOCHS: Amount | None = None  # The run's length in passes over the data, instead of NUM_TRAIN_STEPS.
-    TRUNCATE: bool = False  # Cuts an example that is longer than a row, instead of refusing it.
+    TRUNCATE: bool = False  # Whether an example that is longer than a row is cut, instead of refused.
 
-    SWEEP: Mapping[str, Any] | None = None  # For `rebec sweep`: the values to try for each knob.
-    SWEEP_TRIALS: Count | None = None  # Draws this many trials at random. None: the whole grid.
+    SWEEP: Mapping[str, Any] | None = None  # The values that `rebec sweep` tries for each knob.
+    # The number of trials that `rebec sweep` samples at random. None runs the whole grid.
+    SWEEP_TRIALS: Count | None = None
 
     _num_devices: int | None = None  # The resolver sets it to the job's devices, and then to the mesh's.
     _num_processes = 1
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """A mix-in wins over the defaults here, even if it is listed second and does not derive from this class."""
+        """Lets a mix-in override the defaults here, even if it is listed second and does not derive from this class."""
         super().__init_subclass__(**kwargs)
         for mix_in in cls.__mro__[cls.__mro__.index(BaseExperiment) + 1 :]:
             for name, value in vars(mix_in).items():
-                if not name.startswith("_") and next(c for c in cls.__mro__ if name in vars(c)) is BaseExperiment:
+                owner = next(parent for parent in cls.__mro__ if name in vars(parent))
+                if owner is BaseExperiment and not name.startswith("_"):
                     setattr(cls, name, value)
 
     def task(self) -> Config[SingleTask]:
+        """Returns the config of the model and of how it is trained."""
         raise ConfigError(f"{type(self).__name__} must define task(), or derive from a class that does.")
 
     def datasets(self) -> list[Config[BaseInput]]:
-        """One training input and any evaluation inputs. By default, the text that the data knobs name."""
+        """Returns the configs of one training input and any evaluation inputs, by default from the data knobs."""
         if self._added("PERCORE_BATCH_SIZE") is None:
             return inputs.from_knobs(self._added, self._added("BATCH_SIZE"))
         return inputs.from_knobs(self._added, self._rows_on(self._num_devices or jax.device_count()))
@@ -80,7 +100,8 @@ class BaseExperiment:
         return [dataset for dataset in self.datasets() if not dataset.is_training]
 
     def training_dataset(self) -> Config[BaseInput]:
-        if len(datasets := self.train_datasets()) != 1:
+        datasets = self.train_datasets()
+        if len(datasets) != 1:
             raise ConfigError(f"datasets() must give exactly one input with is_training=True, not {len(datasets)}.")
         return datasets[0]
 
@@ -91,11 +112,12 @@ class BaseExperiment:
         return self.decoder_datasets()
 
     def validate(self) -> None:
-        """Called once before a run. Raise here to refuse a combination of knobs."""
+        """Runs once before training. Override it to raise an error for a combination of knobs that cannot work."""
 
     def __getattribute__(self, name: str) -> Any:
-        """Notes which knobs are read, so that the others can be reported, and checks those of the shipped classes."""
-        if not name.startswith("_"):  # Also `learning_rate`, which is a near miss only if nothing reads it.
+        """Records which knobs are read, so that unread knobs can be reported, and validates the shipped knobs."""
+        # Lower-case names are recorded too: `learning_rate` counts as a misspelt knob only if nothing reads it.
+        if not name.startswith("_"):
             reads(self).by_class.add(name)
         if not is_knob(name):
             return super().__getattribute__(name)
@@ -105,12 +127,13 @@ class BaseExperiment:
         return values.convert(raw_knob(self, name), hint, name) if is_checked else raw_knob(self, name)
 
     def _added(self, name: str) -> Any:
-        """Rebec's own reading of an added knob."""
+        """Returns the validated value of a knob that BaseExperiment declares, and records that Rebec read it."""
         reads(self).by_rebec.add(name)
         return values.convert(raw_knob(self, name), declarations(BaseExperiment)[name][1], name)
 
     def _rows_on(self, devices: int) -> int:
         per_device = self._added("PERCORE_BATCH_SIZE")
-        if (rows := round(per_device * devices)) < 1:
+        rows = round(per_device * devices)
+        if rows < 1:
             raise ConfigError(f"PERCORE_BATCH_SIZE={per_device} leaves no row on so few devices. Raise it.")
         return rows

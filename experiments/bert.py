@@ -1,4 +1,4 @@
-"""Pax's two BERT experiments, and the parent of Rebec's own."""
+"""Pax's two BERT experiments, and the base class of Rebec's BERT presets."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +18,13 @@ from rebec.trainer import SingleTask
 
 
 class BertExperiment(TransformerExperiment):
-    CHECKPOINT_POLICY: AutodiffCheckpointType  # What repeated layers do not recompute.
-    ENABLE_BFLOAT16: bool  # Computes in bfloat16. Weights stay in float32.
-    MASK_TOKEN_ID: Natural  # The id that hides a token. Unless you set it, the tokenizer's, which for bytes is 0.
+    """The knobs and the model config that all BERT experiments share."""
+
+    # Which activations repeated layers save for the backward pass, instead of recomputing them.
+    CHECKPOINT_POLICY: AutodiffCheckpointType
+    ENABLE_BFLOAT16: bool  # Whether the model computes in bfloat16. The weights stay in float32.
+    # The id that replaces a masked token. Unless you set it, the tokenizer's is used, which is 0 for bytes.
+    MASK_TOKEN_ID: Natural
 
     def _bert_task(self, model: Config[Any], combine_qkv: bool) -> Config[SingleTask]:
         model.fprop_dtype = jnp.bfloat16 if self.ENABLE_BFLOAT16 else None
@@ -37,14 +41,16 @@ class BertExperiment(TransformerExperiment):
     def _mask_id(self) -> int:
         if is_set_by_user(self, "MASK_TOKEN_ID"):
             return self.MASK_TOKEN_ID
-        if (mask_id := tokenizers.load(name := self._added("TOKENIZER")).mask_id) is None:
+        name = self._added("TOKENIZER")
+        mask_id = tokenizers.load(name).mask_id
+        if mask_id is None:
             raise ConfigError(f"TOKENIZER={name!r} has no mask token. Set MASK_TOKEN_ID to an id that text never has.")
         return mask_id
 
 
 @register
 class TransformerBertPmapAdam(BertExperiment):
-    """A 5M-parameter BERT, whole on every device, with Adam."""
+    """A 5M-parameter BERT, replicated on every device and trained with Adam."""
 
     NUM_LAYERS = 4
     VOCAB_SIZE = 32000
@@ -58,7 +64,7 @@ class TransformerBertPmapAdam(BertExperiment):
     CHECKPOINT_POLICY = AutodiffCheckpointType.SAVE_DOT_WITH_NO_BATCH_DIM
     ENABLE_BFLOAT16 = True
     MASK_TOKEN_ID = 0
-    FORCE_MASK_GENERATION: bool = False  # Masks afresh even if the batch comes masked.
+    FORCE_MASK_GENERATION: bool = False  # Whether the model masks tokens itself even if the batch is already masked.
     LEARNING_RATE = 1e-3
     WEIGHT_DECAY = 1e-3
     DECAY_END = 300_000
@@ -72,7 +78,7 @@ class TransformerBertPmapAdam(BertExperiment):
 
 @register
 class TransformerBertSpmdAdafactor(BertExperiment):
-    """A 436M-parameter BERT, split over a mesh, with Adafactor."""
+    """A 436M-parameter BERT, sharded over a mesh and trained with Adafactor."""
 
     NUM_LAYERS = 32
     VOCAB_SIZE = 32000
@@ -90,8 +96,10 @@ class TransformerBertSpmdAdafactor(BertExperiment):
     WEIGHT_DECAY = 1e-3
     DECAY_END = 100_000
     CHECKPOINT_EVERY_N_STEPS = 500
-    CHECKPOINT_SAVE_MAX_TO_KEEP: Count | None = 10  # The newest checkpoints to keep, beside one for every 12 hours.
-    MESH_SHAPE: Sequence[int] | None = None  # Devices on the replica, data and mdl axes. None: chosen to fit.
+    # How many of the newest checkpoints are kept, besides one for every 12 hours.
+    CHECKPOINT_SAVE_MAX_TO_KEEP: Count | None = 10
+    # The number of devices on the replica, data and mdl axes. None chooses a shape that fits.
+    MESH_SHAPE: Sequence[int] | None = None
     TRAINING_OPTIMIZED_SHARDING = True
 
     def task(self) -> Config[SingleTask]:
@@ -103,8 +111,9 @@ class TransformerBertSpmdAdafactor(BertExperiment):
 
 
 class BertPreset(TransformerBertSpmdAdafactor):
-    """The parent of Rebec's own BERTs, which leave the dtype and what is recomputed to the device."""
+    """The base of Rebec's BERT presets, which choose the dtype and the checkpoint policy to suit the device."""
 
-    ENABLE_BFLOAT16: bool | None = None  # Computes in bfloat16. None: on a GPU or TPU that has it.
-    CHECKPOINT_POLICY: AutodiffCheckpointType | None = None  # What repeated layers keep. None: as much as fits.
+    ENABLE_BFLOAT16: bool | None = None  # None uses bfloat16 on a GPU or TPU that supports it.
+    # None saves as many activations as fit in the device's memory.
+    CHECKPOINT_POLICY: AutodiffCheckpointType | None = None
     FIT_SCHEDULE = True

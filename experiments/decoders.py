@@ -1,4 +1,4 @@
-"""The bases of the decoders in `families/`, which are the same layers with other values for the same knobs."""
+"""The base classes of the decoders in `families/`, which share their layers and differ only in their knobs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,20 +15,22 @@ from rebec.trainer import SingleTask, optimizers, schedules
 
 
 class DecoderExperiment(TransformerLmSpmdAdafactor):
-    """Pax's language model without what is peculiar to Pax: its caps, learned query scale and scaled embeddings."""
+    """A standard decoder: Pax's language model without its logit caps, learned query scale and scaled embeddings."""
 
     NUM_HEADS = 12
-    DIMS_PER_HEAD: Size | None = None  # The width of a head. None: MODEL_DIMS over NUM_HEADS.
-    NUM_KV_HEADS: Size | None = None  # Heads of keys and values; fewer than NUM_HEADS gives grouped-query attention.
-    NORM_CLS: type[BaseNormalization]  # LayerNorm or RmsNorm.
-    NORM_EPSILON: Amount = 1e-5  # Added to the variance in every norm.
-    USE_BIAS: bool  # In attention's projections.
-    USE_FFN_BIAS: bool  # In feed-forward blocks.
-    USE_ROTARY_POSITION_EMB: bool  # Rotates queries and keys, in place of the sinusoids.
+    DIMS_PER_HEAD: Size | None = None  # None makes a head MODEL_DIMS / NUM_HEADS wide.
+    # The number of key and value heads. Fewer than NUM_HEADS gives grouped-query attention.
+    NUM_KV_HEADS: Size | None = None
+    NORM_CLS: type[BaseNormalization]  # The class of the norms: LayerNorm or RmsNorm.
+    NORM_EPSILON: Amount = 1e-5  # The constant that every norm adds to the variance.
+    USE_BIAS: bool  # Whether attention's projections have biases.
+    USE_FFN_BIAS: bool  # Whether the feed-forward blocks have biases.
+    USE_ROTARY_POSITION_EMB: bool  # Rotary positions replace the sinusoidal positions in this model.
     ROTARY_BASE: Amount = 10_000.0  # The longest timescale of rotary positions.
-    ROTARY_SCALING: Mapping[str, float] | None = None  # The four numbers of Llama 3.1's `rope_scaling`, by their names.
-    CONTEXT_LEN: Count | None = None  # The longest text that an export is marked for, if more than MAX_SEQ_LEN.
-    INIT_STDDEV: Amount = 0.02  # Of every initial matrix.
+    # The four numbers of Llama 3.1's `rope_scaling`, in a dict under their names there.
+    ROTARY_SCALING: Mapping[str, float] | None = None
+    CONTEXT_LEN: Count | None = None  # The context length that an export declares, if it is more than MAX_SEQ_LEN.
+    INIT_STDDEV: Amount = 0.02  # The standard deviation with which every matrix is initialized.
     ATTEN_LOGIT_CAP = None
     SOFTMAX_CAP_LOGITS = None
     COMBINE_QKV = False
@@ -44,11 +46,14 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
 
     def _unrolled_task(self) -> tuple[Config[SingleTask], Config[Any]]:
         task, stack = super()._unrolled_task()
-        lm, layer = task.model.lm_tpl, stack.transformer_layer_params_tpl
+        lm = task.model.lm_tpl
+        layer = stack.transformer_layer_params_tpl
         task.model.params_init = lm.softmax_tpl.params_init = WeightInit.Gaussian(self.INIT_STDDEV)
-        (lm.separate_embedding_tpl or lm.softmax_tpl).scale_sqrt_depth = False
+        embedding = lm.separate_embedding_tpl or lm.softmax_tpl
+        embedding.scale_sqrt_depth = False
         lm.softmax_tpl.feed_forward_tpl.has_bias = False
-        lm.final_ln_tpl, layer.ln_tpl = self._norm(), self._norm()
+        lm.final_ln_tpl = self._norm()
+        layer.ln_tpl = self._norm()
         layer.tr_fflayer_tpl.set(ln_tpl=self._norm(), has_bias=self.USE_FFN_BIAS)
         layer.tr_atten_tpl.set(
             num_kv_heads=self.NUM_KV_HEADS,
@@ -67,11 +72,12 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
     def _norm(self) -> Config[Any]:
         norm = Config(self.NORM_CLS)
         fields = {"epsilon": self.NORM_EPSILON, "direct_scale": True}
-        fields |= {"reductions_in_fp32": True, "intermediate_dtype": jnp.float32}  # Each class has its own word for it.
+        # LayerNorm and RmsNorm have different fields for computing in float32.
+        fields |= {"reductions_in_fp32": True, "intermediate_dtype": jnp.float32}
         return norm.set(**{name: value for name, value in fields.items() if hasattr(norm, name)})
 
     def _adamw(self) -> Config[Any]:
-        """With GPT-3's settings, which Llama kept."""
+        """Returns the config of AdamW with GPT-3's settings, which Llama kept."""
         warmup = self._added("WARMUP_STEPS")
         return optimizers.Adam.config(
             beta2=0.95,
@@ -95,11 +101,12 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
 class FineTuning(DecoderExperiment):
     """The defaults for fine-tuning a pretrained decoder. Each family puts this class before its own."""
 
-    FPROP_DTYPE: DType | None = None  # Of the arithmetic. None: bfloat16 on a GPU or TPU that has it, or else float32.
-    CHECKPOINT_POLICY: AutodiffCheckpointType | None = None  # What is not recomputed. None: as much as fits.
+    FPROP_DTYPE: DType | None = None  # None uses bfloat16 on a GPU or TPU that supports it, and float32 elsewhere.
+    # None saves as many activations as fit in the device's memory.
+    CHECKPOINT_POLICY: AutodiffCheckpointType | None = None
     USE_REPEATED_LAYER = True
     LEARNING_RATE = 5e-5
-    LR_SCHEDULE = "constant"  # So that the run can have any length, and be made longer.
+    LR_SCHEDULE = "constant"  # A constant rate suits a run of any length, and lets the run be extended.
     WEIGHT_DECAY = 0.0
     WARMUP_STEPS = 0  # A few examples may make only one step, whose rate would be 0.
     SUMMARY_INTERVAL_STEPS = 10
@@ -109,5 +116,5 @@ class FineTuning(DecoderExperiment):
 
     @property
     def NUM_EPOCHS(self) -> float | None:  # type: ignore[override]
-        """Examples number from dozens to millions, so no count of steps suits them, unless it is the user's."""
+        """Three epochs, unless the user sets NUM_TRAIN_STEPS. No one number of steps suits data sets of every size."""
         return None if is_set_by_user(self, "NUM_TRAIN_STEPS") else 3

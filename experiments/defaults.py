@@ -16,7 +16,9 @@ _SHARED_WITH_EXPERTS = (
     *("name", "input_dims", "relu_dropout_prob", "residual_dropout_prob", "add_skip_connection", "norm_policy"),
     *("ln_tpl", "activation_tpl", "relu_dropout_tpl", "residual_dropout_tpl"),
 )
-_WARM_UP, _ADAM_DECAY_END, _ADAFACTOR_DECAY_END = Default(4000), Default(300_000), Default(100_000)
+_WARM_UP = Default(4000)
+_ADAM_DECAY_END = Default(300_000)
+_ADAFACTOR_DECAY_END = Default(100_000)
 
 
 def set_sharding_annotations_v1(
@@ -33,8 +35,9 @@ def set_sharding_annotations_v1(
 
 
 def annotate(task: Config[SingleTask], training_optimized: bool, axis_names: list[str]) -> None:
-    """The batch is split on all axes but `mdl`."""
-    model, batch_axes = task.model, tuple(axis_names[:-1])
+    """Names the mesh's axes, shards the batch on all of them but `mdl`, and gives a transformer Pax's 2d layout."""
+    model = task.model
+    batch_axes = tuple(axis_names[:-1])
     for name, shape in {"ICI_MESH_SHAPE": model.ici_mesh_shape, "DCN_MESH_SHAPE": model.dcn_mesh_shape}.items():
         if shape is not None and len(shape) != len(axis_names):
             raise ConfigError(f"{name}={list(shape)} needs {len(axis_names)} sizes, for {', '.join(axis_names)}.")
@@ -62,6 +65,7 @@ def set_default_adam(
     decay_start: int = 4001,
     decay_end: int = _ADAM_DECAY_END,
 ) -> None:
+    """Gives the task Adam with gradient clipping, a linear warm-up and an exponential decay to a tenth."""
     adam = optimization.chosen("OPTIMIZER", "adam")
     adam.set(learning_rate=learning_rate, weight_decay=weight_decay, clip_gradient_norm_to_value=5.0)
     _set_optimizer(task_p, adam, warmup_steps, decay_start, decay_end)
@@ -77,6 +81,7 @@ def set_default_adafactor(
     decay_end: int = _ADAFACTOR_DECAY_END,
     clip_gradient_norm_to_value: float | None = 5.0,
 ) -> None:
+    """Gives the task Adafactor with gradient clipping, a linear warm-up and an exponential decay to a tenth."""
     adafactor = optimization.chosen("OPTIMIZER", "adafactor")
     adafactor.set(learning_rate=learning_rate, weight_decay=weight_decay)
     adafactor.clip_gradient_norm_to_value = clip_gradient_norm_to_value

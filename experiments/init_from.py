@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,36 +22,39 @@ _HEAD = "classifier/logits_ffn/linear/w"
 
 
 def path_in(experiment: BaseExperiment, knob: str) -> str | None:
-    """A value of the wrong kind is refused where the knob is read."""
+    """Returns the path that a knob holds, or None. A value of the wrong type is refused where the knob is read."""
     value = raw_knob(experiment, knob)
     return os.fspath(value) if isinstance(value, str | os.PathLike) else None
 
 
 def origin_of(experiment: BaseExperiment) -> Provenance | None:
-    """What is known of the weights in INIT_FROM, or of the run that has started from them."""
-    source, run = path_in(experiment, "INIT_FROM"), vars(experiment).get("_run")
+    """Returns what is known of the weights in INIT_FROM, or of the run that has started from them, or else None."""
+    source = path_in(experiment, "INIT_FROM")
+    run = vars(experiment).get("_run")
     if run and (source or run.paths_of("INIT_FROM")):
         return provenance.of_run(run)
     if not source:
         return None
     if source.startswith(hub.PREFIX):
         return Provenance(source, tokenizer=source if tokenizers.is_in(source) else None)
-    found = provenance.read(source)
-    return found and without_skipped(found, experiment._added("INIT_SKIP"))
+    origin = provenance.read(source)
+    return origin and without_skipped(origin, experiment._added("INIT_SKIP"))
 
 
-def without_skipped(found: Provenance, skip: Any) -> Provenance:
-    """A head or a table of positions that is drawn afresh has no past."""
+def without_skipped(origin: Provenance, skip: str | Sequence[str]) -> Provenance:
+    """Returns `origin` without its class names or trained positions, if INIT_SKIP initializes those weights anew."""
+    patterns = [skip] if isinstance(skip, str) else skip
 
     def is_skipped(path: str) -> bool:
         try:
-            return any(re.search(pattern, path) for pattern in ([skip] if isinstance(skip, str) else skip))
-        except re.error:  # It is refused when the weights are read.
+            return any(re.search(pattern, path) for pattern in patterns)
+        except re.error:  # A bad pattern is refused when the weights are read.
             return False
 
     if is_skipped(_HEAD):
-        found = found._replace(settings={path: x for path, x in found.settings.items() if path != "model.class_names"})
-    return found._replace(positions=0) if is_skipped(POSITIONS) else found
+        settings = {path: value for path, value in origin.settings.items() if path != "model.class_names"}
+        origin = origin._replace(settings=settings)
+    return origin._replace(positions=0) if is_skipped(POSITIONS) else origin
 
 
 def source(name: str | None) -> warm_start.Source | None:
@@ -64,7 +67,7 @@ def source(name: str | None) -> warm_start.Source | None:
 
 
 def check_exists(source: str | None) -> None:
-    """Reads no weights."""
+    """Raises a ConfigError if a value of INIT_FROM names nothing that exists. It reads no weights."""
     if source and source.startswith(hub.PREFIX):
         OpenModel(source)  # This reads and checks its config.json.
     elif source and not storage.as_path(source).exists():
@@ -74,7 +77,7 @@ def check_exists(source: str | None) -> None:
 
 
 def read(source: str) -> dict[str, np.ndarray]:
-    """The weights at a path, by parameter path. No format that is read here can hold code."""
+    """Returns the weights at a path, by parameter path. No format that is read here can hold code."""
     path = storage.as_path(source)
     if holds_a_run(path):
         return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
@@ -83,7 +86,8 @@ def read(source: str) -> dict[str, np.ndarray]:
     check_exists(source)
     if (path / "config.json").exists():
         raise ConfigError(f"{source} is laid out for Transformers. Set INIT_FROM={hub.PREFIX}{source}.")
-    path = path / "model.safetensors" if (path / "model.safetensors").exists() else path
+    if (path / "model.safetensors").exists():
+        path = path / "model.safetensors"
     if path.is_file():
         return tensor_files.read(path)
     if (path / "manifest").is_dir():

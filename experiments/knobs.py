@@ -9,8 +9,10 @@ from rebec.core.config import declarations
 
 
 class Reads(NamedTuple):
-    by_class: set[str]  # As attributes, by the experiment's own methods.
-    by_rebec: set[str]  # Added knobs, which Rebec reads for every experiment.
+    """The names that have been read from an experiment, from which unused knobs are found."""
+
+    by_class: set[str]  # The names read as attributes, by the experiment's own methods.
+    by_rebec: set[str]  # The knobs of BaseExperiment that Rebec itself has read.
 
     @property
     def by_anyone(self) -> set[str]:
@@ -25,16 +27,17 @@ def knob_names(experiment: object) -> list[str]:
     return list(filter(is_knob, dir(experiment)))
 
 
-def knob_declarations(experiment: Any) -> dict[str, tuple[type, Any]]:
+def knob_declarations(experiment: object) -> dict[str, tuple[type, Any]]:
+    """Returns the declaring class and the annotation of each of the experiment's annotated attributes."""
     return declarations(experiment.__class__)
 
 
 def raw_knob(experiment: object, name: str) -> Any:
-    """A knob's value, unchecked, and without counting as read. The instance's own wins even over a property."""
-    own = vars(experiment)
-    if name in own:
-        return own[name]
-    if not own.get("_pinned") or not hasattr(type(experiment), name):
+    """Returns a knob's value without validating it or recording the read. The instance wins even over a property."""
+    attributes = vars(experiment)
+    if name in attributes:
+        return attributes[name]
+    if not attributes.get("_pinned") or not hasattr(type(experiment), name):
         return object.__getattribute__(experiment, name)
     value = _members(experiment, _first_to_set(experiment, name))[name]
     is_computed = hasattr(type(value), "__get__")
@@ -42,17 +45,17 @@ def raw_knob(experiment: object, name: str) -> Any:
 
 
 def knob_owner(experiment: object, name: str) -> type | None:
-    """The class whose value of a knob counts; None if the instance or a flag sets it."""
+    """Returns the class that gives a knob its value, or None if the instance or a flag sets the knob."""
     return None if name in vars(experiment) else _first_to_set(experiment, name)
 
 
 def own_knobs(experiment: object, cls: type) -> dict[str, Any]:
-    """The knobs that one of the experiment's classes itself sets, with their pinned values if it has any."""
+    """Returns the knobs that `cls` itself sets, or those that `replace_own_knobs` has pinned for it."""
     return {name: value for name, value in _members(experiment, cls).items() if is_knob(name)}
 
 
 def replace_own_knobs(experiment: object, tables: Mapping[type, Mapping[str, Any]]) -> None:
-    """For this experiment alone, each of these classes sets the knobs in its table and no others."""
+    """Pins knobs for this experiment alone: each class in `tables` then sets the knobs in its table and no others."""
     vars(experiment)["_pinned"] = tables
 
 
@@ -65,10 +68,14 @@ def _first_to_set(experiment: object, name: str) -> type:
 
 
 def knob_rank(experiment: object, name: str) -> float:
-    """Where the user set a knob: the lower, the later, with flags last. Infinite if the user did not set it."""
+    """Returns a knob's precedence, where the lowest wins.
+
+    It is -1 for a flag or the instance, the place in the MRO for a user's class, and infinite for a shipped default.
+    """
     if name not in dir(experiment):
         return math.inf
-    if (owner := knob_owner(experiment, name)) is None:
+    owner = knob_owner(experiment, name)
+    if owner is None:
         return -1
     return math.inf if is_shipped(owner) else type(experiment).__mro__.index(owner)
 
@@ -78,6 +85,7 @@ def is_set_by_user(experiment: object, name: str) -> bool:
 
 
 def reads(experiment: object) -> Reads:
+    """Returns the experiment's record of reads, which callers add to in place."""
     return vars(experiment).setdefault("_reads", Reads(set(), set()))
 
 

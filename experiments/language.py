@@ -18,7 +18,7 @@ from rebec.trainer import SingleTask
 
 @register
 class TransformerLmPmapAdam(TransformerExperiment):
-    """A 436M-parameter language model, whole on every device, with Adam."""
+    """A 436M-parameter language model, replicated on every device and trained with Adam."""
 
     NUM_LAYERS = 32
     VOCAB_SIZE = 32000
@@ -26,14 +26,15 @@ class TransformerLmPmapAdam(TransformerExperiment):
     HIDDEN_DIMS = 4096
     NUM_HEADS = 16
     DROPOUT_PROB = 0.0
-    INPUT_DROPOUT_PROB: Fraction = 0.0  # On the stack's input; with repeated layers, on each layer's.
+    # The dropout rate on the stack's input, or with repeated layers on each layer's input.
+    INPUT_DROPOUT_PROB: Fraction = 0.0
     ACTIVATION_CLS: type[layers.BaseLayer] = layers.ReLU
     USE_GATED_ACTIVATION = False
     USE_REPEATED_LAYER = False
-    PACKED_INPUT: bool = True  # Keeps the documents in a row from seeing each other.
-    ATTEN_LOGIT_CAP: float | None = 50.0  # A tanh cap on attention logits; 0 or None for none.
-    USE_BIAS: bool = False  # In attention's projections.
-    REL_POS_EMB_DIM: Size | None = None  # Adds Transformer-XL's relative positions, of this width.
+    PACKED_INPUT: bool = True  # Whether the documents packed into a row are kept from attending to each other.
+    ATTEN_LOGIT_CAP: float | None = 50.0  # The tanh soft cap on attention logits. 0 or None turns it off.
+    USE_BIAS: bool = False  # Whether attention's projections have biases.
+    REL_POS_EMB_DIM: Size | None = None  # The width of Transformer-XL's relative positions. None leaves them out.
     LEARNING_RATE = 1e-3
     WEIGHT_DECAY = 1e-3
     DECAY_END = 300_000
@@ -54,7 +55,7 @@ class TransformerLmPmapAdam(TransformerExperiment):
 
 @register
 class TransformerLmSpmdAdafactor(TransformerExperiment):
-    """A 569M-parameter language model, split over a mesh, with Adafactor."""
+    """A 569M-parameter language model, sharded over a mesh and trained with Adafactor."""
 
     MODEL_CLASS: type[layers.BaseModel] = layers.LanguageModel  # The class of the task's model.
     NUM_LAYERS = 10
@@ -62,47 +63,55 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
     MODEL_DIMS = 2048
     HIDDEN_DIMS = 8192
     NUM_HEADS: Size | None = None
-    DIMS_PER_HEAD: Size | None = 128  # The width of a head. Set this or NUM_HEADS; their product is MODEL_DIMS.
+    # The width of an attention head. Set this or NUM_HEADS, since they must multiply to MODEL_DIMS.
+    DIMS_PER_HEAD: Size | None = 128
     DROPOUT_PROB = 0.0
     ACTIVATION_CLS: type[layers.BaseLayer] = layers.ReLU
     USE_GATED_ACTIVATION = False
     USE_REPEATED_LAYER = False
-    CHECKPOINT_POLICY: AutodiffCheckpointType = AutodiffCheckpointType.SAVE_NOTHING  # What is not recomputed.
-    FPROP_DTYPE: DType = jnp.bfloat16  # Of the arithmetic. Weights stay in float32.
-    USE_FP8: Annotated[bool, Lacking("use bfloat16")] = False  # Pax's, and refused if True.
-    PACKED_INPUT: bool = True  # Keeps the documents in a row from seeing each other.
-    ATTEN_LOGIT_CAP: float | None = 50.0  # A tanh cap on attention logits; 0 or None for none.
-    SOFTMAX_CAP_LOGITS: float | None = 30.0  # The same on the output logits.
-    SEPARATE_EMBEDDING: bool = False  # Gives the input its own table, apart from the output's.
-    TRAINABLE_POSITION_EMB: bool = False  # Learns positions instead of using sinusoids.
-    TRAINABLE_PE_MAX_SEQ_LEN: Size = 16384  # How many positions are learned.
-    RELATIVE_BIAS: bool = False  # Adds T5's bias by distance. The absolute positions stay.
-    USE_ROTARY_POSITION_EMB: bool = False  # Rotates queries and keys. The absolute positions stay.
-    NORM_POLICY: NormPolicy = "pre"  # Where norms stand. The classic post-norm is "post_skip".
-    ENABLE_DCONV: bool = False  # Primer's short convolutions on queries, keys and values.
-    COMBINE_QKV: bool = True  # Stores the three projections as one weight.
+    # Which activations repeated layers save for the backward pass, instead of recomputing them.
+    CHECKPOINT_POLICY: AutodiffCheckpointType = AutodiffCheckpointType.SAVE_NOTHING
+    FPROP_DTYPE: DType = jnp.bfloat16  # The dtype that the model computes in. The weights stay in float32.
+    USE_FP8: Annotated[bool, Lacking("use bfloat16")] = False  # Pax's switch for fp8 training. Rebec refuses True.
+    PACKED_INPUT: bool = True  # Whether the documents packed into a row are kept from attending to each other.
+    ATTEN_LOGIT_CAP: float | None = 50.0  # The tanh soft cap on attention logits. 0 or None turns it off.
+    SOFTMAX_CAP_LOGITS: float | None = 30.0  # The tanh soft cap on the output logits. 0 or None turns it off.
+    SEPARATE_EMBEDDING: bool = False  # Whether the input embedding is untied from the output's weights.
+    TRAINABLE_POSITION_EMB: bool = False  # Whether absolute positions are learned, instead of sinusoidal.
+    TRAINABLE_PE_MAX_SEQ_LEN: Size = 16384  # The number of learned positions.
+    RELATIVE_BIAS: bool = False  # Whether attention gets T5's relative position bias, on top of the absolute positions.
+    # Whether queries and keys get rotary positions (RoPE), on top of the absolute positions.
+    USE_ROTARY_POSITION_EMB: bool = False
+    NORM_POLICY: NormPolicy = "pre"  # Where the norms stand in a layer. The classic post-norm is "post_skip".
+    ENABLE_DCONV: bool = False  # Whether queries, keys and values go through Primer's short convolutions.
+    COMBINE_QKV: bool = True  # Whether the query, key and value projections are stored as one weight.
 
     LEARNING_RATE = 2.5e-4
     WEIGHT_DECAY = 1e-3
     DECAY_END = 100_000
-    CLIP_GRADIENT_NORM_TO_VALUE: Amount | None = 5.0  # The largest norm of the whole gradient; 0 for no limit.
+    # The global norm to which gradients are clipped. 0 turns clipping off.
+    CLIP_GRADIENT_NORM_TO_VALUE: Amount | None = 5.0
     CHECKPOINT_EVERY_N_STEPS = 5000
-    CHECKPOINT_MAX_TO_KEEP: Count | None = 10  # The newest checkpoints to keep, beside one for every 12 hours.
+    # How many of the newest checkpoints are kept, besides one for every 12 hours.
+    CHECKPOINT_MAX_TO_KEEP: Count | None = 10
     SUMMARY_INTERVAL_STEPS = 100
     EVAL_INTERVAL_STEPS = 100
-    PROFILER_CAPTURE_STEP: Natural | None = None  # Records a profile, from this many steps after the start.
-    PROFILER_NUM_STEPS: Count = 2  # The profile's least length in steps.
-    PROFILER_MIN_DURATION_SEC: Amount = 1  # And in seconds.
+    # The number of steps after the start at which a profile is recorded. None records no profile.
+    PROFILER_CAPTURE_STEP: Natural | None = None
+    PROFILER_NUM_STEPS: Count = 2  # The profile's minimum length in steps.
+    PROFILER_MIN_DURATION_SEC: Amount = 1  # The profile's minimum length in seconds.
 
-    ICI_MESH_SHAPE: Sequence[int] | None = None  # Devices on each mesh axis within a node. None: chosen to fit.
-    DCN_MESH_SHAPE: Sequence[int] | None = [1, 1, 1]  # Nodes on each mesh axis.
+    # The number of devices on each mesh axis within a node. None chooses a shape that fits.
+    ICI_MESH_SHAPE: Sequence[int] | None = None
+    DCN_MESH_SHAPE: Sequence[int] | None = [1, 1, 1]  # The number of nodes on each mesh axis.
     TRAINING_OPTIMIZED_SHARDING = True
 
     def task(self) -> Config[SingleTask]:
         task, stack = self._unrolled_task()
         if self.USE_REPEATED_LAYER:
             task.model.lm_tpl.stacked_transformer_tpl = repeated(stack, self.CHECKPOINT_POLICY)
-        if (shape := self.ICI_MESH_SHAPE) is not None:
+        shape = self.ICI_MESH_SHAPE
+        if shape is not None:
             defaults.set_sharding_annotations_v1(task, self._splits_residuals(), shape, self.DCN_MESH_SHAPE)
         return added_knobs.apply(self, task)
 
@@ -110,7 +119,8 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
         return self.PACKED_INPUT
 
     def _unrolled_task(self) -> tuple[Config[SingleTask], Config[Any]]:
-        assert not self.USE_FP8  # Reading it refuses it.
+        """Returns the task and, within it, the stack of layers, which is not yet repeated, pipelined or sharded."""
+        assert not self.USE_FP8  # Reading the knob raises a ConfigError if it is True.
         if self.RELATIVE_BIAS and self.USE_ROTARY_POSITION_EMB:
             raise ConfigError("RELATIVE_BIAS and USE_ROTARY_POSITION_EMB cannot both be True. Choose one.")
         model = Config(self.MODEL_CLASS, name="xformer_lm", fprop_dtype=self.FPROP_DTYPE)
@@ -152,7 +162,8 @@ class TransformerLmSpmdAdafactor(TransformerExperiment):
         return task, stack
 
     def _num_heads(self) -> int:
-        heads, width = self.NUM_HEADS, self.DIMS_PER_HEAD
+        heads = self.NUM_HEADS
+        width = self.DIMS_PER_HEAD
         if width is None and heads is not None:
             return heads
         if width is None or (heads or self.MODEL_DIMS // width) * width != self.MODEL_DIMS:

@@ -14,21 +14,23 @@ from rebec.trainer import SingleTask
 
 @register
 class ClassificationModelAdam(BaseExperiment):
-    """A 384M-parameter MLP that predicts each token from the one before it, with Adam."""
+    """A 384M-parameter MLP that predicts each token from the one before it, trained with Adam."""
 
-    NUM_LAYER: Depth = 8  # Dense layers.
-    INPUT_DIM: Size = 4096  # The width of the embedding, and also the number of classes.
-    HIDDEN_DIM: Size = 7168  # The width between layers.
-    OUTPUT_DIM: Size = 4096  # The last layer's width, which must equal INPUT_DIM.
-    LEARNING_RATE: Amount = 1e-3  # At its peak.
-    WEIGHT_DECAY: Amount | None = 1e-3  # Times the learning rate, on every weight that decays.
+    NUM_LAYER: Depth = 8  # The number of dense layers in the MLP.
+    INPUT_DIM: Size = 4096  # The width of the MLP's embedding, which is also the number of classes.
+    HIDDEN_DIM: Size = 7168  # The width between the MLP's layers.
+    OUTPUT_DIM: Size = 4096  # The width of the MLP's last layer, which must equal INPUT_DIM.
+    LEARNING_RATE: Amount = 1e-3  # The peak learning rate.
+    WEIGHT_DECAY: Amount | None = 1e-3  # The weight decay, which is multiplied by the learning rate.
     CHECKPOINT_EVERY_N_STEPS = 5
     SUMMARY_INTERVAL_STEPS = 5
     NUM_TRAIN_STEPS = 10
-    MLP_WEIGHT_SHARDING: SplitDims = None  # The mesh axes of each dense weight, such as ["data", "mdl"].
-    SOFTMAX_WEIGHT_SHARDING: SplitDims = None  # The same for the softmax's weight.
-    MESH_SHAPE: Sequence[int] | None = None  # Devices on the replica, data and mdl axes. None: chosen to fit.
-    TRAINING_OPTIMIZED_SHARDING: bool = True  # Has no effect on this model, as in Pax.
+    # The mesh axes that shard each of the MLP's weights, such as ["data", "mdl"].
+    MLP_WEIGHT_SHARDING: SplitDims = None
+    SOFTMAX_WEIGHT_SHARDING: SplitDims = None  # The mesh axes that shard the weight of the MLP's softmax.
+    # The number of devices on the replica, data and mdl axes. None chooses a shape that fits.
+    MESH_SHAPE: Sequence[int] | None = None
+    TRAINING_OPTIMIZED_SHARDING: bool = True  # This knob has no effect on the MLP, as in Pax.
 
     def task(self) -> Config[SingleTask]:
         model = Config(layers.ClassificationMLPModel, name="classification_model")

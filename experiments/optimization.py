@@ -12,8 +12,8 @@ from rebec.core.errors import ConfigError
 from rebec.trainer import optimizers, schedules
 from rebec.trainer.optimizers.from_optax import FILLED_IN, PLAIN_RULES
 
-Choice = Any  # A name or a config. It is checked here, where the message can list the names.
-Rank = Callable[[str], float]  # Where the user set a knob: the lower, the later. Infinite if the user did not.
+Choice = Any  # A name or a config. `chosen` validates it, so that the error can list the names.
+Rank = Callable[[str], float]  # Gives a knob's precedence, as `knobs.knob_rank` does: the lowest wins.
 
 NAMES: Mapping[str, Mapping[str, Config[Any]]] = {
     "OPTIMIZER": {
@@ -37,10 +37,10 @@ def is_unknown_name(knob: str, value: Any) -> bool:
 
 
 def optimizer(choice: Choice, old: Config[Any] | None, rank: Rank) -> Config[Any]:
-    """The chosen optimizer, with the old one's rate, schedule, clipping and decay wherever it leaves them open."""
+    """Returns the chosen optimizer, with the old rate, schedule, clipping and weight decay wherever it sets none."""
     new = chosen("OPTIMIZER", choice)
     if not _is_a(new, optimizers.BaseOptimizer):
-        new = _around_rule(new)
+        new = _wrap_optax_rule(new)
     if old is None:
         if not new.learning_rate:
             raise ConfigError("task() sets no optimizer, so OPTIMIZER must be a config that has a learning_rate.")
@@ -52,25 +52,28 @@ def optimizer(choice: Choice, old: Config[Any] | None, rank: Rank) -> Config[Any
         kept["weight_decay"] = old.weight_decay
     elif getattr(old, "weight_decay", None):
         kept["decoupled_weight_decay"] = old.weight_decay
-    return new.set(**_prevailing(kept, new, "OPTIMIZER", rank))
+    return new.set(**_winning_values(kept, new, "OPTIMIZER", rank))
 
 
 def schedule(choice: Choice, old: Config[Any] | None, steps: Mapping[str, int], rank: Rank) -> Config[Any]:
-    """The chosen schedule. `steps` holds the user's WARMUP_STEPS and DECAY_END, by field. A name keeps the warm-up."""
+    """Returns the chosen schedule. A schedule that is chosen by name keeps the old one's warm-up.
+
+    `steps` holds the WARMUP_STEPS and DECAY_END that the user set, by the name of the schedule's field.
+    """
     new = chosen("LR_SCHEDULE", choice)
     if not _is_a(new, schedules.BaseSchedule):
         return schedules.FromOptax.config(function=new)
     if isinstance(choice, str):
-        taken = {"warmup_steps": getattr(old, "warmup_steps", 0), **steps}
+        fields = {"warmup_steps": getattr(old, "warmup_steps", 0), **steps}
     else:
-        taken = _prevailing(steps, new, "LR_SCHEDULE", rank)
-    if "warmup_steps" in taken:
-        set_warm_up(new, taken.pop("warmup_steps"))
-    return new.set(**{name: value for name, value in taken.items() if hasattr(new, name)})
+        fields = _winning_values(steps, new, "LR_SCHEDULE", rank)
+    if "warmup_steps" in fields:
+        set_warm_up(new, fields.pop("warmup_steps"))
+    return new.set(**{name: value for name, value in fields.items() if hasattr(new, name)})
 
 
 def set_warm_up(schedule: Any, steps: int) -> None:
-    """The decay starts right after it."""
+    """Sets the length of a schedule's warm-up, if it has one, and starts its decay on the next step."""
     if getattr(schedule, "warmup_steps", steps) != steps:
         schedule.warmup_steps = steps
         if hasattr(schedule, "decay_start"):
@@ -78,7 +81,7 @@ def set_warm_up(schedule: Any, steps: int) -> None:
 
 
 def chosen(knob: str, choice: Choice) -> Config[Any]:
-    """A fresh config, also from one of Fiddle's own."""
+    """Returns a new config for a value of OPTIMIZER or LR_SCHEDULE, which is a name or any Fiddle config."""
     config = NAMES[knob].get(choice.lower()) if isinstance(choice, str) else choice
     if not isinstance(config, fdl.Buildable):
         raise ConfigError(
@@ -93,7 +96,7 @@ def chosen(knob: str, choice: Choice) -> Config[Any]:
 
 
 def has_own_schedule(choice: Choice) -> bool:
-    """Whether this value of OPTIMIZER is a config that brings its schedule."""
+    """Returns whether this value of OPTIMIZER is a config that sets its `lr_schedule`."""
     return isinstance(choice, fdl.Buildable) and choice.__arguments__.get("lr_schedule") is not None
 
 
@@ -101,21 +104,22 @@ def _is_a(config: Config[Any], base: type) -> bool:
     return inspect.isclass(config.cls) and issubclass(config.cls, base)
 
 
-def _around_rule(rule: Config[Any]) -> Config[Any]:
-    """Moves the rate and the decay from the config of an Optax function up to where every optimizer has them."""
-    own = {name: value for name, value in fdl.ordered_arguments(rule).items() if name in FILLED_IN}
-    if any(isinstance(value, fdl.Buildable) or callable(value) for value in own.values()):
+def _wrap_optax_rule(rule: Config[Any]) -> Config[Any]:
+    """Wraps the config of an Optax function in a FromOptax, and moves its learning rate and weight decay there."""
+    arguments = {name: value for name, value in fdl.ordered_arguments(rule).items() if name in FILLED_IN}
+    if any(isinstance(value, fdl.Buildable) or callable(value) for value in arguments.values()):
         raise ConfigError(
             "In OPTIMIZER, learning_rate and weight_decay must be numbers. A schedule goes in LR_SCHEDULE."
         )
     rule.set(**dict.fromkeys(config_fields(rule).keys() & FILLED_IN))
-    return Config(optimizers.FromOptax, rule=rule, **own)
+    return Config(optimizers.FromOptax, rule=rule, **arguments)
 
 
-def _prevailing(values: Mapping[str, Any], config: Config[Any], holder: str, rank: Rank) -> dict[str, Any]:
-    """Those values that `config`, from the knob `holder`, leaves open, or whose own knob was set after that."""
-    own = fdl.ordered_arguments(config)
-    for name in values.keys() & own.keys():
-        if rank(name.upper()) == rank(holder) < math.inf and values[name] != own[name]:
+def _winning_values(values: Mapping[str, Any], config: Config[Any], holder: str, rank: Rank) -> dict[str, Any]:
+    """Returns the values that `config`, from the knob `holder`, leaves unset, or whose knob outranks `holder`."""
+    arguments = fdl.ordered_arguments(config)
+    for name in values.keys() & arguments.keys():
+        if rank(name.upper()) == rank(holder) < math.inf and values[name] != arguments[name]:
             raise ConfigError(f"One class sets both {name.upper()} and the {name} in its {holder}. Keep one of them.")
-    return {name: value for name, value in values.items() if name not in own or rank(name.upper()) < rank(holder)}
+    kept_by_config = {name for name in arguments if rank(name.upper()) >= rank(holder)}
+    return {name: value for name, value in values.items() if name not in kept_by_config}

@@ -18,20 +18,25 @@ from rebec.trainer import SingleTask
 
 @register
 class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
-    """The 569M-parameter language model, with its layers pipelined over a leading `stage` axis of the mesh."""
+    """A 569M-parameter language model whose layers are pipelined over a leading `stage` axis of the mesh."""
 
-    NUM_STAGES: Size | None = None  # None: the size of the mesh shape's `stage` axis, or 2 without a mesh shape.
-    CIRCULAR_REPEAT: Size = 1  # How many times a microbatch goes round the stages.
-    NUM_MICROBATCHES: Size | None = None  # None: as many as stages, unless MICROBATCH_SIZE is set.
-    MICROBATCH_SIZE: Size | None = None  # Rows in a microbatch.
-    STREAM_IO: bool = False  # Each stage stores a share of the waiting microbatches, not all of them.
-    PIPELINE_BROADCAST_INPUTS: bool = False  # Each stage looks up masks and positions, rather than being passed them.
-    EMB_W_DATA_DIMS: str | Sequence[str] = "data"  # In 2d sharding, the mesh axes of the tables' first dimension.
+    # The number of pipeline stages. None takes the size of the mesh's `stage` axis, or 2 without a mesh shape.
+    NUM_STAGES: Size | None = None
+    CIRCULAR_REPEAT: Size = 1  # The number of times that a microbatch passes through all the stages.
+    # The number of pipeline microbatches. None gives one for each stage, unless MICROBATCH_SIZE is set.
+    NUM_MICROBATCHES: Size | None = None
+    MICROBATCH_SIZE: Size | None = None  # The number of rows in a pipeline microbatch.
+    STREAM_IO: bool = False  # Whether each stage stores only a share of the waiting microbatches.
+    # Whether each stage looks up masks and positions, instead of receiving them from the stage before.
+    PIPELINE_BROADCAST_INPUTS: bool = False
+    # The mesh axes that shard the first dimension of a pipelined model's embedding tables, in 2d sharding.
+    EMB_W_DATA_DIMS: str | Sequence[str] = "data"
     DCN_MESH_SHAPE = [1, 1, 1, 1]
 
     def task(self) -> Config[SingleTask]:
         task, stack = self._unrolled_task()
-        ici, dcn = self.ICI_MESH_SHAPE or [1, 1, 1, 1], self.DCN_MESH_SHAPE or [1, 1, 1, 1]
+        ici = self.ICI_MESH_SHAPE or [1, 1, 1, 1]
+        dcn = self.DCN_MESH_SHAPE or [1, 1, 1, 1]
         stages = self.NUM_STAGES or max(2, ici[0] * dcn[0])
         if self.NUM_LAYERS % (stages * self.CIRCULAR_REPEAT):
             raise ConfigError(
@@ -39,12 +44,15 @@ class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
                 f"NUM_LAYERS={self.NUM_LAYERS}."
             )
         stack.num_layers = self.NUM_LAYERS // (stages * self.CIRCULAR_REPEAT)
+        microbatches = self.NUM_MICROBATCHES
+        if not microbatches and not self.MICROBATCH_SIZE:
+            microbatches = stages
         task.model.lm_tpl.stacked_transformer_tpl = Config(
             layers.PipelinedTransformer,
             pipeline_stage=repeated(stack, self.CHECKPOINT_POLICY) if self.USE_REPEATED_LAYER else stack,
             num_pipeline_stages=stages,
             circular_repeat=self.CIRCULAR_REPEAT,
-            num_pipeline_microbatches=self.NUM_MICROBATCHES or (None if self.MICROBATCH_SIZE else stages),
+            num_pipeline_microbatches=microbatches,
             pipeline_microbatch_size=self.MICROBATCH_SIZE,
             stream_io=self.STREAM_IO,
             pipeline_broadcast_inputs=self.PIPELINE_BROADCAST_INPUTS,
@@ -54,18 +62,18 @@ class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
         defaults.annotate(task, self._splits_residuals(), ["stage", *AXIS_NAMES])
         task.model.lm_tpl.stacked_transformer_tpl.weight_split_dims_mapping.stages = ["stage"]
         if self._added("SHARDING") == "2d":
-            self._spread_ends_over_stages(task.model.lm_tpl)
+            self._shard_embeddings(task.model.lm_tpl)
         return added_knobs.apply(self, task)
 
     def _packs_input(self) -> bool:
         return True
 
-    def _spread_ends_over_stages(self, lm: Config[Any]) -> None:
-        """Before and after the pipeline, `stage` is one more axis for the batch."""
-        rows = [("stage", "replica", "data"), None, "mdl"]
+    def _shard_embeddings(self, lm: Config[Any]) -> None:
+        """Shards the batch on `stage` too in the embedding and the softmax, which run outside the pipeline."""
+        spec = [("stage", "replica", "data"), None, "mdl"]
         embedding = lm.separate_embedding_tpl or lm.softmax_tpl
-        embedding.activation_split_dims_mapping.set(emb_out_split_dims_mapping=list(rows), out=list(rows))
-        lm.stacked_transformer_tpl.activation_split_dims_mapping.final_out = list(rows)
+        embedding.activation_split_dims_mapping.set(emb_out_split_dims_mapping=list(spec), out=list(spec))
+        lm.stacked_transformer_tpl.activation_split_dims_mapping.final_out = list(spec)
         for table in (embedding, lm.softmax_tpl):
             table.weight_split_dims_mapping.wt = [self.EMB_W_DATA_DIMS, "mdl"]
 

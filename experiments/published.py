@@ -22,7 +22,7 @@ class Gpt3_1p3B(Gpt2Small):
     NUM_LAYERS = 24
     MODEL_DIMS = 2048
     HIDDEN_DIMS = 8192
-    NUM_HEADS = 16  # The paper's table says 24, and also that each is 128 wide.
+    NUM_HEADS = 16  # The paper's table says 24 heads of width 128, which do not add up to 2,048.
     VOCAB_SIZE = 50304  # GPT-2's 50,257, padded so that meshes divide it.
     MAX_SEQ_LEN = 2048
     TRAINABLE_PE_MAX_SEQ_LEN = 2048
@@ -86,7 +86,7 @@ class BertBase(BertPreset):
 
 @register
 class BertLarge(BertBase):
-    """The same in the shapes of BERT large: 340M parameters."""
+    """Pax's BERT in the shapes of BERT large: 340M parameters."""
 
     NUM_LAYERS = 24
     MODEL_DIMS = 1024

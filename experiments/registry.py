@@ -1,4 +1,4 @@
-"""Experiments by name."""
+"""The registry in which experiments are looked up by name."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -12,27 +12,39 @@ _tags: dict[str, list[str]] = {}
 
 
 def register(cls: C | None = None, *, tags: Sequence[str] | None = None, allow_overwrite: bool = True) -> Any:
-    """A class decorator, bare or with keywords. Defining a class again replaces it, as a notebook needs."""
+    """Registers an experiment class, so that commands find it by name. Use it as `@register` or `@register(tags=...)`.
+
+    By default, defining a class again replaces it, as a notebook needs.
+    """
 
     def add(cls: C) -> C:
         key = f"{cls.__module__}.{cls.__name__}"
         if key in _classes and not allow_overwrite:
             raise ConfigError(f"{key} is already registered. Rename it, or pass allow_overwrite=True.")
-        _classes[key], _tags[key] = cls, list(tags or ())
+        _classes[key] = cls
+        _tags[key] = list(tags or ())
         return cls
 
     return add if cls is None else add(cls)
 
 
 def get(name: str) -> Any:
-    """The class whose `module.Class` ends with `name`; None if there is none. As in Pax, `params` may be left out."""
-    keys = [key for key in _classes if any(f".{k}".endswith(f".{name}") for k in (key, key.replace(".params.", ".")))]
-    if len(keys) > 1 and name not in keys:
+    """Returns the registered class whose `module.Class` ends with `name`, or None if there is none."""
+    if name in _classes:
+        return _classes[name]
+    keys = [key for key in _classes if _ends_with(key, name)]
+    if len(keys) > 1:
         raise ConfigError(f"{name} could be any of {', '.join(keys)}. Give more of its name.")
-    return _classes[name if name in keys else keys[0]] if keys else None
+    return _classes[keys[0]] if keys else None
+
+
+def _ends_with(key: str, name: str) -> bool:
+    spellings = (key, key.replace(".params.", "."))  # As in Pax, a name may leave out the package `params`.
+    return any(f".{spelling}".endswith(f".{name}") for spelling in spellings)
 
 
 def get_all() -> dict[str, Any]:
+    """Returns every registered class, by its `module.Class`."""
     return dict(_classes)
 
 

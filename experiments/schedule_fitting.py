@@ -16,13 +16,14 @@ class Default(int):
 
 
 def mark_defaults(schedule: Config[Any]) -> None:
-    """Marks the steps of a schedule that a shipped `task()` has just built."""
+    """Marks the steps of a schedule that a shipped `task()` has just built as defaults, so that they can be fitted."""
     for field in _KNOB_OF_FIELD:
-        if (step := getattr(schedule, field, None)) is not None:
+        step = getattr(schedule, field, None)
+        if step is not None:
             setattr(schedule, field, Default(step))
 
 
-def open_fields(experiment: Any, task: Config[SingleTask]) -> list[str]:
+def open_fields(experiment: object, task: Config[SingleTask]) -> list[str]:
     """Returns the fields of the schedule that the user has left open. Call it right after the last edit of the task."""
     schedule: Any = getattr(task.train.learner.optimizer, "lr_schedule", None)
     cls = getattr(schedule, "cls", None)
@@ -46,7 +47,8 @@ def fit(experiment: Any, task: Config[SingleTask], fields: list[str], train_inpu
         fits = bool(outline(train_input).num_epochs)
     if not fits or not fields:
         return
-    schedule, steps = task.train.learner.optimizer.lr_schedule.set(fitted=fields), task.train.num_train_steps
+    schedule = task.train.learner.optimizer.lr_schedule.set(fitted=fields)
+    steps = task.train.num_train_steps
     has_own_length = steps == type(experiment).NUM_TRAIN_STEPS and not is_set_by_user(experiment, "NUM_TRAIN_STEPS")
     if has_own_length and "decay_end" in fields:  # A preset may end its decay early, as GPT-3 did.
         steps = min(steps, schedule.decay_end)

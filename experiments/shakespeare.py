@@ -8,7 +8,7 @@ from rebec.experiments.registry import register
 
 @register
 class ShakespeareLm(Llama):
-    """A byte-level Llama of under 900,000 parameters, with Muon, tuned for 2,000 steps on a megabyte of text."""
+    """A byte-level Llama of under 900,000 parameters, tuned for 2,000 steps of Muon on a megabyte of text."""
 
     NUM_LAYERS = 4
     VOCAB_SIZE = 264

@@ -1,4 +1,4 @@
-"""What the five transformer experiments share."""
+"""The knobs and the model config that the transformer experiments share."""
 
 from typing import Annotated, Any
 
@@ -11,28 +11,32 @@ Depth = Annotated[int, Range(1, 10_000)]
 
 
 class TransformerExperiment(BaseExperiment):
-    """Declares knobs and leaves their values to its subclasses, so that it shadows none of a user's mix-ins."""
+    """The base of the transformer experiments. Its knobs have no values, so that it shadows no mix-in of a user's."""
 
-    NUM_LAYERS: Depth  # Transformer layers.
-    VOCAB_SIZE: Size  # Token ids; at least the tokenizer's.
+    NUM_LAYERS: Depth  # The number of transformer layers.
+    VOCAB_SIZE: Size  # The number of token ids, which must be at least the tokenizer's.
     MODEL_DIMS: Size  # The width of the residual stream.
-    HIDDEN_DIMS: Size  # The width within feed-forward blocks. It does not follow a changed MODEL_DIMS.
-    NUM_HEADS: Size | None  # Attention heads.
-    DROPOUT_PROB: Fraction  # In attention, in feed-forward blocks, and on their outputs.
-    ACTIVATION_CLS: type[layers.BaseLayer]  # Such as ReLU, GELU, SiLU or SquaredReLU.
-    USE_GATED_ACTIVATION: bool  # Multiplies the activation by a second projection, as in SwiGLU.
-    USE_REPEATED_LAYER: bool  # Compiles one layer and loops over it, recomputing activations in the backward pass.
-    LEARNING_RATE: Amount  # At its peak.
-    WEIGHT_DECAY: Amount | None  # Times the learning rate, on every weight that decays.
+    HIDDEN_DIMS: Size  # The width within feed-forward blocks. It does not follow a change of MODEL_DIMS.
+    NUM_HEADS: Size | None  # The number of attention heads.
+    DROPOUT_PROB: Fraction  # The dropout rate in attention, in feed-forward blocks, and on the outputs of both.
+    ACTIVATION_CLS: type[layers.BaseLayer]  # The feed-forward activation, such as ReLU, GELU, SiLU or SquaredReLU.
+    USE_GATED_ACTIVATION: bool  # Whether the activation is multiplied by a second projection, as in SwiGLU.
+    # Whether one layer is compiled and looped over, with activations recomputed in the backward pass.
+    USE_REPEATED_LAYER: bool
+    LEARNING_RATE: Amount  # The peak learning rate.
+    WEIGHT_DECAY: Amount | None  # The weight decay, which is multiplied by the learning rate.
     DECAY_END: Step  # The step at which the learning rate has fallen to a tenth.
-    TRAINING_OPTIMIZED_SHARDING: bool  # In 2d sharding, also splits the residual stream on `mdl`.
+    TRAINING_OPTIMIZED_SHARDING: bool  # Whether 2d sharding also shards the residual stream on `mdl`.
 
     def _splits_residuals(self) -> bool:
-        """Only 2d sharding reads the knob, so that setting it under another is reported."""
+        """Returns whether the residual stream is sharded on `mdl`.
+
+        Only 2d sharding reads TRAINING_OPTIMIZED_SHARDING, so that the knob is reported as unused in other layouts.
+        """
         return self._added("SHARDING") != "2d" or self.TRAINING_OPTIMIZED_SHARDING
 
     def _lm(self, model: Config[Any], **attention: Any) -> tuple[Config[Any], Config[Any]]:
-        """Fills in the model's `lm_tpl`. Returns it, and its unrolled stack."""
+        """Fills in the model's `lm_tpl`, and returns that config and its unrolled stack of layers."""
         lm = model.lm_tpl.set(model_dims=self.MODEL_DIMS, vocab_size=self.VOCAB_SIZE)
         lm.softmax_tpl.set(params_init=WeightInit.Gaussian(self.MODEL_DIMS**-0.5), scale_sqrt_depth=True)
         stack = lm.stacked_transformer_tpl.set(
@@ -51,7 +55,11 @@ class TransformerExperiment(BaseExperiment):
 
 
 def repeated(stack: Config[Any], policy: AutodiffCheckpointType | None) -> Config[Any]:
-    """The same layers, as a loop over a block of one. Without a policy, one is chosen to fit the device."""
-    times, stack.num_layers = stack.num_layers, 1
+    """Cuts `stack` down to one layer, and returns a loop that repeats it to the original depth.
+
+    Without a policy, the checkpoint policy is chosen later to fit the device.
+    """
+    times = stack.num_layers
+    stack.num_layers = 1
     loop = Config(layers.StackedTransformerRepeated, block=stack, x_times=times)
     return loop if policy is None else loop.set(checkpoint_policy=policy)

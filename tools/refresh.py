@@ -3,8 +3,11 @@
 python tools/refresh.py
 """
 
+import functools
 import inspect
 import re
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -14,7 +17,7 @@ from rebec import experiments
 from rebec.core import sharding
 from rebec.core.classes import is_shipped
 from rebec.core.mesh import AXIS_NAMES
-from rebec.experiments import published, registry
+from rebec.experiments import BaseExperiment, published, registry
 from rebec.experiments.knobs import is_knob
 from rebec.layers import layouts
 from rebec.resolving.overrides import Overrides
@@ -23,88 +26,129 @@ from rebec.runs import settings
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = sorted(filter(is_shipped, registry.get_all().values()), key=lambda cls: cls.__name__)
+# An annotated knob, with its comment either on the line above or beside it.
+DECLARATION = re.compile(r"^(    # (?P<above>.*)\n)?    (?P<name>[A-Z]\w*): .*?(  # (?P<beside>.*))?$", re.MULTILINE)
 
-
-def is_preset(cls: type) -> bool:
-    """Whether it only gives other values to the knobs of other experiments."""
-    return all(parent in SHIPPED for parent in cls.__bases__) and not any(map(inspect.isfunction, vars(cls).values()))
+class_source = functools.cache(inspect.getsource)
 
 
 def golden_config(cls: type) -> str:
-    mesh = "1,1,1,1" if hasattr(cls, "NUM_STAGES") else "1,1,1"  # The same on every machine.
+    mesh = "1,1,1,1" if hasattr(cls, "NUM_STAGES") else "1,1,1"  # A fixed mesh gives the same text on every machine.
     return settings.as_text(resolve(cls(), Overrides(mesh=mesh)).job.settings())
 
 
-def knob_table(cls: type, names: list[str]) -> str:
-    """A knob's meaning is the comment on the line that declares it."""
-    source = "".join(inspect.getsource(parent) for parent in cls.__mro__[:-1])
-    lines = ["| Knob | Default | Meaning |", "|---|---|---|"]
-    for name in names:
-        comment = re.search(rf"^    {name}: (?:.*|.*\(\n.*)  # (.*)$", source, re.MULTILINE)
-        assert comment, f"{cls.__name__}.{name} needs a comment."
-        lines.append(f"| `{name}` | `{settings.flatten(getattr(cls, name))['']!r}` | {comment[1]} |")
-    return "\n".join(lines)
+def knob_defaults(cls: type) -> dict[str, str]:
+    """Returns the default of each of the class's knobs as text, in the order in which the knobs are declared."""
+    names = [name for owner in reversed(cls.__mro__) for name in [*inspect.get_annotations(owner), *vars(owner)]]
+    knobs = [name for name in names if is_knob(name) and hasattr(cls, name)]
+    return {name: repr(settings.flatten(getattr(cls, name))[""]) for name in knobs}
+
+
+@functools.cache
+def knob_comments(cls: type) -> dict[str, str]:
+    """Returns the comment on each annotated knob of the class. A subclass's comment replaces its parent's."""
+    comments = {}
+    for owner in reversed(cls.__mro__[:-1]):
+        for match in DECLARATION.finditer(class_source(owner)):
+            if comment := match["beside"] or match["above"]:
+                comments[match["name"]] = comment
+    return comments
+
+
+def class_section(cls: type, meanings: dict[str, str]) -> str:
+    """Returns a class's defaults where they differ from its parent's, and its comments that differ from `meanings`."""
+    parent = next(other for other in cls.__mro__[1:] if other in (*SHIPPED, BaseExperiment))
+    inherited = knob_defaults(parent)
+    defaults = [f"`{name}={value}`" for name, value in knob_defaults(cls).items() if value != inherited.get(name)]
+    origin = "every experiment" if parent is BaseExperiment else f"`{parent.__name__}`"
+    parts = [
+        f"### {cls.__name__}",
+        f"{cls.__doc__} It has the knobs and defaults of {origin}, and sets these:",
+        textwrap.fill(", ".join(defaults), width=120, break_long_words=False),
+    ]
+    notes = [
+        f"- `{name}`: {comment}"
+        for name, comment in knob_comments(cls).items()
+        if comment not in (meanings[name], knob_comments(parent).get(name))
+    ]
+    if notes:
+        parts.append("\n".join(notes))
+    return "\n\n".join(parts)
 
 
 def knob_reference() -> str:
-    def knobs(cls: type) -> dict:
-        ordered = [
-            name for parent in reversed(cls.__mro__) for name in [*inspect.get_annotations(parent), *vars(parent)]
-        ]
-        return {name: getattr(cls, name) for name in ordered if is_knob(name) and hasattr(cls, name)}
+    """Returns docs/knobs.md, which gives each knob's meaning once and then each class's defaults."""
+    # A knob's meaning is its comment in the first of these classes to have it. A different comment becomes a note.
+    meanings: dict[str, str] = {}
+    for cls in [experiments.TransformerLmSpmdAdafactor, experiments.TransformerBertSpmdAdafactor, *SHIPPED]:
+        for name in knob_defaults(cls):
+            assert name in knob_comments(cls), f"{cls.__name__}.{name} needs an annotation and a comment."
+            meanings.setdefault(name, knob_comments(cls)[name])
 
-    base = experiments.BaseExperiment
+    shared = knob_defaults(BaseExperiment)
+    shared_rows = [f"| `{name}` | `{value}` | {meanings[name]} |" for name, value in shared.items()]
+    other_rows = [f"| `{name}` | {meanings[name]} |" for name in sorted(meanings) if name not in shared]
+    parents_first = sorted(SHIPPED, key=lambda cls: [owner.__name__ for owner in reversed(cls.__mro__)])
     parts = [
         "# Knobs",
         "Set a knob in a subclass, or with `--fdl.KNOB=VALUE`. `tools/refresh.py` makes this page from the classes.",
         "## Every experiment",
-        knob_table(base, list(knobs(base))),
+        "\n".join(["| Knob | Default | Meaning |", "|---|---|---|", *shared_rows]),
+        "## Some experiments",
+        "[Defaults](#defaults) shows which experiments have each of these knobs, and with which value.",
+        "\n".join(["| Knob | Meaning |", "|---|---|", *other_rows]),
+        "## Defaults",
+        *(class_section(cls, meanings) for cls in parents_first),
     ]
-    for cls in sorted(SHIPPED, key=is_preset):
-        parent = next(other for other in cls.__mro__[1:] if other in (*SHIPPED, base))
-        own = [name for name, value in knobs(cls).items() if knobs(parent).get(name, ...) != value]
-        if is_preset(cls):
-            own = list(filter(is_knob, vars(cls)))
-        bases = cls.__bases__ if is_preset(cls) else [parent]
-        parents = " and ".join(f"`{other.__name__}`" for other in bases if other in SHIPPED)
-        rest = f" Its other knobs are those of {parents}." if parents else ""
-        parts += [f"## {cls.__name__}", f"{cls.__doc__}{rest}", knob_table(cls, own)]
     return "\n\n".join(parts) + "\n"
 
 
+def shard_holders(spec: Sequence, mesh: jax.sharding.AbstractMesh) -> dict[tuple[int, ...], list[int]]:
+    """Returns the devices that hold each shard of an array, by the shard's row and column."""
+    holders: dict[tuple[int, ...], list[int]] = {}
+    for device, coordinates in enumerate(np.ndindex(*mesh.axis_sizes)):
+        position = dict(zip(mesh.axis_names, coordinates, strict=True))
+        shard = []
+        for entry in spec:
+            index = 0
+            for axis in sharding.axes_of(entry):
+                index = index * mesh.shape[axis] + position[axis]
+            shard.append(index)
+        holders.setdefault(tuple(shard), []).append(device)
+    return holders
+
+
 def sharding_picture() -> str:
-    """Which of eight devices hold each block of three arrays, in each layout."""
+    """Returns an SVG that shows, for each layout, which of eight devices hold each shard of a matmul's arrays."""
     mesh = jax.sharding.AbstractMesh((2, 2, 2), AXIS_NAMES)
-    devices = [dict(zip(AXIS_NAMES, index, strict=True)) for index in np.ndindex(2, 2, 2)]
-    table = {
+    layout_by_name = {
         "1d": layouts.one_d(*AXIS_NAMES),
         "2d": layouts.two_d(AXIS_NAMES[:2], *AXIS_NAMES[1:], None, True),
         "3d": layouts.three_d(*AXIS_NAMES),
     }
-    titles = ["Input [batch, model]", "Weight [model, hidden]", "Product [batch, hidden]"]
+    titles = ["Input [batch, model]", "Weight [model, hidden]", "Output [batch, hidden]"]
     shapes = [f'<text x="{180 + 230 * i}" y="24" font-weight="bold">{title}</text>' for i, title in enumerate(titles)]
-    for row, (name, layout) in enumerate(table.items()):
+    for row, (name, layout) in enumerate(layout_by_name.items()):
         shapes.append(f'<text x="35" y="{105 + 150 * row}" font-weight="bold">{name}</text>')
         for column, spec in enumerate([layout.residual[::2], layout.ffn0, [layout.batch, layout.mdl]]):
-            blocks: dict[tuple, list[int]] = {}
-            for number, device in enumerate(devices):
-                place = tuple(int("0" + "".join(str(device[a]) for a in sharding.axes_of(entry)), 2) for entry in spec)
-                blocks.setdefault(place, []).append(number)
-            height, width = 128 // sharding.num_shards(spec[0], mesh), 200 // sharding.num_shards(spec[1], mesh)
-            for (down, across), holders in blocks.items():
-                x, y = 80 + 230 * column + width * across, 38 + 150 * row + height * down
+            height = 128 // sharding.num_shards(spec[0], mesh)
+            width = 200 // sharding.num_shards(spec[1], mesh)
+            for (down, across), holders in shard_holders(spec, mesh).items():
+                x = 80 + 230 * column + width * across
+                y = 38 + 150 * row + height * down
                 fill = f"hsl({45 * holders[0]},60%,85%)"
+                label = " ".join(map(str, holders))
                 shapes.append(f'<rect x="{x}" y="{y}" width="{width}" height="{height}" fill="{fill}" stroke="#555"/>')
-                shapes.append(
-                    f'<text x="{x + width // 2}" y="{y + height // 2 + 5}">{" ".join(map(str, holders))}</text>'
-                )
+                shapes.append(f'<text x="{x + width // 2}" y="{y + height // 2 + 5}">{label}</text>')
     style = 'font-family="sans-serif" font-size="14" text-anchor="middle"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="485" {style}>'
     return "\n".join([head, '<rect width="760" height="485" fill="white"/>', *shapes, "</svg>\n"])
 
 
 def generated() -> dict[str, str]:
-    recorded = [cls for cls in SHIPPED if cls.__module__ != published.__name__]  # Those differ in sizes alone.
+    """Returns the text of each generated file, by its path in the repository."""
+    # The published presets get no golden config, since they differ from their parents in sizes alone.
+    recorded = [cls for cls in SHIPPED if cls.__module__ != published.__name__]
     golden = {f"tests/experiments/golden/{cls.__name__}.txt": golden_config(cls) for cls in recorded}
     return {**golden, "docs/knobs.md": knob_reference(), "docs/layouts.svg": sharding_picture()}
 
