@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rebec.core.config import Config, walk
+from rebec.core.config import Config, configs_in
 from rebec.core.hints import Natural
 from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import optimization, schedule_fitting, values
@@ -93,6 +93,6 @@ def _write_to_model(experiment: BaseExperiment, model: Config[Any], knobs: Seque
     if lm is not None:
         layouts.use(lm, experiment._added("SHARDING"), *AXIS_NAMES)
     if "ATTENTION_KERNEL" in knobs:
-        for _, config in walk(model):
+        for config in configs_in(model):  # By fields and not by class, to reach a user's attention too.
             if hasattr(config, "atten_logit_cap") and hasattr(config, "kernel"):
                 config.kernel = experiment._added("ATTENTION_KERNEL")

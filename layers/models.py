@@ -11,7 +11,7 @@ from flax import linen as nn
 from flax.typing import VariableDict
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from rebec.core.config import Config, Settings, template_field, walk
+from rebec.core.config import Config, Settings, configs_in, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch, Fraction, Natural
 from rebec.core.tags import Inert, TrainingOnly
@@ -122,7 +122,7 @@ class BaseModel(BaseLayer):
     @property
     def cache_obstacle(self) -> str | None:
         """The reason why decoding cannot use a key-value cache, or None if the model and all its layers support one."""
-        templates = [fdl.get_callable(config) for _, config in walk(vars(self))]
+        templates = [fdl.get_callable(config) for config in configs_in(vars(self))]
         for layer in (type(self), *templates):
             computes_nothing = isinstance(layer, type) and issubclass(layer, Settings)
             if not computes_nothing and not cache.is_supported_by(layer):

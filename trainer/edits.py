@@ -16,7 +16,15 @@ from fiddle import history
 import rebec
 from rebec.core import tags
 from rebec.core.classes import is_shipped
-from rebec.core.config import Config, HasConfig, are_same, config_fields, declarations, walk
+from rebec.core.config import (
+    Config,
+    HasConfig,
+    are_same,
+    config_fields,
+    configs_in,
+    configs_with_paths,
+    declarations,
+)
 from rebec.core.errors import ConfigError
 from rebec.layers import usage
 from rebec.layers.usage import CLASS, Usage
@@ -51,7 +59,7 @@ class Edit(NamedTuple):
 
 def made_by_user(task: Config[Any], flags: Collection[str]) -> list[Edit]:
     """The edits of the model and the learner that flags or the user's code have made."""
-    configs = dict(walk(task))
+    configs = dict(configs_with_paths(task))
     edits: list[Edit] = []
     for path, config in configs.items():
         is_traced = f"{path}.".startswith(("model.", "train.learner."))
@@ -82,7 +90,7 @@ def _edits_of(at: str, configs: dict[str, Any], flags: Collection[str]) -> Itera
         is_unset = default is value is None or (type(default) is int and are_same(value, 0) and default == 0)
         if is_unset or tags.Layout in marks or (name == CLASS and _is_default_class(path, value, configs)):
             continue
-        asks = name == CLASS or not (value is None or are_same(value, default) or any(walk(value)))
+        asks = name == CLASS or not (value is None or are_same(value, default) or configs_in(value))
         asks &= tags.Inert not in marks
         # The user's own classes may use a field in ways that no trace shows, as in a method for decoding.
         is_ours = is_shipped(declarations(config.cls).get(name, (config.cls,))[0])
@@ -164,7 +172,7 @@ def _is_kept(value: Any, built: Any) -> bool:
     """A parent fills in the sizes of a template, so of a config only the class counts."""
     if isinstance(value, fdl.Buildable) and isinstance(built, fdl.Buildable):
         return fdl.get_callable(value) == fdl.get_callable(built)
-    return (any(walk(value)) and any(walk(built))) or are_same(value, built)
+    return bool(configs_in(value) and configs_in(built)) or are_same(value, built)
 
 
 def _shown(value: Any) -> Any:

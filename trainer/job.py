@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from rebec.core import mesh as meshes
 from rebec.core import processes, sharding
 from rebec.core.advice import option
-from rebec.core.config import Config, instantiate, walk
+from rebec.core.config import Config, configs_in, instantiate
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
 from rebec.data.base import BaseInput, num_rows, outline
@@ -63,8 +63,8 @@ class Job:
     def on_mesh(self, shape: Sequence[int]) -> "Job":
         """Returns the same job on a mesh of this shape, with the mesh fields of its layers set to match."""
         task = self.task_config.clone()
-        for path, config in walk(task.model):
-            if hasattr(config, "ici_mesh_shape") and (not path or config.ici_mesh_shape is not None):
+        for config in configs_in(task.model):
+            if hasattr(config, "ici_mesh_shape") and (config is task.model or config.ici_mesh_shape is not None):
                 config.ici_mesh_shape = list(shape)
                 config.dcn_mesh_shape = None
                 config.mesh_axis_names = list(self.axis_names)

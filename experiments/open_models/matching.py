@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rebec import layers
 from rebec.core.classes import is_shipped
-from rebec.core.config import Config, walk
+from rebec.core.config import Config, configs_with_paths
 from rebec.core.errors import ConfigError
 from rebec.experiments.families import FAMILIES
 from rebec.experiments.open_models.config_json import EXPORT_ADVICE, ConfigJson, Knobs
@@ -59,7 +59,7 @@ def _check_layers(model: Config[layers.BaseModel]) -> None:
         raise ConfigError(
             f"--format=hf writes causal language models such as Gpt2 and Llama, not {kind}. {EXPORT_ADVICE}"
         )
-    for path, config in walk(model.lm_tpl, "model.lm_tpl"):
+    for path, config in configs_with_paths(model.lm_tpl, "model.lm_tpl"):
         if not is_shipped(config.cls) and _must_match(settings.flatten(model, "model"), path):
             raise ConfigError(f"Transformers lacks your own {config.cls.__name__}, at {path}. {EXPORT_ADVICE}")
 

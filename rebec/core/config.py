@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar, dataclass_transform
 
 import fiddle as fdl
 import numpy as np
-from fiddle import history, selectors
+from fiddle import daglish, history, selectors
 from flax import linen as nn
 
 from rebec.core.errors import ConfigError, UnknownFieldError, did_you_mean
@@ -208,17 +208,20 @@ def config_fields(config: fdl.Buildable[Any]) -> dict[str, Any]:
     return {str(name): value for name, value in fields.items() if name != "parent"}  # Linen's, and never a setting.
 
 
-def walk(value: Any, path: str = "") -> Iterator[tuple[str, fdl.Buildable[Any]]]:
-    """Every config within `value`, parents first, each with its dotted path."""
-    if isinstance(value, fdl.Buildable):
-        yield path, value
-        value = config_fields(value)
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from walk(item, f"{path}.{name}" if path else str(name))
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from walk(item, f"{path}[{index}]")
+def configs_in(root: object) -> list[fdl.Buildable[Any]]:
+    """Returns every config within `root` once, parents first. For those of one class, use `selectors.select`."""
+    return [node for node, _ in daglish.iterate(root) if isinstance(node, fdl.Buildable)]
+
+
+def configs_with_paths(root: object, prefix: str = "") -> Iterator[tuple[str, fdl.Buildable[Any]]]:
+    """Yields every config within `root` with its path, parents first. A shared config comes once for each path.
+
+    Paths are written as flags write them, such as `model.heads.first` for a key of a dict.
+    """
+    for node, path in daglish.iterate(root, memoized=False):
+        if isinstance(node, fdl.Buildable):
+            dotted = [daglish.Attr(str(step.key)) if isinstance(step, daglish.Key) else step for step in path]
+            yield (prefix + daglish.path_str(tuple(dotted))).removeprefix("."), node
 
 
 def are_same(one: Any, other: Any) -> bool:

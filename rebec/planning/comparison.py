@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from rebec.core import mesh as meshes
-from rebec.core.config import walk
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch
 from rebec.data.base import as_arrays
@@ -201,7 +200,7 @@ def _sensitivity(reference: _Runner, state: TrainState, batch: Batch, grads: Tab
 
 def _in_float32(job: Job) -> Job:
     task = job.task_config.clone()
-    for _, config in walk(task):
+    for config in configs_in(task):
         for field, value in {"dtype": jnp.float32, "fprop_dtype": jnp.float32, "quantized_dtype": "float32"}.items():
             if getattr(config, field, None) is not None:
                 setattr(config, field, value)

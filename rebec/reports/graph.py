@@ -8,7 +8,7 @@ from pathlib import Path
 import fiddle as fdl
 
 from rebec.core import publishing
-from rebec.core.config import walk
+from rebec.core.config import configs_in
 from rebec.core.errors import ConfigError
 from rebec.layers import Config
 from rebec.runs import settings
@@ -42,7 +42,7 @@ def draw(job: Job, file: Path) -> None:
 
 def _drop_empty_mappings(configs: object) -> None:
     """Removes the sharding mappings that set nothing. Every layer has two, which would crowd the graph."""
-    for _, config in list(walk(configs)):
+    for config in configs_in(configs):
         for name, value in fdl.ordered_arguments(config).items():
             if str(name).endswith("_split_dims_mapping") and isinstance(value, Config) and not value.__arguments__:
                 delattr(config, str(name))
@@ -50,7 +50,7 @@ def _drop_empty_mappings(configs: object) -> None:
 
 def _shorten_values(configs: object) -> None:
     """Replaces each value with its form in config.json. Fiddle would draw credentials and data in full."""
-    for _, config in list(walk(configs)):
+    for config in configs_in(configs):
         for name, value in fdl.ordered_arguments(config).items():
-            if isinstance(name, str) and not any(walk(value)):
+            if isinstance(name, str) and not configs_in(value):
                 config.__arguments__[name] = settings.flatten(value, name)[name]

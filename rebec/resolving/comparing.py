@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from rebec.core.config import walk
+from rebec.core.config import configs_with_paths
 from rebec.resolving import differences
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.target import Request, open_target
@@ -59,5 +59,5 @@ def _built(request: Request) -> _Side:
         for module in lookup.modules_of(type(experiment)):  # The other side may have modules of the same names.
             sys.modules.pop(module.name, None)
         first: dict[int, str] = {}
-        places = {path: first.setdefault(id(config), path) for path, config in walk(job.task_config)}
+        places = {path: first.setdefault(id(config), path) for path, config in configs_with_paths(job.task_config)}
         return _Side(job.settings(), {path: at for path, at in places.items() if path != at})

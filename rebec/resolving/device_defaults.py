@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from fiddle import selectors
 
 from rebec.core import hardware, memory, processes
 from rebec.core.classes import is_shipped
-from rebec.core.config import walk
 from rebec.core.hardware import Hardware
 from rebec.core.mesh import Devices
 from rebec.experiments.base import BaseExperiment
@@ -58,7 +58,7 @@ def with_recomputation(
 
     A run keeps its policy for as long as that fits.
     """
-    stacks = [config for _, config in walk(job.task_config) if config.cls is StackedTransformerRepeated]
+    stacks = selectors.select(job.task_config, StackedTransformerRepeated, match_subclasses=False, check_nonempty=False)
     unset = [stack for stack in stacks if "checkpoint_policy" not in stack.__arguments__]
     if not unset or not _is_open(experiment, "CHECKPOINT_POLICY"):
         return job

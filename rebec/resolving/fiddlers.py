@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from rebec.core import redaction
-from rebec.core.config import Config, are_same, walk
+from rebec.core.config import Config, are_same, configs_in
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.resolving.user_code import lookup, modules, snapshot
 from rebec.trainer import SingleTask
@@ -97,4 +97,4 @@ def _find(text: str) -> _Found:
 
 def _count_assignments(task: Config[SingleTask]) -> int:
     """Fiddle's history also has the assignments that gave a field the value that it already had."""
-    return sum(len(entries) for _, config in walk(task) for entries in config.__argument_history__.values())
+    return sum(len(entries) for config in configs_in(task) for entries in config.__argument_history__.values())

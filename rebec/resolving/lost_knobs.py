@@ -12,7 +12,7 @@ from typing import Any
 
 from rebec.core.advice import option
 from rebec.core.classes import is_shipped
-from rebec.core.config import are_same, config_fields, walk
+from rebec.core.config import are_same, config_fields, configs_in
 from rebec.core.errors import ConfigError
 from rebec.experiments import registry, values
 from rebec.experiments.base import BaseExperiment
@@ -48,7 +48,7 @@ def check(probe: Probe) -> None:
     """Raises for the first knob that is lost by mistake, and warns of the others that are lost."""
     experiment, overrides, job = probe.experiment, probe.overrides, probe.job
     cls, flags = type(experiment), overrides.new_settings
-    configs = [config for _, config in walk(parts(job))]
+    configs = configs_in(parts(job))
     fields = [field for config in configs for field in config_fields(config).items()]
     set_fields = [(str(name), x) for config in configs for name, x in config.__arguments__.items() if x is not None]
     read = reads(experiment).by_anyone

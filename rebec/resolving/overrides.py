@@ -11,7 +11,7 @@ from fiddle import history
 
 from rebec.core import redaction
 from rebec.core.classes import is_shipped
-from rebec.core.config import config_fields, declarations, walk
+from rebec.core.config import config_fields, configs_with_paths, declarations
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
@@ -80,7 +80,7 @@ def edit_paths(task: fdl.Config[Any], overrides: Overrides) -> None:
     for path, text in overrides.settings.items():
         if is_knob(path):
             continue
-        configs = dict(walk(task))
+        configs = dict(configs_with_paths(task))
         parent, _, field = path.rpartition(".")
         if parent not in configs or field not in config_fields(configs[parent]):
             paths = [f"{at}.{name}".lstrip(".") for at, config in configs.items() for name in config_fields(config)]
@@ -94,7 +94,7 @@ def edit_paths(task: fdl.Config[Any], overrides: Overrides) -> None:
 
 def check_fields(config: fdl.Config[Any], prefix: str = "") -> None:
     """Checks the fields that Rebec's own classes declare. Users' annotations are often loose, and are left alone."""
-    for path, node in walk(config, prefix):
+    for path, node in configs_with_paths(config, prefix):
         declared = declarations(fdl.get_callable(node))
         for name, value in fdl.ordered_arguments(node).items():
             if name != "name" and name in declared and is_shipped(declared[name][0]):

@@ -11,7 +11,7 @@ from typing import Any
 
 import fiddle as fdl
 
-from rebec.core.config import config_fields, declarations, walk
+from rebec.core.config import config_fields, configs_in, declarations
 from rebec.experiments import knobs, values
 
 # By class and then by name, as the text of a flag. None stands for what has no such text, such as a property.
@@ -21,7 +21,7 @@ Defaults = Mapping[str, Mapping[str, str | None]]
 def record(experiment: object, configs: Iterable[fdl.Buildable[Any]], pinned: Defaults) -> Defaults:
     """The defaults that are in force for an experiment and its configs, given those that were pinned already."""
     tables: dict[str, dict[str, str | None]] = {}
-    for _, config in walk(list(configs)):
+    for config in configs_in(list(configs)):
         for owner in filter(_has_defaults, _lineage(fdl.get_callable(config))):
             # Two classes may share a name, as a layer and a schedule do, but then they share no field.
             table = tables.setdefault(owner.__qualname__, dict(pinned.get(owner.__qualname__, {})))
@@ -51,7 +51,9 @@ def pin_knobs(experiment: object, pinned: Defaults) -> None:
 
 def pin_fields(root: fdl.Buildable[Any], pinned: Defaults) -> None:
     """Sets each field that nobody has set, and whose default has changed since it was recorded."""
-    for _, config in list(walk(root)) if pinned else ():
+    if not pinned:
+        return
+    for config in configs_in(root):
         configured = fdl.get_callable(config)
         for name, today in config_fields(config).items():
             text = None if name in config.__arguments__ else _pinned_field(configured, name, pinned)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rebec.core.config import walk
+from rebec.core.config import configs_with_paths
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import knob_names
 from rebec.planning import recipes
@@ -33,7 +33,11 @@ class Levers:
         self._shortest = functools.cache(self._knob_or_paths)
 
         def holding(field: str, is_wanted: Callable[[Any], bool] = lambda _: True) -> list[str]:
-            return [f"{path}.{field}" for path, x in walk(job.task_config) if hasattr(x, field) and is_wanted(x)]
+            return [
+                f"{path}.{field}"
+                for path, x in configs_with_paths(job.task_config)
+                if hasattr(x, field) and is_wanted(x)
+            ]
 
         pipeline, is_a_loop = work.stack.pipeline, work.stack.is_a_loop  # Only an unrolled stack has a `remat` field.
         paths = {"policy": holding("checkpoint_policy", lambda config: hasattr(config, "remat") != is_a_loop)}

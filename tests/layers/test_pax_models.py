@@ -9,7 +9,7 @@ import pytest
 
 import rebec
 from rebec.core import mesh as meshes
-from rebec.core.config import config_fields, walk
+from rebec.core.config import config_fields, configs_with_paths
 from rebec.trainer.program import Program
 from support import REFERENCE, Case, assert_close, cases, flat, nested, task_config
 
@@ -72,7 +72,7 @@ def test_sharding_matches(name):
     for kind in ("weight", "activation"):
         mappings = {
             f"{path}.{entry}": value
-            for path, node in walk(config)
+            for path, node in configs_with_paths(config)
             if path.endswith(f"{kind}_split_dims_mapping")
             for entry, value in config_fields(node).items()
             if value is not None

@@ -19,7 +19,7 @@ from jax.extend import core
 
 from rebec import Config, ConfigError, experiments, layers
 from rebec.core import tags
-from rebec.core.config import are_same, config_fields, declarations, walk
+from rebec.core.config import are_same, config_fields, configs_with_paths, declarations
 from rebec.core.mesh import Devices
 from rebec.experiments import values
 from rebec.experiments.knobs import knob_declarations, knob_names, raw_knob
@@ -179,7 +179,7 @@ def test_each_field_of_each_layer_takes_effect_or_is_refused():
     tried, lost = set(), []
     for base, knobs, edits in MODELS:
         before, traces = job_of(base, knobs, edits), {}
-        configs = dict(walk(before.task_config.model, "model"))
+        configs = dict(configs_with_paths(before.task_config.model, "model"))
         for at, config in configs.items():
             # Experts and rotary positions are tried in a model that has them.
             is_idle = "moe_layer_tpl" in at and f"{STACK}.moe_layers" not in edits
