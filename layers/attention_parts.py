@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from rebec.core import sharding
 from rebec.core.hints import Count, Natural
-from rebec.core.tags import TrainingOnly
+from rebec.core.tags import Shape, TrainingOnly
 from rebec.layers import context
 from rebec.layers.base import BaseLayer
 from rebec.layers.initializers import WeightInit
@@ -26,7 +26,7 @@ class BaseProjection(BaseLayer):
 
     input_dim: Natural = 0
     num_heads: Natural = 0
-    dim_per_head: Natural = 0
+    dim_per_head: Annotated[Natural, Shape] = 0
     use_bias: bool = True
     attention_combine_dims: bool = False  # Stores N and H as one dimension.
 
@@ -147,7 +147,7 @@ class CausalDepthwiseConv1D(BaseLayer):
     """Replaces each position by a weighted sum of itself and the `kernel_size - 1` before it in its segment."""
 
     kernel_size: Count = 3
-    hidden_dims: tuple[int, ...] = ()
+    hidden_dims: Annotated[tuple[int, ...], Shape] = ()
 
     supports_cache = True
 

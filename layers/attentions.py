@@ -12,7 +12,7 @@ from rebec.core import sharding
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Count, Fraction, Natural, SplitDims
-from rebec.core.tags import Layout, TrainingOnly
+from rebec.core.tags import Layout, Shape, TrainingOnly
 from rebec.layers import context
 from rebec.layers.attention_parts import (
     AttentionProjection,
@@ -49,8 +49,8 @@ class DotProductAttention(BaseLayer):
     input_dim: Natural = 0
     hidden_dim: Natural = 0
     num_heads: Count = 1
-    num_kv_heads: Count | None = None  # Fewer than num_heads gives grouped-query attention.
-    dim_per_head: Count | None = None
+    num_kv_heads: Annotated[Count | None, Shape] = None  # Fewer than num_heads gives grouped-query attention.
+    dim_per_head: Annotated[Count | None, Shape] = None
 
     use_bias: bool = True
     combine_qkv: bool = False

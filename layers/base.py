@@ -18,7 +18,7 @@ from rebec.core import sharding
 from rebec.core.config import Config, HasConfig, Settings, build_in_place, template_field, whole_mesh_shape
 from rebec.core.errors import ConfigError, UnknownFieldError
 from rebec.core.hints import DType, Lacking, SplitDims
-from rebec.core.tags import Layout, TrainingOnly
+from rebec.core.tags import FilledIn, Layout, TrainingOnly
 from rebec.layers import context
 from rebec.layers.initializers import DEFAULT_INIT, WeightInit
 from rebec.layers.kernels import matmul
@@ -72,9 +72,9 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
     fprop_dtype: Annotated[DType | None, TrainingOnly] = None
     params_init: Annotated[WeightInit, TrainingOnly] = DEFAULT_INIT
     skip_lp_regularization: Annotated[bool | None, TrainingOnly] = None
-    ici_mesh_shape: Annotated[Sequence[int] | None, Layout] = None
-    dcn_mesh_shape: Annotated[Sequence[int] | None, Layout] = None
-    mesh_axis_names: Annotated[Sequence[str] | None, Layout] = None
+    ici_mesh_shape: Annotated[Sequence[int] | None, Layout, FilledIn] = None
+    dcn_mesh_shape: Annotated[Sequence[int] | None, Layout, FilledIn] = None
+    mesh_axis_names: Annotated[Sequence[str] | None, Layout, FilledIn] = None
     contiguous_submeshes: Annotated[bool | None, Layout] = None
     shared_weight_layer_id: Annotated[Any, Lacking("call one child twice")] = None
     # Whether each matmul runs as an all-gather, a local matmul and a reduce-scatter. This needs 3D split mappings.

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from rebec.core import sharding
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Count, Natural, SplitDims
-from rebec.core.tags import Layout, TrainingOnly
+from rebec.core.tags import Layout, Shape, TrainingOnly
 from rebec.layers.base import BaseLayer
 from rebec.layers.weights import WeightHParams
 
@@ -61,8 +61,8 @@ class Embedding(BaseLayer):
     class ActivationSharding(EmbeddingSharding):
         pass
 
-    num_classes: Natural = 0
-    input_dims: Natural = 0
+    num_classes: Annotated[Natural, Shape] = 0
+    input_dims: Annotated[Natural, Shape] = 0
     lookup_style: Annotated[LookupStyle, Layout] = "index"
     scale_sqrt_depth: bool = False
     set_nan_for_oob_id: bool = False
@@ -111,7 +111,7 @@ class TrainablePositionalEmbedding(PositionalEmbedding):
     class ActivationSharding(EmbeddingSharding):
         pass
 
-    max_seq_length: Count = 10_240
+    max_seq_length: Annotated[Count, Shape] = 10_240
     lookup_style: Annotated[LookupStyle, Layout] = "matmul"
 
     supports_cache = True

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Natural, SplitDims
-from rebec.core.tags import TrainingOnly
+from rebec.core.tags import Shape, TrainingOnly
 from rebec.layers import context
 from rebec.layers.base import BaseLayer
 from rebec.layers.feed_forwards import BaseFeedForwardBlock
@@ -44,7 +44,7 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
         egcm: SplitDims = None
         gecm: SplitDims = None
 
-    num_experts: Natural = 0
+    num_experts: Annotated[Natural, Shape] = 0
     num_groups: Annotated[Natural, TrainingOnly] = 0
     min_group_size: Count | None = None
     expert_capacity_dim: Annotated[Natural | None, TrainingOnly] = 0

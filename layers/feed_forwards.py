@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Fraction, Natural, SplitDims
-from rebec.core.tags import TrainingOnly
+from rebec.core.tags import Shape, TrainingOnly
 from rebec.layers.activations import BaseActivation, Identity, ReLU
 from rebec.layers.base import BaseLayer
 from rebec.layers.initializers import WeightInit
@@ -23,7 +23,7 @@ from rebec.layers.stochastics import Dropout
 class BaseFeedForwardBlock(ResidualBlock):
     """Computes x + branch(x), with norms and dropout. Subclasses implement `branch`, which is zeroed at padding."""
 
-    hidden_dims: Natural = 0
+    hidden_dims: Annotated[Natural, Shape] = 0
     activation_tpl: Config[BaseActivation] = template_field(ReLU)
     use_gated_activation: bool = False
     relu_dropout_prob: Annotated[Fraction, TrainingOnly] = 0.0
@@ -86,7 +86,7 @@ class TransformerFeedForward(BaseFeedForwardBlock):
         ffn0: SplitDims = None  # [B, T, F]
         ffn1: SplitDims = None  # [B, T, D]
 
-    output_dims: Natural = 0  # If this is 0, the output is as wide as the input.
+    output_dims: Annotated[Natural, Shape] = 0  # If this is 0, the output is as wide as the input.
     has_bias: bool = True
     fflayer_tpl: Config[Any] = template_field(FeedForward)
 

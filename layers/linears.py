@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from rebec.core.config import Config, template_field
 from rebec.core.hints import Count, Natural
-from rebec.core.tags import Layout, TrainingOnly
+from rebec.core.tags import Layout, Shape, TrainingOnly
 from rebec.layers.activations import BaseActivation, Identity, ReLU
 from rebec.layers.base import BaseLayer, filled
 from rebec.layers.initializers import WeightInit
@@ -17,8 +17,8 @@ from rebec.layers.weights import WeightHParams
 class Linear(BaseLayer):
     """Computes x·w, with no bias."""
 
-    input_dims: Natural = 0
-    output_dims: Natural = 0
+    input_dims: Annotated[Natural, Shape] = 0
+    output_dims: Annotated[Natural, Shape] = 0
     weight_init: Annotated[WeightInit | None, TrainingOnly] = None
 
     supports_cache = True
@@ -57,8 +57,8 @@ class Bias(BaseLayer):
 class FeedForward(BaseLayer):
     """Computes activation(x·w + b). The bias is sharded like the last dimension of the output."""
 
-    input_dims: Natural = 0
-    output_dims: Natural = 0
+    input_dims: Annotated[Natural, Shape] = 0
+    output_dims: Annotated[Natural, Shape] = 0
     has_bias: bool = True
     linear_tpl: Config[Any] = template_field(Linear)
     bias_tpl: Config[Any] = template_field(Bias)
@@ -99,8 +99,8 @@ class FeedForward(BaseLayer):
 class MLPBlock(BaseLayer):
     """A chain of `ff_tpl` layers, from its `input_dims` through `hidden_dims` to its `output_dims`."""
 
-    num_layers: Count = 3
-    hidden_dims: Count = 128
+    num_layers: Annotated[Count, Shape] = 3
+    hidden_dims: Annotated[Count, Shape] = 128
     activate_final: bool = True
     ff_tpl: Config[Any] = template_field(FeedForward)
 

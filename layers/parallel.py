@@ -1,11 +1,12 @@
 """A dense layer for building tensor-parallel models by hand."""
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from jaxtyping import Array, Float
 
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Natural, SplitDims
+from rebec.core.tags import Shape
 from rebec.layers.base import BaseLayer
 from rebec.layers.initializers import WeightInit
 from rebec.layers.weights import WeightHParams
@@ -34,8 +35,8 @@ _MODES = {
 class ParallelLinear(BaseLayer):
     """Computes x·w + b on a replica/data/mdl mesh. Follow "col" with "row", and "3d" with "3d_back"."""
 
-    input_dims: Natural = 0
-    output_dims: Natural = 0
+    input_dims: Annotated[Natural, Shape] = 0
+    output_dims: Annotated[Natural, Shape] = 0
     parallel: Literal["data", "col", "row", "3d", "3d_back"] = "data"
     has_bias: bool = True
     skip_bias_add: bool = False  # If set, the layer returns (x·w, b), where b is None without a bias.

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Fraction, Natural
-from rebec.core.tags import TrainingOnly
+from rebec.core.tags import Shape, TrainingOnly
 from rebec.layers.base import BaseLayer
 from rebec.layers.normalizations import LayerNorm
 from rebec.layers.stochastics import Dropout
@@ -29,7 +29,7 @@ _NORMS: dict[str, dict[NormPlace, str]] = {
 class ResidualBlock(BaseLayer):
     """The base of blocks that compute x + f(x). A subclass writes that sum, with `norm` at each of the three places."""
 
-    input_dims: Natural = 0
+    input_dims: Annotated[Natural, Shape] = 0
     norm_policy: NormPolicy = "pre"
     ln_tpl: Config[Any] = template_field(LayerNorm)
     residual_dropout_prob: Annotated[Fraction, TrainingOnly] = 0.0

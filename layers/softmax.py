@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree, Real
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Fraction, Natural
-from rebec.core.tags import Layout, TrainingOnly
+from rebec.core.tags import Layout, Shape, TrainingOnly
 from rebec.layers import context
 from rebec.layers.activations import Identity
 from rebec.layers.base import BaseLayer
@@ -39,8 +39,8 @@ def position_wise(get_logits: Method) -> Method:
 class BaseSoftmax(BaseLayer):
     """Turns logits into a cross-entropy loss. Subclasses implement `get_logits` and `smoothed_off_label`."""
 
-    input_dims: Natural = 0
-    num_classes: Natural = 0
+    input_dims: Annotated[Natural, Shape] = 0
+    num_classes: Annotated[Natural, Shape] = 0
     soft_cap_logits: float | None = 0.0
     label_smoothing_prob: Annotated[Fraction, TrainingOnly] = 0.0
     z_loss_weight: Annotated[Amount, TrainingOnly] = 0.0

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Fraction, Natural, SplitDims
-from rebec.core.tags import Inert, Layout, TrainingOnly
+from rebec.core.tags import Inert, Layout, Shape, TrainingOnly
 from rebec.layers import context, usage
 from rebec.layers.base import BaseLayer, filled
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType, custom_policy
@@ -27,11 +27,11 @@ from rebec.layers.transformers import Transformer
 class StackedTransformer(BaseLayer):
     """An unrolled stack: the layers run one after another, and each is compiled separately with its own weights."""
 
-    num_layers: Natural = 0
-    model_dims: Natural = 0
-    hidden_dims: Natural = 0
+    num_layers: Annotated[Natural, Shape] = 0
+    model_dims: Annotated[Natural, Shape] = 0
+    hidden_dims: Annotated[Natural, Shape] = 0
     num_heads: Natural = 0
-    dim_per_head: Count | None = None
+    dim_per_head: Annotated[Count | None, Shape] = None
     # One template for all layers, or several templates that each apply to an equal number of consecutive layers.
     transformer_layer_params_tpl: Config[Any] | Sequence[Config[Any]] = template_field(Transformer)
 
@@ -50,8 +50,8 @@ class StackedTransformer(BaseLayer):
     checkpoint_policy: Annotated[AutodiffCheckpointType, Layout] = AutodiffCheckpointType.SAVE_DOT_EXCEPT_LOGITS_FFN1
 
     moe_layer_tpl: Config[Any] | None = template_field(TransformerFeedForwardMoe)
-    moe_layers: Sequence[int] | None = ()
-    num_experts: Natural = 0
+    moe_layers: Annotated[Sequence[int] | None, Shape] = ()
+    num_experts: Annotated[Natural, Shape] = 0
     num_groups: Annotated[Count, TrainingOnly] = 1
     min_group_size: Count | None = None
     gating_func: Literal["top2"] = "top2"

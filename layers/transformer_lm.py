@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Natural
-from rebec.core.tags import TrainingOnly
+from rebec.core.tags import Shape, TrainingOnly
 from rebec.layers import context, layouts
 from rebec.layers.base import BaseLayer
 from rebec.layers.embeddings import PositionalEmbedding
@@ -32,8 +32,8 @@ class LanguageModelType(enum.StrEnum):
 class TransformerLm(BaseLayer):
     """Embeddings, a stack of transformer layers, a final norm and a softmax."""
 
-    model_dims: Natural = 0
-    vocab_size: Natural = 0
+    model_dims: Annotated[Natural, Shape] = 0
+    vocab_size: Annotated[Natural, Shape] = 0
     packed_input: Annotated[bool, TrainingOnly] = False
     model_type: LanguageModelType = LanguageModelType.CAUSAL
     separate_embedding_tpl: Config[Any] | None = template_field(None)  # If None, the softmax embeds the ids.

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Count, Fraction, Natural
-from rebec.core.tags import Inert, TrainingOnly
+from rebec.core.tags import Inert, Shape, TrainingOnly
 from rebec.layers.attentions import DotProductAttention
 from rebec.layers.base import filled
 from rebec.layers.feed_forwards import TransformerFeedForward
@@ -23,9 +23,9 @@ class Transformer(ResidualBlock):
     `ln_tpl` gives the norms around attention. The feed-forward block has its own, in `tr_fflayer_tpl.ln_tpl`.
     """
 
-    hidden_dims: Natural = 0
+    hidden_dims: Annotated[Natural, Shape] = 0
     num_heads: Count | None = None
-    dim_per_head: Count | None = None
+    dim_per_head: Annotated[Count | None, Shape] = None
     atten_dropout_prob: Annotated[Fraction, TrainingOnly] = 0.0
     relu_dropout_prob: Annotated[Fraction, TrainingOnly] = 0.0
     dropout_tpl: Annotated[Config[Any], TrainingOnly] = template_field(Dropout)

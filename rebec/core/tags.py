@@ -1,26 +1,34 @@
 """Fiddle tags that say what a field means, written beside it: `remat: Annotated[bool, Layout]`.
 
-A field without one shapes what the model computes. A tag on a template holds for all the fields within it.
+A field without a tag is assumed to affect the model's predictions. A tag on a template holds for all fields within it.
 """
 
 import fiddle as fdl
 
 
 class Layout(fdl.Tag):
-    """Says where and how the work is done, and not what its result is. A run may change it when it resumes."""
+    """The field says where and how the work is done, but not what the result is. It may change when a run resumes."""
 
 
 class Bookkeeping(fdl.Tag):
-    """A length, an interval, or where something is kept. A run may change it when it resumes."""
+    """The field is a run's length, an interval, or where something is stored. It may change when a run resumes."""
 
 
 class TrainingOnly(fdl.Tag):
-    """Bears on training, on rounding or on the metrics, and not on what the model predicts from given weights."""
+    """The field affects training, rounding or the metrics, but not what the model predicts from given weights."""
 
 
 class EvaluationOnly(fdl.Tag):
-    """A field of an input that only an evaluation reads."""
+    """The field belongs to an input, and only an evaluation reads it."""
 
 
 class Inert(fdl.Tag):
-    """Pax's files set it, and each value is met by what Rebec always does."""
+    """The field has no effect. Pax's files set it, and what Rebec always does satisfies each of its values."""
+
+
+class Shape(fdl.Tag):
+    """The field sets the shapes or the number of weights. Loading weights checks those, so it checks a change too."""
+
+
+class FilledIn(fdl.Tag):
+    """Rebec fills the field in from the model's mesh or from the machine, so a diff of two configs leaves it out."""

@@ -12,7 +12,7 @@ from rebec.core import processes
 from rebec.core.config import Config, Configurable
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch, Count, Lacking, Natural, Seed
-from rebec.core.tags import EvaluationOnly, Layout
+from rebec.core.tags import EvaluationOnly, FilledIn, Layout
 from rebec.data import splits
 from rebec.data.tokenizers import Tokenizer
 from rebec.layers.nested_map import NestedMap
@@ -67,7 +67,7 @@ class BaseInput(Configurable):
     is_training: bool = False
     input_random_seed: Seed | None = None  # If this is None, the trainer fills in SEED, the same in every process.
     takes_seed: bool = True  # Whether the trainer fills in a missing `input_random_seed`.
-    num_infeed_hosts: Annotated[Natural, Layout] = 0  # The number of processes, which the trainer fills in.
+    num_infeed_hosts: Annotated[Natural, Layout, FilledIn] = 0  # The number of processes, which the trainer fills in.
     infeed_host_index: Annotated[Natural, Layout] = 0  # The index of this process, which the trainer fills in.
     reset_for_eval: Annotated[bool, EvaluationOnly] = False  # Whether the input is reset after each evaluation.
     # The number of batches in one evaluation. None or -1 means all.

@@ -11,7 +11,7 @@ import numpy as np
 from rebec.core.config import Config, instantiate
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count
-from rebec.core.tags import Bookkeeping, EvaluationOnly, TrainingOnly
+from rebec.core.tags import Bookkeeping, EvaluationOnly, FilledIn, TrainingOnly
 from rebec.data import files, held_out, order, splits, tokenizers
 from rebec.data.base import BaseInput, HeldOut, History, Outline, Prepared
 from rebec.data.dataset import Dataset
@@ -42,7 +42,7 @@ class TextInput(BaseInput):
     row_format: RowFormat | None = None  # With None, each source gives text or examples, whichever it holds.
     text_field: str = "text"  # The field of a record that holds its text.
     truncate: bool = False  # Whether an example that is longer than a row is cut, instead of refused.
-    cache_dir: Annotated[str | None, Bookkeeping] = None
+    cache_dir: Annotated[str | None, Bookkeeping, FilledIn] = None
     # The number of training epochs, or None for no limit.
     num_epochs: Annotated[Amount | None, Bookkeeping, TrainingOnly] = None
     reset_for_eval: bool = True

@@ -4,7 +4,6 @@ Tables are what runs store. So a run is compared as it was trained, whatever has
 """
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,16 +19,15 @@ from rebec.runs.settings import Change
 
 Table = Mapping[str, Any]
 
-# What Rebec copies into a config from elsewhere: the model's mesh, and facts about the machine.
-_COPIED = re.compile(r"^model\..+\.(ici_mesh_shape|dcn_mesh_shape|mesh_axis_names)$|\.(cache_dir|num_infeed_hosts)$")
 _KNOB_OF_A_FILE = {"paths": "TRAIN_DATA", "tokenizer": "TOKENIZER"}
 
 
 def between(old: Table, new: Table) -> list[Change]:
     """In the order of `new`. A setting that only `old` has went with its config, and it is that which is listed."""
     # As text, so that a list changes as a whole.
-    texts = ({path: as_text(x) for path, x in table.items() if not _COPIED.search(path)} for table in (old, new))
-    touched = {operation.target[0].key for operation in diffing.build_diff(*texts).changes}
+    texts = [{path: as_text(value) for path, value in table.items()} for table in (old, new)]
+    differing = [operation.target[0].key for operation in diffing.build_diff(*texts).changes]
+    touched = {path for path in differing if not _is_filled_in(new if path in new else old, path)}
     replaced = tuple(path + separator for path in touched for separator in ".[")
     moved: dict[tuple[Any, str], list[Any]] = {}  # A config may move into another, as a stack does into a pipeline.
     for path in (path for path in old if path not in new and path.startswith(replaced)):
@@ -56,6 +54,12 @@ def _field(table: Table, path: str) -> tuple[Any, str]:
     """The name of the class that has this setting, and the setting's own."""
     owner, _, field = path.rpartition(".")
     return table.get(owner), field
+
+
+def _is_filled_in(table: Table, path: str) -> bool:
+    """The model's own mesh fields are the source of its layers' copies, and so are listed."""
+    owner = path.rpartition(".")[0]
+    return owner != "model" and settings.is_named_like_tagged(table, path, tags.FilledIn)
 
 
 def _is_same_file(old: Table, new: Table, path: str) -> bool:

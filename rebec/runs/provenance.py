@@ -7,12 +7,11 @@ import functools
 import json
 import math
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rebec.core import hub, storage, tensor_files
+from rebec.core import hub, storage, tags, tensor_files
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.data.tokenizers import Tokenizer
@@ -27,12 +26,6 @@ SOURCE = "train.init_from"
 _METADATA_KEY = "provenance"
 _EXPERTS = ".moe_layer_tpl"
 _INNER_STACKS = {"pipeline_stage": "num_pipeline_stages", "block": "x_times"}  # Each with a field that is beside it.
-# A change of these changes the weights' shapes, which are checked by name.
-_SIZES = re.compile(
-    r"""\.(num_layers|vocab_size|max_seq_length|(model|hidden|input|output)_dims|dim_per_head|num_kv_heads|num_classes
-    |num_experts|moe_layers)$""",
-    re.VERBOSE,
-)
 
 
 class Provenance(NamedTuple):
@@ -130,7 +123,9 @@ def changes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[Change]:
 
     def matters(change: Change) -> bool:
         path, old, new = change
-        if _SIZES.search(path) or (_EXPERTS in path and not has_experts):
+        if _EXPERTS in path and not has_experts:
+            return False
+        if settings.is_named_like_tagged(ours, path, tags.Shape):  # Loading the weights checks their shapes.
             return False
         return (old or None) != (new or None) and settings.bears_on_predictions(ours, path)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import fiddle as fdl
 
 from rebec.core import redaction, tags
-from rebec.core.classes import descendants
+from rebec.core.classes import descendants, is_shipped
 from rebec.core.config import HasConfig, config_fields, field_tags
 from rebec.layers import BaseLayer
 from rebec.runs.plain_values import CODE_CHECKSUM, plain, shortened
@@ -98,6 +98,16 @@ def tags_in(table: Mapping[str, Any], path: str) -> set[Any]:
         return [cls for cls in known if cls.__name__ == table.get(owner)] or (any_layer if owner else known)
 
     return tags_at(path, classes_at)
+
+
+def is_named_like_tagged(table: Mapping[str, Any], path: str, tag: type[fdl.Tag]) -> bool:
+    """Returns whether the field at `path` has the tag in its own class, or in any of Rebec's classes.
+
+    A user's layer thus needs no tag on a field that it names as Rebec's layers do, such as `num_classes`.
+    """
+    owner, _, field = path.rpartition(".")
+    classes = [cls for cls in descendants(HasConfig) if is_shipped(cls) or cls.__name__ == table.get(owner)]
+    return any(tag in field_tags(cls).get(field, ()) for cls in classes)
 
 
 def tags_at(path: str, classes_at: Callable[[str], Iterable[Any]]) -> set[Any]:
