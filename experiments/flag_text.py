@@ -42,6 +42,7 @@ def _split(text: str, separator: str, at_most: int | None = None) -> list[Text]:
 
 
 def _positions(text: str, separator: str) -> Iterator[int]:
+    """Yields the index of each separator that is outside quotes and brackets."""
     depth = 0
     for token in _TOKEN.finditer(text):
         if token[0] in ("[", "(", "{"):

@@ -1,4 +1,4 @@
-"""What is known of an experiment's knobs: which they are, who set each, and which have been read."""
+"""Inspects an experiment's knobs: which there are, who set each, and which have been read."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ def knob_names(experiment: object) -> list[str]:
     return list(filter(is_knob, dir(experiment)))
 
 
-def knob_declarations(experiment: object) -> dict[str, tuple[type, Any]]:
+def knob_declarations(experiment: Any) -> dict[str, tuple[type, Any]]:
     """Returns the declaring class and the annotation of each of the experiment's annotated attributes."""
     return declarations(experiment.__class__)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from rebec.core.config import Config
 from rebec.data.base import outline
+from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_set_by_user
 from rebec.trainer import SingleTask, schedules
 
@@ -40,7 +41,7 @@ def open_fields(experiment: object, task: Config[SingleTask]) -> list[str]:
     return fields
 
 
-def fit(experiment: Any, task: Config[SingleTask], fields: list[str], train_input: Config[Any]) -> None:
+def fit(experiment: BaseExperiment, task: Config[SingleTask], fields: list[str], train_input: Config[Any]) -> None:
     """Fits these fields to the run, if FIT_SCHEDULE says so. Under epochs, the job refits them to the data."""
     fits = experiment._added("FIT_SCHEDULE")
     if fits is None:

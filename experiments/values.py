@@ -1,4 +1,4 @@
-"""Settings as users give them, turned into what an annotation asks for, or refused."""
+"""Converts the values of knobs and flags to what their annotations ask for, or refuses them."""
 
 import ast
 import enum
@@ -27,26 +27,27 @@ _NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: 
 
 
 class _Mismatch(Exception):
-    """Its arguments are the names that would have been accepted."""
+    """A value does not fit its annotation. The arguments are the names that would have been accepted, if any."""
 
 
 def parse(text: str, hint: Any, name: str) -> Any:
-    """Reads the text of a flag: a Python literal, a bare word, or a list or a dict of those."""
+    """Returns the value of type `hint` in a flag's text: a Python literal, a bare word, or a list or dict of those."""
     try:
         return convert(Text(text), hint, name)
-    except (RecursionError, TypeError):  # The latter is for a key that is a list.
+    except (RecursionError, TypeError):  # A dict with a list for a key raises TypeError.
         raise ConfigError(f"{name}={text:.60} is nested too deeply, or has a list for a key.") from None
 
 
-def to_text(value: Any) -> str | None:
-    """What `parse` would read as this value; None if nothing would."""
+def to_text(value: object) -> str | None:
+    """Returns the text that `parse` reads as this value, or None if there is no such text."""
     if isinstance(value, enum.Enum):
         return repr(value.name)
     if inspect.isclass(value) and _by_name(BaseLayer).get(value.__name__, value) is not value:
         return None
     if inspect.isclass(value) or isinstance(value, np.dtype):
         return repr(getattr(value, "__name__", str(value)))
-    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
     text = repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
     try:
         ast.literal_eval(text)
@@ -56,6 +57,7 @@ def to_text(value: Any) -> str | None:
 
 
 def convert(value: Any, hint: Any, name: str) -> Any:
+    """Returns `value` as the annotation `hint` asks for it, or raises a ConfigError about the setting `name`."""
     try:
         return _convert(value, hint)
     except _Mismatch as mismatch:
@@ -66,9 +68,10 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         raise ConfigError(f"{name}={value!r:.200} must be {_describe(hint)}.{advice}") from None
 
 
-def hint_like(value: Any) -> Any:
-    """An annotation for a knob that has only a default."""
-    if value in _DTYPES.values() if inspect.isclass(value) else isinstance(value, np.dtype):
+def hint_like(value: object) -> Any:
+    """Returns an annotation for a knob that has only a default, inferred from that default."""
+    is_scalar_type = inspect.isclass(value) and value in _DTYPES.values()
+    if is_scalar_type or isinstance(value, np.dtype):
         return DType
     if inspect.isclass(value):
         return type[BaseLayer] if issubclass(value, BaseLayer) else Any
@@ -107,7 +110,8 @@ def _convert(value: Any, hint: Any) -> Any:
         _require(isinstance(value, list | tuple | range | np.ndarray))
         hints = args if origin is tuple and args[-1] is not ... else args[:1] * len(value)
         _require(len(hints) == len(value))
-        return (tuple if isinstance(value, tuple) else list)(map(_convert, value, hints))
+        items = map(_convert, value, hints)
+        return tuple(items) if isinstance(value, tuple) else list(items)
     if origin in (Mapping, dict):
         _require(isinstance(value, Mapping))
         return type(value)({_convert(key, args[0]): _convert(item, args[1]) for key, item in value.items()})
@@ -115,7 +119,7 @@ def _convert(value: Any, hint: Any) -> Any:
 
 
 def _read_items(value: Any) -> Any:
-    """Reads the items of a flag's list or dict, for which the annotation asks nothing."""
+    """Reads the items of a flag's list or dict when the annotation gives no type for them."""
     if type(value) in (list, tuple) and value and isinstance(value[0], Text):
         return type(value)(_convert(item, Any) for item in value)
     if type(value) is dict and isinstance(next(iter(value), None), Text):
@@ -136,7 +140,8 @@ def _to_class(value: Any, cls: Any) -> Any:
         return _choose(value, {**{str(member.value): member for member in cls}, **cls.__members__})
     if cls in (str, types.NoneType, os.PathLike):
         _require(isinstance(value, cls))
-    elif cls is not Any and inspect.isclass(cls):  # Objects and configs are left to their owner; plain data is neither.
+    elif cls is not Any and inspect.isclass(cls):
+        # Any object or config passes, since its consumer checks it. Only plain data of the wrong type is refused.
         _require(isinstance(value, cls) or not isinstance(value, str | numbers.Real | list | tuple | types.NoneType))
     return value
 
@@ -146,12 +151,12 @@ def _to_dtype(value: Any) -> Any:
     return _choose(np.dtype(value).name if is_type else str(value).removeprefix("jnp."), _DTYPES)
 
 
-def _in_range(value: Any, limits: Any) -> Any:
+def _in_range(value: Any, limits: object) -> Any:
     _require(not isinstance(limits, Range) or limits.low <= value < limits.high)
     return value
 
 
-def _choose(name: Any, choices: Mapping[str, Any]) -> Any:
+def _choose(name: object, choices: Mapping[str, Any]) -> Any:
     if not isinstance(name, str) or name not in choices:
         raise _Mismatch(*choices)
     return choices[name]
@@ -163,16 +168,17 @@ def _require(condition: bool) -> None:
 
 
 def _by_name(base: type) -> dict[str, type]:
-    """A name that one of Rebec's classes has always means that class."""
+    """Returns the subclasses of `base` by name. If a user's class shares a name with one of Rebec's, Rebec's wins."""
     return {cls.__name__: cls for cls in sorted(descendants(base), key=is_shipped)}
 
 
 def _describe(hint: Any) -> str:
+    """Returns the words that complete "must be ..." in an error about this annotation."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if origin is typing.Annotated and isinstance(limits := args[1], Range):
-        return f"{_describe(args[0])} from {limits.low}" + (
-            f" to below {limits.high}" if limits.high < math.inf else ""
-        )
+    if origin is typing.Annotated and isinstance(args[1], Range):
+        limits = args[1]
+        upper = f" to below {limits.high}" if limits.high < math.inf else ""
+        return f"{_describe(args[0])} from {limits.low}{upper}"
     if origin is typing.Annotated and isinstance(args[1], Lacking):
         return f"left off, because Rebec lacks it: {args[1].instead}"
     if origin is typing.Annotated:
@@ -185,8 +191,10 @@ def _describe(hint: Any) -> str:
         return "a class or its name"
     if origin in (Sequence, list, tuple):
         return "a list of whole numbers" if _describe(args[0]).startswith(_NOUNS[int]) else "a list"
-    if origin in (Mapping, dict, os.PathLike):
-        return "a path" if origin is os.PathLike else "a dict"
+    if origin in (Mapping, dict):
+        return "a dict"
+    if origin is os.PathLike:
+        return "a path"
     if inspect.isclass(hint) and issubclass(hint, enum.Enum):
         return f"one of {', '.join(hint.__members__)}"
     return _NOUNS.get(hint) or f"a {getattr(origin or hint, '__name__', hint)}, set in Python"
