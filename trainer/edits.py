@@ -26,12 +26,13 @@ from rebec.core.config import (
     declarations,
 )
 from rebec.core.errors import ConfigError
+from rebec.core.hints import Arrays
 from rebec.layers import usage
 from rebec.layers.usage import CLASS, Usage
 from rebec.runs import settings
 from rebec.trainer.program import Program
 
-# The last three lie beside the first in a copy of the source that has no links.
+# The folders of Rebec's own code. In a copy of the source that has no links, the last three lie beside the first.
 _PACKAGE = (
     os.path.join(rebec.__path__[0], ""),
     *(os.path.join(rebec.__path__[-1], name, "") for name in ("experiments", "layers", "trainer")),
@@ -44,79 +45,108 @@ _IGNORED_BY_PAX = {
     "moe_layer_tpl.norm_policy": ("pre",),
 }
 
+Configs = Mapping[str, fdl.Buildable[Any]]  # The configs within a task, by path.
+
 
 class Edit(NamedTuple):
+    """An assignment to a field of a config, made by a flag or by the user's code."""
+
     path: str
-    name: str  # Of the field, or CLASS.
-    value: Any
-    number: int  # Of its entry in Fiddle's history.
-    place: str  # Where the user made it.
-    must_be_built: bool
-    must_be_read: bool
-    above: Mapping[str, Any]  # The fields of the configs that enclose this one, by path, from the outermost.
-    knob: str | None = None  # The knob that made it, if one did. It is enough that one of a knob's edits arrives.
+    name: str  # The field's name, or CLASS if the edit replaced the config's class.
+    value: object
+    number: int  # The sequence id of the edit's entry in Fiddle's history.
+    place: str  # Where the user made the edit, as an error message shows it.
+    must_be_built: bool  # Whether it is an error if the edited config is never built.
+    must_be_read: bool  # Whether it is an error if nothing reads the field.
+    above: Mapping[str, object]  # The fields of the configs that enclose the edited one, by path, outermost first.
+    knob: str | None = None  # The knob that made the edit, if any. Only one of a knob's edits needs to have an effect.
 
 
 def made_by_user(task: Config[Any], flags: Collection[str]) -> list[Edit]:
-    """The edits of the model and the learner that flags or the user's code have made."""
+    """Returns the edits of the model and the learner that flags or the user's code have made."""
     configs = dict(configs_with_paths(task))
     edits: list[Edit] = []
     for path, config in configs.items():
         is_traced = f"{path}.".startswith(("model.", "train.learner."))
-        if is_traced and isinstance(config, Config) and inspect.isclass(config.cls):
-            edits += _edits_of(path, configs, flags) if issubclass(config.cls, HasConfig) else []
+        is_of_a_class = isinstance(config, Config) and inspect.isclass(config.cls)
+        if is_traced and is_of_a_class and issubclass(config.cls, HasConfig):
+            edits += _edits_of(path, configs, flags)
     return [edit for edit in edits if not _is_ignored_by_pax(edit)]
 
 
 def made_by_knob(task: Config[Any], knob: str, paths: Collection[str]) -> list[Edit]:
-    """The edits at the paths that a knob sets. There are none if it also sets something that cannot be checked."""
+    """Returns the edits at the paths that a knob sets, or none if the knob also sets a path that cannot be checked."""
     edits = [edit for edit in made_by_user(task, paths) if edit.path in paths and edit.must_be_built]
     is_whole = {edit.path for edit in edits} == set(paths)
     return [edit._replace(place=f"from {knob}", knob=knob) for edit in edits] if is_whole else []
 
 
-def _edits_of(at: str, configs: dict[str, Any], flags: Collection[str]) -> Iterator[Edit]:
-    config = configs[at]
-    for name, value in {CLASS: config.cls, **config.__arguments__}.items():
-        path = at if name == CLASS else f"{at}.{name}"
-        entries = [x for x in config.__argument_history__.get(name, ()) if x.kind is history.ChangeKind.NEW_VALUE]
+def _edits_of(config_path: str, configs: Configs, flags: Collection[str]) -> Iterator[Edit]:
+    """Yields the user's edits of one config."""
+    config = configs[config_path]
+    cls = fdl.get_callable(config)
+    for name, value in {CLASS: cls, **config.__arguments__}.items():
+        path = config_path if name == CLASS else f"{config_path}.{name}"
+        entry = _last_assignment(config, name)
         is_flag = path in flags
-        if name == "name" or not entries or (entries[-1].location.filename.startswith(_PACKAGE) and not is_flag):
+        if name == "name" or entry is None or (entry.location.filename.startswith(_PACKAGE) and not is_flag):
             continue
-        holders = {x: fdl.get_callable(configs[x]) for x in configs if x != path and path.startswith(x and f"{x}.")}
-        marks = settings.tags_at(path, lambda owner: [fdl.get_callable(configs[owner])] if owner in configs else [])
-        default = getattr(config.cls, name, ...)
+        path_tags = settings.tags_at(path, lambda owner: [fdl.get_callable(configs[owner])] if owner in configs else [])
+        default = getattr(cls, name, ...)
         # A size of 0 and a None stand for "not set". To switch off what is not there asks for nothing either.
         is_unset = default is value is None or (type(default) is int and are_same(value, 0) and default == 0)
-        if is_unset or tags.Layout in marks or (name == CLASS and _is_default_class(path, value, configs)):
+        if is_unset or tags.Layout in path_tags or (name == CLASS and _is_default_class(path, value, configs)):
             continue
-        asks = name == CLASS or not (value is None or are_same(value, default) or configs_in(value))
-        asks &= tags.Inert not in marks
+        is_request = name == CLASS or not (value is None or are_same(value, default) or configs_in(value))
+        needs_effect = is_request and tags.Inert not in path_tags
+
         # The user's own classes may use a field in ways that no trace shows, as in a method for decoding.
-        is_ours = is_shipped(declarations(config.cls).get(name, (config.cls,))[0])
-        must_be_built = asks and (is_flag or all(is_shipped(cls) for x, cls in holders.items() if x != at))
-        must_be_read = asks and name != CLASS and (is_flag or is_ours)
-        enclosing = [(x, config_fields(configs[x])) for x in holders if x not in (at, "")]
-        above = {f"{x}.{field}": setting for x, fields in enclosing for field, setting in fields.items()}
-        location = entries[-1].location
-        place = "a flag" if is_flag else f"{os.path.basename(location.filename)}, line {location.line_number}"
-        number = entries[-1].sequence_id
-        yield Edit(path, name, value, number, place, must_be_built, must_be_read, above)
+        parents = _parents(config_path, configs)
+        has_shipped_parents = all(is_shipped(fdl.get_callable(parent)) for parent in parents.values())
+        is_shipped_field = is_shipped(declarations(cls).get(name, (cls,))[0])
+        line = f"{os.path.basename(entry.location.filename)}, line {entry.location.line_number}"
+        yield Edit(
+            path,
+            name,
+            value,
+            number=entry.sequence_id,
+            place="a flag" if is_flag else line,
+            must_be_built=needs_effect and (is_flag or has_shipped_parents),
+            must_be_read=needs_effect and name != CLASS and (is_flag or is_shipped_field),
+            above=_fields_by_path(parents),
+        )
 
 
-def _is_default_class(path: str, cls: type, configs: dict[str, Any]) -> bool:
+def _last_assignment(config: fdl.Buildable[Any], name: str) -> history.HistoryEntry | None:
+    entries = reversed(config.__argument_history__.get(name, ()))
+    return next((entry for entry in entries if entry.kind is history.ChangeKind.NEW_VALUE), None)
+
+
+def _parents(path: str, configs: Configs) -> Configs:
+    """Returns the configs that enclose the one at `path`, starting with the task, whose path is empty."""
+    return {outer: config for outer, config in configs.items() if not outer or path.startswith(f"{outer}.")}
+
+
+def _fields_by_path(configs: Configs) -> dict[str, object]:
+    """Returns the fields of these configs, without those of the task itself."""
+    fields = {path: config_fields(config) for path, config in configs.items() if path}
+    return {f"{path}.{name}": value for path in fields for name, value in fields[path].items()}
+
+
+def _is_default_class(path: str, cls: object, configs: Configs) -> bool:
     owner, _, field = path.rpartition(".")
-    fresh = config_fields(Config(fdl.get_callable(configs[owner]))).get(field) if owner in configs else None
-    return getattr(fresh, "cls", None) is cls
+    if owner not in configs:
+        return False
+    default = config_fields(Config(fdl.get_callable(configs[owner]))).get(field)
+    return getattr(default, "cls", None) is cls
 
 
 def _is_ignored_by_pax(edit: Edit) -> bool:
-    values = [x for ending, values in _IGNORED_BY_PAX.items() if edit.path.endswith(ending) for x in values]
-    return bool(values) and _shown(edit.value) in values
+    return any(edit.path.endswith(end) and _shown(edit.value) in values for end, values in _IGNORED_BY_PAX.items())
 
 
 def checked(edits: Sequence[Edit], build: Callable[[], Program]) -> Program:
-    """Returns the program that `build` makes from the config, unless one of the edits has no effect on it."""
+    """Returns the program that `build` makes from the config, or raises if one of the edits has no effect on it."""
     with usage.watch({edit.name for edit in edits}) as seen:
         program = build()
         # Building it has traced the model's first pass. The other traces are seldom needed, and the cheapest is first.
@@ -129,18 +159,21 @@ def checked(edits: Sequence[Edit], build: Callable[[], Program]) -> Program:
 
 
 def _lost(edits: Sequence[Edit], seen: Usage) -> list[Edit]:
-    arrived = {edit.knob for edit in edits if edit.knob and not _problem(edit, seen)}
-    return [edit for edit in edits if edit.knob not in arrived and _problem(edit, seen)]
+    """Returns the edits that have shown no effect in the traces so far."""
+    effective_knobs = {edit.knob for edit in edits if edit.knob and not _problem(edit, seen)}
+    return [edit for edit in edits if edit.knob not in effective_knobs and _problem(edit, seen)]
 
 
 def _problem(edit: Edit, seen: Usage) -> str | None:
+    """Returns the error message for an edit that has no effect, or None if the edit is accepted."""
     if edit.number in seen.consulted:
         return None
     subject = f"{edit.path}={_shown(edit.value)} ({edit.place}) has no effect"
-    if not (built := seen.built.get(edit.number)):
-        return (
-            f"{subject}: with these settings, that part is never built. Leave it out." if edit.must_be_built else None
-        )
+    built = seen.built.get(edit.number)
+    if not built:
+        if not edit.must_be_built:
+            return None
+        return f"{subject}: with these settings, that part is never built. Leave it out."
     if _is_overwritten(edit, seen):
         source = _source(edit, built[0])
         way_out = f"Set {source} instead." if source else "Leave it out, since it follows from other settings."
@@ -150,7 +183,7 @@ def _problem(edit: Edit, seen: Usage) -> str | None:
     return None
 
 
-def _source(edit: Edit, built: Any) -> str | None:
+def _source(edit: Edit, built: object) -> str | None:
     """Returns the outermost field that hands this value down. An edit of one in between would be overwritten too."""
     names = {path: path.rpartition(".")[2] for path in edit.above}
     holding = [path for path, value in edit.above.items() if _is_kept(value, built)]
@@ -168,22 +201,22 @@ def _is_overwritten(edit: Edit, seen: Usage) -> bool:
     return bool(built) and not any(_is_kept(edit.value, value) for value in built)
 
 
-def _is_kept(value: Any, built: Any) -> bool:
-    """A parent fills in the sizes of a template, so of a config only the class counts."""
+def _is_kept(value: object, built: object) -> bool:
+    """Returns whether a layer was built with `value`. Parents fill templates in, so only a config's class counts."""
     if isinstance(value, fdl.Buildable) and isinstance(built, fdl.Buildable):
         return fdl.get_callable(value) == fdl.get_callable(built)
     return bool(configs_in(value) and configs_in(built)) or are_same(value, built)
 
 
-def _shown(value: Any) -> Any:
+def _shown(value: object) -> object:
     return settings.flatten(value, "value")["value"]
 
 
 def _trace_optimizer(program: Program) -> None:
-    """On one weight, which is enough to read its fields."""
+    """Traces the update of a single weight, which is enough to make the optimizer read its fields."""
     path, weight = max(program.model.trained_of(program.weights).items(), key=lambda item: item[1].size)
 
-    def update(params: Any) -> Any:
+    def update(params: Arrays) -> object:
         state = program.learner.transformation({path: weight}).init(params)
         return program.learner.update({path: weight}, params, params, state)
 
@@ -194,7 +227,7 @@ def _trace_optimizer(program: Program) -> None:
 
 
 def _trace_training(program: Program) -> None:
-    """Not through the program's jitted steps, which would keep a trace from before its kernels are chosen."""
+    """Traces the step without the program's `jit`, which would cache a trace from before the kernels are chosen."""
     jax.eval_shape(lambda *args: program._train_step(*args), program.abstract_state, program.abstract_batch)
 
 

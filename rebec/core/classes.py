@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 
 def is_shipped(cls: object) -> bool:
-    """Whether a class or a function comes with Rebec."""
+    """Returns whether a class or a function comes with Rebec."""
     return str(getattr(cls, "__module__", "")).startswith("rebec.")
 
 

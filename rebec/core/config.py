@@ -28,7 +28,12 @@ history.add_exclude_location(inspect.getfile(selectors.select))
 
 
 class Config(fdl.Config[T]):
-    """A Fiddle config whose sub-configs exist from the start, so that `config.a.b.c = 1` works at once."""
+    """A Fiddle config whose sub-configs exist from the start, so that a nested field can be set at once.
+
+    For example:
+        model = rebec.Config(layers.LanguageModel)
+        model.lm_tpl.vocab_size = 256
+    """
 
     def __init__(self, cls: Callable[..., T], /, *args: Any, **fields: Any) -> None:
         super().__init__(cls, *args)
@@ -37,29 +42,30 @@ class Config(fdl.Config[T]):
         self.set(**fields)
 
     def _add_tags(self) -> None:
-        """Fiddle reads only a field's last declaration, and only for the class that a config starts with."""
+        """Fiddle by itself reads tags only from a field's last declaration, and only for the config's first class."""
         fields = self.__signature_info__.parameters
         for name in self.__argument_tags__.keys() - fields.keys():
             del self.__argument_tags__[name]
-        for name, tags in field_tags(self.cls).items() if isinstance(self.cls, Hashable) else ():
+        if not isinstance(self.cls, Hashable):  # `field_tags` caches by class.
+            return
+        for name, tags in field_tags(self.cls).items():
             if name in fields:
                 self.__argument_tags__[name].update(tags)
 
     def _add_defaults(self, skip: typing.Container[str]) -> None:
-        for field in dataclasses.fields(self.cls) if dataclasses.is_dataclass(self.cls) else ():
+        for field in _dataclass_fields(self.cls):
             factory = field.metadata.get(_DEFAULT_CONFIG, field.default_factory)
             if field.init and field.name not in skip and factory is not dataclasses.MISSING:
                 with history.suspend_tracking():  # A default is nobody's edit.
                     setattr(self, field.name, factory())
 
     def _widen_mappings(self) -> None:
-        """After taking over another layer's split mappings, gives them the entries that this layer adds."""
+        """Gives sharding mappings that were copied from another layer's config the entries that this layer adds."""
         for name, fresh in config_fields(Config(self.cls)).items():
             if name.endswith("_split_dims_mapping") and isinstance(fresh, Config):
-                taken = config_fields(getattr(self, name))
-                setattr(
-                    self, name, fresh.set(**{entry: taken[entry] for entry in config_fields(fresh) if entry in taken})
-                )
+                copied = config_fields(getattr(self, name))
+                entries = {entry: copied[entry] for entry in config_fields(fresh) if entry in copied}
+                setattr(self, name, fresh.set(**entries))
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
@@ -84,14 +90,16 @@ class Config(fdl.Config[T]):
 
     @property
     def cls(self) -> Any:
-        """The configured class. Assigning another keeps the fields."""
+        """The configured class. Assigning another class keeps the fields."""
         return fdl.get_callable(self)
 
     @property
     def mesh_shape(self) -> list[int] | None:
+        """The size of each mesh axis over all nodes, or None if the config sets no mesh."""
         return whole_mesh_shape(self.ici_mesh_shape, self.dcn_mesh_shape)
 
-    def set(self, **fields: Any) -> Self:
+    def set(self, **fields: object) -> Self:
+        """Sets these fields and returns the same config, as in `config.set(num_layers=2, num_heads=4)`."""
         for name, value in fields.items():
             setattr(self, name, value)
         return self
@@ -99,6 +107,7 @@ class Config(fdl.Config[T]):
     Set = set
 
     def clone(self) -> Self:
+        """Returns a deep copy, which can be edited without changing this config."""
         return copy.deepcopy(self)
 
     def copy_fields_from(self, source: fdl.Config[Any], missing_fields_in_self: Sequence[str] = ()) -> None:
@@ -111,12 +120,13 @@ class Config(fdl.Config[T]):
                 raise ConfigError(f"{self.cls.__name__} has no field {name!r}; list it in missing_fields_in_self.")
         self._widen_mappings()
 
-    def Instantiate(self, **overrides: Any) -> T:
+    def Instantiate(self, **overrides: object) -> T:
+        """Builds the configured object. This is Pax's spelling of `instantiate(config)`."""
         return instantiate(self, **overrides)
 
 
 def whole_mesh_shape(ici: Sequence[int] | None, dcn: Sequence[int] | None) -> list[int] | None:
-    """The size of each mesh axis: within a node (ICI) times between nodes (DCN)."""
+    """Returns the size of each mesh axis: its size within a node (ICI) times its size between nodes (DCN)."""
     if ici is None:
         return None
     if dcn is not None and len(dcn) != len(ici):
@@ -125,36 +135,41 @@ def whole_mesh_shape(ici: Sequence[int] | None, dcn: Sequence[int] | None) -> li
 
 
 def template_field(cls: Callable[..., Any] | None) -> Any:
-    """A field that defaults to a fresh config of `cls`, or to None, and is handed to its owner unbuilt."""
+    """Declares a field that its owner receives as an unbuilt config. It defaults to a config of `cls`, or to None."""
     return dataclasses.field(default_factory=lambda: cls and Config(cls), metadata={_IS_TEMPLATE: True})
 
 
 def instance_field(cls: Callable[..., Any]) -> Any:
-    """A field that is a config of `cls` within a config, and a built object within its owner."""
+    """Declares a field that its owner receives as a built object. It defaults to a config of `cls`."""
     default = functools.partial(Config, cls)
     return dataclasses.field(default_factory=lambda: _build_nested(default(), {}), metadata={_DEFAULT_CONFIG: default})
 
 
-def instantiate(config: fdl.Config[Any], **overrides: Any) -> Any:
+def instantiate(config: fdl.Config[Any], **overrides: object) -> Any:
     """Builds the configured object, and the configs in all of its fields but templates. `config` is left as it is."""
     return build_in_place(copy.deepcopy(config), **overrides)
 
 
-def build_in_place(config: fdl.Config[Any], built: dict[int, Any] | None = None, /, **overrides: Any) -> Any:
-    """As `instantiate`, but the result shares its templates with `config`."""
+def build_in_place(config: fdl.Config[Any], built: dict[int, object] | None = None, /, **overrides: object) -> Any:
+    """Builds the configured object as `instantiate` does, except that it shares its templates with `config`.
+
+    `built` maps the id of each config that has been built so far to its object.
+    """
     cls = fdl.get_callable(config)
     built = {} if built is None else built
     templates = _template_names(cls)
     fields = {**fdl.ordered_arguments(config), **overrides}
-    return config.__build__(**{k: v if k in templates else _build_nested(v, built) for k, v in fields.items()})
+    arguments = {name: value if name in templates else _build_nested(value, built) for name, value in fields.items()}
+    return config.__build__(**arguments)
 
 
-def _build_nested(value: Any, built: dict[int, Any]) -> Any:
+def _build_nested(value: Any, built: dict[int, object]) -> object:
     if isinstance(value, fdl.Config):
-        if id(value) not in built:  # A config that stands in two places is one object.
+        if id(value) not in built:  # A config that is used in two places becomes one object.
             cls = fdl.get_callable(value)
-            is_module = inspect.isclass(cls) and issubclass(cls, nn.Module)  # Its owner adopts it.
-            built[id(value)] = build_in_place(value, built, **({"parent": None} if is_module else {}))
+            is_module = inspect.isclass(cls) and issubclass(cls, nn.Module)
+            overrides = {"parent": None} if is_module else {}  # Linen makes it a child of the module that receives it.
+            built[id(value)] = build_in_place(value, built, **overrides)
         return built[id(value)]
     if isinstance(value, fdl.Buildable):
         return fdl.build(value)
@@ -167,16 +182,16 @@ def _build_nested(value: Any, built: dict[int, Any]) -> Any:
 
 @functools.cache
 def declarations(cls: Any) -> dict[str, tuple[type, Any]]:
-    """For each annotated attribute of `cls`: the class that declares it, and its annotation."""
-    found = {}
+    """Maps each annotated attribute of `cls` to the class that declares it and to its evaluated annotation."""
+    declared = {}
     for owner in reversed(getattr(cls, "__mro__", ())):
+        namespace = getattr(sys.modules.get(owner.__module__), "__dict__", {})
         for name, hint in inspect.get_annotations(owner).items():
             try:
-                module = sys.modules.get(owner.__module__)
-                found[name] = owner, eval(hint, getattr(module, "__dict__", {})) if isinstance(hint, str) else hint
-            except NameError:  # Imported for type checkers only.
-                found[name] = owner, Any
-    return found
+                declared[name] = owner, eval(hint, namespace) if isinstance(hint, str) else hint
+            except NameError:  # The annotation names something that is imported only for type checkers.
+                declared[name] = owner, Any
+    return declared
 
 
 @functools.cache
@@ -184,28 +199,33 @@ def field_tags(cls: Any) -> dict[str, frozenset[type[fdl.Tag]]]:
     """Returns the tags of each field that has any. A subclass that declares a field again keeps its parents' tags."""
     hints = [pair for owner in getattr(cls, "__mro__", ()) for pair in inspect.get_annotations(owner).items()]
     hints += [(name, hint) for name, (_, hint) in declarations(cls).items()]  # Evaluated, in case they were text.
-    found: dict[str, frozenset[type[fdl.Tag]]] = {}
+    tags_by_field: dict[str, frozenset[type[fdl.Tag]]] = {}
     for name, hint in hints:
         marks = hint.__metadata__ if typing.get_origin(hint) is typing.Annotated else ()
         if tags := {mark for mark in marks if inspect.isclass(mark) and issubclass(mark, fdl.Tag)}:
-            found[name] = found.get(name, frozenset()) | tags
-    return found
+            tags_by_field[name] = tags_by_field.get(name, frozenset()) | tags
+    return tags_by_field
+
+
+def _dataclass_fields(cls: object) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
 
 
 @functools.cache
 def _template_names(cls: Any) -> frozenset[str]:
-    def mentions_config(hint: Any) -> bool:
+    """Returns the fields that are declared with `template_field`, or whose annotation mentions `Config`."""
+
+    def mentions_config(hint: object) -> bool:
         return (typing.get_origin(hint) or hint) is Config or any(map(mentions_config, typing.get_args(hint)))
 
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    marked = {field.name for field in fields if field.metadata.get(_IS_TEMPLATE)}
+    marked = {field.name for field in _dataclass_fields(cls) if field.metadata.get(_IS_TEMPLATE)}
     return frozenset(marked | {name for name, (_, hint) in declarations(cls).items() if mentions_config(hint)})
 
 
 def config_fields(config: fdl.Buildable[Any]) -> dict[str, Any]:
-    """The fields of a config, with their defaults where they are not set."""
+    """Returns the fields of a config by name, with their defaults where they are not set."""
     fields = fdl.ordered_arguments(config, include_defaults=True)
-    return {str(name): value for name, value in fields.items() if name != "parent"}  # Linen's, and never a setting.
+    return {str(name): value for name, value in fields.items() if name != "parent"}  # Linen adds `parent` itself.
 
 
 def configs_in(root: object) -> list[fdl.Buildable[Any]]:
@@ -224,8 +244,8 @@ def configs_with_paths(root: object, prefix: str = "") -> Iterator[tuple[str, fd
             yield (prefix + daglish.path_str(tuple(dotted))).removeprefix("."), node
 
 
-def are_same(one: Any, other: Any) -> bool:
-    """Whether two values of a field are equal. Objects that cannot be compared count as different."""
+def are_same(one: object, other: object) -> bool:
+    """Returns whether two values of a field are equal. Objects that cannot be compared count as different."""
     if isinstance(one, fdl.Buildable) and isinstance(other, fdl.Buildable):
         is_same_class = are_same(fdl.get_callable(one), fdl.get_callable(other))
         return is_same_class and are_same(config_fields(one), config_fields(other))
@@ -234,17 +254,19 @@ def are_same(one: Any, other: Any) -> bool:
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(are_same, one, other))
     if isinstance(one, types.FunctionType) and isinstance(other, types.FunctionType):
-        captured = [[cell.cell_contents for cell in each.__closure__ or ()] for each in (one, other)]
+        captured = [[cell.cell_contents for cell in function.__closure__ or ()] for function in (one, other)]
         return one is other or (one.__code__ is other.__code__ and are_same(*captured))
     try:
         return one is other or bool(np.all(one == other))
-    except (ValueError, TypeError):  # Arrays of different shapes.
+    except (ValueError, TypeError):  # They may be arrays of different shapes.
         return False
 
 
 class HasConfig:
+    """A mix-in that lets a class make its own config: `Linear.config(input_dims=8)`."""
+
     @classmethod
-    def config(cls, **fields: Any) -> Config[Self]:
+    def config(cls, **fields: object) -> Config[Self]:
         return Config(cls, **fields)
 
     HParams = config

@@ -24,19 +24,19 @@ class IsDType:
 class Lacking:
     """Marks a setting of Pax's that files may mention, but not switch on."""
 
-    instead: str
+    instead: str  # The advice that ends the error message.
 
 
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
-Size = Annotated[int, Range(1, 2**24)]  # Of a dimension. The largest vocabularies and widths are below a tenth of it.
+Size = Annotated[int, Range(1, 2**24)]  # A dimension's size. The largest vocabularies are below a tenth of this limit.
 Step = Annotated[int, Range(0, 2**31)]  # The step counter has 32 bits.
 Amount = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
 Seed = Annotated[int, Range(0, 2**32)]
 DType = Annotated[Any, IsDType]
 
-# One entry per dimension of an array: None or -1 (not split), a mesh axis by name or by index, or several of those.
+# One entry per dimension of an array: None or -1 (not sharded), a mesh axis by name or index, or several axes.
 SplitDims = Sequence[str | int | Sequence[str | int] | None] | None
 
 

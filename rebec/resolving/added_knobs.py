@@ -15,19 +15,23 @@ from rebec.trainer import SingleTask
 
 
 def apply_remaining(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> None:
-    """After any `task()`. A flag or a later class wins over it. Any other knob fills only what it left unset."""
-    due = [knob for knob in TASK_KNOBS if _is_due(experiment, knob, task) and not _is_its_own(experiment, knob)]
+    """Writes the added knobs into the result of any `task()`.
+
+    A knob that a flag or a later class sets wins over `task()`. Any other knob fills only what `task()` left unset.
+    """
+    due = [knob for knob in TASK_KNOBS if _is_due(experiment, knob, task) and not _has_own_meaning(experiment, knob)]
     write(experiment, task, [knob for knob in due if not _was_left_out(experiment, knob, task, overrides)])
     if _began_with_earlier_schedule(experiment, task, overrides):
         write_schedule(experiment, task.train.learner)
 
 
 def _is_due(experiment: BaseExperiment, knob: str, task: Config[SingleTask]) -> bool:
-    owner, lineage = knob_owner(experiment, knob), type(experiment).__mro__
+    """Returns whether the knob is set, and wins over what `task()` has made."""
+    owner = knob_owner(experiment, knob)
+    lineage = type(experiment).__mro__
     if owner is BaseExperiment:
         return False
-    builder = next(cls for cls in lineage if "task" in vars(cls))
-    if owner is None or lineage.index(owner) < lineage.index(builder):
+    if owner is None or lineage.index(owner) < _task_rank(experiment):
         return True
     if knob in TRAIN_FIELDS:
         return TRAIN_FIELDS[knob] not in task.train.__arguments__
@@ -38,13 +42,18 @@ def _is_due(experiment: BaseExperiment, knob: str, task: Config[SingleTask]) -> 
     return knob in LAYOUT_KNOBS or knob not in reads(experiment).by_rebec
 
 
-def _is_its_own(experiment: BaseExperiment, knob: str) -> bool:
-    """Whether a Pax file has a knob of this name with a meaning of its own, as c4's LR_SCHEDULE has."""
+def _task_rank(experiment: BaseExperiment) -> int:
+    """Returns the position, in the experiment's MRO, of the class whose `task()` is called."""
+    return next(rank for rank, cls in enumerate(type(experiment).__mro__) if "task" in vars(cls))
+
+
+def _has_own_meaning(experiment: BaseExperiment, knob: str) -> bool:
+    """Returns whether a Pax file uses this knob's name for something else, as c4 does with LR_SCHEDULE."""
     if knob not in reads(experiment).by_class:
         return False
-    value, lineage = raw_knob(experiment, knob), type(experiment).__mro__
+    value = raw_knob(experiment, knob)
     if knob in optimization.NAMES:  # "cosine" may stand for the file's own schedule.
-        builders = lineage[next(index for index, cls in enumerate(lineage) if "task" in vars(cls)) :]
+        builders = type(experiment).__mro__[_task_rank(experiment) :]
         is_declared = any(vars(cls).get(knob) is not None for cls in builders if not is_shipped(cls))
         return is_declared or optimization.is_unknown_name(knob, value)
     try:
@@ -55,23 +64,25 @@ def _is_its_own(experiment: BaseExperiment, knob: str) -> bool:
 
 
 def _was_left_out(experiment: BaseExperiment, knob: str, task: Config[SingleTask], overrides: Overrides) -> bool:
-    """Whether the run began with what its `task()` made of the knob, and so must carry on with that."""
+    """Returns whether the run began with what its `task()` made of the knob, and so must resume with the same."""
     if overrides.run is None or knob not in reads(experiment).by_class or knob in overrides.new_settings:
         return False
-    before, after = settings.flatten(task), settings.flatten(write(experiment, task.clone(), [knob]))
+    before = settings.flatten(task)
+    after = settings.flatten(write(experiment, task.clone(), [knob]))
     return all(overrides.has_stored(path, value) for path, value in before.items() if after.get(path) != value)
 
 
 def _began_with_earlier_schedule(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> bool:
-    """Whether the run has followed LR_SCHEDULE, and not the schedule in OPTIMIZER, and so must carry on with that."""
+    """Returns whether the run began with LR_SCHEDULE in place of OPTIMIZER's own schedule, and so must keep it."""
     run = overrides.run
     if run is None or not optimization.has_own_schedule(raw_knob(experiment, "OPTIMIZER")) or not run.has_settings:
         return False
-    if raw_knob(experiment, "LR_SCHEDULE") is None or _is_its_own(experiment, "LR_SCHEDULE"):
+    if raw_knob(experiment, "LR_SCHEDULE") is None or _has_own_meaning(experiment, "LR_SCHEDULE"):
         return False
-    unread = copy.copy(experiment)  # Only a look, which must not count as a reading of the knobs.
+    unread = copy.copy(experiment)  # This comparison must not count as reading the knobs.
     forget_reads(unread)
-    write_schedule(unread, learner := task.train.learner.clone())
+    learner = task.train.learner.clone()
+    write_schedule(unread, learner)
     table = settings.flatten(learner.optimizer.lr_schedule, "train.learner.optimizer.lr_schedule")
-    stored = run.settings  # It lacks the fields that are newer than the run.
+    stored = run.settings  # This table lacks the fields that are newer than the run.
     return all(stored.get(path, value) == value for path, value in table.items())

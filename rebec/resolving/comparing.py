@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rebec.core.config import configs_with_paths
 from rebec.resolving import differences
@@ -16,8 +16,10 @@ from rebec.runs.settings import Change
 
 
 class _Side(NamedTuple):
-    table: dict[str, Any]
-    shared: dict[str, str]  # For a config that stands in several places: from each later path to the first.
+    """One of the two experiments or runs that are compared."""
+
+    table: dict[str, object]
+    shared: dict[str, str]  # For a config that is used in several places, maps each later path to the first.
 
 
 def compare(request: Request, against: str) -> list[Change]:
@@ -34,7 +36,7 @@ def compare(request: Request, against: str) -> list[Change]:
 
 
 def _without_repeats(changes: list[Change], shared: dict[str, str]) -> list[Change]:
-    """A change of a shared config is listed where that first stands."""
+    """Keeps a change of a shared config only at the config's first path."""
 
     def is_repeat(change: Change) -> bool:
         owner, _, field = change.path.rpartition(".")
@@ -58,6 +60,10 @@ def _built(request: Request) -> _Side:
     with open_target(request) as ((experiment, job), _, _):
         for module in lookup.modules_of(type(experiment)):  # The other side may have modules of the same names.
             sys.modules.pop(module.name, None)
-        first: dict[int, str] = {}
-        places = {path: first.setdefault(id(config), path) for path, config in configs_with_paths(job.task_config)}
-        return _Side(job.settings(), {path: at for path, at in places.items() if path != at})
+        first_paths: dict[int, str] = {}
+        shared = {}
+        for path, config in configs_with_paths(job.task_config):
+            first_path = first_paths.setdefault(id(config), path)
+            if path != first_path:
+                shared[path] = first_path
+        return _Side(job.settings(), shared)

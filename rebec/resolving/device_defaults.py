@@ -1,10 +1,9 @@
-"""Chooses what an experiment leaves to the device, by a knob of None: the dtype, and what is recomputed.
+"""Chooses the dtype and the rematerialization policy for the device, where an experiment's knob is None.
 
 This comes after `task()` and the flags, and fills only what they left unset.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,23 +22,27 @@ from rebec.resolving.overrides import Overrides
 from rebec.trainer.job import Job
 
 # For each knob, its values for 32 and for 16 bits, and what each puts in the model's `fprop_dtype`.
-_DTYPES: dict[str, dict[Any, Any]] = {
+_DTYPES: dict[str, dict[object, object]] = {
     "FPROP_DTYPE": {"float32": jnp.float32, "bfloat16": jnp.bfloat16},
     "ENABLE_BFLOAT16": {False: None, True: jnp.bfloat16},
 }
-# From the fastest to the smallest. The first repeats no matmul with a weight.
+# The policies, from the fastest to the one that needs least memory. The first recomputes no matmul with a weight.
 _POLICIES = (Policy.SAVE_DOT_EXCEPT_LOGITS, Policy.SAVE_DOT_EXCEPT_LOGITS_FFN1, Policy.SAVE_NOTHING)
 # The planner may count on this share of the memory. A wrong guess would stop the run, and a CPU has other programs.
-_ACCELERATOR_SHARE, _CPU_SHARE = 0.85, 0.6
+_ACCELERATOR_SHARE = 0.85
+_CPU_SHARE = 0.6
 
 
 def has_chosen_dtype(job: Job) -> bool:
-    """Returns whether the job's dtype was left to the device, so that another device may get another."""
+    """Returns whether the job's dtype was left to the device, so that it may differ on another device."""
     return any(knob in job.chosen for knob in _DTYPES)
 
 
 def with_dtype(job: Job, experiment: BaseExperiment, overrides: Overrides, has_bfloat16: bool) -> Job:
-    """A run keeps the dtype that it started with on any device, since another would change its numbers."""
+    """Returns the job with its model's `fprop_dtype` filled in, if the experiment leaves that to the device.
+
+    A run keeps the dtype that it started with on any device, since another would change its numbers.
+    """
     knob = next((knob for knob in _DTYPES if _is_open(experiment, knob)), None)
     if knob is None or "model.fprop_dtype" in overrides.settings:
         return job
@@ -54,22 +57,24 @@ def with_dtype(job: Job, experiment: BaseExperiment, overrides: Overrides, has_b
 def with_recomputation(
     job: Job, experiment: BaseExperiment, overrides: Overrides, devices: Devices, kind: Hardware | None
 ) -> Job:
-    """Repeated layers recompute no more than memory demands, on devices of this kind or else on those at hand.
+    """Returns the job with the fastest checkpoint policy that fits in memory, for repeated layers that set none.
 
-    A run keeps its policy for as long as that fits.
+    The memory is that of `kind`, or of the devices at hand if `kind` is None. A run keeps its policy while that fits.
     """
     stacks = selectors.select(job.task_config, StackedTransformerRepeated, match_subclasses=False, check_nonempty=False)
     unset = [stack for stack in stacks if "checkpoint_policy" not in stack.__arguments__]
     if not unset or not _is_open(experiment, "CHECKPOINT_POLICY"):
         return job
-    work, room = tracing.measure(job, job.sample_batch()), _with_margin(kind)
+    work = tracing.measure(job, job.sample_batch())
+    budget = _with_margin(kind)
 
     def fits(policy: Policy) -> bool:
         with_policy = work._replace(stack=work.stack._replace(policy=policy))
-        return any(estimate.fits for estimate in search.rank(with_policy, room, devices, only=job.mesh_shape))
+        return any(estimate.fits for estimate in search.rank(with_policy, budget, devices, only=job.mesh_shape))
 
-    earlier = [Policy[name] for name in [overrides.chosen.get("CHECKPOINT_POLICY")] if name]
-    policy = next(filter(fits, [*earlier, *_POLICIES]), _POLICIES[-1])
+    earlier = overrides.chosen.get("CHECKPOINT_POLICY")
+    candidates = (Policy[earlier], *_POLICIES) if earlier else _POLICIES
+    policy = next(filter(fits, candidates), _POLICIES[-1])
     for stack in unset:
         stack.checkpoint_policy = policy
     return dataclasses.replace(job, chosen={**job.chosen, "CHECKPOINT_POLICY": policy.name})
@@ -84,6 +89,6 @@ def _with_margin(kind: Hardware | None) -> Hardware:
 
 
 def _is_open(experiment: BaseExperiment, knob: str) -> bool:
-    """A class of the user's own may have a knob of this name, for which None means something else."""
+    """Returns whether the knob is left to the device. In a user's knob of this name, None may mean something else."""
     owner, _ = knob_declarations(experiment).get(knob, (object, None))
     return is_shipped(owner) and knob in reads(experiment).by_class and raw_knob(experiment, knob) is None

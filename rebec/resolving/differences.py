@@ -1,4 +1,4 @@
-"""What differs between two tables of settings, with each change once.
+"""Lists what differs between two tables of settings, with each change once.
 
 Tables are what runs store. So a run is compared as it was trained, whatever has become of its code or of the defaults.
 """
@@ -23,35 +23,43 @@ _KNOB_OF_A_FILE = {"paths": "TRAIN_DATA", "tokenizer": "TOKENIZER"}
 
 
 def between(old: Table, new: Table) -> list[Change]:
-    """In the order of `new`. A setting that only `old` has went with its config, and it is that which is listed."""
-    # As text, so that a list changes as a whole.
+    """Returns the changes from `old` to `new`, in the order of `new`.
+
+    A setting that only `old` has is not listed. It went away with its config, whose change is listed instead.
+    """
+    # Values are compared as text, so that a list changes as a whole.
     texts = [{path: as_text(value) for path, value in table.items()} for table in (old, new)]
     differing = [operation.target[0].key for operation in diffing.build_diff(*texts).changes]
     touched = {path for path in differing if not _is_filled_in(new if path in new else old, path)}
-    replaced = tuple(path + separator for path in touched for separator in ".[")
-    moved: dict[tuple[Any, str], list[Any]] = {}  # A config may move into another, as a stack does into a pipeline.
-    for path in (path for path in old if path not in new and path.startswith(replaced)):
-        moved.setdefault(_field(old, path), []).append(old[path])
+    inside_touched = tuple(path + separator for path in touched for separator in ".[")
+    # A config may move into another, as a stack does into a pipeline. These are its old values, by class and field.
+    moved: dict[tuple[object, str], list[object]] = {}
+    for path in old:
+        if path not in new and path.startswith(inside_touched):
+            moved.setdefault(_field(old, path), []).append(old[path])
 
-    def change(path: str) -> Change | None:
+    def change_at(path: str) -> Change | None:
         if path in old:
             is_same = old[path] == new[path] or _is_same_file(old, new, path)
-            is_implied = path.startswith(replaced) and _is_default(old, path) and _is_default(new, path)
+            is_implied = path.startswith(inside_touched) and _is_default(old, path) and _is_default(new, path)
             return None if is_same or is_implied else Change(path, old[path], new[path])
         if earlier := moved.get(_field(new, path)):
             return None if new[path] in earlier else Change(path, earlier[0], new[path])
         is_unknown = path.endswith(".fingerprint")  # Only a run has read its data.
-        return None if new[path] is None or is_unknown or _is_default(new, path) else Change(path, None, new[path])
+        if new[path] is None or is_unknown or _is_default(new, path):
+            return None
+        return Change(path, None, new[path])
 
-    return [found for path in new if path in touched and (found := change(path))]
+    changes = [change_at(path) for path in new if path in touched]
+    return [change for change in changes if change]
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
-def _field(table: Table, path: str) -> tuple[Any, str]:
-    """The name of the class that has this setting, and the setting's own."""
+def _field(table: Table, path: str) -> tuple[object, str]:
+    """Returns the name of the class that has this setting, and the name of the field."""
     owner, _, field = path.rpartition(".")
     return table.get(owner), field
 
@@ -63,18 +71,20 @@ def _is_filled_in(table: Table, path: str) -> bool:
 
 
 def _is_same_file(old: Table, new: Table, path: str) -> bool:
-    """Whether the data has only moved, or is named by a relative and an absolute path."""
+    """Returns whether the data has only moved, or is named by a relative and an absolute path."""
     field = path.rpartition(".")[2]
     names_a_file = field in _KNOB_OF_A_FILE and tags.Bookkeeping in settings.tags_in(new, path)
     if not (names_a_file and old[path] and new[path]):
         return False
-    if (fingerprint := path.removesuffix(field) + "fingerprint") in old and old[fingerprint] == new.get(fingerprint):
+    fingerprint = path.removesuffix(field) + "fingerprint"
+    if fingerprint in old and old[fingerprint] == new.get(fingerprint):
         return True
     return inputs.absolute(_KNOB_OF_A_FILE[field], old[path]) == inputs.absolute(_KNOB_OF_A_FILE[field], new[path])
 
 
 def _is_default(table: Table, path: str) -> bool:
-    name, field = _field(table, path)
+    class_name, field = _field(table, path)
     known = (*descendants(BaseLayer), *descendants(Settings))
-    defaults = next((config_fields(Config(cls)) for cls in reversed(known) if cls.__name__ == name), {})
+    cls = next((cls for cls in reversed(known) if cls.__name__ == class_name), None)
+    defaults = config_fields(Config(cls)) if cls else {}
     return field in defaults and settings.flatten(defaults[field], path)[path] == table[path]

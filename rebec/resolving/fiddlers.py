@@ -20,7 +20,7 @@ from rebec.trainer import SingleTask
 _TEXT = re.compile(r"(?:(?P<file>.+?\.py):|(?P<module>[\w.]+)\.)(?P<call>\w+(?:\(.*\))?)")
 
 
-class _Found(NamedTuple):
+class _Fiddler(NamedTuple):
     module: ModuleType
     call: str  # The function's name, with any arguments.
 
@@ -46,7 +46,8 @@ def apply(task: Config[SingleTask], text: str, must_edit: bool) -> Config[Single
     except (TypeError, ValueError) as error:
         raise ConfigError(f"--fiddler={text} cannot be called with the task and these arguments: {error}.") from None
 
-    before, assignments = task.clone(), _count_assignments(task)
+    before = task.clone()
+    assignments = _count_assignments(task)
     with lookup.blaming_users_code():
         returned = function(task, *args, **kwargs)
     edited = task if returned is None else returned
@@ -83,18 +84,20 @@ def in_copy(text: str, folder: Path) -> str:
     return f"{folder.absolute()}/{text}" if parts and parts["file"] else text
 
 
-def _find(text: str) -> _Found:
-    if not (parts := _TEXT.fullmatch(text)) or text.endswith(".py"):
+def _find(text: str) -> _Fiddler:
+    parts = _TEXT.fullmatch(text)
+    if not parts or text.endswith(".py"):
         raise ConfigError(f"--fiddler={text} names no function. Write module.function or file.py:function.")
     folder = snapshot.folder() or Path.cwd()
     if parts["file"]:
         # The file may be the experiment's own, whose classes the fiddler must see.
-        return _Found(lookup.import_file(folder / Path(parts["file"]).expanduser(), reuse=True), parts["call"])
-    if not (module := lookup.import_module(parts["module"], folder)):
+        return _Fiddler(lookup.import_file(folder / Path(parts["file"]).expanduser(), reuse=True), parts["call"])
+    module = lookup.import_module(parts["module"], folder)
+    if not module:
         raise ConfigError(f"--fiddler={text}: no module {parts['module']} is in {folder} or installed.")
-    return _Found(module, parts["call"])
+    return _Fiddler(module, parts["call"])
 
 
 def _count_assignments(task: Config[SingleTask]) -> int:
-    """Fiddle's history also has the assignments that gave a field the value that it already had."""
+    """Counts the entries of Fiddle's history, which include assignments of the value that a field already had."""
     return sum(len(entries) for config in configs_in(task) for entries in config.__argument_history__.values())

@@ -1,4 +1,4 @@
-"""Refuses a field of an input that only the other kind of input reads: one for evaluation on the training input."""
+"""Refuses a field for evaluation that is set on the training input, and a field for training on an evaluation input."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from rebec.data.base import BaseInput
 
 
 def check(train_input: Config[BaseInput], eval_inputs: Sequence[Config[BaseInput]]) -> None:
-    """A value that the other kind of input has too is accepted, since Pax's files build both kinds in one function."""
+    """Raises for the first field that is set on an input that does not read it.
+
+    A value that the other kind of input has too is accepted, since Pax's files build both kinds in one function.
+    """
     _check_input(train_input, tags.EvaluationOnly, eval_inputs, "an evaluation input")
     for config in eval_inputs:
         _check_input(config, tags.TrainingOnly, [train_input], "the training input")

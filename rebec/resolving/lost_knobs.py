@@ -8,7 +8,8 @@ import functools
 import inspect
 import logging
 import re
-from typing import Any
+from collections.abc import Set
+from typing import NamedTuple
 
 from rebec.core.advice import option
 from rebec.core.classes import is_shipped
@@ -25,9 +26,9 @@ from rebec.resolving.user_code import lookup
 from rebec.runs import settings
 from rebec.trainer.job import Job
 
-Fields = list[tuple[str, Any]]
+Fields = list[tuple[str, object]]  # The name and the value of each field, over all configs of a job.
 
-# `sweep` reads the first two, and `decode` the last.
+# These knobs need not reach the job: `sweep` reads the first two, and `decode` the last.
 _FOR_COMMANDS = {"SWEEP", "SWEEP_TRIALS", "TOKENIZER"}
 # No other value is tried for these. SEED may also seed a global generator, and a schedule may have nothing to fit.
 _ALWAYS_MET = {"SEED", "FIT_SCHEDULE"}
@@ -44,92 +45,116 @@ _SWITCHES = {
 _log = logging.getLogger(__name__)
 
 
+class _Problem(NamedTuple):
+    message: str
+    is_error: bool  # Otherwise the message is only a warning.
+
+
 def check(probe: Probe) -> None:
     """Raises for the first knob that is lost by mistake, and warns of the others that are lost."""
-    experiment, overrides, job = probe.experiment, probe.overrides, probe.job
-    cls, flags = type(experiment), overrides.new_settings
-    configs = configs_in(parts(job))
+    experiment, overrides = probe.experiment, probe.overrides
+    flags = overrides.new_settings
+    configs = configs_in(parts(probe.job))
     fields = [field for config in configs for field in config_fields(config).items()]
-    set_fields = [(str(name), x) for config in configs for name, x in config.__arguments__.items() if x is not None]
+    arguments = [argument for config in configs for argument in config.__arguments__.items()]
+    set_fields = [(str(name), value) for name, value in arguments if value is not None]
     read = reads(experiment).by_anyone
     # A function in the config may read a knob of its experiment while the run goes on.
-    later = {name for _, x in fields if inspect.isroutine(x) and hasattr(x, "__code__") for name in x.__code__.co_names}
+    functions = [value for _, value in fields if inspect.isroutine(value) and hasattr(value, "__code__")]
+    read_later = {name for function in functions for name in function.__code__.co_names}
 
-    for name, owner in _set_by_user(probe.given, experiment, overrides).items():
-        if name in _FOR_COMMANDS | later:
+    for name, owner in _set_by_user(probe.original, experiment, overrides).items():
+        if name in _FOR_COMMANDS | read_later:
             continue
-        value = raw_knob(experiment, name)
-        is_held = _is_held(name, value, set_fields, fields)
+        is_flag = name in flags
+        is_held = _is_held(name, raw_knob(experiment, name), set_fields, fields)
         if name in read:
-            # Another value of a knob of the user's own might do anything, so none is tried.
-            if is_held or name in {*PATH_KNOBS, *_ALWAYS_MET} or name not in _known_knobs() | _shipped_knobs(cls):
-                continue
-            if not (name in flags or _may_be_lost(experiment, name, owner)) or not probe.is_lost(name):
-                continue
-            problem = f"{name} has no effect: with these settings, {cls.__name__} is the same for any value of it."
-            problem += _way_out(name, job)
-            is_refused = name in flags or not _is_harmless(probe, name, owner, fields)
-        elif name in flags or name in _shipped_knobs(cls):
-            problem = f"{name} has no effect: with these settings, {cls.__name__} does not read it."
-            problem += " Leave it out."
-            # A class may compute another knob from it, or have a knob of its own by that name.
-            is_met = is_held or value is None or near_misses.is_used_in_source(cls, name)
-            is_refused = name in flags or not (is_met or _is_harmless(probe, name, owner, fields))
-        elif near_misses.is_used_in_source(cls, name):
-            continue
+            problem = None if is_held else _read_without_effect(probe, name, owner, is_flag, fields)
+        elif is_flag or name in _shipped_knobs(type(experiment)):
+            problem = _never_read(probe, name, owner, is_flag, is_held, fields)
         else:
-            meant = near_misses.meant_by(name, [knob for knob in read | _shipped_knobs(cls) if is_knob(knob)])
-            if not meant and not is_knob(name):
-                continue
-            problem = f"{(owner or cls).__name__} sets {name}, but nothing reads it."
-            problem += f" Did you mean {meant}? If not, rename or remove it." if meant else ""
-            is_refused = meant is not None
-        if is_refused and (name in flags or not _run_has_had(experiment, overrides, name, owner)):
-            raise ConfigError(problem)
-        _log.warning("%s", problem)
+            problem = _unknown_name(type(experiment), name, owner, read)
+        if problem is None:
+            continue
+        if problem.is_error and (is_flag or not _run_has_had(experiment, overrides, name, owner)):
+            raise ConfigError(problem.message)
+        _log.warning("%s", problem.message)
+
+
+def _read_without_effect(probe: Probe, name: str, owner: type | None, is_flag: bool, fields: Fields) -> _Problem | None:
+    """Returns the problem with a knob that is read, if the job is the same for other values of the knob."""
+    cls = type(probe.experiment)
+    # Another value of a knob that the user has defined might do anything, so none is tried.
+    if name in {*PATH_KNOBS, *_ALWAYS_MET} or name not in _known_knobs() | _shipped_knobs(cls):
+        return None
+    if not (is_flag or _may_be_lost(probe.experiment, name, owner)) or not probe.is_lost(name):
+        return None
+    message = f"{name} has no effect: with these settings, {cls.__name__} is the same for any value of it."
+    return _Problem(message + _way_out(name, probe.job), is_flag or not _is_harmless(probe, name, owner, fields))
+
+
+def _never_read(probe: Probe, name: str, owner: type | None, is_flag: bool, is_held: bool, fields: Fields) -> _Problem:
+    """Returns the problem with a flag, or with one of Rebec's knobs, that nothing reads."""
+    cls = type(probe.experiment)
+    message = f"{name} has no effect: with these settings, {cls.__name__} does not read it. Leave it out."
+    # A class may compute another knob from this one, or have a knob of its own by the same name.
+    is_met = is_held or raw_knob(probe.experiment, name) is None or near_misses.is_used_in_source(cls, name)
+    return _Problem(message, is_flag or not (is_met or _is_harmless(probe, name, owner, fields)))
+
+
+def _unknown_name(cls: type, name: str, owner: type | None, read: Set[str]) -> _Problem | None:
+    """Returns the problem with an attribute that Rebec does not know and nothing reads. A likely typo is an error."""
+    if near_misses.is_used_in_source(cls, name):
+        return None
+    message = f"{(owner or cls).__name__} sets {name}, but nothing reads it."
+    if meant := near_misses.meant_by(name, filter(is_knob, read | _shipped_knobs(cls))):
+        return _Problem(f"{message} Did you mean {meant}? If not, rename or remove it.", is_error=True)
+    return _Problem(message, is_error=False) if is_knob(name) else None
 
 
 def paths_of_flags(probe: Probe) -> dict[str, list[str]]:
-    """For each new flag that sets a knob of the model's class, the paths that change with it."""
+    """Maps each new flag that sets a knob of the model's class to the paths that change with the knob."""
     names = sorted(probe.overrides.new_settings & _known_knobs() - _shipped_knobs(BaseExperiment))
     return {name: paths for name in names if (paths := probe.paths_of(name))}
 
 
 def record(experiment: BaseExperiment, overrides: Overrides) -> dict[str, str | None]:
-    """What the user has set, so that a later start of the run can tell what is new."""
+    """Returns the knobs that the user has set, as text, so that a later start of the run can tell what is new."""
     return {name: _recorded(experiment, name) for name in _set_by_user(experiment, experiment, overrides)}
 
 
 def _recorded(experiment: BaseExperiment, name: str) -> str | None:
-    """A path or a knob of the user's own may hold a secret, so only its name is kept."""
+    """Returns the knob's value as text. It is None for a path or a user-defined knob, which may hold a secret."""
     is_plain = name in _shipped_knobs(type(experiment)) - {*PATH_KNOBS, *_FOR_COMMANDS}
     return values.to_text(raw_knob(experiment, name)) if is_plain else None
 
 
 def _run_has_had(experiment: BaseExperiment, overrides: Overrides, name: str, owner: type | None) -> bool:
-    """Whether the run was last started with this knob, and so carries on with it."""
+    """Returns whether the run was last started with this knob, and so may resume with it."""
     if overrides.run is None:
         return False
     if name in overrides.settings:
         return name not in overrides.new_settings
-    if (knobs := overrides.run.starts[-1].get("knobs")) is not None:
+    knobs = overrides.run.starts[-1].get("knobs")
+    if knobs is not None:
         return knobs.get(name, ...) == _recorded(experiment, name)
     # Without that record, only the run's copy of the class's file can show that the knob is new.
     module = lookup.module_of(owner) if owner else None
     copies = list((overrides.run.kept / "source").rglob(module.file.name)) if module else []
     is_inherited = name in _shipped_knobs(BaseExperiment)  # Its owner may have it from a mix-in in another file.
-    return is_inherited or not copies or any(re.search(rf"\b{name}\b".encode(), x.read_bytes()) for x in copies)
+    pattern = rf"\b{name}\b".encode()
+    return is_inherited or not copies or any(re.search(pattern, file.read_bytes()) for file in copies)
 
 
 def _is_harmless(probe: Probe, name: str, owner: type | None, fields: Fields) -> bool:
-    """Whether the job is what the user asked for, although this knob of a class is lost."""
+    """Returns whether the job is what the user asked for, although this knob of a class is lost."""
     if name in _LAYOUT_LOST_BY_PAX or _switches_off_what_is_absent(probe.experiment, name, fields):
         return True
     return name not in probe.overrides.settings and probe.is_replaced_later(name, owner)
 
 
 def _switches_off_what_is_absent(experiment: BaseExperiment, name: str, fields: Fields) -> bool:
-    def is_off(value: Any) -> bool:
+    def is_off(value: object) -> bool:
         return value is None or (isinstance(value, int | float) and value <= 0)
 
     switch = "TRAINABLE_POSITION_EMB" if name == "TRAINABLE_PE_MAX_SEQ_LEN" else name
@@ -138,20 +163,23 @@ def _switches_off_what_is_absent(experiment: BaseExperiment, name: str, fields: 
     return all(is_off(value) for field, value in fields if field == _SWITCHES[name])
 
 
-def _set_by_user(given: BaseExperiment, experiment: BaseExperiment, overrides: Overrides) -> dict[str, type | None]:
-    """The knobs and other plain attributes that the user has set, each with its class, or None for the instance."""
-    found: dict[str, type | None] = dict.fromkeys([*filter(is_knob, overrides.settings), *vars(given)])
+def _set_by_user(original: BaseExperiment, experiment: BaseExperiment, overrides: Overrides) -> dict[str, type | None]:
+    """Maps each knob or other plain attribute that the user has set to its class, or to None for the instance."""
+    owners: dict[str, type | None] = dict.fromkeys([*filter(is_knob, overrides.settings), *vars(original)])
     for cls in type(experiment).__mro__:
-        for name, value in () if _is_base(cls) else vars(cls).items():
+        if _is_base(cls):
+            continue
+        for name, value in vars(cls).items():
             if is_knob(name):
-                found |= {name: cls} if knob_owner(experiment, name) is cls else {}
+                if knob_owner(experiment, name) is cls:
+                    owners[name] = cls
             elif not (callable(value) or hasattr(value, "__get__")):
-                found.setdefault(name, cls)
-    return {name: owner for name, owner in found.items() if not name.startswith("_")}
+                owners.setdefault(name, cls)
+    return {name: owner for name, owner in owners.items() if not name.startswith("_")}
 
 
 def _is_base(cls: type) -> bool:
-    """Whether this is one of Rebec's classes, or a user's copy of one."""
+    """Returns whether this is one of Rebec's classes, or a user's copy of one."""
     if cls is object or is_shipped(cls):
         return True
     shipped = {other.__name__ for other in registry.get_all().values() if is_shipped(other)}
@@ -159,32 +187,32 @@ def _is_base(cls: type) -> bool:
 
 
 def _shipped_knobs(cls: type) -> set[str]:
-    return {name for each in cls.__mro__ if is_shipped(each) for name in vars(each) if is_knob(name)}
+    return {name for base in cls.__mro__ if is_shipped(base) for name in vars(base) if is_knob(name)}
 
 
 @functools.cache
 def _known_knobs() -> set[str]:
-    """Those of all of Rebec's classes, which a file that is built from pieces has under the same names."""
+    """Returns the knobs of all of Rebec's experiments. A file that builds its own task uses the same names."""
     return {name for cls in registry.get_all().values() if is_shipped(cls) for name in _shipped_knobs(cls)}
 
 
-def _is_held(knob: str, value: Any, set_fields: Fields, fields: Fields) -> bool:
-    """Whether the fields that are named after a knob hold its value. Their defaults count only if none is set."""
+def _is_held(knob: str, value: object, set_fields: Fields, fields: Fields) -> bool:
+    """Returns whether the fields that are named after a knob hold its value. Defaults count only if none is set."""
     for candidates in (set_fields, fields):
-        if named := [x for field, x in candidates if _is_named(field, knob)]:
-            return all(are_same(x, value) for x in named)
+        if field_values := [field_value for field, field_value in candidates if _is_named(field, knob)]:
+            return all(are_same(field_value, value) for field_value in field_values)
     return False
 
 
 def _is_named(field: str, knob: str) -> bool:
-    """As `seq_len` is after MAX_SEQ_LEN, and `dim_per_head` after DIMS_PER_HEAD."""
+    """Returns whether a field is named after a knob: `seq_len` for MAX_SEQ_LEN, `dim_per_head` for DIMS_PER_HEAD."""
     if knob in _SWITCHES:
         return field == _SWITCHES[knob]
     return field == knob.lower() or ("_" in field and knob.lower().replace("s_", "_").endswith(field))
 
 
 def _may_be_lost(experiment: BaseExperiment, name: str, owner: type | None) -> bool:
-    """Whether this knob of Rebec's may be lost by mistake: a later class's method replaces things on purpose."""
+    """Returns whether one of Rebec's knobs may be lost by mistake. A later class's method replaces it on purpose."""
     lineage = type(experiment).__mro__
     with_code = [cls for cls in lineage if not is_shipped(cls) and any(map(inspect.isfunction, vars(cls).values()))]
     if name not in _shipped_knobs(type(experiment)):

@@ -1,4 +1,4 @@
-"""Tells a misspelt knob from one of the user's own."""
+"""Tells a misspelt knob from a new knob that the user has defined."""
 
 import ast
 import contextlib
@@ -13,16 +13,18 @@ from rebec.experiments.knobs import is_knob
 
 # Pax's own experiment files hold these, and nothing reads them there either.
 _MISSPELT_BY_PAX = ("MICROBATCH_SIAZE", "R_COS_MIN_RATIO")
-_ALIKE = 0.85
+_ALIKE = 0.85  # Two names that are at least this similar differ by a typo.
 # A name means the same with or without these words.
 _FILLERS = {"NUM", "N", "MAX", "TOTAL", "RANDOM", "RATE", "PROB", "STEPS"}
-# The usual words of other trainers, with those of the knobs.
+# Maps words that other trainers use to those of Rebec's knobs.
 _SYNONYMS = {"LR": "LEARNING", "FILES": "DATA", "FILE": "DATA", "ITERS": "STEPS", "ITERATIONS": "STEPS"}
 
 
 def meant_by(name: str, knobs: Iterable[str]) -> str | None:
-    """The knob that `name` nearly is, if there is one."""
-    near = [knob for knob in knobs if name != knob and _is_near(name.upper(), knob) and name not in _MISSPELT_BY_PAX]
+    """Returns the knob that `name` is probably a misspelling of, or None."""
+    if name in _MISSPELT_BY_PAX:
+        return None
+    near = [knob for knob in knobs if name != knob and _is_near(name.upper(), knob)]
     return max(near, key=lambda knob: _likeness(name.upper(), knob), default=None)
 
 
@@ -36,7 +38,7 @@ def _is_near(name: str, knob: str) -> bool:
     pairs = zip(words, wanted, strict=False)
     is_other_form = len(words) == len(wanted) and all(a.startswith(b) or b.startswith(a) for a, b in pairs)
     lacks_a_word = any(words == wanted[:index] + wanted[index + 1 :] for index in range(len(wanted)))
-    return is_typo or (is_other_form and len(words) > 1) or (lacks_a_word and len(words) > 1)
+    return is_typo or (len(words) > 1 and (is_other_form or lacks_a_word))
 
 
 def _essence(name: str) -> set[str]:
@@ -51,9 +53,14 @@ def _likeness(name: str, knob: str) -> float:
 
 
 def is_used_in_source(cls: type, name: str) -> bool:
-    """Whether the user's code takes its value, as in `NUM_LAYERS = 2 * N_LAYERS`, which no instance gets to see."""
+    """Returns whether the user's source code reads the attribute `name`.
+
+    A read in a class body, as in `NUM_LAYERS = 2 * N_LAYERS`, happens before any instance could record it.
+    """
     holders = {"self", "cls", *(owner.__name__ for owner in cls.__mro__)}
-    for owner in (owner for owner in cls.__mro__[:-1] if not is_shipped(owner)):
+    for owner in cls.__mro__[:-1]:
+        if is_shipped(owner):
+            continue
         with contextlib.suppress(OSError, TypeError, KeyError, SyntaxError):  # Code that was typed in has no source.
             if name in _loaded_names(ast.parse(inspect.getsource(sys.modules[owner.__module__])), holders):
                 return True
@@ -61,12 +68,12 @@ def is_used_in_source(cls: type, name: str) -> bool:
 
 
 def _loaded_names(module: ast.Module, holders: set[str]) -> Iterator[str]:
-    """The attributes that are read: in the body of a class, or from an object that may be the experiment."""
+    """Yields the attributes that are read in the body of a class, or from an object that may be the experiment."""
     for node in ast.walk(module):
         if isinstance(node, ast.ClassDef):
             assignments = [line for line in node.body if isinstance(line, ast.Assign | ast.AnnAssign)]
-            names = [x for line in assignments for x in ast.walk(line) if isinstance(x, ast.Name)]
-            yield from (x.id for x in names if isinstance(x.ctx, ast.Load))
+            parts = [part for line in assignments for part in ast.walk(line)]
+            yield from (part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load))
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
             is_of_experiment = is_knob(node.attr) or ast.unparse(node.value) in holders
             if is_of_experiment:

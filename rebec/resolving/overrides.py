@@ -26,19 +26,20 @@ _INPUTS = ("train_input", "eval_inputs")
 
 @dataclasses.dataclass(frozen=True)
 class Overrides:
-    """As text, which is how flags give them and how a run keeps them."""
+    """What flags and a resumed run change in an experiment. Values are text, as flags give them and runs store them."""
 
-    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By knob, or by dotted path in the task.
-    mesh: str | None = None  # Such as "1,4,2", or "auto".
-    defaults: pinning.Defaults = dataclasses.field(default_factory=dict)  # Those that a run started with.
-    chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The knobs that it chose for its device.
-    run: RunDirectory | None = None  # That run, which also keeps what it took over from its INIT_FROM.
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Values by knob, or by path in the task.
+    mesh: str | None = None  # The mesh shape, such as "1,4,2", or "auto".
+    defaults: pinning.Defaults = dataclasses.field(default_factory=dict)  # The defaults that the run started with.
+    chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The knobs that the run chose for its device.
+    run: RunDirectory | None = None  # The run that is opened again. It also keeps what it took from its INIT_FROM.
     fiddlers: Sequence[str] = ()  # Functions that edit the task, in order, such as "lab.widen(factor=2)".
 
     def over(self, earlier: "Overrides") -> "Overrides":
+        """Returns both sets of overrides merged. Where they disagree, these win over `earlier`."""
         sets_mesh = any(name.lower().endswith("mesh_shape") for name in self.settings)
         fields = {name.lower() for name in self.settings if is_knob(name)}  # An earlier path would win over its knob.
-        kept = {name: x for name, x in earlier.settings.items() if name.rpartition(".")[2] not in fields}
+        kept = {name: text for name, text in earlier.settings.items() if name.rpartition(".")[2] not in fields}
         mesh = self.mesh or (None if sets_mesh else earlier.mesh)
         pinned = self if self.defaults else earlier
         fiddlers = self.fiddlers or earlier.fiddlers
@@ -46,23 +47,24 @@ class Overrides:
 
     @property
     def new_settings(self) -> set[str]:
-        """The names of those that the run, if there is one, was not last started with."""
+        """The names of the settings that the run, if there is one, was not last started with."""
         if self.run is None:
             return set(self.settings)
         start = self.run.starts[-1]
         changed = {name for name, text in self.settings.items() if start["overrides"].get(name) != text}
-        return changed - start["paths"].keys()  # Those are stored as absolute paths, and so with another text.
+        return changed - start["paths"].keys()  # File paths are stored as absolute ones, so their text differs.
 
-    def has_stored(self, path: str, value: Any) -> bool:
-        """Whether the run was last started with this value at this path. For a config, its class counts."""
+    def has_stored(self, path: str, value: object) -> bool:
+        """Returns whether the run was last started with this value at this path. Of a config, the class counts."""
         return self._stored.get(path, ...) == tables.flatten(value, path)[path]
 
     @functools.cached_property
-    def _stored(self) -> Mapping[str, Any]:
+    def _stored(self) -> Mapping[str, object]:
         return self.run.settings if self.run and self.run.has_settings else {}
 
 
 def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
+    """Sets the run's pinned defaults and the overridden knobs on the experiment, in place."""
     pinning.pin_knobs(experiment, overrides.defaults)
     known = knob_names(experiment)
     for name, text in overrides.settings.items():
@@ -77,34 +79,46 @@ def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
 
 
 def edit_paths(task: fdl.Config[Any], overrides: Overrides) -> None:
+    """Applies the overrides that name a dotted path to the task, in place."""
     for path, text in overrides.settings.items():
         if is_knob(path):
             continue
         configs = dict(configs_with_paths(task))
         parent, _, field = path.rpartition(".")
         if parent not in configs or field not in config_fields(configs[parent]):
-            paths = [f"{at}.{name}".lstrip(".") for at, config in configs.items() for name in config_fields(config)]
-            advice = did_you_mean(path, paths) or " `rebec show` lists its paths."
-            advice = " Inputs are set by knobs, or in datasets()." if path.startswith(_INPUTS) else advice
-            raise ConfigError(f"The task has no field {path}.{advice}")
+            raise ConfigError(f"The task has no field {path}.{_advice(path, configs)}")
         config = configs[parent]
         _, hint = declarations(fdl.get_callable(config)).get(field, (None, Any))
         setattr(config, field, values.parse(text, hint, path))
 
 
-def check_fields(config: fdl.Config[Any], prefix: str = "") -> None:
-    """Checks the fields that Rebec's own classes declare. Users' annotations are often loose, and are left alone."""
-    for path, node in configs_with_paths(config, prefix):
-        declared = declarations(fdl.get_callable(node))
-        for name, value in fdl.ordered_arguments(node).items():
-            if name != "name" and name in declared and is_shipped(declared[name][0]):
-                converted = values.convert(value, declared[name][1], f"{path}.{name}".lstrip("."))
-                if type(converted) is not type(value):
-                    with history.suspend_tracking():  # The edit stays that of whoever made it.
-                        setattr(node, str(name), converted)
+def _advice(unknown_path: str, configs: Mapping[str, fdl.Buildable[Any]]) -> str:
+    if unknown_path.startswith(_INPUTS):
+        return " Inputs are set by knobs, or in datasets()."
+    paths = [f"{path}.{name}".lstrip(".") for path, config in configs.items() for name in config_fields(config)]
+    return did_you_mean(unknown_path, paths) or " `rebec show` lists its paths."
+
+
+def check_fields(root: fdl.Config[Any], prefix: str = "") -> None:
+    """Checks the fields that Rebec's own classes declare against their annotations, and converts them in place.
+
+    Users' annotations are often loose, so their fields are left alone.
+    """
+    for path, config in configs_with_paths(root, prefix):
+        declared = declarations(fdl.get_callable(config))
+        for name, value in fdl.ordered_arguments(config).items():
+            if name == "name" or name not in declared:
+                continue
+            owner, hint = declared[name]
+            if not is_shipped(owner):
+                continue
+            converted = values.convert(value, hint, f"{path}.{name}".lstrip("."))
+            if type(converted) is not type(value):
+                with history.suspend_tracking():  # The history must still name whoever set the field.
+                    setattr(config, str(name), converted)
 
 
 def absolute_paths(experiment: BaseExperiment) -> dict[str, str]:
-    """The knobs that name files, as overrides that mean the same from any working directory."""
+    """Returns the knobs that name files, as overrides that mean the same from any working directory."""
     used = [name for name in PATH_KNOBS if name in reads(experiment).by_rebec and raw_knob(experiment, name)]
     return {name: repr(absolute(name, raw_knob(experiment, name))) for name in used}

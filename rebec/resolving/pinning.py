@@ -14,12 +14,12 @@ import fiddle as fdl
 from rebec.core.config import config_fields, configs_in, declarations
 from rebec.experiments import knobs, values
 
-# By class and then by name, as the text of a flag. None stands for what has no such text, such as a property.
+# Defaults by class and then by name, as the text of a flag. None stands for a value without one, such as a property.
 Defaults = Mapping[str, Mapping[str, str | None]]
 
 
 def record(experiment: object, configs: Iterable[fdl.Buildable[Any]], pinned: Defaults) -> Defaults:
-    """The defaults that are in force for an experiment and its configs, given those that were pinned already."""
+    """Returns the defaults in force for an experiment and its configs. Those in `pinned` keep their recorded values."""
     tables: dict[str, dict[str, str | None]] = {}
     for config in configs_in(list(configs)):
         for owner in filter(_has_defaults, _lineage(fdl.get_callable(config))):
@@ -29,23 +29,28 @@ def record(experiment: object, configs: Iterable[fdl.Buildable[Any]], pinned: De
                 table.setdefault(name, values.to_text(value))
     tables = {owner: table for owner, table in tables.items() if table}
     for cls in filter(_has_defaults, type(experiment).__mro__):
-        tables[cls.__qualname__] = {name: values.to_text(x) for name, x in knobs.own_knobs(experiment, cls).items()}
+        class_knobs = knobs.own_knobs(experiment, cls)
+        tables[cls.__qualname__] = {name: values.to_text(value) for name, value in class_knobs.items()}
     return tables
 
 
 def pin_knobs(experiment: object, pinned: Defaults) -> None:
-    """Makes Rebec's classes give this experiment the values that they had. A knob that is newer keeps today's."""
+    """Gives this experiment the recorded defaults of Rebec's classes. A knob that is newer keeps today's default."""
     lineage = list(filter(_has_defaults, type(experiment).__mro__))
     recorded = {cls: pinned[cls.__qualname__] for cls in lineage if cls.__qualname__ in pinned}
     computed = {name for table in recorded.values() for name, text in table.items() if text is None}
     names = {name for table in recorded.values() for name in table if hasattr(type(experiment), name)} - computed
     tables = {}
     for cls in lineage:
-        # A base that Rebec has added since has no say. Any other unknown class is the user's new choice, and has.
-        if any(issubclass(known, cls) for known in recorded):
-            today = {name: value for name, value in vars(cls).items() if knobs.is_knob(name) and name not in names}
-            texts = {name: text for name, text in recorded.get(cls, {}).items() if name in names and text}
-            tables[cls] = today | {name: _value(cls, name, x, getattr(cls, name, None)) for name, x in texts.items()}
+        # A base class that Rebec has added since is emptied of the recorded knobs, so that it overrides none.
+        # Any other class that is not in the record is the user's new choice, and keeps its knobs.
+        if not any(issubclass(known, cls) for known in recorded):
+            continue
+        table = {name: value for name, value in vars(cls).items() if knobs.is_knob(name) and name not in names}
+        for name, text in recorded.get(cls, {}).items():
+            if name in names and text:
+                table[name] = _value(cls, name, text, getattr(cls, name, None))
+        tables[cls] = table
     knobs.replace_own_knobs(experiment, tables)
 
 
@@ -62,15 +67,13 @@ def pin_fields(root: fdl.Buildable[Any], pinned: Defaults) -> None:
 
 
 def held_back(experiment: object) -> list[str]:
-    """The knobs whose pinned value is not today's default."""
+    """Returns the knobs whose pinned value is not today's default."""
     names = [name for name in knobs.knob_names(experiment) if knobs.knob_owner(experiment, name) is not None]
     today = {name: values.to_text(getattr(type(experiment), name)) for name in names}
-    return [
-        name for name, text in today.items() if text not in (None, values.to_text(knobs.raw_knob(experiment, name)))
-    ]
+    return [name for name in names if today[name] not in (None, values.to_text(knobs.raw_knob(experiment, name)))]
 
 
-def _pinned_field(configured: Any, name: str, pinned: Defaults) -> str | None:
+def _pinned_field(configured: object, name: str, pinned: Defaults) -> str | None:
     for owner in _lineage(configured):
         if not _has_defaults(owner) and name in _own_fields(owner):  # The user's class has a default of its own.
             return None
@@ -79,27 +82,31 @@ def _pinned_field(configured: Any, name: str, pinned: Defaults) -> str | None:
     return None
 
 
-def _value(owner: Any, name: str, text: str, today: Any) -> Any:
+def _value(owner: Any, name: str, text: str, today: object) -> object:
+    """Parses a recorded default. If it has not changed, today's own object is returned."""
     if text == values.to_text(today):
         return today
     declared = declarations(owner).get(name)
     return values.parse(text, declared[1] if declared else values.hint_like(today), name)
 
 
-def _lineage(configured: Any) -> tuple[Any, ...]:
+def _lineage(configured: object) -> tuple[Any, ...]:
     if inspect.isclass(configured):
         return configured.__mro__
     return (configured,) if inspect.isfunction(configured) else ()
 
 
 def _has_defaults(owner: Any) -> bool:
-    """Whether Rebec or Optax defines it. The class that `hf:NAME` makes holds that model's sizes, not defaults."""
+    """Returns whether this is a class or function of Rebec or Optax, whose defaults a run records.
+
+    The class that `hf:NAME` makes is not in any module, and holds that model's sizes instead of defaults.
+    """
     is_ours = str(owner.__module__).startswith(("rebec.", "optax."))
     return is_ours and hasattr(sys.modules.get(owner.__module__), owner.__qualname__.partition(".")[0])
 
 
-def _own_fields(owner: Any) -> dict[str, Any]:
-    """The plain defaults of the fields that a class itself declares, or of a function's arguments."""
+def _own_fields(owner: Any) -> dict[str, object]:
+    """Returns the plain defaults of the fields that a class itself declares, or of a function's arguments."""
     if inspect.isclass(owner):
         names = [name for name in inspect.get_annotations(owner) if name not in ("name", "parent")]
         return {name: vars(owner)[name] for name in names if name in vars(owner)}

@@ -15,10 +15,11 @@ from rebec.planning.costs import Estimate
 from rebec.planning.notes import commas
 from rebec.planning.workload import Workload
 from rebec.resolving import device_defaults
-from rebec.resolving.recipe_flags import Levers
+from rebec.resolving.recipe_flags import RecipeFlags
 from rebec.resolving.resolve import draft
 from rebec.resolving.target import Request, open_experiment
 
+# The attributes of an estimate that a plan lists for each candidate.
 _ESTIMATES = (
     *("state_bytes", "weight_bytes", "optimizer_bytes", "gradient_bytes", "activation_bytes", "total_bytes", "fits"),
     *("bytes_within_nodes", "bytes_between_nodes", "compute_s", "waiting_s", "step_s"),
@@ -33,30 +34,32 @@ def plan(request: Request, count: int | None, device: str | None = None, per_nod
     mesh = request.overrides.mesh
     kind = hardware.named(device) if device else hardware.DEFAULT
     devices = _devices(count, per_node, kind)
-    with device_counts.assumed(devices), open_experiment(request) as (given, overrides, _):
+    with device_counts.assumed(devices), open_experiment(request) as (original, overrides, _):
         overrides = dataclasses.replace(overrides, mesh=mesh or "auto")
-        experiment, job = draft(given, overrides, request.cache_dir, False, devices)
-        if job.mesh_shape and (size := math.prod(job.mesh_shape)) != devices.count:
+        experiment, job = draft(original, overrides, request.cache_dir, refit=False, devices=devices)
+        size = math.prod(job.mesh_shape)
+        if job.mesh_shape and size != devices.count:
             raise ConfigError(f"--mesh={mesh} has {size:,} devices, not {devices.count:,}. Change either.")
         job = device_defaults.with_dtype(job, experiment, overrides, kind.has_bfloat16)
         job = device_defaults.with_recomputation(job, experiment, overrides, devices, kind)
         work = tracing.measure(job, job.sample_batch())
 
         def work_on(others: Devices) -> Workload:
+            """Returns the workload on other devices, where the batch may be of another size."""
             if getattr(experiment, "PERCORE_BATCH_SIZE", None):
                 return work._replace(rows=work.rows * others.count // devices.count)
             is_per_process = outline(job.train_input).global_batch_size is None
             return work._replace(rows=work.rows * others.nodes // devices.nodes) if is_per_process else work
 
-        levers = Levers(given, overrides, job, work)
-        free = () if mesh == "auto" else levers.free  # As in training, that flag chooses nothing else.
+        recipe_flags = RecipeFlags(original, overrides, job, work)
+        free = () if mesh == "auto" else recipe_flags.free  # As in training, --mesh=auto chooses only the mesh.
         ranking = search.rank(work, kind, devices, free, job.mesh_shape)
         fewest = None
-        if not mesh and not any(each.fits for each in ranking):
+        if not mesh and not any(estimate.fits for estimate in ranking):
             fewest = search.fewest_devices(work_on, kind, per_node or kind.node_size, free)
 
-        def described(each: Estimate) -> dict[str, Any]:
-            return _described(each, levers.settings(each.recipe, each.rows))
+        def described(estimate: Estimate) -> dict[str, object]:
+            return _described(estimate, recipe_flags.settings(estimate.recipe, estimate.rows))
 
         return {
             "name": job.name,
@@ -76,7 +79,7 @@ def plan(request: Request, count: int | None, device: str | None = None, per_nod
 
 
 def _devices(count: int | None, per_node: int | None, kind: Hardware) -> Devices:
-    """One process on each node, as `launch` starts them. Unless the flag says, nodes are as full as all can be."""
+    """Spreads the devices evenly over nodes, by default over the fewest, with one process each as `launch` does."""
     if not count:
         raise ConfigError("plan needs the number of devices, such as --devices=8 --device=h100.")
     if per_node is None:
@@ -87,7 +90,7 @@ def _devices(count: int | None, per_node: int | None, kind: Hardware) -> Devices
     return Devices(count, nodes, nodes)
 
 
-def _described(estimate: Estimate, settings: dict[str, str]) -> dict[str, Any]:
+def _described(estimate: Estimate, settings: dict[str, str]) -> dict[str, object]:
     policy, accumulation, microbatches = estimate.recipe
     return {
         "mesh": estimate.mesh,

@@ -1,4 +1,4 @@
-"""Does the slow work of a job ahead of its run: it downloads the first weights, and tokenises the data."""
+"""Does the slow work of a job ahead of its run: it downloads the initial weights, and tokenises the data."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,10 @@ from rebec.trainer.job import Job
 
 
 class Preparation(NamedTuple):
+    """What `prepare` has put into the caches."""
+
     fetched: str | None  # The name of the weights that are now in the Hugging Face cache.
-    sets: dict[str, Prepared]  # By the name of each input, with the training input first.
+    sets: dict[str, Prepared]  # The tokenized data of each input by its name, with the training input first.
 
 
 def prepare(job: Job, run: RunDirectory, workers: int | None = None) -> Preparation:

@@ -22,19 +22,22 @@ Build = Callable[[BaseExperiment, Overrides], Built]
 
 
 class Probe:
-    """`build` made `experiment` and `job` of `given` and `overrides`. Each other job is built at most once.
+    """Compares a job with the jobs that other values of a knob would give. Each of those is built at most once.
 
-    Path edits are left out of all jobs that it compares, since they are meant to win.
+    `original` is the experiment before its overrides are set, and `built` is what `build` made of the two.
+    Path edits are left out of all jobs that are compared, since they are meant to win over knobs.
     """
 
-    def __init__(self, given: BaseExperiment, overrides: Overrides, built: Built, build: Build) -> None:
-        self.given, self.overrides, self._build = given, overrides, build
+    def __init__(self, original: BaseExperiment, overrides: Overrides, built: Built, build: Build) -> None:
+        self.original = original
+        self.overrides = overrides
         self.experiment, self.job = built
+        self._build = build
         self._flags = {name: text for name, text in overrides.settings.items() if is_knob(name)}
         self._other_jobs: dict[tuple[str, int], Job | None] = {}
 
     def is_lost(self, name: str) -> bool:
-        """Whether the job is the same for the knob's other values. If one is refused, the knob does matter."""
+        """Returns whether the job is the same for the knob's other values. A refused value shows that it matters."""
         has_others = False
         for other in self._jobs_for(name):
             if other is None or self._baseline is None or not are_same(parts(self._baseline), parts(other)):
@@ -43,7 +46,7 @@ class Probe:
         return has_others
 
     def paths_of(self, name: str) -> list[str]:
-        """The paths that change with the knob, and that no path edit replaces."""
+        """Returns the paths that change with the knob, and that no path edit replaces."""
         edited = tuple(f"{path}." for path in self.overrides.settings if not is_knob(path))
         for other in filter(None, self._jobs_for(name)):
             table = other.settings()
@@ -52,33 +55,37 @@ class Probe:
         return []
 
     def is_replaced_later(self, name: str, owner: type | None) -> bool:
-        """Whether the knob may have had an effect before the flags, and the classes that come after its owner."""
-        lineage = type(self.given).__mro__
+        """Returns whether the knob may have had an effect without the flags and the subclasses of its owner."""
+        lineage = type(self.original).__mro__
         has_flags = bool(self._flags or self.overrides.fiddlers)
-        if not has_flags and (owner is None or (owner is lineage[0] and not any(map(is_knob, vars(self.given))))):
+        is_last_word = owner is None or (owner is lineage[0] and not any(map(is_knob, vars(self.original))))
+        if is_last_word and not has_flags:
             return False
         overrides = dataclasses.replace(self.overrides, settings={}, fiddlers=())
         try:
-            earlier = self.given if owner is None else type("Earlier", lineage[lineage.index(owner) :], {})()
+            earlier = self.original if owner is None else type("Earlier", lineage[lineage.index(owner) :], {})()
         except Exception:  # A mix-in need not make an experiment without those classes.
             return True
-        if (built := self._built(earlier, overrides)) is None:
+        built = self._built(earlier, overrides)
+        if built is None:
             return True
         return name in reads(built[0]).by_anyone and not Probe(earlier, overrides, built, self._build).is_lost(name)
 
     @functools.cached_property
     def _baseline(self) -> Job | None:
-        return self.job if len(self._flags) == len(self.overrides.settings) else self._job(self.given, self._flags)
+        """The job without its path edits, or None if that job is refused."""
+        has_path_edits = len(self._flags) != len(self.overrides.settings)
+        return self._job(self.original, self._flags) if has_path_edits else self.job
 
     @functools.cached_property
-    def _table(self) -> dict[str, Any]:
+    def _table(self) -> dict[str, object]:
         return self._baseline.settings() if self._baseline else {}
 
     def _jobs_for(self, name: str) -> Iterator[Job | None]:
         flags = {knob: text for knob, text in self._flags.items() if knob != name}
         for index, value in enumerate(_other_values(self.experiment, name)):
             if (name, index) not in self._other_jobs:
-                other = copy.copy(self.given)
+                other = copy.copy(self.original)
                 vars(other)[name] = value
                 self._other_jobs[name, index] = self._job(other, flags)
             yield self._other_jobs[name, index]
@@ -88,25 +95,27 @@ class Probe:
         return built[1] if built else None
 
     def _built(self, experiment: BaseExperiment, overrides: Overrides) -> Built | None:
-        """None if it is refused. What its `task()` prints would be about another experiment."""
+        """Returns None if the experiment is refused. Output is hidden, as it is not about the user's experiment."""
         with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
             return self._build(experiment, overrides)
         return None
 
 
-def parts(job: Job) -> list[Any]:
-    """All that a knob can reach."""
+def parts(job: Job) -> list[object]:
+    """Returns the parts of a job that a knob can affect."""
     return [job.task_config, job.train_input, list(job.eval_inputs), list(job.mesh_shape)]
 
 
-def _other_values(experiment: BaseExperiment, name: str) -> Iterator[Any]:
-    """A neighbour of the knob's value, and the values that its classes give it."""
+def _other_values(experiment: BaseExperiment, name: str) -> Iterator[object]:
+    """Yields one value near the knob's own, and then the other values that the experiment's classes give it."""
     value = raw_knob(experiment, name)
     hint = knob_declarations(experiment).get(name, (None, Any))[1]
     if isinstance(value, bool):
         yield not value
+    elif isinstance(value, float):
+        yield 2 * float(value) or 0.5
     elif isinstance(value, numbers.Real):
-        yield 2 * float(value) or 0.5 if isinstance(value, float) else 2 * int(float(value)) or 1
+        yield 2 * int(float(value)) or 1
     elif isinstance(value, enum.Enum):
         yield from [member for member in type(value) if member is not value][:1]
     elif typing.get_origin(hint) is typing.Literal:
@@ -116,5 +125,6 @@ def _other_values(experiment: BaseExperiment, name: str) -> Iterator[Any]:
     elif isinstance(value, list | tuple) and value:
         yield type(value)(value[1:])
     for cls in type(experiment).__mro__:
-        if name in vars(cls) and not isinstance(other := vars(cls)[name], property) and not are_same(other, value):
+        other = vars(cls).get(name)
+        if name in vars(cls) and not isinstance(other, property) and not are_same(other, value):
             yield other

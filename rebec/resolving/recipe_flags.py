@@ -1,8 +1,7 @@
 """The overrides that give an experiment one of the planner's recipes."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
 
 from rebec.core.config import configs_with_paths
 from rebec.experiments.base import BaseExperiment
@@ -25,37 +24,28 @@ _KNOBS = {
 }
 
 
-class Levers:
-    """`free` has the paths of each part of a recipe that the config holds, and that no override has set."""
+class RecipeFlags:
+    """Finds the flags that would give a job another checkpoint policy, gradient accumulation or microbatching.
+
+    `free` maps each part of a recipe that the config holds, and that no override has set, to the paths of its fields.
+    """
 
     def __init__(self, experiment: BaseExperiment, overrides: Overrides, job: Job, work: Workload) -> None:
-        self._experiment, self._overrides, self._work = experiment, overrides, work
+        self._experiment = experiment
+        self._overrides = overrides
+        self._work = work
         self._shortest = functools.cache(self._knob_or_paths)
-
-        def holding(field: str, is_wanted: Callable[[Any], bool] = lambda _: True) -> list[str]:
-            return [
-                f"{path}.{field}"
-                for path, x in configs_with_paths(job.task_config)
-                if hasattr(x, field) and is_wanted(x)
-            ]
-
-        pipeline, is_a_loop = work.stack.pipeline, work.stack.is_a_loop  # Only an unrolled stack has a `remat` field.
-        paths = {"policy": holding("checkpoint_policy", lambda config: hasattr(config, "remat") != is_a_loop)}
-        paths["policy"][:0] = [] if is_a_loop else holding("remat")
-        if not (work.has_experts or work.has_statistics):  # With those, other microbatches would give another run.
-            by_size = pipeline and pipeline.microbatch_size
-            paths["microbatches"] = holding("pipeline_microbatch_size" if by_size else "num_pipeline_microbatches")
-            paths["accumulation"] = holding("grad_accum_steps")
 
         def is_set(path: str) -> bool:
             return path in overrides.settings or _KNOBS.get(_field(path)) in overrides.settings
 
-        self.free = {part: found for part, found in paths.items() if found and not any(map(is_set, found))}
+        paths_by_part = _recipe_paths(job, work)
+        self.free = {part: paths for part, paths in paths_by_part.items() if paths and not any(map(is_set, paths))}
 
     def settings(self, recipe: Recipe, rows: int) -> dict[str, str]:
-        """What to add to the overrides, for a batch of so many rows."""
-        own = recipes.own(self._work._replace(rows=rows), recipe.accumulation)
-        own = own._replace(accumulation=self._work.accumulation)
+        """Returns the settings to add to the overrides to get this recipe, for a batch of `rows` rows."""
+        current = recipes.own(self._work._replace(rows=rows), recipe.accumulation)
+        current = current._replace(accumulation=self._work.accumulation)
         values = {
             "remat": recipe.policy is not None,
             "checkpoint_policy": recipe.policy and recipe.policy.name,
@@ -65,25 +55,45 @@ class Levers:
         }
         added: dict[str, str] = {}
         for part, paths in self.free.items():
-            if getattr(recipe, part) != getattr(own, part):
+            if getattr(recipe, part) != getattr(current, part):
                 edits = ((path, str(values[_field(path)])) for path in paths if values[_field(path)] is not None)
                 added |= self._shortest(tuple(edits))
         return added
 
     def _knob_or_paths(self, edits: tuple[tuple[str, str], ...]) -> dict[str, str]:
-        """A knob, if it has the same effect: a user's `task()` may never read it, or may write over it."""
+        """Returns a knob in place of the path edits if it does the same. A `task()` may ignore or overwrite it."""
         path, value = edits[-1]
         knob = _KNOBS.get(_field(path))
         if knob in knob_names(self._experiment) and self._config({knob: value}) == self._config(dict(edits)):
             return {knob: value}
         return dict(edits)
 
-    def _config(self, added: dict[str, str]) -> dict[str, Any]:
+    def _config(self, added: dict[str, str]) -> dict[str, object]:
         overrides = Overrides(added).over(self._overrides)
         _, task, _ = build_task(self._experiment, overrides)
         task = transform(task, overrides)
         overriding.edit_paths(task, overrides)
         return settings.flatten(task)
+
+
+def _recipe_paths(job: Job, work: Workload) -> dict[str, list[str]]:
+    """Maps each part of a recipe that may be changed to the paths of the fields that hold it."""
+    configs = dict(configs_with_paths(job.task_config))
+
+    def paths_of(field: str, owners: Iterable[str] = configs) -> list[str]:
+        # Fields are found by name, since a user's own stack may have them too.
+        return [f"{owner}.{field}" for owner in owners if hasattr(configs[owner], field)]
+
+    unrolled = [path for path, config in configs.items() if hasattr(config, "remat")]  # A loop has no such field.
+    if work.stack.is_a_loop:
+        paths = {"policy": paths_of("checkpoint_policy", [path for path in configs if path not in unrolled])}
+    else:
+        paths = {"policy": paths_of("remat") + paths_of("checkpoint_policy", unrolled)}
+    if not (work.has_experts or work.has_statistics):  # With either, other microbatches would give another run.
+        by_size = work.stack.pipeline and work.stack.pipeline.microbatch_size
+        paths["microbatches"] = paths_of("pipeline_microbatch_size" if by_size else "num_pipeline_microbatches")
+        paths["accumulation"] = paths_of("grad_accum_steps")
+    return paths
 
 
 def _field(path: str) -> str:

@@ -28,7 +28,7 @@ from rebec.core.classes import is_shipped
 from rebec.core.config import Config, whole_mesh_shape
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
-from rebec.data.base import outline
+from rebec.data.base import BaseInput, outline
 from rebec.experiments import init_from, schedule_fitting
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, knob_rank, own_knobs, raw_knob, reads
@@ -47,10 +47,12 @@ from rebec.trainer.kernels.verdicts import Machine
 
 # Pax's hooks for replacing parts of its trainer.
 _HOOKS = ("partitioner", "executor", "train_programs", "eval_programs", "search", "sub_experiments")
-_MANY_DEVICES = 64
+_MANY_DEVICES = 64  # The device count to assume for an experiment that cannot be configured for one device.
 
 
 class Resolved(NamedTuple):
+    """An experiment and the job that it resolves to."""
+
     experiment: BaseExperiment  # A copy, with the overrides set.
     job: Job
 
@@ -62,13 +64,18 @@ def resolve(
     refit: bool = False,
     devices: Devices | None = None,
 ) -> Resolved:
-    """For `devices`, which are those at hand by default. With `refit`, a mesh that they lack gives way to another."""
+    """Returns the job that an experiment describes with these overrides, by the steps at the top of this file.
+
+    The job is for `devices`, which default to those at hand. `refit` is for callers that only read weights: if the
+    experiment's mesh does not fit the devices, another mesh is chosen.
+    """
     overrides = overrides or Overrides()
-    given, devices = devices, devices or Devices.at_hand()
-    with device_counts.assumed(given) if given else contextlib.nullcontext():
+    assumed = devices
+    devices = devices or Devices.at_hand()
+    with device_counts.assumed(assumed) if assumed else contextlib.nullcontext():
         experiment, job = draft(experiment, overrides, cache_dir, refit, devices)
         job = device_defaults.with_dtype(job, experiment, overrides, hardware.current().has_bfloat16)
-        kind = hardware.DEFAULT if given else None
+        kind = hardware.DEFAULT if assumed else None
         if not refit:  # Without a backward pass, nothing is recomputed.
             job = device_defaults.with_recomputation(job, experiment, overrides, devices, kind)
         shape = job.mesh_shape or [1] * len(job.axis_names)
@@ -81,11 +88,14 @@ def resolve(
 def attention_needs(
     experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None = None
 ) -> tuple[Cases, Machine]:
-    """What an experiment's kernels must be tried for. It needs only one of the job's devices at hand."""
+    """Returns the attention cases that an experiment's kernels must be tried for, and the machine to try them on.
+
+    Only one of the job's devices needs to be at hand.
+    """
 
     def on(devices: Devices) -> tuple[Cases, Machine]:
         with device_counts.assumed(devices):
-            drafted, job = _configure(experiment, overrides, cache_dir, False, devices)
+            drafted, job = _configure(experiment, overrides, cache_dir, refit=False, devices=devices)
             job = device_defaults.with_dtype(job, drafted, overrides, hardware.current().has_bfloat16)
             return job.attention_cases(), Machine.at_hand(job.task_config.train.deterministic)
 
@@ -101,18 +111,21 @@ def attention_needs(
 def draft(
     experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
 ) -> Resolved:
-    """All but the choice of a mesh: the job's shape is empty where that is open, and its layers are not told it."""
+    """Resolves an experiment up to step 7, which leaves out the choices that depend on the device.
 
-    def build(other: BaseExperiment, others: Overrides) -> Resolved:
-        return _configure(other, others, cache_dir, refit, devices)
+    The job's mesh shape is empty if Rebec is to choose it, and the layers' mesh fields are not filled in yet.
+    """
+
+    def build(variant: BaseExperiment, variant_overrides: Overrides) -> Resolved:
+        return _configure(variant, variant_overrides, cache_dir, refit, devices)
 
     configured, job = build(experiment, overrides)
     probe = Probe(experiment, overrides, (configured, job), build)
     lost_knobs.check(probe)
-    made = edits.made_by_user(job.task_config, overrides.settings)
-    if made:  # They may have switched off the part of the model that a knob goes to.
+    user_edits = edits.made_by_user(job.task_config, overrides.settings)
+    if user_edits:  # An edit may have switched off the part of the model that a knob goes to.
         for knob, paths in lost_knobs.paths_of_flags(probe).items():
-            made += edits.made_by_knob(job.task_config, knob, paths)
+            user_edits += edits.made_by_knob(job.task_config, knob, paths)
     is_new_run = overrides.run is None and not refit
     if is_new_run:
         idle_input_fields.check(job.train_input, job.eval_inputs)
@@ -120,12 +133,13 @@ def draft(
         if is_new_run:
             _check_share(config, devices.processes)
         config.num_infeed_hosts = devices.processes
-    new = [edit for edit in made if not overrides.has_stored(edit.path, edit.value)]
-    return Resolved(configured, dataclasses.replace(job, edits=new if new or overrides.run is None else None))
+    new_edits = [edit for edit in user_edits if not overrides.has_stored(edit.path, edit.value)]
+    needs_check = bool(new_edits) or overrides.run is None
+    return Resolved(configured, dataclasses.replace(job, edits=new_edits if needs_check else None))
 
 
-def _check_share(config: Config[Any], processes: int) -> None:
-    """Pax's files set these two fields themselves, to what the trainer fills in."""
+def _check_share(config: Config[BaseInput], processes: int) -> None:
+    """Refuses an input's process count or index unless it is what the trainer fills in, as it is in Pax's files."""
     if config.num_infeed_hosts != processes:
         field = "num_infeed_hosts"
     elif config.infeed_host_index and config.infeed_host_index != jax.process_index():
@@ -141,9 +155,10 @@ def _check_share(config: Config[Any], processes: int) -> None:
 def _configure(
     experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
 ) -> Resolved:
-    """It changes nothing and logs nothing, so it may be called again to see what a knob does."""
+    """Takes steps 1 to 6. It changes no argument and logs nothing, so a probe may call it again with other knobs."""
     experiment = copy.copy(experiment)
-    experiment._num_devices, experiment._num_processes = devices.count, devices.processes
+    experiment._num_devices = devices.count
+    experiment._num_processes = devices.processes
     experiment, task, placeholder = build_task(experiment, overrides)
     declared_steps = task.train.num_train_steps
     task = transform(task, overrides)
@@ -153,17 +168,15 @@ def _configure(
 
     mesh_fields = any_model.mesh_fields(task.model)
     axis_names = tuple(mesh_fields.axis_names or meshes.AXIS_NAMES)
-    shape = _given_mesh(
-        mesh_fields,
-        axis_names,
-        overrides.mesh,
-        None if "model.ici_mesh_shape" in overrides.settings else placeholder,
-        devices,
-    )
-    fitting_sizes = range(devices.count if devices.processes > 1 else 1, devices.count + 1)
+    if "model.ici_mesh_shape" in overrides.settings:  # The user's shape may happen to equal the placeholder.
+        placeholder = None
+    shape = _requested_mesh(mesh_fields, axis_names, overrides.mesh, placeholder, devices)
+    smallest_mesh = devices.count if devices.processes > 1 else 1
+    fitting_sizes = range(smallest_mesh, devices.count + 1)
     if refit and overrides.mesh is None and shape and math.prod(shape) not in fitting_sizes:
         shape = None
     experiment._num_devices = math.prod(shape) if shape else devices.count
+
     with blaming_users_code():
         experiment.validate()
         train_input, eval_inputs = _inputs(experiment, task, overrides, devices.processes)
@@ -172,6 +185,7 @@ def _configure(
     for config in (train_input, *eval_inputs):
         pinning.pin_fields(config, overrides.defaults)
         config.cls.fill_in_config(config, task.train.random_seed, cache_dir)
+
     has_edited_steps = "train.num_train_steps" in overrides.settings or task.train.num_train_steps != declared_steps
     if _epochs_replace_steps(experiment) and not has_edited_steps:
         task.train.num_train_steps = own_knobs(experiment, BaseExperiment)["NUM_TRAIN_STEPS"]
@@ -182,8 +196,10 @@ def _configure(
     return Resolved(experiment, dataclasses.replace(job, init_source=init_from.source(task.train.init_from)))
 
 
-def build_task(experiment: BaseExperiment, overrides: Overrides) -> tuple[BaseExperiment, Config[SingleTask], Any]:
-    """A copy of the experiment with the overrides' knobs, its task, and any placeholder for its mesh shape."""
+def build_task(
+    experiment: BaseExperiment, overrides: Overrides
+) -> tuple[BaseExperiment, Config[SingleTask], list[int] | None]:
+    """Takes steps 1 to 3. Returns a copy of the experiment, its task, and any placeholder for its mesh shape."""
     experiment = copy.copy(experiment)
     forget_reads(experiment)
     if hooks := [name for name in _HOOKS if hasattr(experiment, name)]:
@@ -201,15 +217,15 @@ def build_task(experiment: BaseExperiment, overrides: Overrides) -> tuple[BaseEx
 
 def transform(task: Config[SingleTask], overrides: Overrides) -> Config[SingleTask]:
     """Applies the config transforms in order. A run's pinned defaults also reach the configs that they add."""
-    has_begun_with_some = overrides.run is not None and bool(overrides.run.starts[-1].get("fiddlers"))
+    run_has_fiddlers = overrides.run is not None and bool(overrides.run.starts[-1].get("fiddlers"))
     for text in overrides.fiddlers:
-        task = fiddlers.apply(task, text, must_edit=not has_begun_with_some)
+        task = fiddlers.apply(task, text, must_edit=not run_has_fiddlers)
         pinning.pin_fields(task, overrides.defaults)
     return task
 
 
 def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
-    """`task()` never looks at devices: a mesh shape of None is given a placeholder, which is returned too."""
+    """Returns the task, and the placeholder that stood in for a mesh shape of None, as `task()` sees no devices."""
     placeholder = None
     knob = next((name for name in ("ICI_MESH_SHAPE", "MESH_SHAPE") if name in dir(experiment)), None)
     if knob and raw_knob(experiment, knob) is None:
@@ -225,17 +241,24 @@ def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int
 
 
 def _epochs_replace_steps(experiment: BaseExperiment) -> bool:
-    """Otherwise the user set NUM_TRAIN_STEPS beside NUM_EPOCHS or after it, and the run ends at the earlier."""
+    """Returns whether NUM_EPOCHS alone sets the run's length.
+
+    If the user set NUM_TRAIN_STEPS beside NUM_EPOCHS or after it, the run ends at the earlier of the two instead.
+    """
     if "NUM_EPOCHS" not in reads(experiment).by_rebec or raw_knob(experiment, "NUM_EPOCHS") is None:
         return False
-    steps = knob_rank(experiment, "NUM_TRAIN_STEPS")
-    return steps == math.inf or steps > knob_rank(experiment, "NUM_EPOCHS")
+    steps_rank = knob_rank(experiment, "NUM_TRAIN_STEPS")
+    return steps_rank == math.inf or steps_rank > knob_rank(experiment, "NUM_EPOCHS")
 
 
-def _given_mesh(
-    fields: any_model.MeshFields, axis_names: Sequence[str], flag: str | None, placeholder: Any, devices: Devices
+def _requested_mesh(
+    fields: any_model.MeshFields,
+    axis_names: Sequence[str],
+    flag: str | None,
+    placeholder: list[int] | None,
+    devices: Devices,
 ) -> list[int] | None:
-    """None if the mesh is Rebec's to choose."""
+    """Returns the mesh shape that the flag or the model asks for, or None if Rebec is to choose it."""
     ici, dcn = fields.ici_shape, fields.dcn_shape
     if flag:
         return None if flag == "auto" else meshes.parse_shape(flag, axis_names, devices.count)
@@ -244,31 +267,35 @@ def _given_mesh(
     shape = meshes.complete_shape(whole_mesh_shape(ici, dcn) or [], axis_names, devices.count)
     # The mesh of one node is replicated, and so is that of one process, such as a pod that shares its host.
     if math.prod(dcn or ()) == 1 and math.prod(shape) in (devices.per_node, devices.per_process):
-        shape[axis_names.index("replica") if "replica" in axis_names else 0] *= devices.count // math.prod(shape)
+        replica_axis = axis_names.index("replica") if "replica" in axis_names else 0
+        shape[replica_axis] *= devices.count // math.prod(shape)
     return shape
 
 
-def _datasets(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> list[Any]:
-    """The training input comes first. TRAIN_DATA wins over a `datasets()` that makes no use of it."""
-    own = [experiment.training_dataset(), *experiment.eval_datasets()]
+def _datasets(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> list[Config[Any]]:
+    """Returns the inputs' configs, the training input first. TRAIN_DATA replaces a `datasets()` that ignores it."""
+    declared = [experiment.training_dataset(), *experiment.eval_datasets()]
     if "TRAIN_DATA" in reads(experiment).by_anyone or raw_knob(experiment, "TRAIN_DATA") is None:
-        return own
+        return declared
     lineage = type(experiment).__mro__
     definer = next(cls for cls in lineage if "datasets" in vars(cls))
-    is_later = is_shipped(definer) or knob_rank(experiment, "TRAIN_DATA") <= lineage.index(definer)
+    knob_is_later = is_shipped(definer) or knob_rank(experiment, "TRAIN_DATA") <= lineage.index(definer)
     is_shipped_model = isinstance(task.model, Config) and is_shipped(task.model.cls)
     reads_text = is_shipped_model or any_model.language_model(task.model) is not None
-    is_kept = overrides.has_stored("train_input", own[0]) and "TRAIN_DATA" not in overrides.new_settings
-    return BaseExperiment.datasets(experiment) if is_later and reads_text and not is_kept else own
+    run_keeps_input = overrides.has_stored("train_input", declared[0]) and "TRAIN_DATA" not in overrides.new_settings
+    if knob_is_later and reads_text and not run_keeps_input:
+        return BaseExperiment.datasets(experiment)
+    return declared
 
 
 def _inputs(
     experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides, processes: int
-) -> tuple[Any, list[Any]]:
-    given = _datasets(experiment, task, overrides)
-    if built := [type(each).__name__ for each in given if not isinstance(each, Config)]:
+) -> tuple[Config[Any], list[Config[Any]]]:
+    """Returns named and checked copies of the configs of the training input and of the evaluation inputs."""
+    datasets = _datasets(experiment, task, overrides)
+    if built := [type(dataset).__name__ for dataset in datasets if not isinstance(dataset, Config)]:
         raise ConfigError(f"datasets() must return configs, such as rebec.Config({built[0]}, is_training=True).")
-    train_input, *eval_inputs = (config.clone() for config in given)
+    train_input, *eval_inputs = (config.clone() for config in datasets)
     for config in (train_input, *eval_inputs):
         own_name = config.name or getattr(getattr(config, "input", None), "name", None)
         config.name = own_name or ("train" if config.is_training else "input")

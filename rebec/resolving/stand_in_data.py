@@ -9,7 +9,7 @@ from rebec.trainer.job import Job
 
 
 def check(job: Job, overrides: Overrides, tfds_data_dir: str | None = None) -> None:
-    """Called before a job is trained. A run that began on that text carries on with it."""
+    """Refuses to train a new run on the stand-in text if the job implies real data. A run that began on it resumes."""
     if overrides.run is not None or not outline(job.train_input).is_stand_in:
         return
     if tfds_data_dir:

@@ -36,29 +36,35 @@ _log = logging.getLogger(__name__)
 
 
 def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The record of one start, and the files to keep with it, by path under the run's `experiment` folder."""
+    """Returns the record of one start, and the files to keep with it, by path in the run's `experiment` folder."""
     cls, knobs = _class_and_knobs(experiment)
     used = reads(experiment).by_anyone
-    texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
+    knob_texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
     paths = absolute_paths(experiment)
-    given = {name: paths.get(name, text) for name, text in {**texts, **overrides.settings}.items()}
-    unsaved = [f"the knob {name}" for name, text in given.items() if text is None]
-    if not (spec := lookup.importable_as(cls)):
+    texts = {name: paths.get(name, text) for name, text in {**knob_texts, **overrides.settings}.items()}
+    unsaved = [f"the knob {name}" for name, text in texts.items() if text is None]
+    spec = lookup.importable_as(cls)
+    if not spec:
         unsaved.append(f"the methods of {cls.__name__}")
+
+    knob_tokenizer = raw_knob(experiment, "TOKENIZER") if "TOKENIZER" in paths else tokenizers.BYTES
+    tokenizer_name = outline(job.train_input).tokenizer or knob_tokenizer
+    tokenizer = tokenizers.load(tokenizer_name)
+    is_kept = tokenizer_name != tokenizers.BYTES
     files: dict[str, bytes] = {}
-    name = raw_knob(experiment, "TOKENIZER") if "TOKENIZER" in paths else tokenizers.BYTES
-    name = outline(job.train_input).tokenizer or name
-    tokenizer, is_kept = tokenizers.load(name), name != tokenizers.BYTES
     if is_kept:  # The copy stands in for the override, wherever the run is moved.
-        files |= {f"tokenizer/{name}": content for name, content in tokenizer.files.items()}
-        given.pop("TOKENIZER", None)
+        files = {f"tokenizer/{name}": content for name, content in tokenizer.files.items()}
+        texts.pop("TOKENIZER", None)
+
+    versions = {"rebec": __version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
     configs = [job.task_config, job.train_input, *job.eval_inputs]
     record = {
         "name": type(experiment).__name__,
         "experiment": spec,
         "account": trust.account(),
         "unsaved": unsaved,
-        "overrides": redaction.without_credentials({name: text for name, text in given.items() if text is not None}),
+        "overrides": redaction.without_credentials({name: text for name, text in texts.items() if text is not None}),
         "paths": redaction.without_credentials(paths),
         "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
         "knobs": lost_knobs.record(experiment, overrides),
@@ -66,8 +72,7 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
         "mesh": overrides.mesh,
         "defaults": pinning.record(experiment, configs, overrides.defaults),
         "held_out": splits.rules(outline(job.train_input).holds_out_by or "content"),
-        "versions": {"rebec": __version__, "python": platform.python_version()}
-        | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "versions": versions,
         "git_commit": _git_commit(cls),
     }
     return record, files
@@ -76,15 +81,20 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
 def describe_code(
     experiment: BaseExperiment, code: Code, overrides: Overrides
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The same for the user's code. The model has been traced by now, and so has made its late imports."""
+    """Returns the record of the user's code, and the source files to keep, by path in the `experiment` folder.
+
+    It is called after the model has been traced, so that the model's late imports are included.
+    """
     cls, _ = _class_and_knobs(experiment)
-    checksums, own = code.record(), lookup.module_of(cls)
-    named = ([own.name] if own else []) + fiddlers.users_modules(overrides.fiddlers)
+    checksums = code.record()
+    module = lookup.module_of(cls)
+    named = [module.name] if module else []
+    named += fiddlers.users_modules(overrides.fiddlers)
     kept = kept_code.keep(lookup.modules_of(cls, [*code.modules, *named]), named)
     for note in kept.notes():
         _log.info("%s", note)
     record = {
-        "source_folder": own and str(own.folder),
+        "source_folder": module and str(module.folder),
         "source_folders": kept.folders,
         "imports": code.modules if cls is not type(experiment) else [],  # They define the classes that its knobs name.
         "code": checksums,
@@ -92,8 +102,11 @@ def describe_code(
     return record, {f"source/{path}": content for path, content in kept.files.items()}
 
 
-def _class_and_knobs(experiment: BaseExperiment) -> tuple[type, dict[str, Any]]:
-    """A class of a notebook or a script cannot be imported. If it only sets knobs, it is its parent and those."""
+def _class_and_knobs(experiment: BaseExperiment) -> tuple[type, dict[str, object]]:
+    """Returns the class to record, and the knobs to set on it.
+
+    A class in a notebook or a script cannot be imported. If it only sets knobs, its parent is recorded with those.
+    """
     cls = type(experiment)
     knobs = {name: value for name, value in vars(experiment).items() if is_knob(name)}
     while not lookup.importable_as(cls) and len(cls.__bases__) == 1 and all(map(_is_knob_or_dunder, vars(cls))):
@@ -103,12 +116,15 @@ def _class_and_knobs(experiment: BaseExperiment) -> tuple[type, dict[str, Any]]:
 
 
 def stored_overrides(run: RunDirectory, with_paths: bool = True) -> Overrides:
-    """They name the run's own copy of its tokenizer. `with_paths` adds where the class's own relative paths led."""
+    """Returns the overrides of the run's last start, which name the run's own copies of its tokenizer and fiddlers.
+
+    `with_paths` adds the absolute paths that the class's relative paths stood for at that start.
+    """
     start = run.starts[-1]
     paths = {knob: text for knob, text in start["paths"].items() if with_paths and knob != "TOKENIZER"}
     settings = paths | start["overrides"] | _kept_tokenizer(run)
-    kept = [fiddlers.in_copy(text, run.kept / "source") for text in start.get("fiddlers", ())]
-    return Overrides(settings, start["mesh"], run.defaults, run.chosen.get("knobs", {}), run, kept)
+    kept_fiddlers = [fiddlers.in_copy(text, run.kept / "source") for text in start.get("fiddlers", ())]
+    return Overrides(settings, start["mesh"], run.defaults, run.chosen.get("knobs", {}), run, kept_fiddlers)
 
 
 def with_pinned_defaults(overrides: Overrides, run: RunDirectory) -> Overrides:
@@ -119,13 +135,21 @@ def with_pinned_defaults(overrides: Overrides, run: RunDirectory) -> Overrides:
 
 
 def with_kept_tokenizer(experiment: BaseExperiment, overrides: Overrides, run: RunDirectory) -> Overrides:
-    """The command that started a run also resumes it when the tokenizer that it names is no longer at hand."""
-    set_knobs(experiment := copy.copy(experiment), overrides)
-    if not run.has_run or not isinstance(name := raw_knob(experiment, "TOKENIZER"), str | os.PathLike):
+    """Returns overrides that name the run's copy of its tokenizer, if the original is no longer at hand.
+
+    The command that started a run can thus always resume it.
+    """
+    experiment = copy.copy(experiment)
+    set_knobs(experiment, overrides)
+    if not run.has_run:
         return overrides
-    name, starts = inputs.absolute("TOKENIZER", name), run.starts
+    knob = raw_knob(experiment, "TOKENIZER")
+    if not isinstance(knob, str | os.PathLike):
+        return overrides
+    name = inputs.absolute("TOKENIZER", knob)
+    starts = run.starts
     known = {start["paths"].get("TOKENIZER") for start in starts if start["tokenizer"] == starts[-1]["tokenizer"]}
-    known |= {repr(hub.without_revision(x)) for x in run.paths_of("TOKENIZER") if repr(x) in known}
+    known |= {repr(hub.without_revision(path)) for path in run.paths_of("TOKENIZER") if repr(path) in known}
     if repr(name) in known and not os.path.exists(name.removeprefix(hub.PREFIX)):
         return dataclasses.replace(overrides, settings={**overrides.settings, **_kept_tokenizer(run)})
     return overrides
@@ -138,41 +162,47 @@ def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
 
 @contextlib.contextmanager
 def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[BaseExperiment]:
-    """The run's experiment. Unless that is one of Rebec's with knobs, this executes the run's copy of the source."""
+    """Yields the run's experiment. This executes the run's copy of the user's code, if the experiment needs any."""
     way_out = option("an experiment with --exp, or another folder", in_python="the folder of one")
     run.require_run(f"Name {way_out}.")
     start = run.starts[-1]
 
     def named(cls: type[BaseExperiment]) -> BaseExperiment:
-        return (cls if cls.__name__ == start["name"] else type(start["name"], (cls,), {"__module__": "__main__"}))()
+        """Instantiates the class under the run's name, which differs if the run recorded the parent of its class."""
+        if cls.__name__ != start["name"]:
+            cls = type(start["name"], (cls,), {"__module__": "__main__"})
+        return cls()
 
     has_fiddlers = bool(start.get("fiddlers"))
     if has_fiddlers and not trust_remote_code:  # Even an installed function may do anything with the run's arguments.
         trust.check(run)
     if start["unsaved"]:
-        if not (live := [cls for cls in descendants(BaseExperiment) if cls.__name__ == start["name"]]):
+        defined = [cls for cls in descendants(BaseExperiment) if cls.__name__ == start["name"]]
+        if not defined:
             raise ConfigError(
                 f"{start['name']} was defined in a script or a notebook, and {run.path} could not keep "
                 f"{' or '.join(start['unsaved'])}. "
                 + option("Name the class with --exp=file.py:Class.", in_python="Define the class again first.")
             )
-        yield live[-1]()
-    elif (shipped := lookup.find_shipped(start["experiment"])) and not start.get("imports") and not has_fiddlers:
-        yield named(shipped)  # Nothing that the run holds or names comes within reach of an import.
-    else:
-        if not trust_remote_code:
-            trust.check(run)
-        source = run.kept / "source"
-        original, folders = Path(start["source_folder"] or source), start.get("source_folders", {})
-        with importer.isolated(importer.Copy(source, original, folders)):
-            try:
-                lookup.import_all(start.get("imports", ()))
-                cls = lookup.find(start["experiment"], source)
-            except ConfigError as error:
-                original_code = option("name the original with --exp", in_python="pass the original experiment")
-                advice = f"The run's copy of its code cannot be used. Mend it, or {original_code}."
-                raise ConfigError(f"{error}\n{advice}") from error
-            yield named(cls)
+        yield defined[-1]()
+        return
+    shipped = lookup.find_shipped(start["experiment"])
+    if shipped and not start.get("imports") and not has_fiddlers:
+        yield named(shipped)  # Nothing that the run holds or names is imported, so the run need not be trusted.
+        return
+    if not trust_remote_code:
+        trust.check(run)
+    source = run.kept / "source"
+    original = Path(start["source_folder"] or source)
+    with importer.isolated(importer.Copy(source, original, start.get("source_folders", {}))):
+        try:
+            lookup.import_all(start.get("imports", ()))
+            cls = lookup.find(start["experiment"], source)
+        except ConfigError as error:
+            original_code = option("name the original with --exp", in_python="pass the original experiment")
+            advice = f"The run's copy of its code cannot be used. Mend it, or {original_code}."
+            raise ConfigError(f"{error}\n{advice}") from error
+        yield named(cls)
 
 
 def _is_knob_or_dunder(name: str) -> bool:
@@ -181,7 +211,8 @@ def _is_knob_or_dunder(name: str) -> bool:
 
 def _git_commit(cls: type) -> str | None:
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    folder = module.file.parent if (module := lookup.module_of(cls)) else None
+    module = lookup.module_of(cls)
+    folder = module.file.parent if module else None
     try:
         return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
     except OSError:

@@ -17,7 +17,8 @@ def describe(resolved: Resolved) -> dict[str, Any]:
     experiment, job = resolved
     batch = job.sample_batch()
     program = job.built_on(job.abstract_mesh, batch)
-    state, devices = program.abstract_state, math.prod(job.mesh_shape)
+    state = program.abstract_state
+    devices = math.prod(job.mesh_shape)
     notes = [*program.inventory.notes, *filter(None, [job.uneven_batch(batch)])]
     if job.chosen:
         chosen = ", ".join(f"{knob}={value}" for knob, value in job.chosen.items())
@@ -48,10 +49,12 @@ def describe(resolved: Resolved) -> dict[str, Any]:
     }
 
 
-def origins(target: Target, given: Overrides) -> dict[str, str]:
-    """Returns who set each knob, each edited path and an overridden mesh. `given` are the user's own overrides."""
+def origins(target: Target, flags: Overrides) -> dict[str, str]:
+    """Returns who set each knob, each edited path and an overridden mesh. `flags` are the user's own overrides."""
     experiment, overrides = target.resolved.experiment, target.overrides
-    found = {name: (knob_owner(experiment, name) or type(experiment)).__name__ for name in knob_names(experiment)}
-    found |= dict.fromkeys(pinning.held_back(experiment), "the run")
-    found |= {name: f"--fdl.{name}" if name in given.settings else "the run" for name in overrides.settings}
-    return found | ({"mesh": "--mesh" if given.mesh else "the run"} if overrides.mesh else {})
+    set_by = {name: (knob_owner(experiment, name) or type(experiment)).__name__ for name in knob_names(experiment)}
+    set_by |= dict.fromkeys(pinning.held_back(experiment), "the run")
+    set_by |= {name: f"--fdl.{name}" if name in flags.settings else "the run" for name in overrides.settings}
+    if overrides.mesh:
+        set_by["mesh"] = "--mesh" if flags.mesh else "the run"
+    return set_by

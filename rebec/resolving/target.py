@@ -48,8 +48,10 @@ class Request:
 
 
 class Target(NamedTuple):
+    """What a request resolves to."""
+
     resolved: Resolved
-    overrides: Overrides
+    overrides: Overrides  # The user's overrides, merged with those of the run that apply.
     folder: str  # The run directory, which need not exist.
 
 
@@ -73,10 +75,11 @@ def open_target(request: Request, purpose: Purpose = "inspect") -> Iterator[Targ
         resolved = resolve(experiment, overrides, request.cache_dir, refit=reads_weights)
         if purpose == "score":
             pretrained.check_same_commits(resolved.job)
-        if reads_weights and (found := find_provenance(request, folder, resolved.job)):
+        trained_with = find_provenance(request, folder, resolved.job) if reads_weights else None
+        if trained_with:
             scored = list(resolved.job.eval_inputs) if purpose == "score" else []
-            pretrained.check(*resolved, found, request.allow_config_change, scored, trains=False)
-            Code(resolved.job).check(found, request.allow_config_change)
+            pretrained.check(*resolved, trained_with, request.allow_config_change, scored, trains=False)
+            Code(resolved.job).check(trained_with, request.allow_config_change)
         yield Target(resolved, overrides, folder)
 
 
@@ -122,7 +125,8 @@ def _overrides(request: Request, purpose: Purpose, experiment: BaseExperiment, f
 
 
 def _init_from(experiment: BaseExperiment, overrides: Overrides) -> Any:
-    set_knobs(experiment := copy.copy(experiment), overrides)
+    experiment = copy.copy(experiment)
+    set_knobs(experiment, overrides)
     return raw_knob(experiment, "INIT_FROM")
 
 
@@ -135,7 +139,7 @@ def survey_kernels(request: Request, purpose: Purpose) -> tuple[Cases, Machine]:
 
 
 def find_provenance(request: Request, folder: str, job: Job) -> Provenance | None:
-    """What is known of the weights that `read_weights` would read; None if there are none."""
+    """Returns the provenance of the weights that `read_weights` would read, or None if there are no weights."""
     run = RunDirectory(folder)
     if reads_init_from(request, run, job):
         return pretrained.of_first_weights(job)
@@ -145,7 +149,10 @@ def find_provenance(request: Request, folder: str, job: Job) -> Provenance | Non
 
 
 def reads_init_from(request: Request, run: RunDirectory, job: Job) -> bool:
-    """It does unless a run was named, or the default folder holds one that began from the same weights."""
+    """Returns whether the weights to read are those of INIT_FROM, and not the run's.
+
+    The run's are read if the request names a run or a step, or if the run in the default folder began from INIT_FROM.
+    """
     source = job.task_config.train.init_from
     if request.job_log_dir or request.step is not None:
         if pretrained.has_weights(run):
@@ -162,13 +169,13 @@ def reads_init_from(request: Request, run: RunDirectory, job: Job) -> bool:
 
 
 def read_weights(request: Request, folder: str, job: Job, model: BoundModel) -> StoredWeights:
-    """From the run or from INIT_FROM. `open_target` has checked that they mean the same to this job."""
+    """Returns the weights of the run or of INIT_FROM. `open_target` has checked that they mean the same to this job."""
     run, step = RunDirectory(folder), request.step
     if reads_init_from(request, run, job):
         arrays = initial_values.initial_weights(model, job.task.train.random_seed, job.first_weights(model))
         return StoredWeights(arrays, 0, str(job.task.train.init_from))
     abstract = model.abstract_weights
-    checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, lambda found: found.read("weights", abstract))
+    checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, lambda saved: saved.read("weights", abstract))
     if not request.job_log_dir:
         _log.info("Taking the weights of step %s from %s", f"{checkpoint.step:,}", folder)
     return StoredWeights(arrays, checkpoint.step, str(checkpoint.folder))

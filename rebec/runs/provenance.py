@@ -1,6 +1,6 @@
 """What travels with weights: the settings, the tokenizer and the positions that they were trained with.
 
-A run has these in its records, and an exported file in its metadata. Shapes show none of them.
+A run has these in its records, and an exported file in its metadata. The weights' shapes show none of them.
 """
 
 import functools
@@ -20,56 +20,65 @@ from rebec.runs.directory import RunDirectory, holds_a_run
 from rebec.runs.settings import Change
 from rebec.weights import checkpoints
 
-RATE, ROW_LENGTH = "train.learner.optimizer.learning_rate", "train_input.seq_len"  # A fine-tune starts from these.
+# A fine-tune takes its defaults from these two settings.
+RATE = "train.learner.optimizer.learning_rate"
+ROW_LENGTH = "train_input.seq_len"
 SOURCE = "train.init_from"
 
 _METADATA_KEY = "provenance"
 _EXPERTS = ".moe_layer_tpl"
-_INNER_STACKS = {"pipeline_stage": "num_pipeline_stages", "block": "x_times"}  # Each with a field that is beside it.
+# The fields that hold a stack within a pipeline or a loop, each with a sibling field that identifies such an owner.
+_INNER_STACKS = {"pipeline_stage": "num_pipeline_stages", "block": "x_times"}
 
 
 class Provenance(NamedTuple):
+    """How a set of weights was trained, as far as that is known."""
+
     source: str
-    settings: Mapping[str, Any] = {}  # As a run stores them. A Pax checkpoint or another program's file has none.
-    tokenizer: str | None = None  # As TOKENIZER takes it. None: nothing says what the ids stand for.
-    positions: int | None = None  # The trained rows of a table of positions. None: all that there are.
-    code: Mapping[str, Any] | None = None  # Checksums of the user's code that trained them, if those were recorded.
-    is_lost: bool = False  # Whether they are a run's, whose records are missing or damaged.
+    settings: Mapping[str, Any] = {}  # The flat table of a run. It is empty for another program's checkpoint or file.
+    tokenizer: str | None = None  # A value for TOKENIZER, or None if nothing says what the ids stand for.
+    positions: int | None = None  # How many position embeddings were trained, or None if all of them were.
+    code: Mapping[str, Any] | None = None  # Checksums of the user's code that trained the weights, if recorded.
+    is_lost: bool = False  # Whether the weights belong to a run whose records are missing or damaged.
 
 
 def read(source: str) -> Provenance | None:
-    """That of the weights at a path, as INIT_FROM takes it; None if nothing is there. No stored code is run."""
+    """Returns the provenance of the weights at an INIT_FROM path, or None if nothing is there. No stored code runs."""
     path = storage.as_path(source)
     if holds_a_run(path):
-        return of_checkpoint(_remote_run(source) if storage.is_remote(source) else RunDirectory(path), None)
+        run = _remote_run(source) if storage.is_remote(source) else RunDirectory(path)
+        return of_checkpoint(run, None)
     if storage.is_remote(source) or not path.exists():
         return None
-    if (file := path / tensor_files.WHOLE if path.is_dir() else path).is_file():
+    file = path / tensor_files.WHOLE if path.is_dir() else path
+    if file.is_file():
         return _of_file(source, file)
-    folders = path.resolve().parents if (path / "manifest").is_dir() else ()  # A checkpoint lies within its run.
-    run = next(filter(holds_a_run, folders), None)
-    return of_checkpoint(RunDirectory(run), checkpoints.Checkpoint(path.resolve()).step) if run else Provenance(source)
+    if (path / "manifest").is_dir():  # The path is a checkpoint, which may lie within its run.
+        for folder in path.resolve().parents:
+            if holds_a_run(folder):
+                return of_checkpoint(RunDirectory(folder), checkpoints.Checkpoint(path.resolve()).step)
+    return Provenance(source)
 
 
 @functools.cache
 def _remote_run(source: str) -> RunDirectory:
-    """The local copy of its tokenizer lasts only as long as this object."""
+    """The run is cached, because the local copy of its tokenizer lasts only as long as the object."""
     return RunDirectory(source)
 
 
 def of_run(run: RunDirectory) -> Provenance:
-    """As of the run's latest start."""
+    """Returns the provenance that the run's latest start gives its weights."""
     return _before(run, math.inf)
 
 
 def of_checkpoint(run: RunDirectory, step: int | None) -> Provenance:
-    """That of this step, or of the newest one. A later start may have been allowed other settings."""
+    """Returns the provenance of one checkpoint, the newest if `step` is None. A later start may have other settings."""
     newest = max((checkpoint.step for checkpoint in checkpoints.saved(run.checkpoints)), default=math.inf)
     return _before(run, newest if step is None else step)
 
 
 def _before(run: RunDirectory, step: float) -> Provenance:
-    """As of the latest start that began before this step, and so trained it."""
+    """Returns the provenance as of the last start that began before `step`, which is the start that trained it."""
     try:
         table, tokenizer, starts = dict(run.settings), run.tokenizer, run.starts
     except ConfigError:  # The weights outlive damaged records.
@@ -79,17 +88,20 @@ def _before(run: RunDirectory, step: float) -> Provenance:
         replaced = run.kept / f"before_start_{len(starts)}" / "tokenizer"
         *starts, later = starts
         table |= later["replaced"]
-        if (earlier := starts[-1]["tokenizer"]) != later["tokenizer"]:
+        earlier = starts[-1]["tokenizer"]
+        if earlier != later["tokenizer"]:
             folder = replaced if (replaced / str(earlier["file"])).exists() else run.kept / "tokenizer"
             tokenizer = os.path.abspath(folder / earlier["file"]) if earlier["file"] else tokenizers.BYTES
-    has_read_bytes = table.get("train_input.tokenizer") is not None and not starts[-1]["raw_ids"]
+    start = starts[-1]
+    has_read_bytes = table.get("train_input.tokenizer") is not None and not start["raw_ids"]
     is_known = tokenizer != tokenizers.BYTES or has_read_bytes
-    positions = starts[-1]["positions"] or (None if table.get(SOURCE) else table.get(ROW_LENGTH))
-    return Provenance(str(run.path), table, tokenizer if is_known else None, positions, starts[-1].get("code"))
+    positions = start["positions"] or (None if table.get(SOURCE) else table.get(ROW_LENGTH))
+    return Provenance(str(run.path), table, tokenizer if is_known else None, positions, start.get("code"))
 
 
 def _of_file(source: str, file: Path) -> Provenance:
-    if _METADATA_KEY not in (metadata := tensor_files.metadata(file)):
+    metadata = tensor_files.metadata(file)
+    if _METADATA_KEY not in metadata:
         return Provenance(source)
     try:
         content = json.loads(metadata[_METADATA_KEY])
@@ -100,14 +112,18 @@ def _of_file(source: str, file: Path) -> Provenance:
 
 
 def as_metadata(provenance: Provenance) -> dict[str, str]:
-    """For a safetensors file, which then needs no file beside it."""
-    table = {
-        path: x for path, x in provenance.settings.items() if path.startswith("model") or path in (RATE, ROW_LENGTH)
-    }
-    if hub.is_on_hub(source := provenance.settings.get(SOURCE)):  # A path would mean nothing elsewhere.
+    """Returns the provenance as the metadata of a safetensors file, so that the file needs no other beside it."""
+    paths = [path for path in provenance.settings if path.startswith("model") or path in (RATE, ROW_LENGTH)]
+    table = {path: provenance.settings[path] for path in paths}
+    source = provenance.settings.get(SOURCE)
+    if hub.is_on_hub(source):  # A local path would mean nothing on another machine.
         table[SOURCE] = source
-    content: dict[str, Any] = {"settings": table, "tokenizer": provenance.tokenizer, "positions": provenance.positions}
-    content |= {"code": provenance.code}
+    content: dict[str, object] = {
+        "settings": table,
+        "tokenizer": provenance.tokenizer,
+        "positions": provenance.positions,
+        "code": provenance.code,
+    }
     if provenance.tokenizer in (None, tokenizers.BYTES):
         return {_METADATA_KEY: json.dumps(content)}
     packed = tokenizers.as_metadata(tokenizers.load(str(provenance.tokenizer)))
@@ -115,9 +131,9 @@ def as_metadata(provenance: Provenance) -> dict[str, str]:
 
 
 def changes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[Change]:
-    """The settings under which the same weights would predict something else."""
+    """Returns the changes from the weights' settings, `theirs`, to the job's, `ours`, that may alter predictions."""
     theirs, ours = unrolled(theirs), unrolled(ours)
-    if "model.lm_tpl" in theirs and "model.lm_tpl" in ours:  # Another model around it brings another loss or a head.
+    if "model.lm_tpl" in theirs and "model.lm_tpl" in ours:  # The outer model only adds a loss or a head.
         del theirs["model"]
     has_experts = any(path.endswith(".moe_layers") and layers for path, layers in ours.items())
 
@@ -134,13 +150,14 @@ def changes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[Change]:
 
 
 def unrolled(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's settings, with the innermost stack in place of each loop and pipeline."""
+    """Returns the model's settings, with the innermost stack in place of each loop and pipeline."""
     table = {path: value for path, value in table.items() if path.partition(".")[0] == "model"}
-    for inner, count in _INNER_STACKS.items():
-        for outer in [path for path in table if f"{path}.{inner}" in table and f"{path}.{count}" in table]:
-            prefix = f"{outer}.{inner}"
-            moved = {outer + path.removeprefix(prefix): x for path, x in table.items() if _is_under(path, prefix)}
-            table = {path: value for path, value in table.items() if not _is_under(path, outer)} | moved
+    for inner, sibling in _INNER_STACKS.items():
+        owners = [path for path in table if f"{path}.{inner}" in table and f"{path}.{sibling}" in table]
+        for owner in owners:
+            prefix = f"{owner}.{inner}"
+            moved = {owner + path.removeprefix(prefix): table[path] for path in table if _is_under(path, prefix)}
+            table = {path: value for path, value in table.items() if not _is_under(path, owner)} | moved
     return table
 
 
@@ -149,14 +166,14 @@ def _is_under(path: str, prefix: str) -> bool:
 
 
 def reads_alike(theirs: Tokenizer, ours: Tokenizer) -> bool:
-    """Whether two tokenizers give the same ids, however their files are written. Ours may have added special tokens."""
+    """Returns whether two tokenizers give the same ids, even if their files differ or `ours` adds special tokens."""
     if theirs.fingerprint == ours.fingerprint:
         return True
-    # Text in which every token occurs shows any other id, merge or normaliser.
+    # Text in which every token occurs reveals any difference in ids, merges or normalization.
     text = theirs.decode(range(theirs.vocab_size))
     turns = [{"role": "user", "content": "To be?"}, {"role": "assistant", "content": "Or not."}]
 
-    def ids(tokenizer: Tokenizer) -> list[Any]:
+    def ids(tokenizer: Tokenizer) -> list[object]:
         try:
             chat = tokenizer.encode_chat(turns).tolist()
         except ConfigError:  # The template may want other turns.

@@ -18,20 +18,22 @@ GONE = "no longer a setting"
 
 
 class Change(NamedTuple):
+    """A setting whose value differs between two tables."""
+
     path: str
     old: Any
     new: Any
 
 
-def flatten(value: Any, path: str = "") -> dict[str, Any]:
-    """Every setting, defaults included, as JSON values. A config's own entry holds the name of its class.
+def flatten(value: object, path: str = "") -> dict[str, Any]:
+    """Returns every setting by path, defaults included, as a JSON value. A config's own entry is its class's name.
 
     The table holds no credential and no data, so it may be stored and printed.
     """
     return redaction.hide_within(_flatten(value, path))
 
 
-def _flatten(value: Any, path: str) -> dict[str, Any]:
+def _flatten(value: object, path: str) -> dict[str, Any]:
     if isinstance(value, fdl.Buildable):
         table = {path: plain(fdl.get_callable(value))} if path else {}
         for name, item in config_fields(value).items():
@@ -46,9 +48,9 @@ def _flatten(value: Any, path: str) -> dict[str, Any]:
 
 
 def as_lines(changes: Iterable[Change]) -> str:
-    """To follow the first line of a message."""
+    """Returns one indented line for each change, to be appended to the first line of a message."""
 
-    def line(path: str, old: Any, new: Any) -> str:
+    def line(path: str, old: object, new: object) -> str:
         if path.endswith(".fingerprint") and re.fullmatch("[0-9a-f]{64}", str(new)):
             return f"\n  {path}: other data, or another tokenizer"
         return f"\n  {path}: {json.dumps(old)} -> {GONE if new is GONE else json.dumps(new)}"
@@ -56,51 +58,59 @@ def as_lines(changes: Iterable[Change]) -> str:
     return "".join(line(*change) for change in changes)
 
 
-def as_text(table: Mapping[str, Any], with_none: bool = False) -> str:
+def as_text(table: Mapping[str, object], with_none: bool = False) -> str:
     """Returns one line for each setting. Those that are None are left out, unless `with_none` is true."""
     shown = {path: value for path, value in table.items() if with_none or value is not None}
     return "".join(f"{path} = {json.dumps(value, ensure_ascii=False)}\n" for path, value in shown.items())
 
 
 def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    """The differences that make another run. A path that only `new` has came with another class or a newer Rebec."""
+    """Returns the changes that would make a resumed run a different run.
+
+    A path that only `new` has is not listed, since it came with another class or with a newer Rebec.
+    """
     old, new = _with_decay_end(old), _with_decay_end(new)
-    changes = [Change(path, old[path], x) for path, x in new.items() if path in old and _differ(old[path], x)]
+    changes = [Change(path, old[path], new[path]) for path in new if path in old and _differ(old[path], new[path])]
     changes += [Change(path, value, GONE) for path, value in old.items() if _is_gone(path, old, new)]
     fitted = _fitted_paths(old, new)
     return [change for change in changes if not _is_incidental(change.path, old, new) and change.path not in fitted]
 
 
 def _fitted_paths(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
-    """The fields of the schedule that follow the run's length at both starts, and so may change as the length may."""
+    """Returns the schedule's fields that follow the run's length in both tables, and so may change with the length."""
     before, now = (set(table.get(f"{_SCHEDULE}.fitted", ())) for table in (old, new))
     return {f"{_SCHEDULE}.{field}" for field in ("fitted", *(before & now))}
 
 
-def _is_incidental(path: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Whether a run may change this between starts without becoming another run."""
-    marks = tags_in(new if path in new else old, path)
-    return path.startswith("eval_inputs") or bool(marks & {tags.Layout, tags.Bookkeeping})
+def _is_incidental(path: str, old: Mapping[str, object], new: Mapping[str, object]) -> bool:
+    """Returns whether a run may change this setting when it resumes."""
+    path_tags = tags_in(new if path in new else old, path)
+    return path.startswith("eval_inputs") or bool(path_tags & {tags.Layout, tags.Bookkeeping})
 
 
-def bears_on_predictions(table: Mapping[str, Any], path: str) -> bool:
-    """Whether this setting may change what a model predicts from given weights. A field without a tag may."""
+def bears_on_predictions(table: Mapping[str, object], path: str) -> bool:
+    """Returns whether a setting may change what a model predicts from given weights, as any untagged field may."""
     is_storage = path.rpartition(".")[2] in ("name", "combine_qkv")  # Weights are converted between those forms.
     return not is_storage and not tags_in(table, path) & {tags.Layout, tags.TrainingOnly, tags.Inert}
 
 
-def tags_in(table: Mapping[str, Any], path: str) -> set[Any]:
-    """The tags of a setting in a table, which has only the names of classes. An unknown one may be any layer."""
+def tags_in(table: Mapping[str, object], path: str) -> set[type[fdl.Tag]]:
+    """Returns the tags of a setting in a table, including those of the fields that enclose it.
+
+    A table holds only the names of classes. A class that is not defined here gets the tags of all known layers.
+    """
     known = list(descendants(HasConfig))
     any_layer = [cls for cls in known if BaseLayer in cls.__mro__]
 
     def classes_at(owner: str) -> list[type]:
-        return [cls for cls in known if cls.__name__ == table.get(owner)] or (any_layer if owner else known)
+        if named := [cls for cls in known if cls.__name__ == table.get(owner)]:
+            return named
+        return any_layer if owner else known  # A table does not name the class of its root.
 
     return tags_at(path, classes_at)
 
 
-def is_named_like_tagged(table: Mapping[str, Any], path: str, tag: type[fdl.Tag]) -> bool:
+def is_named_like_tagged(table: Mapping[str, object], path: str, tag: type[fdl.Tag]) -> bool:
     """Returns whether the field at `path` has the tag in its own class, or in any of Rebec's classes.
 
     A user's layer thus needs no tag on a field that it names as Rebec's layers do, such as `num_classes`.
@@ -110,28 +120,33 @@ def is_named_like_tagged(table: Mapping[str, Any], path: str, tag: type[fdl.Tag]
     return any(tag in field_tags(cls).get(field, ()) for cls in classes)
 
 
-def tags_at(path: str, classes_at: Callable[[str], Iterable[Any]]) -> set[Any]:
-    """The tags of the field at a path, and of the fields that enclose it."""
+def tags_at(path: str, classes_at: Callable[[str], Iterable[Any]]) -> set[type[fdl.Tag]]:
+    """Returns the tags of the field at `path` and of those that enclose it. `classes_at` maps a path to its classes."""
     steps = path.split(".")
-    fields = [(".".join(steps[:index]), step.partition("[")[0]) for index, step in enumerate(steps)]
-    return {tag for owner, name in fields for cls in classes_at(owner) for tag in field_tags(cls).get(name, ())}
+    path_tags: set[type[fdl.Tag]] = set()
+    for index, step in enumerate(steps):
+        field = step.partition("[")[0]
+        for cls in classes_at(".".join(steps[:index])):
+            path_tags.update(field_tags(cls).get(field, ()))
+    return path_tags
 
 
-def _differ(old: Any, new: Any) -> bool:
+def _differ(old: object, new: object) -> bool:
     """A function may have been stored without a checksum of its code. The run's copy of that code then decides."""
     return not redaction.may_be_equal(old, new) and json.dumps(old) != CODE_CHECKSUM.sub("", json.dumps(new))
 
 
-def _is_gone(path: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Whether the same class has lost this field. A fingerprint is no field, and is missing until the data is read."""
+def _is_gone(path: str, old: Mapping[str, object], new: Mapping[str, object]) -> bool:
+    """Returns whether a class has lost this field. A fingerprint is no field: it is absent until the data is read."""
     owner, _, field = path.rpartition(".")
     return path not in new and field != "fingerprint" and old.get(owner) == new.get(owner)
 
 
 def _with_decay_end(table: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Where the learning rate decays to the end of the run, another length is another schedule."""
+    """Fills in a `decay_end` that means the end of the run, since another length then gives another schedule."""
     follows_length = f"{_SCHEDULE}.decay_start" in table and table.get(f"{_SCHEDULE}.decay_end", 0) is None
     if not follows_length:
         return table
-    steps, epochs = table["train.num_train_steps"], table.get("train_input.num_epochs")
+    steps = table["train.num_train_steps"]
+    epochs = table.get("train_input.num_epochs")
     return {**table, f"{_SCHEDULE}.decay_end": f"{epochs:g} epochs, or step {steps}" if epochs else steps}

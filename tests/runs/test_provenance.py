@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from stored_runs import STORED
 
 import rebec
 from rebec import ConfigError, experiments, layers
-from rebec.core import tensor_files
+from rebec.core import tags, tensor_files
 from rebec.data import tokenizers
 from rebec.resolving import pretrained
 from rebec.resolving.overrides import Overrides
@@ -183,3 +184,14 @@ def test_a_classifier_has_its_classes_unless_its_head_is_left_out():
     assert classes(LABELS=["bad", "good"], INIT_SKIP="^classifier") == ["bad", "good"]
     with pytest.raises(ConfigError, match="class_names"):
         classes(LABELS=["bad", "good"])
+
+
+def test_a_users_layer_needs_no_tag_on_a_size_that_it_names_as_ours_do():
+    class OwnHead(layers.BaseLayer):
+        num_classes: int = 2
+        rank: Annotated[int, tags.Shape] = 2
+        temperature: int = 2
+
+    theirs = {"model": "OwnHead", "model.num_classes": 2, "model.rank": 2, "model.temperature": 2}
+    ours = {"model": "OwnHead", "model.num_classes": 3, "model.rank": 3, "model.temperature": 3}
+    assert provenance.changes(theirs, ours) == [("model.temperature", 2, 3)]

@@ -41,11 +41,11 @@ def in_use(job: Job, run: RunDirectory) -> dict[str, str]:
 def check_same_commits(job: Job) -> None:
     """Refuses processes that found different commits. Each has asked the Hub, or its own cache, for itself."""
     names = [str(job.task_config.train.init_from), str(outline(job.train_input).tokenizer)]
-    own = " and ".join(name for name in names if hub.is_on_hub(name))
-    found = set(processes.gather(own).values())
-    if len(found) > 1:
+    own_commits = " and ".join(name for name in names if hub.is_on_hub(name))
+    commits = set(processes.gather(own_commits).values())
+    if len(commits) > 1:
         raise ConfigError(
-            f"The processes have found different commits: {'; '.join(sorted(found))}. Name one, as hf:NAME@COMMIT."
+            f"The processes have found different commits: {'; '.join(sorted(commits))}. Name one, as hf:NAME@COMMIT."
         )
 
 

@@ -22,38 +22,38 @@ def check_start(experiment: BaseExperiment, job: Job, run: RunDirectory, allow_c
     if first_weights.has_weights(run):  # The trainer checks the settings of a run that resumes.
         first_weights.refuse_foreign(job, run)
         return provenance.of_run(run)
-    found = first_weights.of_first_weights(job)
-    if found:
-        check(experiment, job, found, allow_change, [job.train_input])
-    return found
+    origin = first_weights.of_first_weights(job)
+    if origin:
+        check(experiment, job, origin, allow_change, [job.train_input])
+    return origin
 
 
 def check(
     experiment: BaseExperiment,
     job: Job,
-    found: Provenance,
+    origin: Provenance,
     allow_change: bool,
     inputs: Sequence[Config[BaseInput]],
     trains: bool = True,
 ) -> None:
     """Compares the job with what is known of its weights. `inputs` are those that the model will read."""
-    if found.is_lost and not allow_change:
+    if origin.is_lost and not allow_change:
         raise ConfigError(
-            f"The run.json or config.json of {found.source} is missing or damaged, so the settings of its weights "
+            f"The run.json or config.json of {origin.source} is missing or damaged, so the settings of its weights "
             f"cannot be checked. Restore it, or pass {option('--allow_config_change')} if they are those given now."
         )
-    lines = settings.as_lines(provenance.changes(found.settings, settings.flatten(job.task_config)))
-    if mismatch := model_tokenizer.mismatch(experiment, job, found, inputs):
+    lines = settings.as_lines(provenance.changes(origin.settings, settings.flatten(job.task_config)))
+    if mismatch := model_tokenizer.mismatch(experiment, job, origin, inputs):
         lines += f"\n  tokenizer: {mismatch}"
-    if not trains and job.model.position_limit and found.positions is not None:
+    if not trains and job.model.position_limit and origin.positions is not None:
         length = max((outline(config).row_length or 0 for config in inputs), default=0)
-        if length > found.positions:
-            lines += f"\n  MAX_SEQ_LEN: {found.positions} -> {length}, which takes positions that were never trained"
+        if length > origin.positions:
+            lines += f"\n  MAX_SEQ_LEN: {origin.positions} -> {length}, which takes positions that were never trained"
     if not lines:
         return
     if not allow_change:
         raise ConfigError(
-            f"The weights in {found.source} were trained with other settings:{lines}\n"
+            f"The weights in {origin.source} were trained with other settings:{lines}\n"
             f"Go back to those, or pass {option('--allow_config_change')} to use the weights with the new ones."
         )
-    _log.info("Using the weights in %s with changed settings:%s", found.source, lines)
+    _log.info("Using the weights in %s with changed settings:%s", origin.source, lines)

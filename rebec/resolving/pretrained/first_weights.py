@@ -24,8 +24,8 @@ def of_first_weights(job: Job) -> Provenance | None:
     source = train.init_from
     if not source:
         return None
-    found = _of_open_model(source, job) if source.startswith(hub.PREFIX) else provenance.read(source)
-    return without_skipped(found, train.init_skip) if found else None
+    origin = _of_open_model(source, job) if source.startswith(hub.PREFIX) else provenance.read(source)
+    return without_skipped(origin, train.init_skip) if origin else None
 
 
 def _of_open_model(source: str, job: Job) -> Provenance:
@@ -36,6 +36,7 @@ def _of_open_model(source: str, job: Job) -> Provenance:
 
 
 def has_weights(run: RunDirectory) -> bool:
+    """Returns whether the run has saved a checkpoint."""
     return run.has_run and bool(checkpoints.saved(run.checkpoints))
 
 

@@ -14,23 +14,23 @@ def adopt(experiment: BaseExperiment, run: RunDirectory | None) -> None:
 
     A run that has started stands in for INIT_FROM, which may have changed or gone since.
     """
-    own = vars(experiment)
-    own["_run"] = run
+    attributes = vars(experiment)
+    attributes["_run"] = run
     source = path_in(experiment, "INIT_FROM")
     if source and hub.is_on_hub(source):
         source = commits.pinned(source, run)
-        own["INIT_FROM"] = source
+        attributes["INIT_FROM"] = source
         _follow_commit(experiment, source)
 
     if not is_set_by_user(experiment, "TOKENIZER"):
-        found = origin_of(experiment)
-        if found and found.tokenizer not in (None, raw_knob(experiment, "TOKENIZER")):
-            own["TOKENIZER"] = found.tokenizer
+        origin = origin_of(experiment)
+        if origin and origin.tokenizer not in (None, raw_knob(experiment, "TOKENIZER")):
+            attributes["TOKENIZER"] = origin.tokenizer
 
     tokenizer = path_in(experiment, "TOKENIZER")
     if tokenizer and hub.is_on_hub(tokenizer):
         is_the_models = source is not None and tokenizer == hub.without_revision(source)
-        own["TOKENIZER"] = source if is_the_models else commits.pinned(tokenizer, run)
+        attributes["TOKENIZER"] = source if is_the_models else commits.pinned(tokenizer, run)
 
 
 def _follow_commit(experiment: BaseExperiment, source: str) -> None:

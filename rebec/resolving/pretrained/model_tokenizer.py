@@ -15,34 +15,34 @@ from rebec.trainer.job import Job
 _BYTE_VOCABULARY_SIZES = range(258, 513)  # A model of bytes has this many ids, with padding.
 
 
-def tokenizer_of(experiment: BaseExperiment, job: Job, found: Provenance | None) -> str | None:
+def tokenizer_of(experiment: BaseExperiment, job: Job, origin: Provenance | None) -> str | None:
     """Returns the model's tokenizer, as TOKENIZER takes it, or None if nothing says what its ids stand for.
 
-    `found` is what is known of the model's weights.
+    `origin` is what is known of the model's weights.
     """
     name = _named_tokenizer(experiment, job)
     if not _is_bytes_by_default(experiment, name):
         return name
     if not _tokenizes_text(job.train_input):
         return None
-    if found is not None and found.tokenizer is None and _rules_out_bytes(found, job):
+    if origin is not None and origin.tokenizer is None and _rules_out_bytes(origin, job):
         return None
     return name
 
 
 def mismatch(
-    experiment: BaseExperiment, job: Job, found: Provenance, inputs: Iterable[Config[BaseInput]]
+    experiment: BaseExperiment, job: Job, origin: Provenance, inputs: Iterable[Config[BaseInput]]
 ) -> str | None:
     """Says how the job's tokenizer differs from the one that the weights were trained with, if it does."""
     name = _named_tokenizer(experiment, job)
-    if found.tokenizer is None:
-        is_wrong = _is_bytes_by_default(experiment, name) and _rules_out_bytes(found, job)
+    if origin.tokenizer is None:
+        is_wrong = _is_bytes_by_default(experiment, name) and _rules_out_bytes(origin, job)
         if is_wrong and any(_tokenizes_text(config) for config in inputs):
             return "not known, and here bytes only by default. Name theirs in TOKENIZER"
         return None
-    if name == found.tokenizer or provenance.reads_alike(tokenizers.load(found.tokenizer), tokenizers.load(name)):
+    if name == origin.tokenizer or provenance.reads_alike(tokenizers.load(origin.tokenizer), tokenizers.load(name)):
         return None
-    return f"{found.tokenizer} -> {name}"
+    return f"{origin.tokenizer} -> {name}"
 
 
 def keep_tokenizer(experiment: BaseExperiment) -> None:
@@ -60,9 +60,9 @@ def _is_bytes_by_default(experiment: BaseExperiment, name: str) -> bool:
     return not is_set_by_user(experiment, "TOKENIZER") and tokenizers.load(name).is_bytes
 
 
-def _rules_out_bytes(found: Provenance, job: Job) -> bool:
+def _rules_out_bytes(origin: Provenance, job: Job) -> bool:
     """Returns whether weights that name no tokenizer cannot have been trained on bytes."""
-    if found.settings:  # Weights with a record would name bytes if they had read any.
+    if origin.settings:  # Weights with a record would name bytes if they had read any.
         return True
     vocabulary_size = job.model.vocab_limit
     return vocabulary_size is not None and vocabulary_size not in _BYTE_VOCABULARY_SIZES

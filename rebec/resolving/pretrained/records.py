@@ -10,29 +10,29 @@ from rebec.runs.provenance import Provenance
 from rebec.trainer.job import Job
 
 
-def record(experiment: BaseExperiment, job: Job, run: RunDirectory, found: Provenance | None) -> dict[str, object]:
-    """Returns what a start adds to the run's record. `found` is the result of `check_start`."""
+def record(experiment: BaseExperiment, job: Job, run: RunDirectory, origin: Provenance | None) -> dict[str, object]:
+    """Returns what a start adds to the run's record. `origin` is the result of `check_start`."""
     replaced = {}  # The earlier values of the model's settings that this start changes.
-    if found and has_weights(run):
-        changes = settings.material_changes(found.settings, job.settings())
+    if origin and has_weights(run):
+        changes = settings.material_changes(origin.settings, job.settings())
         replaced = {path: old for path, old, _ in changes if path.partition(".")[0] == "model"}
     return {
-        "positions": _trained_positions(job, found),
+        "positions": _trained_positions(job, origin),
         "raw_ids": tokenizer_of(experiment, job, None) is None,
         "replaced": replaced,
         "commits": commits.in_use(job, run),
     }
 
 
-def as_metadata(experiment: BaseExperiment, job: Job, found: Provenance | None) -> dict[str, str]:
-    """Returns the metadata for an export of this job's weights. `found` is what was known of them."""
-    known = Provenance(job.name, job.settings(), tokenizer_of(experiment, job, found))
-    if found:
-        known = known._replace(positions=found.positions, code=found.code)
+def as_metadata(experiment: BaseExperiment, job: Job, origin: Provenance | None) -> dict[str, str]:
+    """Returns the metadata for an export of this job's weights. `origin` is what was known of them."""
+    known = Provenance(job.name, job.settings(), tokenizer_of(experiment, job, origin))
+    if origin:
+        known = known._replace(positions=origin.positions, code=origin.code)
     return provenance.as_metadata(known)
 
 
-def _trained_positions(job: Job, found: Provenance | None) -> int | None:
+def _trained_positions(job: Job, origin: Provenance | None) -> int | None:
     """Returns how many learned positions this start, or any training before it, has reached."""
     table_size = job.model.position_limit
     if not table_size:
@@ -41,7 +41,7 @@ def _trained_positions(job: Job, found: Provenance | None) -> int | None:
     if "ids" not in batch:
         return None
     row_length = batch.ids.shape[-1]
-    if found is None:
+    if origin is None:
         return row_length
-    earlier = table_size if found.positions is None else found.positions
+    earlier = table_size if origin.positions is None else origin.positions
     return max(earlier, row_length)
