@@ -49,7 +49,7 @@ class AttentionMask(struct.PyTreeNode):
         """Returns a mask that also hides the padded keys."""
         return self.restricted(paddings[:, None, None, :] == 0)
 
-    def allowed(self) -> Bool[Array, "B #N T S"]:
+    def allowed(self) -> Bool[Array, " B #N T S"]:
         """Returns the mask as a dense array, which is True where a query may see a key."""
         key_segments = self.segments if self.key_segments is None else self.key_segments
         allowed = self.segments[:, None, :, None] == key_segments[:, None, None, :]
@@ -63,7 +63,7 @@ class AttentionMask(struct.PyTreeNode):
         reaches = distance >= 0 if self.causal else jnp.ones_like(distance, bool)
         return reaches if self.window is None else reaches & (jnp.abs(distance) < self.window)
 
-    def __jax_array__(self) -> Float[Array, "B #N T S"]:
+    def __jax_array__(self) -> Float[Array, " B #N T S"]:
         return jnp.where(self.allowed(), 0.0, jnp.float32(MASKED))
 
     def __getattr__(self, name: str) -> Any:

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from rebec.core.classes import is_shipped
 from rebec.experiments.knobs import is_knob
 
-# Pax's own experiment files hold these, and nothing reads them there either.
-_MISSPELT_BY_PAX = ("MICROBATCH_SIAZE", "R_COS_MIN_RATIO")
+# Pax's own experiment files hold these, so files that were copied from them may too.
+_IN_PAXS_FILES = ("MAX_STEPS", "MICROBATCH_SIAZE", "R_COS_MIN_RATIO")
 _ALIKE = 0.85  # Two names that are at least this similar differ by a typo.
 # A name means the same with or without these words.
 _FILLERS = {"NUM", "N", "MAX", "TOTAL", "RANDOM", "RATE", "PROB", "STEPS"}
@@ -22,7 +22,7 @@ _SYNONYMS = {"LR": "LEARNING", "FILES": "DATA", "FILE": "DATA", "ITERS": "STEPS"
 
 def meant_by(name: str, knobs: Iterable[str]) -> str | None:
     """Returns the knob that `name` is probably a misspelling of, or None."""
-    if name in _MISSPELT_BY_PAX:
+    if name in _IN_PAXS_FILES:
         return None
     near = [knob for knob in knobs if name != knob and _is_near(name.upper(), knob)]
     return max(near, key=lambda knob: _likeness(name.upper(), knob), default=None)

@@ -40,7 +40,7 @@ NEAR_MISSES = {
     **dict.fromkeys(("NUM_LAYRES", "N_LAYERS", "NUM_LAYER"), "NUM_LAYERS"),
     **dict.fromkeys(("TRAINING_DATA", "TRAIN_DATASET"), "TRAIN_DATA"),
     **dict.fromkeys(("SEQ_LEN", "MAX_SEQ_LENGTH"), "MAX_SEQ_LEN"),
-    **dict.fromkeys(("NUM_STEPS", "MAX_STEPS", "MAX_ITERS"), "NUM_TRAIN_STEPS"),
+    **dict.fromkeys(("NUM_STEPS", "MAX_ITERS"), "NUM_TRAIN_STEPS"),
     **dict.fromkeys(("LR", "MAX_LR"), "LEARNING_RATE"),
     "EPOCHS": "NUM_EPOCHS",
     "WARMUP": "WARMUP_STEPS",
@@ -50,8 +50,8 @@ NEAR_MISSES = {
     "TRAIN_FILES": "TRAIN_DATA",
     "SEDE": "SEED",
 }
-IN_PAXS_FILES = """BOS_ID EOS_ID EVAL_MIXTURE INIT_STD LAYERNORM_EPSILON LR_COS_MAX MICROBATCH_SIAZE MODEL_DTYPE
-    NUM_KV_HEADS PERCORE_EVAL_BATCH_SIZE RMS_NORM_EPSILON R_COS_MIN_RATIO SOFTMAX_INIT_STD TARGET_LOG_PPLX
+IN_PAXS_FILES = """BOS_ID EOS_ID EVAL_MIXTURE INIT_STD LAYERNORM_EPSILON LR_COS_MAX MAX_STEPS MICROBATCH_SIAZE
+    MODEL_DTYPE NUM_KV_HEADS PERCORE_EVAL_BATCH_SIZE RMS_NORM_EPSILON R_COS_MIN_RATIO SOFTMAX_INIT_STD TARGET_LOG_PPLX
     TRAINING_NUM_BATCHES_TO_SKIP TRAINING_SEED TRAIN_INPUT_RANDOM_SEED TRAIN_MIXTURE USE_MQA"""
 
 
@@ -61,7 +61,7 @@ def test_near_misses_are_told_from_knobs_of_ones_own():
     assert [name for name in IN_PAXS_FILES.split() if near_misses.meant_by(name, knobs)] == []
 
 
-@pytest.mark.parametrize("name", ["LEARNING_RTE", "learning_rate", "TRAINING_DATA", "MAX_STEPS"])
+@pytest.mark.parametrize("name", ["LEARNING_RTE", "learning_rate", "TRAINING_DATA", "NUM_STEPS"])
 def test_a_near_miss_in_a_class_is_refused_unless_a_run_began_with_it(name):
     for run in (None, run_of()):
         with pytest.raises(ConfigError, match=f"sets {name}, but nothing reads it. Did you mean {NEAR_MISSES[name]}"):
