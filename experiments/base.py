@@ -67,7 +67,8 @@ class BaseExperiment:
     NUM_EPOCHS: Amount | None = None  # The run's length in passes over the data, instead of NUM_TRAIN_STEPS.
     TRUNCATE: bool = False  # Whether an example that is longer than a row is cut, instead of refused.
 
-    SWEEP: Mapping[str, Any] | None = None  # The values that `rebec sweep` tries for each knob.
+    # What `rebec sweep` tries: a dict of the values of each knob, or a list of dicts whose knobs vary together.
+    SWEEP: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None
     # The number of trials that `rebec sweep` samples at random. None runs the whole grid.
     SWEEP_TRIALS: Count | None = None
 

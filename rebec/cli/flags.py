@@ -47,6 +47,7 @@ NOTES = {
     "tfds_data_dir": "Rebec does not read TensorFlow datasets",
     "exit_after_ondemand_checkpoint": "SIGTERM always saves and then exits",
     "tensorstore_use_ocdbt": "checkpoints always use OCDBT",
+    "pmap_use_tensorstore": "every checkpoint has the same format, with or without a mesh",
     "enforce_restore_shape_check": "shapes are always checked",
     "alsologtostderr": "the log always goes to standard error",
     "logtostderr": "the log always goes to standard error",
@@ -136,6 +137,11 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         _strings("vary", "A knob and its values, as in --vary=LEARNING_RATE=1e-3,3e-3. It may be repeated."),
         _integer("trials", "Samples this many trials at random, instead of training the whole grid.", 1),
         _integer("trial", "Trains only the trial with this index, from 0.", 0),
+        _string("average_over", "Ranks settings by their mean loss over this knob, such as SEED."),
+    ]
+    report = [
+        _string("x", "Draws each run's final loss against this knob."),
+        _string("group", "Draws one line for each value of this knob. It needs --x."),
     ]
     every_command = [
         _boolean("json", "Prints the result as one JSON document."),
@@ -158,6 +164,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         (["diff"], diff),
         (["plan"], plan),
         (["sweep"], sweep),
+        (["report"], report),
         (["launch", "sweep"], cluster),
         (["plan", "launch", "sweep"], [gpus_per_node]),
         (["launch"], kubernetes),
