@@ -31,7 +31,7 @@ def for_training(job: Job, run: RunDirectory | None = None, allow_change: bool =
     """Opens the inputs of a start of the run, and tokenises their data."""
     training = job.open_input(job.train_input)
     evaluation = {config.name: job.open_input(config) for config in job.eval_inputs}
-    record, dropped_sets = training.hold_out_for_training(evaluation, _history(run, allow_change))
+    record, dropped_sets = training.hold_out_for_training(evaluation, _history(job, run, allow_change))
     evaluation = {name: source for name, source in evaluation.items() if name not in dropped_sets}
     return Inputs(training, evaluation, {FILE: record} if record else {})
 
@@ -45,7 +45,7 @@ def for_scoring(
     """
     if outline(job.train_input).holds_out_by is None:  # The input holds nothing out, so it need not be built.
         return []
-    return job.open_input(job.train_input).hold_out_for_scoring(evaluation, _history(run, allow_change))
+    return job.open_input(job.train_input).hold_out_for_scoring(evaluation, _history(job, run, allow_change))
 
 
 def checksum(kept: Mapping[str, bytes]) -> int | None:
@@ -53,12 +53,16 @@ def checksum(kept: Mapping[str, bytes]) -> int | None:
     return zlib.crc32(kept[FILE]) if FILE in kept else None
 
 
-def _history(run: RunDirectory | None, allow_change: bool) -> History | None:
+def _history(job: Job, run: RunDirectory | None, allow_change: bool) -> History | None:
     """Returns what the run has trained on, or None before its first checkpoint, when no weights have seen data."""
+    if run is not None and run.has_only_pax_weights:
+        if outline(job.train_input).holds_out_by:
+            _log.info("Pax has kept no record of its data, so all of TRAIN_DATA counts as trained on.")
+        return History(None, "all", None)  # Pax held nothing out by Rebec's rule, so it may have trained on any of it.
     if run is None or not checkpoints.saved(run.checkpoints):
         return None
     # Without its starts, the run's rule for holding data out is unknown, so its settings do not show what it held out.
-    settings = run.settings if run.has_run and run.has_settings else {}
+    settings = run.settings if run.has_run and run.has_settings and not run.began_in_pax else {}
     record = _read_record(run, allow_change)
     return History(record, settings.get("train_input.part"), settings.get("train_input.fingerprint"))
 

@@ -309,7 +309,8 @@ class Loop:
     def _check_ending(self, last_step: int) -> None:
         """Raises if the run has stopped without learning, or before it should have."""
         step = self.progress.step
-        saved_steps = [checkpoint.step for checkpoint in saved(self.run_directory.checkpoints)]
+        run = self.run_directory
+        saved_steps = [checkpoint.step for checkpoint in (*run.pax_checkpoints, *saved(run.checkpoints))]
         self._skipped.check(step, self._is_finished, saved_steps)
         if self.feed.batch is None and step < last_step and not self._has_stopped_early:
             if not self.ends_with_input:

@@ -20,15 +20,17 @@ from rebec.data.feed import Feed
 from rebec.runs import retention, trial_save
 from rebec.runs.directory import RunDirectory
 from rebec.runs.metrics import MetricsLog
-from rebec.trainer import held_out, out_of_memory
+from rebec.trainer import held_out, out_of_memory, pax_runs
 from rebec.trainer.callbacks import group
 from rebec.trainer.job import Job
 from rebec.trainer.kernels import selection
 from rebec.trainer.loop import Loop
+from rebec.trainer.pax_state import PaxState
 from rebec.trainer.program import Program
 from rebec.trainer.task import Train
 from rebec.weights import checkpoints
 from rebec.weights.checkpoints import Progress
+from rebec.weights.pax_checkpoints import PaxCheckpoint
 from rebec.weights.state import TrainState
 
 _LAPTOP_PARAMETERS = 50_000_000  # Training a larger model on a CPU brings advice to try a smaller one.
@@ -61,6 +63,7 @@ class ResumePoint(NamedTuple):
 
     saved_steps: list[int]
     rollback_step: int | None  # The step to go back to. With None, the run resumes from its newest checkpoint.
+    pax: PaxCheckpoint | None  # Pax's checkpoint, if the run carries on from one.
 
     @property
     def rolls_back(self) -> bool:
@@ -68,7 +71,11 @@ class ResumePoint(NamedTuple):
 
     @property
     def resumes(self) -> bool:
-        return bool(self.saved_steps) or self.rolls_back
+        return bool(self.saved_steps) or self.rolls_back or self.pax is not None
+
+    @property
+    def newest_step(self) -> int:
+        return self.pax.step if self.pax else max(self.saved_steps, default=0)
 
 
 def train(
@@ -97,15 +104,17 @@ def train(
     # Find out whether the run resumes. If so, it must be the same run.
     record = {**record, "restore_step": options.restore_step}
     rollback_step = _step_to_roll_back_to(run, record, settings)
-    resume_point = ResumePoint(_saved_steps(run), rollback_step)
-    if resume_point.saved_steps or (resume_point.rolls_back and run.has_run):
+    saved_steps = _saved_steps(run)
+    pax = pax_runs.checkpoint_to_resume(run, saved_steps, rollback_step)
+    resume_point = ResumePoint(saved_steps, rollback_step, pax)
+    if saved_steps or (resume_point.rolls_back and run.has_run and not pax):
         run.check_same_run(settings, options.allow_config_change)
         own_retention = retention.own_settings(run, settings, record)
         job = _with_train_settings(job, own_retention)
         settings |= own_retention
 
     # Settle the length of the run.
-    epochs_end = _end_of_epochs(job, source, run if resume_point.resumes else None, resume_point.rollback_step)
+    epochs_end = _end_of_epochs(job, source, run, resume_point)
     if epochs_end:
         job = job.ending_by(epochs_end)
     last_step = job.task.train.num_train_steps
@@ -115,6 +124,7 @@ def train(
 
     # Build the step on shapes alone, and make the remaining checks.
     program = job.program(feed.first)
+    pax_state = PaxState(pax.folder, program) if pax else None
     callbacks = group.for_task(program.task, list(eval_inputs), options.write_summaries)
     code_record, code_files = review_code(program)
     _introduce(job, program, source, epochs_end)
@@ -128,14 +138,19 @@ def train(
         processes.wait_for_all()
         if _saved_steps(run) != resume_point.saved_steps:
             raise ConfigError(f"Another process has just trained in {run.path}. Give the same command again.")
-        is_behind = max(resume_point.saved_steps, default=0) < last_step
+        is_behind = resume_point.newest_step < last_step
         if options.save_checkpoints and (resume_point.rolls_back or is_behind):
             trial_save.run(run.checkpoints)
 
         # Restore or initialize the state, and compile the step.
         if resume_point.resumes:
-            state, progress = _restore(program, run, resume_point.rollback_step)
-            feed.seek(progress.step, progress.input_positions)
+            if pax and pax_state:
+                state, progress = pax_state.restore(), pax_runs.progress_at(pax.step, source)
+                del pax_state  # It holds the whole of a msgpack file.
+            else:
+                state, progress = _restore(program, run, resume_point.rollback_step)
+            if progress.step:  # Pax also saves step 0.
+                feed.seek(progress.step, progress.input_positions)
             has_work = progress.step < last_step and feed.batch is not None
             if has_work:
                 _log.info("Resuming from step %s in %s. Compiling...", f"{progress.step:,}", run.path)
@@ -148,9 +163,10 @@ def train(
         processes.wait_for_all()
 
         # Record this start, unless it changes no weight: the record says how the weights were trained.
+        kept_until = 0 if pax else progress.step  # Nothing that Rebec has trained led to a checkpoint of Pax's.
         if processes.is_leader():
             run.check_claim()
-            run.set_aside_after(progress.step)
+            run.set_aside_after(kept_until)
             if has_work or resume_point.rolls_back:
                 start = {"step": progress.step, "time": time.time(), **record, **code_record, "chosen": chosen}
                 start[held_out.CHECKSUM] = held_out.checksum(held_out_files)
@@ -165,7 +181,7 @@ def train(
                 feed=feed,
                 eval_inputs=eval_readers,
                 run_directory=run,
-                metrics_log=MetricsLog(run.local, progress.step),
+                metrics_log=MetricsLog(run.local, kept_until),
                 callbacks=callbacks,
                 stop_request=stop_request,
                 saves_checkpoints=options.save_checkpoints,
@@ -214,17 +230,21 @@ def _step_to_roll_back_to(run: RunDirectory, record: Mapping[str, Any], settings
     return None
 
 
-def _end_of_epochs(job: Job, source: BaseInput, resumed: RunDirectory | None, step: int | None) -> int | None:
+def _end_of_epochs(job: Job, source: BaseInput, run: RunDirectory, resume_point: ResumePoint) -> int | None:
     """Returns the step at which NUM_EPOCHS ends the run, or None if that knob is not set.
 
-    Only the tokenised data can tell. A `resumed` run counts on from its checkpoint of `step`, since earlier starts may
-    have had another batch size.
+    Only the tokenised data can tell. A run that resumes counts on from its checkpoint, since earlier starts may have
+    had another batch size.
     """
     if not outline(job.train_input).num_epochs:
         return None
-    if resumed is None:
+    if not resume_point.resumes:
         return source.last_step_of_epochs()
-    _, progress = checkpoints.read_to_resume(resumed.checkpoints, step, checkpoints.Checkpoint.progress)
+    if resume_point.pax:
+        progress = pax_runs.progress_at(resume_point.pax.step, source)
+    else:
+        step = resume_point.rollback_step
+        _, progress = checkpoints.read_to_resume(run.checkpoints, step, checkpoints.Checkpoint.progress)
     return source.last_step_of_epochs(progress.step, progress.input_positions)
 
 

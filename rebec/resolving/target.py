@@ -143,7 +143,7 @@ def find_provenance(request: Request, folder: str, job: Job) -> Provenance | Non
     run = RunDirectory(folder)
     if reads_init_from(request, run, job):
         return pretrained.of_first_weights(job)
-    if run.has_run or checkpoints.saved(run.checkpoints):
+    if run.has_run or run.began_in_pax or checkpoints.saved(run.checkpoints):
         return provenance.of_checkpoint(run, request.step)
     return None
 
@@ -155,7 +155,7 @@ def reads_init_from(request: Request, run: RunDirectory, job: Job) -> bool:
     """
     source = job.task_config.train.init_from
     if request.job_log_dir or request.step is not None:
-        if pretrained.has_weights(run):
+        if pretrained.has_weights(run) or run.has_only_pax_weights:
             pretrained.refuse_foreign(job, run)
         return False
     if not source or not pretrained.has_weights(run) or pretrained.is_foreign(source, run):
@@ -175,7 +175,7 @@ def read_weights(request: Request, folder: str, job: Job, model: BoundModel) -> 
         arrays = initial_values.initial_weights(model, job.task.train.random_seed, job.first_weights(model))
         return StoredWeights(arrays, 0, str(job.task.train.init_from))
     abstract = model.abstract_weights
-    checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, lambda saved: saved.read("weights", abstract))
+    checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, lambda saved: saved.read_weights(abstract))
     if not request.job_log_dir:
         _log.info("Taking the weights of step %s from %s", f"{checkpoint.step:,}", folder)
     return StoredWeights(arrays, checkpoint.step, str(checkpoint.folder))

@@ -24,6 +24,7 @@ from rebec.runs import records, settings
 from rebec.runs.records import Start
 from rebec.runs.settings import Change
 from rebec.weights import checkpoints
+from rebec.weights.pax_checkpoints import PaxCheckpoint
 
 _LOCK = ".lock"
 
@@ -40,23 +41,31 @@ class RunDirectory:
 
     Opening it writes nothing, and refuses a folder that holds anything other than a run. An object store cannot append
     to a file, so there the logs grow in the folder `local`, and `publish` uploads them.
+
+    The folder may be a Pax run. Rebec then only adds to it, and keeps its own checkpoints in a folder beside Pax's.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = storage.as_path(path)
-        self.checkpoints = self.path / "checkpoints"
         self._scratch = tempfile.TemporaryDirectory(prefix="rebec-") if storage.is_remote(path) else None
         self.local = Path(self._scratch.name) if self._scratch else self.path
         self._published: dict[Path, int] = {}  # The modification time of each file at its last upload.
         self._lock: locks.Lock | None = None
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file. Name a folder for the run.")
-        other = self._first_content()
+        self.checkpoints = checkpoints.folder_in(self.path)  # This never names the folder of Pax's checkpoints.
+        self.began_in_pax = self.checkpoints.name != "checkpoints"
+        other = self._first_clash() if self.began_in_pax else self._first_content()
         if other and not self.has_run and not self._has_own_checkpoints():
             raise ConfigError(
-                f"{self.path} holds {other} but no Rebec run, so it is left untouched. Choose an empty folder; "
-                "to start from the weights of a Pax run, name that run in INIT_FROM."
+                f"{self.path} holds {other} but no Rebec run, so it is left untouched. Move that away, or choose an "
+                "empty folder."
             )
+
+    def _first_clash(self) -> str | None:
+        """Returns the name of a file in a Pax run that Rebec would overwrite, or None if there is none."""
+        names = (records.RUN, records.CONFIG, "config.txt", "metrics.jsonl")
+        return next((name for name in names if storage.content_of(self.path / name)), None)
 
     def _first_content(self) -> str | None:
         """Returns the name of something that the folder holds, or None if the folder counts as empty.
@@ -76,6 +85,16 @@ class RunDirectory:
         return any((checkpoint.folder / "manifest" / "metadata").exists() for checkpoint in saved)
 
     @property
+    def pax_checkpoints(self) -> list[PaxCheckpoint]:
+        """The finished checkpoints that Pax has left in the folder, oldest first."""
+        return checkpoints.saved_by_pax(self.path) if self.began_in_pax else []
+
+    @property
+    def has_only_pax_weights(self) -> bool:
+        """Whether Pax has saved a checkpoint here, and Rebec has not yet."""
+        return bool(self.pax_checkpoints) and not checkpoints.saved(self.checkpoints)
+
+    @property
     def has_run(self) -> bool:
         return bool(self.starts)
 
@@ -83,6 +102,8 @@ class RunDirectory:
         """Refuses a folder without a run, with `advice` as the way out. A run with a lost record gets its own error."""
         if self.has_run or checkpoints.saved(self.checkpoints):
             self._read(records.RUN)
+        elif self.began_in_pax:
+            raise ConfigError(f"{self.path} holds a Pax run, which keeps no copy of its experiment. {advice}")
         else:
             raise ConfigError(f"{self.path} holds no run. {advice}")
 

@@ -48,8 +48,10 @@ def read(source: str) -> Provenance | None:
     if holds_a_run(path):
         run = _remote_run(source) if storage.is_remote(source) else RunDirectory(path)
         return of_checkpoint(run, None)
-    if storage.is_remote(source) or not path.exists():
+    if not path.exists():
         return None
+    if storage.is_remote(source):
+        return Provenance(source)
     file = path / tensor_files.WHOLE if path.is_dir() else path
     if file.is_file():
         return _of_file(source, file)
@@ -73,6 +75,8 @@ def of_run(run: RunDirectory) -> Provenance:
 
 def of_checkpoint(run: RunDirectory, step: int | None) -> Provenance:
     """Returns the provenance of one checkpoint, the newest if `step` is None. A later start may have other settings."""
+    if run.has_only_pax_weights and not run.has_run:
+        return Provenance(str(run.path))
     newest = max((checkpoint.step for checkpoint in checkpoints.saved(run.checkpoints)), default=math.inf)
     return _before(run, newest if step is None else step)
 

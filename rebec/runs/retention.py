@@ -16,6 +16,7 @@ from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.runs.directory import RunDirectory
 from rebec.weights import checkpoints
+from rebec.weights.saved_step import COMMIT_FILE
 
 DEFAULTS: Mapping[str, Any] = {"train.save_max_to_keep": 10, "train.save_keep_interval_duration": "12h"}
 
@@ -130,7 +131,7 @@ class Pruner:
     def _remove(self, folder: Path) -> None:
         """Removes a checkpoint. It becomes invalid in one atomic step, so that a kill cannot leave half of it."""
         if storage.is_remote(folder):
-            (folder / checkpoints.COMMIT_FILE).unlink()
+            (folder / COMMIT_FILE).unlink()
             storage.remove(folder)
         else:
             discarded = self._folder / _DISCARDED

@@ -13,7 +13,7 @@ from rebec.core.config import HasConfig, config_fields, field_tags
 from rebec.layers import BaseLayer
 from rebec.runs.plain_values import CODE_CHECKSUM, plain, shortened
 
-_SCHEDULE = "train.learner.optimizer.lr_schedule"
+SCHEDULE = "train.learner.optimizer.lr_schedule"
 GONE = "no longer a setting"
 
 
@@ -78,8 +78,8 @@ def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Cha
 
 def _fitted_paths(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
     """Returns the schedule's fields that follow the run's length in both tables, and so may change with the length."""
-    before, now = (set(table.get(f"{_SCHEDULE}.fitted", ())) for table in (old, new))
-    return {f"{_SCHEDULE}.{field}" for field in ("fitted", *(before & now))}
+    before, now = (set(table.get(f"{SCHEDULE}.fitted", ())) for table in (old, new))
+    return {f"{SCHEDULE}.{field}" for field in ("fitted", *(before & now))}
 
 
 def _is_incidental(path: str, old: Mapping[str, object], new: Mapping[str, object]) -> bool:
@@ -144,9 +144,9 @@ def _is_gone(path: str, old: Mapping[str, object], new: Mapping[str, object]) ->
 
 def _with_decay_end(table: Mapping[str, Any]) -> Mapping[str, Any]:
     """Fills in a `decay_end` that means the end of the run, since another length then gives another schedule."""
-    follows_length = f"{_SCHEDULE}.decay_start" in table and table.get(f"{_SCHEDULE}.decay_end", 0) is None
+    follows_length = f"{SCHEDULE}.decay_start" in table and table.get(f"{SCHEDULE}.decay_end", 0) is None
     if not follows_length:
         return table
     steps = table["train.num_train_steps"]
     epochs = table.get("train_input.num_epochs")
-    return {**table, f"{_SCHEDULE}.decay_end": f"{epochs:g} epochs, or step {steps}" if epochs else steps}
+    return {**table, f"{SCHEDULE}.decay_end": f"{epochs:g} epochs, or step {steps}" if epochs else steps}

@@ -16,17 +16,17 @@ from typing import Any, NamedTuple, SupportsInt, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from rebec.core import processes, storage, waits
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
+from rebec.weights import pax_checkpoints
+from rebec.weights.saved_step import COMMIT_FILE, SavedStep, Shapes, first_misfit
 from rebec.weights.state import TrainState
 
 VERSION = 1
-COMMIT_FILE = "commit_success.txt"
 
 _A_MONTH_S = 30 * 86_400  # Orbax would fail any save that takes over 20 minutes.
 # The statuses with which TensorStore says that the store has failed, and not that the content is damaged.
@@ -35,6 +35,7 @@ _STORE_FAILURE = re.compile(
 )
 
 T = TypeVar("T")
+S = TypeVar("S", bound=SavedStep)
 _log = logging.getLogger(__name__)
 
 
@@ -118,12 +119,8 @@ def _open_all(path: Path) -> None:
             file.read(1)
 
 
-class Checkpoint:
-    """The folder of one saved step. Nothing is read until a method needs it."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.step = int(folder.name.removeprefix("checkpoint_"))
+class Checkpoint(SavedStep):
+    """One step that Rebec saved."""
 
     @functools.cached_property
     def _manifest(self) -> dict[str, Any]:
@@ -158,39 +155,38 @@ class Checkpoint:
     def restore(self, abstract: TrainState) -> tuple[TrainState, Progress]:
         """Returns the saved state and progress. Arrays are read straight onto the shardings of `abstract`."""
         wanted = _items(abstract)
-        weights = self.read("weights", wanted["weights"])
-        by_path = self.read("optimizer", wanted["optimizer"])
+        weights = self.read_weights(wanted["weights"])
+        by_path = self._read("optimizer", wanted["optimizer"])
         leaves = [by_path[path] for path in wanted["optimizer"]]
         optimizer = jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves)
         step = jax.device_put(np.int32(self.step), abstract.step.sharding)
         return TrainState(step, weights, optimizer), self.progress()
 
-    def weights_on_host(self) -> dict[str, np.ndarray]:
-        """Returns the weights as NumPy arrays, by path. It needs neither the model nor an accelerator."""
-        host = NamedSharding(Mesh(jax.local_devices(backend="cpu")[:1], "host"), PartitionSpec())
-        wanted = {
-            path: jax.ShapeDtypeStruct(stored["shape"], jnp.dtype(stored["dtype"]), sharding=host)
-            for path, stored in self._manifest["arrays"]["weights"].items()
+    def stored_weights(self) -> Shapes:
+        return self._stored("weights")
+
+    def read_weights(self, wanted: Shapes) -> Arrays:
+        return self._read("weights", wanted)
+
+    def _stored(self, item: str) -> Shapes:
+        entries = self._manifest["arrays"][item]
+        return {
+            name: jax.ShapeDtypeStruct(entry["shape"], jnp.dtype(entry["dtype"])) for name, entry in entries.items()
         }
-        return jax.device_get(self.read("weights", wanted))
 
     def check_fit(self, abstract: TrainState) -> None:
         """Refuses a state whose arrays differ from the saved arrays in name, shape or dtype."""
         for item, wanted in _items(abstract).items():
             self._check_fit(item, wanted)
 
-    def _check_fit(self, item: str, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
-        stored = self._manifest["arrays"][item]
-        for name in sorted({*stored, *wanted}):
-            has = f"{stored[name]['dtype']}{stored[name]['shape']}" if name in stored else "absent"
-            needs = f"{wanted[name].dtype}{list(wanted[name].shape)}" if name in wanted else "absent"
-            if has != needs:
-                raise ConfigError(
-                    f"{self.folder} does not fit this experiment: {name} is {has} there and {needs} here. "
-                    "Undo the change, or start a new run from its weights with INIT_FROM."
-                )
+    def _check_fit(self, item: str, wanted: Shapes) -> None:
+        if misfit := first_misfit(self._stored(item), wanted):
+            raise ConfigError(
+                f"{self.folder} does not fit this experiment: {misfit}. "
+                "Undo the change, or start a new run from its weights with INIT_FROM."
+            )
 
-    def read(self, item: str, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+    def _read(self, item: str, wanted: Shapes) -> Arrays:
         """Reads the item "weights" or "optimizer", with the shapes and shardings of `wanted`.
 
         A failed read is tried again. The checkpoint counts as damaged only if two reads in a row find damage.
@@ -208,7 +204,7 @@ class Checkpoint:
             cause = outcome.cause
         raise self._unreadable(cause)
 
-    def _attempt(self, item: str, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays | _ReadFailure:
+    def _attempt(self, item: str, wanted: Shapes) -> Arrays | _ReadFailure:
         """Reads an item once. If the read fails in any process, every process returns the same failure."""
         stored = self._manifest["arrays"][item]
         arrays: Arrays = {}
@@ -239,12 +235,23 @@ class Checkpoint:
         return _ReadFailure(f"its {item} cannot be read", is_damage=True)
 
 
-def restore_arrays(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+def restore_arrays(folder: Path, wanted: Shapes) -> Arrays:
     """Reads arrays from an Orbax folder, without checking their checksums."""
     import orbax.checkpoint as ocp  # Orbax is slow to import, and most commands do not need it.
 
     arguments = ocp.args.StandardRestore(dict(wanted))
     return ocp.StandardCheckpointHandler().restore(storage.for_orbax(folder), args=arguments)
+
+
+def folder_in(run: Path) -> Path:
+    """Returns the folder for Rebec's checkpoints in a run. In a run that Pax began, `checkpoints` stays Pax's alone."""
+    beside_pax = run / "rebec_checkpoints"
+    return beside_pax if beside_pax.is_dir() or pax_checkpoints.is_run(run) else run / "checkpoints"
+
+
+def saved_by_pax(run: Path) -> list[pax_checkpoints.PaxCheckpoint]:
+    """Returns the finished checkpoints that Pax has left in a run, oldest first."""
+    return pax_checkpoints.saved(run / "checkpoints") if pax_checkpoints.is_run(run) else []
 
 
 def saved(folder: Path) -> list[Checkpoint]:
@@ -265,24 +272,26 @@ def _is_finished(path: Path) -> bool:
     return is_named and (not storage.is_remote(path) or (path / COMMIT_FILE).exists())
 
 
-def _candidates(folder: Path, step: int | None) -> list[Checkpoint]:
-    """Returns the checkpoint of `step`, or all checkpoints if `step` is None. It raises if there is none."""
-    checkpoints = saved(folder)
-    candidates = [checkpoint for checkpoint in checkpoints if step in (None, checkpoint.step)]
-    if not candidates:
-        of_step = "" if step is None else f" of step {step}"
-        steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
-        advice = f"Its steps are {steps}." if steps else "Train first, or name another run."
-        raise ConfigError(f"{folder.parent} holds no checkpoint{of_step}. {advice}")
-    return candidates
+def _candidates(run: Path, step: int | None, *series: Sequence[S]) -> list[S]:
+    """Returns the checkpoint of `step`, or all if `step` is None, from the first series that has any, or raises."""
+    for checkpoints in series:
+        if candidates := [checkpoint for checkpoint in checkpoints if step in (None, checkpoint.step)]:
+            return candidates
+    of_step = "" if step is None else f" of step {step}"
+    steps = sorted({checkpoint.step for checkpoint in [*saved(folder_in(run)), *saved_by_pax(run)]})
+    advice = f"Its steps are {', '.join(map(str, steps))}." if steps else "Train first, or name another run."
+    raise ConfigError(f"{run} holds no checkpoint{of_step}. {advice}")
 
 
-def read_newest(folder: Path, step: int | None, read: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
+def read_newest(folder: Path, step: int | None, read: Callable[[SavedStep], T]) -> tuple[SavedStep, T]:
     """Calls `read` on the checkpoint of `step`, or else on the newest, and returns the checkpoint and the result.
 
-    If that checkpoint is damaged, no older checkpoint stands in for it, since that would be another model.
+    In a run that Pax began, Rebec's checkpoints come before Pax's, whichever of their two folders is given. If the
+    checkpoint is damaged, no older checkpoint stands in for it, since that would be another model.
     """
-    *older, newest = _candidates(folder, step)
+    run = folder.parent
+    series: list[Sequence[SavedStep]] = [saved(folder_in(run)), saved_by_pax(run)]
+    *older, newest = _candidates(run, step, *series)
     try:
         return newest, read(newest)
     except DamagedError as error:
@@ -296,7 +305,7 @@ def read_newest(folder: Path, step: int | None, read: Callable[[Checkpoint], T])
 
 def read_to_resume(folder: Path, step: int | None, read: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
     """Like `read_newest`, but falls back to older checkpoints after damage, since training will redo the lost steps."""
-    oldest, *newer = _candidates(folder, step)
+    oldest, *newer = _candidates(folder.parent, step, saved(folder))
     for checkpoint in reversed(newer):
         try:
             return checkpoint, read(checkpoint)

@@ -23,9 +23,28 @@ def check_start(experiment: BaseExperiment, job: Job, run: RunDirectory, allow_c
         first_weights.refuse_foreign(job, run)
         return provenance.of_run(run)
     origin = first_weights.of_first_weights(job)
+    if run.has_only_pax_weights:
+        _check_carries_on(job, run, allow_change)
+        origin = Provenance(str(run.path))
     if origin:
         check(experiment, job, origin, allow_change, [job.train_input])
     return origin
+
+
+def _check_carries_on(job: Job, run: RunDirectory, allow_change: bool) -> None:
+    """Refuses what cannot be the continuation of the Pax run in this folder. Pax has left no settings to compare."""
+    first_weights.refuse_foreign(job, run)
+    if outline(job.train_input).is_stand_in:
+        raise ConfigError(
+            f"There is no data to carry on the Pax run in {run.path} with. Name its text or token files, as in "
+            f"{option('--fdl.TRAIN_DATA=data.jsonl')}. To take its weights alone, name it in INIT_FROM, and choose "
+            "another folder."
+        )
+    if job.settings().get(f"{settings.SCHEDULE}.fitted") and not allow_change:
+        raise ConfigError(
+            "The learning rate's schedule would be fitted to the length of the run, which Pax has not done. Set "
+            f"FIT_SCHEDULE=False to keep Pax's schedule, or pass {option('--allow_config_change')}."
+        )
 
 
 def check(

@@ -1,0 +1,48 @@
+"""Decides from which of its checkpoints a Pax run carries on, and where in the data."""
+
+import logging
+from collections.abc import Sequence
+
+from rebec.core import processes
+from rebec.core.advice import option
+from rebec.data.base import BaseInput
+from rebec.data.text import TextInput
+from rebec.runs import trial_save
+from rebec.runs.directory import RunDirectory
+from rebec.weights.checkpoints import Progress
+from rebec.weights.pax_checkpoints import PaxCheckpoint
+
+_log = logging.getLogger(__name__)
+
+
+def checkpoint_to_resume(run: RunDirectory, own_steps: Sequence[int], step: int | None) -> PaxCheckpoint | None:
+    """Returns Pax's checkpoint of `step`, or else its newest. It returns None where one of Rebec's own comes first."""
+    by_step = {checkpoint.step: checkpoint for checkpoint in run.pax_checkpoints}
+    seen = processes.gather(list(by_step))
+    for process, steps in seen.items():
+        if steps != seen[0]:
+            raise trial_save.not_shared(run.path, process)
+    if not by_step or step in own_steps:
+        return None
+    if step is not None:
+        checkpoint = by_step.get(step)
+    else:
+        # A start that went back to one of Pax's steps may have been killed before its first save.
+        earlier = run.last_rollback["restore_step"] if run.last_rollback else None
+        newest = max(by_step)
+        step = max(own_steps, default=earlier if earlier in by_step else newest)
+        checkpoint = None if own_steps else by_step[step]
+        if newest > step:
+            flag = f"{option('--restore_checkpoint_step')}={newest}"
+            _log.info("Pax's checkpoints after step %s are not used. To take its newest, pass %s.", f"{step:,}", flag)
+    if checkpoint:
+        _log.info("Taking the weights and the optimizer's state from Pax's %s", checkpoint.folder)
+    return checkpoint
+
+
+def progress_at(step: int, source: BaseInput) -> Progress:
+    """Returns the progress of a run whose input has served `step` batches. An input with no position replays."""
+    counts_rows = isinstance(source, TextInput) and type(source).get_state is TextInput.get_state
+    if counts_rows and source.batch_size:
+        return Progress(step, input_positions=[repr(step * source.batch_size)])
+    return Progress(step)
