@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ class PaxState:
         self._checkpoint = checkpoint
         self._program = program
         self._optimizer = program.learner.optimizer
-        checkpoint.check_weights(program.abstract_state.weights)
+        checkpoint.check_weights(program.model.abstract_weights)
         stored_steps = self._numbers_in(list(checkpoint.arrays("step").values()))
         if stored_steps != {checkpoint.step}:
             raise checkpoint.refusal(f"it does not hold step {checkpoint.step}, which its name gives")
@@ -63,7 +63,7 @@ class PaxState:
 
     def restore(self) -> TrainState:
         """Reads the state straight onto the program's mesh."""
-        abstract = self._program.abstract_state
+        abstract: Any = self._program.abstract_state  # Its leaves are shapes, and not the arrays of its type.
 
         def read(keys: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> Array:
             source = self._sources[keys]
