@@ -25,19 +25,15 @@ def checkpoint_to_resume(run: RunDirectory, own_steps: Sequence[int], step: int 
     if not by_step or step in own_steps:
         return None
     if step is not None:
-        checkpoint = by_step.get(step)
-    else:
-        # A start that went back to one of Pax's steps may have been killed before its first save.
-        earlier = run.last_rollback["restore_step"] if run.last_rollback else None
-        newest = max(by_step)
-        step = max(own_steps, default=earlier if earlier in by_step else newest)
-        checkpoint = None if own_steps else by_step[step]
-        if newest > step:
-            flag = f"{option('--restore_checkpoint_step')}={newest}"
-            _log.info("Pax's checkpoints after step %s are not used. To take its newest, pass %s.", f"{step:,}", flag)
-    if checkpoint:
-        _log.info("Taking the weights and the optimizer's state from Pax's %s", checkpoint.folder)
-    return checkpoint
+        return by_step.get(step)
+    newest = max(by_step)
+    # A start that went back to one of Pax's steps may have been killed before its first save.
+    went_back_to = run.last_rollback["restore_step"] if run.last_rollback else newest
+    step = max(own_steps, default=went_back_to if went_back_to in by_step else newest)
+    if newest > step:
+        flag = f"{option('--restore_checkpoint_step')}={newest}"
+        _log.info("Pax's checkpoints after step %s are not used. To take its newest, pass %s.", f"{step:,}", flag)
+    return None if own_steps else by_step[step]
 
 
 def progress_at(step: int, source: BaseInput) -> Progress:

@@ -1,5 +1,6 @@
 """Maps the state in a Pax checkpoint to Rebec's: the step, the weights, and the slots of Adam or Adafactor."""
 
+import logging
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,8 @@ _SLOTS = {
     },
 }
 
+_log = logging.getLogger(__name__)
+
 
 class PaxState:
     """The state in a Pax checkpoint, as the state of a program.
@@ -63,6 +66,7 @@ class PaxState:
 
     def restore(self) -> TrainState:
         """Reads the state straight onto the program's mesh."""
+        _log.info("Taking the weights and the optimizer's state from Pax's %s", self._checkpoint.folder)
         abstract: Any = self._program.abstract_state  # Its leaves are shapes, and not the arrays of its type.
 
         def read(keys: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> Array:
@@ -109,7 +113,7 @@ class PaxState:
         name = type(self._optimizer).__name__
         slots = next((slots for cls, slots in _SLOTS.items() if isinstance(self._optimizer, cls)), None)
         if slots is None:
-            raise self._checkpoint.refusal(f"only Adam and ShardedAdafactor carry on, and the optimizer here is {name}")
+            raise self._checkpoint.refusal("only Adam and ShardedAdafactor carry on, and the optimizer here is another")
         stored = sorted({slot for slot, _ in self._stored})
         if stored != sorted(slots.values()):
             raise self._checkpoint.refusal(
