@@ -1,5 +1,10 @@
 """`rebec sweep`: trains the trials of a search over knobs, and ranks them."""
 
+import ast
+import logging
+from collections.abc import Sequence
+from typing import Any
+
 from rebec.cli import launch, train
 from rebec.cli.flags import CLUSTER_FLAGS
 from rebec.cli.invocation import Invocation, Output
@@ -7,8 +12,13 @@ from rebec.cluster import children
 from rebec.core import terminal
 from rebec.core.errors import FAILURE, ConfigError
 from rebec.core.mesh import Devices
-from rebec.sweeps import sweep
+from rebec.runs.settings import flatten
+from rebec.sweeps import ranking, sweep
+from rebec.sweeps.ranking import Result, Setting
+from rebec.sweeps.search import Knobs
 from rebec.sweeps.trial import Trial
+
+_log = logging.getLogger(__name__)
 
 
 def run(invocation: Invocation) -> Output:
@@ -18,24 +28,25 @@ def run(invocation: Invocation) -> Output:
         if flags.cluster != "slurm" or flags.trial is not None:
             raise ConfigError("A sweep runs here, or whole as an array with --cluster=slurm and no --trial.")
         cluster = launch.cluster_of(invocation)
-        launched = sweep.submit(_trials(invocation), cluster, launch.flags_for_the_job(invocation))
+        launched = sweep.submit(_sweep(invocation), cluster, launch.flags_for_the_job(invocation))
         return launch.as_output(launched, cluster)
     unused = [name for name in invocation.flag_names if name in CLUSTER_FLAGS["slurm"] and name != "dry_run"]
     if unused:
         raise ConfigError(f"--{unused[0]} has nothing to do in a sweep without --cluster. Add that, or leave it out.")
     if flags.trial is not None:
-        return _as_output(sweep.train_one(named_trial(invocation)))
+        result = sweep.train_one(named_trial(invocation))
+        return Output([_trial_as_json(result)], _table_of_trials([result]))
     devices = Devices(flags.cpu_devices or children.count_devices())
     if flags.dry_run:
-        return _as_output(sweep.standings(_trials(invocation), devices))
-    ranking = sweep.train_all(_trials(invocation), devices, invocation.arguments_without("exp", "fiddler"))
-    has_result = any(outcome.status == "finished" for _, outcome in ranking)
-    return _as_output(ranking, 0 if has_result else FAILURE)
+        results = sweep.standings(_sweep(invocation), devices)
+    else:
+        results = sweep.train_all(_sweep(invocation), devices, invocation.arguments_without("exp", "fiddler"))
+    return _as_output(results, invocation)
 
 
 def named_trial(invocation: Invocation) -> Trial:
     """Returns the trial that --trial names."""
-    trials = _trials(invocation)
+    trials = _sweep(invocation).trials
     index = invocation.flags.trial
     if invocation.flags.dry_run:
         raise ConfigError("--dry_run lists every trial, and --trial trains one. Leave one of them out.")
@@ -44,21 +55,83 @@ def named_trial(invocation: Invocation) -> Trial:
     return trials[index]
 
 
-def _trials(invocation: Invocation) -> list[Trial]:
+def _sweep(invocation: Invocation) -> sweep.Sweep:
     flags = invocation.flags
-    return sweep.list_trials(invocation.request, train.options_of(invocation), flags.vary, flags.trials)
+    return sweep.define(invocation.request, train.options_of(invocation), flags.vary, flags.trials, flags.average_over)
 
 
-def _as_output(ranking: sweep.Ranking, status: int = 0) -> Output:
-    document = [
-        {"trial": trial.index, "knobs": trial.values, **vars(outcome), "job_log_dir": trial.folder}
-        for trial, outcome in ranking
-    ]
-    best, _ = ranking[0]
-    rows = [["Trial", *best.knobs, "Loss", "Of", "Step", "Folder"]]
-    for trial, outcome in ranking:
+def _as_output(results: Sequence[Result], invocation: Invocation) -> Output:
+    """Lists the settings with --average_over, and otherwise the trials, in the order of their settings."""
+    flags = invocation.flags
+    knob = flags.average_over or ranking.varied_seed([trial for trial, _ in results])
+    settings = ranking.ranked(results, knob)
+    results = [result for setting in settings for result in setting.results.values()]
+    verdict = ranking.verdict(settings, knob) if knob else ""
+    if verdict and flags.json:
+        _log.info("Ranked by the mean over %s. %s", knob, verdict)
+
+    if flags.average_over:
+        document = [_setting_as_json(setting, settings[0]) for setting in settings]
+        tables = [_table_of_settings(settings)]
+    else:
+        document = list(map(_trial_as_json, results))
+        tables = [_table_of_trials(results)]
+        if knob:
+            tables.append(f"\nRanked by the mean over {knob}:\n{_table_of_settings(settings)}")
+    causes = [f"Trial {trial.index} {outcome.status}: {outcome.cause}" for trial, outcome in results if outcome.cause]
+    has_result = flags.dry_run or any(row["status"] == "finished" for row in document)
+    return Output(document, "\n".join([*tables, *causes, verdict]).rstrip(), 0 if has_result else FAILURE)
+
+
+def _knobs_as_json(knobs: Knobs) -> dict[str, Any]:
+    return {name: flatten(ast.literal_eval(text), name)[name] for name, text in knobs.items()}
+
+
+def _trial_as_json(result: Result) -> dict[str, Any]:
+    trial, outcome = result
+    return {"trial": trial.index, "knobs": _knobs_as_json(trial.knobs), **vars(outcome), "job_log_dir": trial.folder}
+
+
+def _setting_as_json(setting: Setting, best: Setting) -> dict[str, Any]:
+    return {
+        "knobs": _knobs_as_json(setting.knobs),
+        "status": setting.status,
+        "loss": setting.loss,
+        "spread": setting.spread,
+        "loss_of": setting.loss_of,
+        "p_value": None if setting is best else setting.p_value(best),
+        "trials": list(map(_trial_as_json, setting.results.values())),
+    }
+
+
+def _table_of_trials(results: Sequence[Result]) -> str:
+    names = _names([trial.knobs for trial, _ in results])
+    rows = [["Trial", *names, "Loss", "Measured on", "Step", "Folder"]]
+    for trial, outcome in results:
+        knobs = [trial.knobs.get(name, "-") for name in names]
         loss = outcome.status if outcome.loss is None else f"{outcome.loss:.4f}"
         step = "" if outcome.step is None else f"{outcome.step:,}"
-        rows.append([str(trial.index), *trial.knobs.values(), loss, outcome.loss_of or "", step, trial.folder])
-    causes = [f"Trial {trial.index} {outcome.status}: {outcome.cause}" for trial, outcome in ranking if outcome.cause]
-    return Output(document, "\n".join([terminal.table(rows), *causes]), status)
+        rows.append([str(trial.index), *knobs, loss, _data(outcome.loss_of), step, trial.folder])
+    return terminal.table(rows)
+
+
+def _table_of_settings(settings: Sequence[Setting]) -> str:
+    names = _names([setting.knobs for setting in settings])
+    rows = [[*names, "Mean loss", "Spread", "Measured on", "Finished", "Trials"]]
+    for setting in settings:
+        knobs = [setting.knobs.get(name, "-") for name in names]
+        loss = setting.status if setting.loss is None else f"{setting.loss:.4f}"
+        spread = "" if setting.spread is None else f"{setting.spread:.4f}"
+        finished = f"{len(setting.losses)} of {len(setting.results)}"
+        indices = sorted(trial.index for trial, _ in setting.results.values())
+        rows.append([*knobs, loss, spread, _data(setting.loss_of), finished, ",".join(map(str, indices))])
+    return terminal.table(rows)
+
+
+def _names(rows: Sequence[Knobs]) -> list[str]:
+    """Returns the knobs that any row sets. The dicts of a SWEEP need not all set the same."""
+    return list(dict.fromkeys(name for knobs in rows for name in knobs))
+
+
+def _data(loss_of: str | None) -> str:
+    return f"{loss_of} data" if loss_of else ""

@@ -161,17 +161,25 @@ def _check_files(request: Request, cluster: Cluster, job: Job, folder: str, resu
 
 
 def describe(
-    request: Request, cluster: Cluster, command: Sequence[str], cls: type, folder: str, pinned: Mapping[str, str]
+    request: Request,
+    cluster: Cluster,
+    command: Sequence[str],
+    cls: type,
+    folder: str,
+    pinned: Mapping[str, str],
+    modules: Sequence[str] = (),
 ) -> Submission:
     """Returns the submission that runs `command`, a subcommand of `rebec` and its flags, on the experiment `cls`.
 
     `pinned` holds knobs in a form that means the same in the job: files by absolute path, and Hub models by commit.
+    `modules` names further modules of the user's that the job needs.
     """
     folder = str(storage.absolute(folder))
     settings = {**request.overrides.settings, **pinned}
     # If no experiment is named, the run has its own copy of the code.
     transforms = request.overrides.fiddlers
-    code, credentials, notes = snapshot.pack(cls if request.experiment else object, fiddlers.users_modules(transforms))
+    others = [*modules, *fiddlers.users_modules(transforms)]
+    code, credentials, notes = snapshot.pack(cls if request.experiment else object, others)
     for note in notes:
         _log.info("%s", note)
     name, *flags = command

@@ -1,9 +1,11 @@
 """Turns the values to try for each knob into the knobs of each trial, by grid search or by random search."""
 
+import ast
+import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from rebec.experiments import values
 MAX_TRIALS = 1000  # This is also the longest job array that Slurm accepts by default.
 
 _MAX_SAMPLES = 100 * MAX_TRIALS
+_LISTS = (list, tuple, range, np.ndarray)
 # For each kind of range, the map to the scale on which it is uniform, and the inverse map.
 _SCALES: dict[str, tuple[Callable[[float], float], Callable[[float], float]]] = {
     "uniform": (float, float),
@@ -21,6 +24,8 @@ _SCALES: dict[str, tuple[Callable[[float], float], Callable[[float], float]]] = 
 }
 
 Knobs = dict[str, str]  # One trial's value for each knob, as a Python literal, which is how flags give values.
+Identity = tuple[tuple[str, str], ...]  # A trial's knobs, in a form that does not depend on their order or spelling.
+Space = Mapping[str, object]  # The values to try for each knob: a list, or the text of a range.
 
 
 class _Range(NamedTuple):
@@ -37,40 +42,106 @@ def from_flags(texts: Sequence[str]) -> dict[str, object]:
         if not name or not text or name in space:
             raise ConfigError(f"Give --vary once for each knob, with its values: --vary={name or 'KNOB'}=a,b,c.")
         words = values.parse(f"[{text}]", Any, name)
-        listed = [values.parse(word, Any, name) if isinstance(word, str) else word for word in words]
-        space[name] = text if _is_range(text) else listed
+        items = [values.parse(word, Any, name) if isinstance(word, str) else word for word in words]
+        space[name] = text if is_range(text) else items
     return space
 
 
-def grid(space: Mapping[str, object]) -> list[Knobs]:
-    """Returns every combination of the values in `space`, with the last knob changing fastest."""
-    lists = []
-    for name, spec in space.items():
-        options = _options(name, spec)
-        if isinstance(options, _Range):
-            raise ConfigError(f"{name} is a range, which has no grid. Say how many trials to draw with --trials=N.")
-        lists.append(options)
-    size = math.prod(map(len, lists))
+def spaces(declared: Space | Sequence[Space] | None, flags: Space) -> list[Space]:
+    """Returns a space for each dict in SWEEP, with the values from `flags` added to each, or in place of its own."""
+    if declared is None or isinstance(declared, Mapping):
+        return [{**(declared or {}), **flags}]
+
+    def as_spec(value: object) -> object:
+        return value if is_range(value) or isinstance(value, _LISTS) else [value]
+
+    return [{**{name: as_spec(value) for name, value in rung.items()}, **flags} for rung in declared or [{}]]
+
+
+def is_range(spec: object) -> bool:
+    return isinstance(spec, str) and ":" in spec and "uniform" in spec.partition(":")[0]
+
+
+def listed(name: str, spec: object) -> list[object]:
+    """Returns the values in one knob's list."""
+    if not isinstance(spec, _LISTS) or not 0 < len(spec) <= _MAX_SAMPLES:
+        raise ConfigError(
+            f"The sweep gives {name} {spec!r:.60}. Give a list of 1 to {_MAX_SAMPLES:,} values, or a range such as "
+            "'log_uniform:1e-4:1e-2'."
+        )
+    return list(spec)
+
+
+def grid(*spaces: Space) -> list[Knobs]:
+    """Returns every combination of the values within each space, with the last knob changing fastest."""
+    tables = [{name: _values(name, spec) for name, spec in space.items()} for space in spaces]
+    size = sum(math.prod(map(len, table.values())) for table in tables)
     if size > MAX_TRIALS:
         raise ConfigError(f"The grid has {size:,} trials, and the limit is {MAX_TRIALS:,}. Draw some with --trials=N.")
-    return [dict(zip(space, combination, strict=True)) for combination in itertools.product(*lists)]
+    trials = (dict(zip(table, row, strict=True)) for table in tables for row in itertools.product(*table.values()))
+    return list(_distinct(trials))
 
 
-def drawn(space: Mapping[str, object], count: int, seed: int) -> list[Knobs]:
-    """Returns `count` distinct trials, sampled at random. A larger `count` begins with the same trials."""
+def drawn(spaces: Sequence[Space], count: int, seed: int, repeated: str | None = None) -> list[Knobs]:
+    """Returns `count` distinct trials, sampled from the spaces in turn. A larger `count` begins with the same trials.
+
+    The knob `repeated` is not sampled: each of the `count` settings gets a trial for every one of its values.
+    """
     if count > MAX_TRIALS:
         raise ConfigError(f"{count:,} trials are over the limit of {MAX_TRIALS:,}. Ask for fewer.")
-    streams = [(_options(name, spec), random.Random(f"{seed} {name}")) for name, spec in space.items()]
-    distinct: dict[tuple[str, ...], None] = {}  # An ordered set.
-    for _ in range(_MAX_SAMPLES):
+    samples = itertools.chain.from_iterable(zip(*(_samples(space, seed, repeated) for space in spaces), strict=True))
+    settings: dict[Identity, list[Knobs]] = {}
+    for setting, repeats in itertools.islice(samples, _MAX_SAMPLES):
+        settings.setdefault(identity(setting), [setting | repeat for repeat in repeats])
+        if len(settings) == count:
+            break
+    else:
+        raise ConfigError(
+            f"These values give only {len(settings)} different trials, not {count}. Ask for fewer, or add some."
+        )
+    trials = list(itertools.chain(*settings.values()))
+    if len(trials) > MAX_TRIALS:
+        raise ConfigError(f"With every {repeated}, {len(trials):,} trials are over the limit of {MAX_TRIALS:,}.")
+    return trials
+
+
+def identity(knobs: Knobs) -> Identity:
+    return tuple(sorted((name, canonical(text)) for name, text in knobs.items()))
+
+
+@functools.lru_cache(maxsize=MAX_TRIALS)
+def canonical(text: str) -> str:
+    """Returns a literal with its whole numbers written as integers, so that 1 and 1.0 are one value."""
+    return repr(_with_integers(ast.literal_eval(text)))
+
+
+def described(knobs: Knobs) -> str:
+    return ", ".join(f"{name}={text}" for name, text in knobs.items()) or "the experiment as it is"
+
+
+def _with_integers(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_with_integers, value))
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
+
+
+def _distinct(trials: Iterable[Knobs]) -> Iterable[Knobs]:
+    first: dict[Identity, Knobs] = {}
+    for knobs in trials:
+        first.setdefault(identity(knobs), knobs)
+    return first.values()
+
+
+def _samples(space: Space, seed: int, repeated: str | None) -> Iterator[tuple[Knobs, list[Knobs]]]:
+    """Yields random settings without end, each with the values of `repeated`. All spaces get the same numbers."""
+    options = {name: _options(name, spec) for name, spec in space.items() if name != repeated}
+    streams = {name: random.Random(f"{seed} {name}") for name in options}
+    repeats = grid({repeated: space[repeated]} if repeated else {})
+    while True:
         # Only `random()` is guaranteed to give the same numbers in every version of Python.
-        combination = tuple(_pick(options, stream.random()) for options, stream in streams)
-        distinct[combination] = None
-        if len(distinct) == count:
-            return [dict(zip(space, combination, strict=True)) for combination in distinct]
-    raise ConfigError(
-        f"These values give only {len(distinct)} different trials, not {count}. Ask for fewer, or add some."
-    )
+        yield {name: _pick(options[name], stream.random()) for name, stream in streams.items()}, repeats
 
 
 def _pick(options: list[str] | _Range, quantile: float) -> str:
@@ -82,26 +153,23 @@ def _pick(options: list[str] | _Range, quantile: float) -> str:
     return repr(float(f"{value:.6g}"))
 
 
-def _is_range(text: str) -> bool:
-    return "uniform" in text.partition(":")[0] and ":" in text
-
-
 def _options(name: str, spec: object) -> list[str] | _Range:
-    """Returns one knob's range, or its distinct values as Python literals."""
-    if isinstance(spec, str) and _is_range(spec):
-        return _range(name, spec)
-    if not isinstance(spec, list | tuple | range | np.ndarray) or not 0 < len(spec) <= _MAX_SAMPLES:
-        raise ConfigError(
-            f"The sweep gives {name} {spec!r:.60}. Give a list of 1 to {_MAX_SAMPLES:,} values, or a range such as "
-            "'log_uniform:1e-4:1e-2'."
-        )
-    texts = dict.fromkeys(map(values.to_text, spec))
-    if None in texts:
-        raise ConfigError(
-            f"The sweep gives {name} a value that no flag could give. Use numbers, text, lists or classes, "
-            "or vary a knob of your own that chooses between the values."
-        )
-    return list(map(str, texts))
+    return _range(name, str(spec)) if is_range(spec) else _values(name, spec)
+
+
+def _values(name: str, spec: object) -> list[str]:
+    """Returns one knob's distinct values as Python literals, each as it was first spelt."""
+    if is_range(spec):
+        raise ConfigError(f"{name} is a range, which has no grid. Say how many trials to draw with --trials=N.")
+    texts: dict[str, str] = {}
+    for text in map(values.to_text, listed(name, spec)):
+        if text is None:
+            raise ConfigError(
+                f"The sweep gives {name} a value that no flag could give. Use numbers, text, lists or classes, "
+                "or vary a knob of your own that chooses between the values."
+            )
+        texts.setdefault(canonical(text), text)
+    return list(texts.values())
 
 
 def _range(name: str, text: str) -> _Range:

@@ -1,135 +1,194 @@
-"""Lists, checks, trains and ranks the trials of a search over knobs."""
+"""Lists, checks and trains the trials of a search over knobs."""
 
 import contextlib
 import copy
+import dataclasses
 import logging
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from rebec import api
 from rebec.cluster import children, launch
 from rebec.cluster.submission import setting_flags
 from rebec.core import signals, storage
-from rebec.core.errors import INTERRUPTED, PREEMPTED, ConfigError
+from rebec.core.errors import INTERRUPTED, PREEMPTED, ConfigError, did_you_mean
 from rebec.core.mesh import Devices
 from rebec.resolving import fiddlers
 from rebec.resolving.overrides import set_knobs
-from rebec.resolving.target import Request, default_folder, find_experiment
-from rebec.resolving.user_code import lookup, snapshot
+from rebec.resolving.target import Request, default_folder
+from rebec.resolving.user_code import snapshot
+from rebec.runs import outcomes
 from rebec.runs.directory import holds_a_run
-from rebec.sweeps import search
-from rebec.sweeps.trial import Outcome, Trial
+from rebec.runs.outcomes import Outcome
+from rebec.sweeps import candidates, search
+from rebec.sweeps.ranking import Result
+from rebec.sweeps.trial import LossBasis, Trial
 
-Ranking = list[tuple[Trial, Outcome]]  # The best trial comes first.
-
-_STATUS_ORDER = ("finished", "waiting", "diverged", "failed")
+# For each field of `LossBasis`, why two trials that differ in it cannot be ranked.
+_NOT_COMPARABLE = {
+    "targets": "predict different things, so their losses cannot be ranked. Run a sweep for each kind of model.",
+    "tokenizer": "have different tokenizers, so their losses per token cannot be ranked. Run a sweep for each "
+    "TOKENIZER.",
+    "sets": "would be scored on different data, so their losses cannot be ranked. Set one EVAL_DATA that TRUNCATE "
+    "cuts alike for all or, on an input of your own, reset_for_eval=True.",
+    "masked_row_lengths": "would be scored on different masked tokens, since masks are drawn row by row. So their "
+    "losses cannot be ranked. Run a sweep for each MAX_SEQ_LEN.",
+}
 
 _log = logging.getLogger(__name__)
 
 
-def list_trials(
-    request: Request, options: api.StartOptions, vary: Sequence[str] = (), count: int | None = None
-) -> list[Trial]:
-    """Returns the trials of the experiment's SWEEP and of `vary`, whose items are written as KNOB=a,b,c.
+class Sweep(NamedTuple):
+    """The trials of a search, and the experiments that they train."""
 
-    With a `count`, that many are sampled at random. Each trial gets a subfolder of the request's folder.
+    request: Request
+    folder: str
+    experiments: candidates.Candidates
+    trials: list[Trial]
+
+
+def define(
+    request: Request,
+    options: api.StartOptions,
+    vary: Sequence[str] = (),
+    count: int | None = None,
+    average_over: str | None = None,
+) -> Sweep:
+    """Returns the sweep over the experiment's SWEEP and over `vary`, whose items are written as KNOB=a,b,c.
+
+    With a `count`, that many settings are sampled at random, and each is trained for every value of `average_over`.
+    Each trial gets a subfolder of the request's folder.
     """
-    if not request.experiment:
+    flags = search.from_flags(vary)
+    own = request.experiment or str(search.listed(candidates.KEY, flags.get(candidates.KEY, [""]))[0])
+    if not own:
         raise ConfigError("Name an experiment, as in: rebec sweep --exp=TinyLm --vary=LEARNING_RATE=1e-3,3e-3")
     if not options.save_checkpoints:
         raise ConfigError("A sweep scores each trial's last checkpoint. Leave --enable_checkpoint_saving out.")
-    experiment = find_experiment(request.experiment)
+    request = dataclasses.replace(request, experiment=own)
+    experiments = candidates.Candidates(own)
+    experiment = copy.copy(experiments.own.found.experiment)
     name = type(experiment).__name__
-    with_flags = copy.copy(experiment)
-    set_knobs(with_flags, request.overrides)
-    space = {**(with_flags._added("SWEEP") or {}), **search.from_flags(vary)}
-    if not space:
-        raise ConfigError(
-            f"Nothing varies. Set SWEEP in {name}, or pass a flag such as --vary=LEARNING_RATE=1e-3,3e-3."
-        )
-    if fixed := [knob for knob in space if knob in request.overrides.settings]:
-        raise ConfigError(
-            f"The sweep varies {fixed[0]}, which --fdl sets too. To fix it, pass --vary={fixed[0]}=VALUE."
-        )
+    # The other flags may be for knobs that only the varied experiments have, so the trials check those.
+    own_flags = {knob: text for knob, text in request.overrides.settings.items() if knob in dir(experiment)}
+    set_knobs(experiment, dataclasses.replace(request.overrides, settings=own_flags))
+    spaces = [_with_names(space, experiments) for space in search.spaces(experiment._added("SWEEP"), flags)]
+    _check_spaces(spaces, name, request, average_over)
+
     folder = request.job_log_dir or default_folder(f"{name}_sweep")
     storage.check_checkpoint_path(folder)
     if holds_a_run(storage.as_path(folder)):
         raise ConfigError(f"{folder} holds a run. A sweep needs a folder of its own: choose another --job_log_dir.")
-    count = count or with_flags._added("SWEEP_TRIALS")
-    trial_knobs = search.drawn(space, count, with_flags._added("SEED")) if count else search.grid(space)
-    return [Trial(index, knobs, experiment, request, options, folder) for index, knobs in enumerate(trial_knobs)]
+    count = count or experiment._added("SWEEP_TRIALS")
+    chosen = search.drawn(spaces, count, experiment._added("SEED"), average_over) if count else search.grid(*spaces)
+    by_literal = {repr(short_name): candidate for short_name, candidate in experiments.varied.items()}
+    trials = []
+    for index, knobs in enumerate(chosen):
+        candidate = by_literal[knobs[candidates.KEY]] if candidates.KEY in knobs else experiments.own
+        trials.append(Trial(index, knobs, candidate, request, options, folder))
+    return Sweep(request, folder, experiments, trials)
 
 
-def standings(trials: Sequence[Trial], devices: Devices) -> Ranking:
-    """Ranks the trials by their recorded outcomes, without training any. This machine need not fit them."""
-    _check(trials, devices, will_start=False, fetches=False)
-    return _ranked(trials, [trial.standing for trial in trials])
+def _with_names(space: search.Space, experiments: candidates.Candidates) -> search.Space:
+    """Returns the space with the short name of each experiment in it, which it adds to `experiments`."""
+    if candidates.KEY not in space:
+        return space
+    names = [experiments.add(value) for value in search.listed(candidates.KEY, space[candidates.KEY])]
+    return {**space, candidates.KEY: names}
 
 
-def train_all(trials: Sequence[Trial], devices: Devices, flags: Sequence[str]) -> Ranking:
-    """Trains each trial that has not finished or diverged, one child process at a time, and ranks all trials.
+def _check_spaces(spaces: Sequence[search.Space], name: str, request: Request, average_over: str | None) -> None:
+    varied = [knob for space in spaces for knob in space]
+    if not varied:
+        raise ConfigError(
+            f"Nothing varies. Set SWEEP in {name}, or pass a flag such as --vary=LEARNING_RATE=1e-3,3e-3."
+        )
+    for knob in varied:
+        if knob in request.overrides.settings:
+            raise ConfigError(f"The sweep varies {knob}, which --fdl sets too. To fix it, pass --vary={knob}=VALUE.")
+        if knob in ("experiment", "EXPERIMENT", "EXP"):
+            raise ConfigError(f"To vary the experiment, write {candidates.KEY} in place of {knob}.")
+    if average_over and any(average_over not in space or search.is_range(space[average_over]) for space in spaces):
+        advice = "" if average_over in varied else did_you_mean(average_over, varied)
+        raise ConfigError(
+            f"--average_over={average_over} needs a list of values of that knob for every setting."
+            + (advice or f" Add --vary={average_over}=a,b,c.")
+        )
+
+
+def standings(sweep: Sweep, devices: Devices) -> list[Result]:
+    """Returns the recorded outcomes of the trials, without training any. This machine need not fit them."""
+    _check(sweep, devices, will_start=False, fetches=False)
+    return [Result(trial, trial.standing) for trial in sweep.trials]
+
+
+def train_all(sweep: Sweep, devices: Devices, flags: Sequence[str]) -> list[Result]:
+    """Trains each trial that has not finished or diverged, one child process at a time, and returns all outcomes.
 
     A child runs `rebec sweep` with the experiment, its settings and `flags`, which must give it the same trials.
     """
-    _check(trials, devices, will_start=True, fetches=True)
-    transforms = fiddlers.users_modules(trials[0].sweep.overrides.fiddlers)
-    packed = snapshot.pack(type(trials[0].experiment), transforms)  # The user may edit the code between trials.
-    code = packed.code | packed.credentials
-    outcomes = [trial.standing if trial.is_settled else _train_in_child(trial, flags, code) for trial in trials]
-    return _ranked(trials, outcomes)
+    _check(sweep, devices, will_start=True, fetches=True)
+    own, transforms = sweep.experiments.own.found, sweep.request.overrides.fiddlers
+    modules = [*sweep.experiments.users_modules(), *fiddlers.users_modules(transforms)]
+    packed = snapshot.pack(type(own.experiment), modules)  # The user may edit the code between trials.
+    environment = packed.code | packed.credentials | sweep.experiments.environment()
+    flags = [f"--exp={own.portable or sweep.request.experiment}", *flags, *fiddlers.as_flags(transforms)]
+    results = []
+    for trial in sweep.trials:
+        settings = setting_flags({**sweep.request.overrides.settings, **_commits(sweep, [trial])})
+        outcome = trial.standing if trial.is_settled else _train_in_child(trial, [*flags, *settings], environment)
+        results.append(Result(trial, outcome))
+    return results
 
 
-def train_one(trial: Trial) -> Ranking:
+def train_one(trial: Trial) -> Result:
     """Trains a trial in this process, unless it has finished."""
-    outcome = trial.standing if trial.standing.status == "finished" else trial.train()
-    return [(trial, outcome)]
+    return Result(trial, trial.standing if trial.standing.status == "finished" else trial.train())
 
 
-def submit(trials: Sequence[Trial], cluster: launch.Cluster, flags: Sequence[str]) -> launch.Launched:
+def submit(sweep: Sweep, cluster: launch.Cluster, flags: Sequence[str]) -> launch.Launched:
     """Submits the trials that have not finished or diverged as one Slurm array. `flags` are as for `train_all`."""
-    _check(trials, cluster.devices, will_start=True, fetches=not cluster.dry_run)
-    due = [trial.index for trial in trials if not trial.is_settled]
+    _check(sweep, cluster.devices, will_start=True, fetches=not cluster.dry_run)
+    due = [trial.index for trial in sweep.trials if not trial.is_settled]
     if not due:
         raise ConfigError("Every trial has ended. Leave out --cluster and its flags to see the table.")
-    first = trials[0]
-    commits = {}  # The commits on the Hub that all trials share.
-    for knob, commit in first.commits.items():
-        if all(trial.commits.get(knob) == commit for trial in trials):
-            commits[knob] = commit
-    cls = type(first.experiment)
-    submission = launch.describe(first.sweep, cluster, ["sweep", *flags], cls, first.sweep_folder, commits)
-    return launch.submit(submission, cluster, due)
+    own, modules = sweep.experiments.own.found, sweep.experiments.users_modules()
+    request = dataclasses.replace(sweep.request, experiment=own.portable or sweep.request.experiment)
+    commits = _commits(sweep, sweep.trials)
+    job = launch.describe(request, cluster, ["sweep", *flags], type(own.experiment), sweep.folder, commits, modules)
+    job = dataclasses.replace(job, environment={**job.environment, **sweep.experiments.environment()})
+    return launch.submit(job, cluster, due)
 
 
-def _check(trials: Sequence[Trial], devices: Devices, will_start: bool, fetches: bool) -> None:
+def _commits(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, str]:
+    """Returns the commits on the Hub that these trials share, for the knobs that the sweep does not vary."""
+    varied = {knob for trial in sweep.trials for knob in trial.knobs}
+    shared = set.intersection(*(set(trial.commits.items()) for trial in trials))
+    return {knob: commit for knob, commit in sorted(shared) if knob not in varied}
+
+
+def _check(sweep: Sweep, devices: Devices, will_start: bool, fetches: bool) -> None:
     """Checks each trial, as `Trial.check` describes, and that their losses can be ranked."""
+    trials = sweep.trials
     _log.info("Checking %d %s", len(trials), "trial" if len(trials) == 1 else "trials")
     bases = []
     for trial in trials:
         with _checking(trial):
             bases.append(trial.check(devices, will_start, fetches))
+    sweep.experiments.check_own_knobs(trial.candidate.found.experiment for trial in trials)
+    first_of: dict[candidates.Candidate, Trial] = {}  # For each experiment, the first trial with its own INIT_FROM.
     for trial, basis in zip(trials, bases, strict=True):
-        if "INIT_FROM" not in trial.knobs and trial.commits.get("INIT_FROM") != trials[0].commits.get("INIT_FROM"):
+        first = trial if "INIT_FROM" in trial.knobs else first_of.setdefault(trial.candidate, trial)
+        if trial.commits.get("INIT_FROM") != first.commits.get("INIT_FROM"):
             raise ConfigError(
-                f"{trials[0]} and {trial} start from different commits, since the model has changed on the Hub. Set "
+                f"{first} and {trial} start from different commits, since the model has changed on the Hub. Set "
                 "INIT_FROM to the hf:NAME@COMMIT in the config.txt of the trials that have run."
             )
-        if basis.tokenizer != bases[0].tokenizer:
-            raise ConfigError(
-                f"{trials[0]} and {trial} have different tokenizers, so their losses per token cannot be ranked. "
-                "Run a sweep for each TOKENIZER."
-            )
-        if basis.sets != bases[0].sets:
-            raise ConfigError(
-                f"{trials[0]} and {trial} would be scored on different data, so their losses cannot be ranked. Set one "
-                "EVAL_DATA that TRUNCATE cuts alike for all or, on an input of your own, reset_for_eval=True."
-            )
-        if basis.masked_row_lengths != bases[0].masked_row_lengths:
-            raise ConfigError(
-                f"{trials[0]} and {trial} would be scored on different masked tokens, since masks are drawn row by "
-                "row. So their losses cannot be ranked. Run a sweep for each MAX_SEQ_LEN."
-            )
+        for field, value, first_value in zip(LossBasis._fields, basis, bases[0], strict=True):
+            if value != first_value:
+                raise ConfigError(f"{trials[0]} and {trial} {_NOT_COMPARABLE[field]}")
 
 
 @contextlib.contextmanager
@@ -144,15 +203,11 @@ def _checking(trial: Trial) -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _train_in_child(trial: Trial, flags: Sequence[str], code: Mapping[str, str]) -> Outcome:
+def _train_in_child(trial: Trial, flags: Sequence[str], environment: Mapping[str, str]) -> Outcome:
     """Trains a trial in a child process, where it has all of the devices' memory and a crash cannot end the sweep."""
     _log.info("\n%s", trial)
-    trial.record(Outcome("waiting"))
-    cls = type(trial.experiment)
-    experiment = lookup.importable_as(cls) if lookup.module_of(cls) else trial.sweep.experiment
-    flags = [*flags, *fiddlers.as_flags(trial.sweep.overrides.fiddlers)]
-    settings = setting_flags({**trial.sweep.overrides.settings, **trial.commits})
-    command = children.Command(["sweep", f"--exp={experiment}", *flags, *settings, f"--trial={trial.index}"], code)
+    outcomes.write(trial.run, Outcome("waiting"))
+    command = children.Command(["sweep", *flags, f"--trial={trial.index}"], environment)
     with children.running([command], stdout=subprocess.DEVNULL) as ((process,), received):
         status = process.wait()
     # The trial has saved by now, so the sweep can stop too.
@@ -160,17 +215,8 @@ def _train_in_child(trial: Trial, flags: Sequence[str], code: Mapping[str, str])
         raise KeyboardInterrupt
     if received or status in (PREEMPTED, -signal.SIGTERM):
         raise signals.Preempted
-    if trial.recorded().status == "waiting":
-        end = f"was ended by a signal: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"
-        trial.record(Outcome("failed", cause=f"Its process {end}."))
-    return trial.recorded()
-
-
-def _ranked(trials: Sequence[Trial], outcomes: Sequence[Outcome]) -> Ranking:
-    """Sorts by status and then by loss. Training losses come after evaluation losses, as the two cannot be compared."""
-
-    def rank(pair: tuple[Trial, Outcome]) -> tuple[int, str, float]:
-        _, outcome = pair
-        return _STATUS_ORDER.index(outcome.status), outcome.loss_of or "", outcome.loss or 0
-
-    return sorted(zip(trials, outcomes, strict=True), key=rank)
+    outcome = outcomes.read(trial.run)
+    if outcome.status != "waiting":
+        return outcome
+    end = f"was ended by a signal: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"
+    return outcomes.write(trial.run, Outcome("failed", cause=f"Its process {end}."))

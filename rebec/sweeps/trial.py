@@ -1,6 +1,5 @@
 """One trial of a sweep: its folder, its checks, and the record of how it ended."""
 
-import ast
 import dataclasses
 import functools
 import hashlib
@@ -8,51 +7,39 @@ import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rebec import api
 from rebec.cluster import launch
-from rebec.core import processes, redaction
+from rebec.core import redaction, storage
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
-from rebec.core.storage import write_whole
 from rebec.data.base import outline
 from rebec.experiments import init_from, inputs
-from rebec.experiments.base import BaseExperiment
 from rebec.layers import Config
 from rebec.pax import device_counts
 from rebec.resolving import pretrained, stand_in_data, stored_experiment
 from rebec.resolving.resolve import Resolved, resolve
 from rebec.resolving.target import Request
 from rebec.resolving.user_code.code_changes import Code
-from rebec.runs import provenance, settings
+from rebec.runs import outcomes, provenance, settings
 from rebec.runs.directory import RunDirectory
+from rebec.runs.outcomes import Outcome
+from rebec.sweeps import candidates, search
 from rebec.sweeps.search import Knobs
 from rebec.trainer import BaseInput, evaluation, held_out, training
 from rebec.trainer.endings import DivergedError
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints
 
-VERSION = 2  # The format of the record of an outcome.
-
-_RECORD = "logs/outcome.json"
 _AFFECTS_THE_LOSS = re.compile(r"train\.init_skip|eval_inputs(\[\d+]\.(fingerprint|eval_loop_num_batches))?")
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """How a trial ended, or that it is still waiting to be trained."""
-
-    status: str  # "finished", "diverged", "failed" or "waiting".
-    loss: float | None = None
-    loss_of: str | None = None  # "evaluation" or "training".
-    step: int | None = None
-    cause: str | None = None  # Why the trial diverged or failed.
 
 
 class LossBasis(NamedTuple):
     """What a trial's loss is measured on. Two losses can be compared only if their bases are equal."""
 
+    targets: tuple[str, bool]  # What the loss is a mean over, and whether those are masked at random.
     tokenizer: str | None  # The tokenizer's fingerprint.
     sets: list[object]  # The identity of each evaluation set.
     masked_row_lengths: list[int | None]  # The row length of each set, if the model masks tokens row by row.
@@ -63,8 +50,8 @@ class Trial:
     """One combination of knobs in a sweep, which trains as a run of its own."""
 
     index: int
-    knobs: Knobs
-    experiment: BaseExperiment
+    knobs: Knobs  # If the experiment varies, its name is among these.
+    candidate: candidates.Candidate
     sweep: Request  # The request of the whole sweep.
     options: api.StartOptions
     sweep_folder: str
@@ -72,30 +59,22 @@ class Trial:
     commits: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"Trial {self.index} ({', '.join(f'{name}={text}' for name, text in self.knobs.items())})"
+        return f"Trial {self.index} ({search.described(self.knobs)})"
 
-    @property
-    def values(self) -> dict[str, Any]:
-        """The trial's knobs as JSON values."""
-        return {name: settings.flatten(ast.literal_eval(text), name)[name] for name, text in self.knobs.items()}
-
-    @property
+    @functools.cached_property
     def folder(self) -> str:
         """The trial's run directory. It is named after the knobs, so that an edited search finds its old trials."""
-        pairs = sorted(self.knobs.items())
-        words = []
-        for name, text in pairs:
-            value = re.sub(r"[^\w.+-]+", "_", text).strip("_")
-            words.append(f"{name.split('.')[-1]}={value}")
-        label = ",".join(words)[:60].lstrip(".")
-        digest = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:8]
-        return os.path.join(self.sweep_folder, f"{label}-{digest}")
+        canonical = os.path.join(self.sweep_folder, _folder_name(search.identity(self.knobs)))
+        as_spelt = os.path.join(self.sweep_folder, _folder_name(sorted(self.knobs.items())))
+        return as_spelt if as_spelt == canonical or storage.as_path(as_spelt).exists() else canonical
 
     @property
     def request(self) -> Request:
-        """The sweep's request, with this trial's knobs and folder."""
-        overrides = dataclasses.replace(self.sweep.overrides, settings={**self.sweep.overrides.settings, **self.knobs})
-        return dataclasses.replace(self.sweep, overrides=overrides, job_log_dir=self.folder)
+        """The sweep's request, with this trial's experiment, knobs and folder."""
+        knobs = {name: text for name, text in self.knobs.items() if name != candidates.KEY}
+        overrides = dataclasses.replace(self.sweep.overrides, settings={**self.sweep.overrides.settings, **knobs})
+        experiment = self.candidate.given
+        return dataclasses.replace(self.sweep, experiment=experiment, overrides=overrides, job_log_dir=self.folder)
 
     @functools.cached_property
     def run(self) -> RunDirectory:
@@ -104,34 +83,13 @@ class Trial:
     @functools.cached_property
     def standing(self) -> Outcome:
         """The outcome before this process trains anything. A result of other settings or code counts as waiting."""
-        outcome = self.recorded()
+        outcome = outcomes.read(self.run)
         return outcome if self._is_up_to_date() or outcome.status == "failed" else Outcome("waiting")
 
     @property
     def is_settled(self) -> bool:
         """Whether training again would change nothing. A failure is retried, as its cause may have been fixed."""
         return self.standing.status in ("finished", "diverged")
-
-    def recorded(self) -> Outcome:
-        """Returns how the run's latest start ended, according to its record."""
-        try:
-            record = json.loads((self.run.path / _RECORD).read_text(encoding="utf-8"))
-        except (FileNotFoundError, ValueError):  # Training the trial again rewrites the record.
-            return Outcome("waiting")
-        if record["version"] > VERSION:
-            raise ConfigError(f"{self.folder} was written by a newer Rebec. Upgrade to read it.")
-        if record["version"] < VERSION and record["outcome"]["status"] == "finished":
-            return Outcome("waiting")  # Older records scored only the first batches, so the trial is scored again.
-        if record["starts"] != len(self.run.starts):  # The run has been started again since the record was written.
-            return Outcome("waiting")
-        return Outcome(**record["outcome"])
-
-    def record(self, outcome: Outcome) -> Outcome:
-        """Writes the outcome into the trial's folder, and returns it."""
-        if processes.is_leader():
-            record = {"version": VERSION, "starts": len(self.run.starts), "outcome": vars(outcome)}
-            write_whole(self.run.path / _RECORD, json.dumps(record).encode())
-        return outcome
 
     def check(self, devices: Devices, will_start: bool, fetches: bool) -> LossBasis:
         """Checks the trial's data and shapes without touching a device, and returns what its loss is measured on.
@@ -158,7 +116,8 @@ class Trial:
             if knob not in self.knobs:
                 self.commits[knob] = pinned
         lengths = [outline(config).row_length for config in job.eval_inputs] if job.model.draws_targets else []
-        return LossBasis(tokenizer.fingerprint if tokenizer else None, sets, lengths)
+        targets = job.model.scored_unit, job.model.draws_targets
+        return LossBasis(targets, tokenizer.fingerprint if tokenizer else None, sets, lengths)
 
     def train(self) -> Outcome:
         """Trains and scores the trial in this process, and records the outcome. A failure is recorded, then raised."""
@@ -171,15 +130,15 @@ class Trial:
             if is_scored:
                 loss = api.evaluate(self.request).loss
         except DivergedError as error:
-            self.record(Outcome("diverged", cause=str(error).partition(". ")[0] + "."))
+            outcomes.write(self.run, Outcome("diverged", cause=str(error).partition(". ")[0] + "."))
             raise
         except Exception as error:
             kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
-            self.record(Outcome("failed", cause=redaction.hide(f"{kind}{error}")))
+            outcomes.write(self.run, Outcome("failed", cause=redaction.hide(f"{kind}{error}")))
             raise
         if loss is None or not math.isfinite(loss):
-            return self.record(Outcome("diverged", step=step, cause="It ended without a finite loss."))
-        return self.record(Outcome("finished", loss, "evaluation" if is_scored else "training", step))
+            return outcomes.write(self.run, Outcome("diverged", step=step, cause="It ended without a finite loss."))
+        return outcomes.write(self.run, Outcome("finished", loss, "evaluation" if is_scored else "training", step))
 
     def _has_evaluation(self) -> bool:
         """Returns whether the run's latest start had any evaluation data."""
@@ -198,7 +157,7 @@ class Trial:
         if outline(job.train_input).global_batch_size is None:
             # Pax's files size the batches of their own inputs by the devices at hand, which are not the trial's.
             new |= {path: value for path, value in old.items() if path.endswith(".batch_size")}
-        changes = settings.material_changes(old, new) + _changes_affecting_the_loss(old, new, self.recorded())
+        changes = settings.material_changes(old, new) + _changes_affecting_the_loss(old, new, outcomes.read(self.run))
         if changes and checkpoints.saved(self.run.checkpoints):
             raise ConfigError(
                 f"{self.folder} was trained with other settings:{settings.as_lines(changes)}\nGo back to those, or "
@@ -217,9 +176,19 @@ class Trial:
     def _resolved(self, mesh: str | None, devices: Devices) -> Resolved:
         overrides = dataclasses.replace(self.request.overrides, mesh=mesh)
         overrides = stored_experiment.with_pinned_defaults(overrides, self.run)
-        resolved = resolve(self.experiment, overrides, self.sweep.cache_dir, devices=devices)
+        resolved = resolve(self.candidate.found.experiment, overrides, self.sweep.cache_dir, devices=devices)
         stand_in_data.check(resolved.job, overrides, self.sweep.tfds_data_dir)
         return resolved
+
+
+def _folder_name(pairs: Sequence[tuple[str, str]]) -> str:
+    words = []
+    for name, text in pairs:
+        value = re.sub(r"[^\w.+-]+", "_", text).strip("_")
+        words.append(f"{name.split('.')[-1]}={value}")
+    label = ",".join(words)[:60].lstrip(".") or "defaults"
+    digest = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:8]
+    return f"{label}-{digest}"
 
 
 def _changes_affecting_the_loss(old: dict[str, Any], new: dict[str, Any], outcome: Outcome) -> list[settings.Change]:

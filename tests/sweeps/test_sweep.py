@@ -55,6 +55,30 @@ def test_a_grid_has_every_combination_once_however_its_values_are_spelt():
     assert trials[-1] == {"A": "None", "B": "[2, 1]", "C": "True"}
 
 
+def test_a_ladder_varies_knobs_together_and_is_crossed_with_the_flags():
+    ladder = [{"A": 1, "B": [[1, 2]], "SEED": 9}, {"A": 2, "C": [0.5, 1, 1.0]}, {"B": [[1.0, 2]], "A": 1.0}]
+    trials = search.grid(*search.spaces(ladder, search.from_flags(["SEED=1,2,2.0"])))
+    rungs = [{"A": "1", "B": "[1, 2]"}, {"A": "2", "C": "0.5"}, {"A": "2", "C": "1"}]
+    assert trials == [rung | {"SEED": seed} for rung in rungs for seed in "12"]
+
+
+def test_a_random_search_takes_the_rungs_in_turn_and_gives_each_setting_every_seed():
+    spaces = search.spaces([{"A": 1}, {"A": 2}], search.from_flags(["B=uniform:0:1", "SEED=1,2"]))
+    trials = search.drawn(spaces, 4, seed=1, repeated="SEED")
+    assert [trial["A"] + trial["SEED"] for trial in trials] == ["11", "12", "21", "22"] * 2
+    rates = [trial["B"] for trial in trials]
+    assert rates == rates[:1] * 4 + rates[-1:] * 4 and rates[0] != rates[-1]
+
+
+def test_a_value_has_one_folder_however_it_is_spelt_and_a_folder_of_release_1_is_found():
+    def folders(values):
+        return [trial["job_log_dir"] for trial in sweep(f"--vary=LEARNING_RATE={values}", "--dry_run").json]
+
+    assert folders("1.0,1") == folders("1") == ["s/LEARNING_RATE=1-18e6e4a6"]
+    Path("s/LEARNING_RATE=1.0-08f9cf04").mkdir(parents=True)
+    assert folders("1.0") == ["s/LEARNING_RATE=1.0-08f9cf04"]
+
+
 @pytest.mark.parametrize("flag", ["--fdl.SWEEP_TRIALS=3", "--fdl.SWEEP={'SEED': [1, 2]}"])
 def test_only_a_sweep_takes_the_knobs_of_a_sweep_as_flags(flag):
     outcome = command("train", "--exp=mine.py:Base", flag)
@@ -71,11 +95,11 @@ def test_a_masked_model_is_ranked_only_at_one_row_length(text_file):
 
 def test_a_search_follows_its_seed_and_its_ranges_and_can_be_lengthened():
     space = {"A": "log_uniform:1e-4:1", "B": "uniform:0:1", "C": range(3)}
-    trials = search.drawn(space, 400, seed=1)
-    assert search.drawn(space, 5, seed=1) == trials[:5] != search.drawn(space, 5, seed=2)
+    trials = search.drawn([space], 400, seed=1)
+    assert search.drawn([space], 5, seed=1) == trials[:5] != search.drawn([space], 5, seed=2)
     for shares in ([1 + math.log10(float(t["A"])) / 4 for t in trials], [float(t["B"]) for t in trials]):
         assert [sorted(shares)[n] for n in (0, 100, 200, 399)] == pytest.approx([0, 0.25, 0.5, 1], abs=0.07)
-    assert sorted(trial["C"] for trial in search.drawn({"C": range(3)}, 3, seed=1)) == ["0", "1", "2"]
+    assert sorted(trial["C"] for trial in search.drawn([{"C": range(3)}], 3, seed=1)) == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize(
@@ -105,6 +129,15 @@ def test_a_search_follows_its_seed_and_its_ranges_and_can_be_lengthened():
         (["--vary=LEARNING_RATE=log_uniform:0:1", "--trials=2"], "above 0"),
         ([f"--fdl.SWEEP={dict.fromkeys('ABCDEFGHIJ', (1, 2))}"], "1,024 trials"),
         (["--fdl.SWEEP={'SEED': 3}"], "Give a list"),
+        (["--fdl.SWEEP=[{'SEED': []}]"], "Give a list"),
+        (["--fdl.SWEEP=[{'SEED': 1}, 2]"], "must be a dict or a list"),
+        (["--vary=NUM_LAYERS=1,2", "--average_over=SEED"], "Add --vary=SEED=a,b,c"),
+        (["--vary=SEED=1,2", "--average_over=SEDE"], "Did you mean SEED?"),
+        (["--vary=DROPOUT_PROB=uniform:0:1", "--trials=2", "--average_over=DROPOUT_PROB"], "needs a list of values"),
+        (["--vary=EXPERIMENT=TinyLm,TinyMlp"], "write exp in place of EXPERIMENT"),
+        (["--vary=exp=1,2"], "Give experiments"),
+        (["--vary=exp=Tinylm"], "Did you mean TinyLm?"),
+        (["--vary=exp=a.py:Lm,b.py:Lm"], "two experiments called Lm"),
     ],
 )
 def test_a_mistake_is_refused_before_any_trial_is_trained(flags, message):
