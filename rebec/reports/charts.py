@@ -11,6 +11,8 @@ from rebec.reports.history import Points
 _MAX_TICKS = 7
 _LOG_RATIO = 8  # An axis may be logarithmic if its highest value is more than this many times its lowest.
 _HEADROOM = 4  # The loss axis ends at this many times the first loss, so that a diverged run flattens no other.
+_KNOB_MARGIN = 0.06  # The share of a knob's range that is added at each end of its axis.
+_CHARACTERS_ON_AXIS = 150  # About this many characters of labels fit along a knob's axis.
 
 
 def short(number: float) -> str:
@@ -77,6 +79,56 @@ def rate_axis(series: Sequence[Points]) -> Axis:
     """Returns an axis for learning rates. They warm up from zero, so only their peaks decide if it is logarithmic."""
     peaks = value_axis([points[[points[:, 1].argmax()]] for points in series if len(points)])
     return dataclasses.replace(peaks, low=peaks.low / 10) if peaks.is_log else value_axis(series, from_zero=True)
+
+
+def label(value: float | str) -> str:
+    """Formats a knob's value, such as 1024, 0.003 or gelu."""
+    return value if isinstance(value, str) else f"{value:.8g}"
+
+
+@dataclasses.dataclass(frozen=True)
+class KnobAxis:
+    """The values of a knob along an axis. Without a scale, they are spaced evenly."""
+
+    values: Sequence[float | str]
+    scale: Axis | None = None
+
+    @property
+    def is_log(self) -> bool:
+        return self.scale is not None and self.scale.is_log
+
+    def fraction(self, value: float | str) -> float:
+        if self.scale:
+            return float(self.scale.fraction(float(value)))
+        return (self.values.index(value) + 0.5) / len(self.values)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        """Returns the place and the label of each tick. The ticks are the values themselves, if those have room."""
+        places = list(map(self.fraction, self.values))
+        room = int(_CHARACTERS_ON_AXIS * min(np.diff(places), default=1))
+        labels = list(map(label, self.values))
+        if self.scale and max(map(len, labels)) >= room:
+            return [(self.fraction(tick), short(tick)) for tick in self.scale.ticks()]
+        # Long values, such as paths, differ at their ends.
+        labels = [text if len(text) < room else "…" + text[len(text) - room + 2 :] for text in labels]
+        return list(zip(places, labels, strict=True))
+
+
+def knob_axis(values: Sequence[float | str]) -> KnobAxis:
+    """Returns an axis for distinct, sorted values. It is logarithmic if that spaces them more evenly."""
+    if len(values) < 2 or any(isinstance(value, str) for value in values):
+        return KnobAxis(values)
+    numbers = np.array(values, dtype=float)
+    low, high = numbers[0], numbers[-1]
+
+    def widest_gap(places: np.ndarray) -> float:
+        return float(np.diff(places).max() / np.ptp(places))
+
+    if low > 0 and high > 2 * low and widest_gap(np.log(numbers)) < widest_gap(numbers):
+        factor = (high / low) ** _KNOB_MARGIN
+        return KnobAxis(values, Axis(low / factor, high * factor, is_log=True))
+    margin = _KNOB_MARGIN * (high - low)
+    return KnobAxis(values, Axis(low - margin, high + margin))
 
 
 @dataclasses.dataclass(frozen=True)

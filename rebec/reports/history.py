@@ -38,6 +38,11 @@ class History:
     tokens_per_s: float | None  # The median over the logged steps.
     series: dict[str, Points]  # One series for each metric, and the loss's "spikes" and "not_finite" steps.
 
+    def at_end(self, metric: str) -> float | None:
+        """Returns a metric's value at the last step, or None if it is missing or not finite there."""
+        points = self.series[metric]
+        return float(points[-1, 1]) if len(points) and points[-1, 0] == self.last_step else None
+
 
 def read(run: RunDirectory, buckets: int) -> History:
     """Returns a run's metrics. The steps are divided into `buckets` ranges, each of which keeps two points."""

@@ -7,13 +7,13 @@ import re
 import string
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from rebec.core import publishing, storage, terminal
 from rebec.core.errors import ConfigError
-from rebec.reports import charts, history
+from rebec.reports import by_knob, charts, history
 from rebec.resolving import differences
 from rebec.runs.directory import RunDirectory, holds_a_run
 from rebec.runs.records import Start
@@ -35,8 +35,20 @@ class _Run:
     history: history.History
 
 
-def write(paths: Sequence[str], to: str) -> list[str]:
-    """Writes the page to the file `to`, and returns the runs on it. Each path is a run, or a folder of runs."""
+class Report(NamedTuple):
+    """What a page shows."""
+
+    runs: list[str]
+    plot: by_knob.Plot | None
+
+
+def write(paths: Sequence[str], to: str, x: str | None = None, group: str | None = None) -> Report:
+    """Writes the page to the file `to`. Each path is a run, or a folder of runs.
+
+    With `x`, the page begins with the final loss against that knob, in one line for each value of the knob `group`.
+    """
+    if group and not x:
+        raise ConfigError(f"--group={group} draws lines against another knob. Name that, as in --x=LEARNING_RATE.")
     directories = {str(run.path): run for path in paths for run in _runs_in(path)}
     if len(directories) > MAX_RUNS:
         raise ConfigError(f"A report holds at most {MAX_RUNS:,} runs, and these are {len(directories):,}. Name fewer.")
@@ -45,8 +57,10 @@ def write(paths: Sequence[str], to: str) -> list[str]:
         _Run(name, run.starts, run.settings, history.read(run, buckets))
         for name, run in zip(_names(list(directories)), directories.values(), strict=True)
     ]
-    publishing.write_named_file(storage.as_path(to), terminal.printable(_page(runs)).encode(), _SIGNATURE, "--to")
-    return list(directories)
+    named = [(run.name, directory, run.history) for run, directory in zip(runs, directories.values(), strict=True)]
+    plot = by_knob.plot(named, x, group) if x else None
+    publishing.write_named_file(storage.as_path(to), terminal.printable(_page(runs, plot)).encode(), _SIGNATURE, "--to")
+    return Report(list(directories), plot)
 
 
 def _runs_in(path: str) -> list[RunDirectory]:
@@ -72,7 +86,7 @@ def _names(paths: Sequence[str]) -> list[str]:
     return list(paths)
 
 
-def _page(runs: Sequence[_Run]) -> str:
+def _page(runs: Sequence[_Run], plot: by_knob.Plot | None) -> str:
     def series(*names: str) -> list[history.Points]:
         return [run.history.series[name] for run in runs for name in names]
 
@@ -85,9 +99,11 @@ def _page(runs: Sequence[_Run]) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters |= {"short": charts.short, "letter": _letter, "utc": _utc, "as_text": _as_text}
+    environment.filters |= {"short": charts.short, "label": charts.label}
+    environment.filters |= {"letter": _letter, "utc": _utc, "as_text": _as_text}
     return environment.get_template("page.html").render(
         runs=runs,
+        plot=plot,
         loss=charts.Chart(steps, loss_axis, width=1080, height=300),
         highest_loss=max((points[:, 1].max() for points in series("loss", "spikes") if len(points)), default=0),
         learning_rate=charts.Chart(steps, charts.rate_axis(series("learning_rate"))),

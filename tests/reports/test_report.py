@@ -85,6 +85,69 @@ def test_a_killed_run_is_drawn_as_far_as_it_came_and_its_code_is_never_run(run):
     assert "0 of 6" in page(run)
 
 
+def against(knob, *paths):
+    return command("report", *paths, f"--x={knob}", "--to=page.html", "--json").json
+
+
+def test_a_knob_is_read_from_flags_defaults_or_the_config_and_a_point_is_a_mean(trained):
+    losses = [rows(trained / name)[-1]["eval_loss"] for name in (NAME, "other")]
+    for knob in ("SEED", "train.random_seed"):
+        points = against(knob, trained)["points"]
+        assert [(point["x"], point["loss"]) for point in points] == [(77, losses[1]), (1234, losses[0])]
+    (point,) = against("exp", trained)["points"]
+    assert (point["loss"], point["spread"]) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
+    assert point["x"] == "TinyLm"
+
+
+def test_only_final_losses_that_were_measured_alike_are_averaged(trained, run):
+    def end_with(**changes):
+        *earlier, last = rows(trained / "other")
+        (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in [*earlier, last | changes]))
+        return against("NUM_LAYERS", trained, run)
+
+    assert end_with(step=5, eval_loss=None)["left_out"] == {"run": "has not finished"}
+    (point,) = end_with(loss=None)["points"]
+    assert (point["loss"], len(point["losses"]), point["broken"]) == (None, 2, 1)
+    assert [(point["plot"], len(point["losses"])) for point in end_with(eval_loss=None)["points"]] == [(0, 2), (1, 1)]
+
+    config = json.loads((run / "config.json").read_text())
+    config["settings"]["eval_inputs[0].fingerprint"] = "other data"
+    (run / "config.json").write_text(json.dumps(config))
+    assert [point["plot"] for point in end_with()["points"]] == [0, 1]
+
+
+def test_a_knob_is_read_without_the_code_and_stays_text(trained, run):
+    record = json.loads((run / "experiment" / "run.json").read_text())
+    record["starts"][-1]["experiment"] = "mine.py:Lm"
+    record["starts"][-1]["overrides"]["KIND"] = repr(NAME)
+    (run / "experiment" / "run.json").write_text(json.dumps(record))
+    for folder in (Path(), run / "experiment" / "source"):
+        folder.mkdir(exist_ok=True)
+        (folder / "mine.py").write_text("open('ran', 'w')")
+    drawn = command("report", run, trained / "other", "--x=KIND", "--group=KIND", "--to=page.html", "--json").json
+    assert drawn["left_out"] == {"other": "has no recorded value of KIND"} and drawn["points"][0]["x"] == NAME
+    assert "<img" not in Path("page.html").read_text() and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("values", "is_log"),
+    [
+        ([1e-4, 3e-4, 1e-3], True),
+        ([32, 64, 128], True),
+        ([1, 2, 3, 4], False),
+        ([0, 0.01, 0.1], False),
+        ([7], False),
+        ([8, "None"], False),
+        ([1 + n / 99 for n in range(99)], False),
+    ],
+)
+def test_a_knobs_axis_is_logarithmic_where_that_spaces_its_values_evenly(values, is_log):
+    axis = charts.knob_axis(values)
+    places = list(map(axis.fraction, values))
+    assert axis.is_log == is_log and places == sorted(set(places)) and 0 < places[0] <= places[-1] < 1
+    assert 1 <= len(axis.ticks()) <= 7
+
+
 @pytest.mark.parametrize("values", [[3], [0, 0], [-5, -1], [1e-30, 1e30], [1, 9], [2, 2 + 1e-12], [0, 1e6]])
 def test_an_axis_holds_its_values_and_has_a_few_different_labels(values):
     axis = charts.value_axis([np.array([[0, value] for value in values], float)])
@@ -100,6 +163,8 @@ def test_an_axis_holds_its_values_and_has_a_few_different_labels(values):
         (["absent", "--to=page.html"], "no folder absent"),
         (["run/logs", "--to=page.html"], "holds no run"),
         (["run", "--to=run/config.txt/page.html"], "cannot be written"),
+        (["run", "--to=page.html", "--group=SEED"], "--x="),
+        (["run", "--to=page.html", "--x=LEARNIG_RATE"], "Did you mean LEARNING_RATE?"),
     ],
 )
 def test_mistakes(run, arguments, message):
