@@ -66,7 +66,8 @@ def final_loss(run: RunDirectory, history: History) -> tuple[Outcome, Basis | No
         is_limited = table.get("eval_inputs[0].eval_loop_num_batches") not in (None, -1)
         if not is_from_sweep:
             names += ["eval_loop_num_batches", "batch_size", "seq_len"] if is_limited else ["reads_sample"]
-        is_masked = any(cls.draws_targets and cls.__name__ == table.get("model") for cls in descendants(BaseModel))
+        models = [cls for cls in descendants(BaseModel) if cls.__name__ == table.get("model")]
+        is_masked = any(issubclass(cls, BaseModel) and cls.draws_targets for cls in models)
         if is_masked:
             names.append("seq_len")  # Masks are drawn row by row.
         if table.get("eval_inputs[0].truncate"):
