@@ -106,7 +106,8 @@ def _is_experiment_class(value: object) -> bool:
 def _short_name(given: BaseExperiment | str) -> str:
     """Returns the class's name, with any knobs of the instance. It is the same wherever the code lies."""
     if isinstance(given, str):
-        return given if given.startswith(hub.PREFIX) else re.split(r"[.:]", given)[-1]
+        last_name = re.search(r"\w+(\(.*\))?$", given)  # Any arguments may hold dots and colons of their own.
+        return last_name[0] if last_name and not given.startswith(hub.PREFIX) else given
     knobs = {name: values.to_text(value) for name, value in sorted(vars(given).items()) if is_knob(name)}
     if None in knobs.values():
         raise ConfigError(f"The sweep gives {type(given).__name__} a knob that no flag could give. Use a subclass.")
