@@ -12,7 +12,7 @@ from rebec.core import sharding
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Count, Fraction, Natural, SplitDims
-from rebec.core.tags import Layout, Shape, TrainingOnly
+from rebec.core.tags import Inert, Layout, Shape, TrainingOnly
 from rebec.layers import context
 from rebec.layers.attention_parts import (
     AttentionProjection,
@@ -62,12 +62,14 @@ class DotProductAttention(BaseLayer):
     internal_enable_query_scale: bool = True
     internal_enable_per_dim_scale: bool = True
     scale_query_by_dim_per_head: bool = False
+    floors_query_width: bool = True  # Rounds hidden_dim / num_heads down, as Pax does. Runs of 1.0.0 have False.
     scale_logits_by_head_dims: bool = False
     atten_logit_cap: float | None = 0.0
 
     use_rotary_position_emb: bool = False
     rotary_position_emb_tpl: Config[Any] = template_field(RotaryPositionalEmbedding)
     cast_rotary_position_emb: bool = True
+    consolidate_rope_key_state: Annotated[bool, Inert] = False  # The cache always holds only the rotated keys.
     relative_bias_tpl: Config[Any] | None = template_field(None)
     dconv_qkv: bool = False
     dconv_kernel_size: Count = 3
@@ -87,6 +89,10 @@ class DotProductAttention(BaseLayer):
             raise ConfigError(f"NUM_HEADS={self.num_heads} must divide MODEL_DIMS={self.hidden_dim}, in {self.label}.")
         return self.dim_per_head or self.hidden_dim // self.num_heads
 
+    @property
+    def _learns_query_scale(self) -> bool:
+        return self.internal_enable_query_scale and self.internal_enable_per_dim_scale
+
     def setup(self) -> None:
         head_dims = self.head_dims
         kv_heads = self.num_kv_heads or self.num_heads
@@ -101,7 +107,7 @@ class DotProductAttention(BaseLayer):
         if self.ln_tpl is not None:
             self.create_child("layer_norm_q", self.ln_tpl, dim=head_dims)
             self.create_child("layer_norm_k", self.ln_tpl, dim=head_dims)
-        if self.internal_enable_query_scale and self.internal_enable_per_dim_scale:
+        if self._learns_query_scale:
             self.create_child("per_dim_scale", Config(PerDimScale), dim=head_dims)
         if self.relative_bias_tpl is not None:
             self.create_child("relative_bias", self.relative_bias_tpl, num_heads=self.num_heads)
@@ -113,23 +119,29 @@ class DotProductAttention(BaseLayer):
             raise ConfigError(
                 f"{self.label}: num_kv_heads={kv_heads} must divide num_heads={self.num_heads}, with combine_qkv off."
             )
-        blnh, bld = self.activation_split_dims_mapping.blnh, self.activation_split_dims_mapping.bld
-        sizes = {"input_dim": self.input_dim, "dim_per_head": self.head_dims}
-        shared = {**sizes, "use_bias": self.use_bias, "wt": self.weight_split_dims_mapping.proj}
+        shared = {"input_dim": self.input_dim, "dim_per_head": self.head_dims, "use_bias": self.use_bias}
 
         def create(name: str, heads: int, gshard_fan: int, **fields: object) -> None:
             if self.internal_gshard_gaussian_init:
                 fields["params_init"] = WeightInit.Gaussian(gshard_fan**-0.5)
-            self.create_child(name, self.proj_tpl, num_heads=heads, **shared, **fields)
+            self.create_child(name, self.proj_tpl, num_heads=heads, **shared, **self._projection_layout(name), **fields)
 
         if self.combine_qkv:
-            self.create_child("combined_qkv", self.combined_qkv_proj_tpl, num_heads=self.num_heads, out=blnh, **shared)
+            fields = shared | self._projection_layout("combined_qkv")
+            self.create_child("combined_qkv", self.combined_qkv_proj_tpl, num_heads=self.num_heads, **fields)
         else:
-            create("query", self.num_heads, self.input_dim * self.head_dims, out=blnh)
-            create("key", kv_heads, self.input_dim, out=blnh)
-            create("value", kv_heads, self.input_dim, out=blnh)
-        output = {"is_output_projection": True, "use_nhd_shape": self.output_proj_use_nhd_shape, "out": bld}
+            create("query", self.num_heads, self.input_dim * self.head_dims)
+            create("key", kv_heads, self.input_dim)
+            create("value", kv_heads, self.input_dim)
+        output = {"is_output_projection": True, "use_nhd_shape": self.output_proj_use_nhd_shape}
         create("post", self.num_heads, self.num_heads * self.head_dims, **output)
+
+    @nn.nowrap
+    def _projection_layout(self, name: str) -> dict[str, Any]:
+        """Returns the fields that say how the named projection is stored and sharded."""
+        activations = self.activation_split_dims_mapping
+        out = activations.bld if name == "post" else activations.blnh
+        return {"wt": self.weight_split_dims_mapping.proj, "out": out}
 
     def __call__(
         self,
@@ -165,7 +177,17 @@ class DotProductAttention(BaseLayer):
             key_pos = jnp.arange(cache.length)[None]
             mask = cache.widen(mask)
 
-        if not folds_query_scale:
+        seen_keys = key.shape[1] / (2 if mask.causal else 1)
+        context.current().report.attention_flops[self.path] = 4 * self.num_heads * self.head_dims * seen_keys
+        heads = Operands(query, key, value, mask)
+        attended_BTNH, probs_BNTS = self._weigh_values(heads, query_pos, key_pos, is_scaled=folds_query_scale)
+        return checkpoint_name(self.post(attended_BTNH), "out_proj"), probs_BNTS
+
+    @nn.nowrap
+    def _weigh_values(self, heads: Operands, query_pos: Array, key_pos: Array, is_scaled: bool) -> tuple[Array, Array]:
+        """Returns each query's weighted sum of the values, and the probabilities that weigh them."""
+        query, key, value, mask, *_ = heads
+        if not is_scaled:
             query = self._scale_query(query)
         query, bias = self.add_position_terms(query, query_pos, key_pos)
         if self.scale_logits_by_head_dims:
@@ -173,11 +195,10 @@ class DotProductAttention(BaseLayer):
             if bias is not None:
                 bias = bias * self.head_dims**-0.5
 
+        batch, queries, *_ = query.shape
         dropout = self._dropout_factors((batch, self.num_heads, queries, key.shape[1]), value.dtype)
         operands = Operands(query.astype(value.dtype), key.astype(value.dtype), value, mask, bias, dropout)
-        attended_BTNH = self._attend(operands)
-        output_BTD = checkpoint_name(self.post(attended_BTNH), "out_proj")
-        return output_BTD, plain.probabilities(operands, self.atten_logit_cap, self.attention_extra_logit)
+        return self._attend(operands), plain.probabilities(operands, self.atten_logit_cap, self.attention_extra_logit)
 
     def add_position_terms(
         self, query: Float[Array, "B T N H"], query_pos: Int[Array, "#B T"], key_pos: Int[Array, "#B S"]
@@ -224,24 +245,22 @@ class DotProductAttention(BaseLayer):
         return (
             type(projection) in (AttentionProjection, CombinedQKVProjectionLayer)
             and type(self)._scale_query is DotProductAttention._scale_query
-            and (not self.internal_enable_per_dim_scale or type(self.per_dim_scale) is PerDimScale)
+            and (not self._learns_query_scale or type(self.per_dim_scale) is PerDimScale)
         )
 
     def _scale_query(self, query: Array) -> Array:
         if not self.internal_enable_query_scale:
             return query
-        if self.internal_enable_per_dim_scale:
+        if self._learns_query_scale:
             return self.per_dim_scale(query)
         width = self.head_dims if self.scale_query_by_dim_per_head else self.hidden_dim / self.num_heads
+        if width % 1 and self.floors_query_width:
+            width //= 1
         return query * width**-0.5
 
     def _attend(self, operands: Operands) -> Float[Array, "B T N H"]:
-        current = context.current()
         mesh = sharding.current_mesh()
-        seen_keys = operands.key.shape[1] / (2 if operands.mask.causal else 1)
-        current.report.attention_flops[self.path] = 4 * self.num_heads * self.head_dims * seen_keys
-
-        blnh = self.activation_split_dims_mapping.blnh or (current.batch_axes, None, None, None)
+        blnh = self._projection_layout("query")["out"] or (context.current().batch_axes, None, None, None)
         spec = sharding.to_spec(None if mesh.empty else blnh, operands.query.shape, mesh.axis_names, self.label)
         attended_BTNH = attention.attend(
             operands,
@@ -282,14 +301,18 @@ class DotProductAttentionXL(DotProductAttention):
         self, query: Float[Array, "B T N H"], query_pos: Int[Array, "#B T"], key_pos: Int[Array, "#B S"]
     ) -> tuple[Float[Array, "B T N H"], Float[Array, "#B #N #T S"] | None]:
         query, other_bias = super().add_position_terms(query, query_pos, key_pos)
-        queries, keys = query_pos.shape[1], key_pos.shape[1]
+        query, bias_BNTS = self.add_distance_terms(query, key_pos.shape[1])
+        return query, bias_BNTS if other_bias is None else bias_BNTS + other_bias
+
+    def add_distance_terms(
+        self, query: Float[Array, "B T N H"], keys: int
+    ) -> tuple[Float[Array, "B T N H"], Float[Array, "B N T S"]]:
+        """Returns query + u, and the logits (query + v)·r."""
+        queries = query.shape[1]
         distances_R = jnp.arange(1 - keys, max(queries, keys))  # R: all distances that can occur.
         r_RNH = self.pos_proj(self.pos_emb(position=distances_R[None]))[0]
         u, v = (self.theta.u, self.theta.v) if self.use_bias else (0, 0)
         logits_BNTR = einsum("btnh,rnh->bntr", query + v, r_RNH)
         distance_TS = context.indices(queries)[:, None] - jnp.arange(keys)
         bias_BNTS = logits_BNTR[:, :, jnp.arange(queries)[:, None], distance_TS + keys - 1]
-        query = query + u
-        if other_bias is not None:
-            bias_BNTS += other_bias
-        return query, bias_BNTS
+        return query + u, bias_BNTS

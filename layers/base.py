@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import fiddle as fdl
@@ -42,6 +42,8 @@ _SHARDING_FIELDS = {
     "WeightSharding": "weight_split_dims_mapping",
     "ActivationSharding": "activation_split_dims_mapping",
 }
+# Functions that get each layer's class as the layer is built, and may refuse it. `rebec.pax` adds one.
+CLASS_CHECKS: list[Callable[[type], None]] = []
 
 
 class BaseLayer(nn.Module, HasConfig, kw_only=True):
@@ -92,6 +94,8 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
         super().__init_subclass__(**{**kwargs, "kw_only": True})
 
     def __post_init__(self) -> None:
+        for check in CLASS_CHECKS:
+            check(type(self))
         if self.fprop_dtype is None:
             object.__setattr__(self, "fprop_dtype", self.dtype)
         super().__post_init__()

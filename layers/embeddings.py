@@ -123,7 +123,8 @@ class TrainablePositionalEmbedding(PositionalEmbedding):
         self, seq_length: int | None = None, position: Int[Array, "#B T"] | None = None
     ) -> Float[Array, "#B T D"]:
         position = _in_order(seq_length) if position is None else position
-        length = seq_length or position.shape[1]
+        # As in Pax, a lookup by index without a length reaches the whole table.
+        length = seq_length or (self.max_seq_length if self.lookup_style == "index" else position.shape[1])
         if length > self.max_seq_length:
             raise ConfigError(
                 f"Rows of {length} tokens (MAX_SEQ_LEN) need more than the {self.max_seq_length} trainable positions "

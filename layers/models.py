@@ -1,9 +1,10 @@
 """Models: from a batch to metrics. Each metric is a mean with its weight, so that batches can be combined."""
 
+import copy
 import enum
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import fiddle as fdl
 import jax.numpy as jnp
@@ -135,6 +136,12 @@ class DecoderHParams(Settings):
 
     eos_id: int = 2
     seqlen: int = 0
+    max_decode_steps: int | Sequence[int] | None = None
+    min_prefix_len: int = 5
+    fprop_for_prefix: bool = False
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
 
 
 class LanguageModel(BaseModel):

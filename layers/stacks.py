@@ -66,10 +66,8 @@ class StackedTransformer(BaseLayer):
             raise ConfigError(f"{self.label} needs num_layers, model_dims, hidden_dims and num_heads above 0.")
         if self.num_layers % len(templates):
             raise ConfigError(f"{self.label}: {len(templates)} layer templates do not divide {self.num_layers} layers.")
-        # A list that includes every layer may also go beyond them, as in Pax's MoELarge with a repeated block.
-        listed = set(self.moe_layers or ())
-        existing = set(range(self.num_layers))
-        if not (listed <= existing or listed >= existing):
+        # The list may go on beyond the stack, as it does when Pax's MoELarge lists a whole model for a repeated block.
+        if self.moe_layers and not 0 <= min(self.moe_layers) < self.num_layers:
             raise ConfigError(f"moe_layers={self.moe_layers} counts within one stack of {self.num_layers} layers.")
         self._object_to_unused_fields()
         layers_per_template = self.num_layers // len(templates)
@@ -139,6 +137,8 @@ class StackedTransformer(BaseLayer):
         if segment_mask is None or not self.fold_padding_with_segment_mask:
             mask = mask.without_keys(paddings)
         mask = mask.replace(causal=mask.causal or self.mask_self_attention)
+        if segment_mask is None and self.mask_self_attention:  # As in Pax, a padded query then weighs all keys evenly.
+            mask = mask.restricted(paddings[:, None, :, None] == 0)
         cross_mask = None
         if cross_inputs is not None:
             cross_mask = AttentionMask.of(cross_segment_mask, batch, length, cross_inputs.shape[1])

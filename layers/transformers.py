@@ -33,8 +33,9 @@ class Transformer(ResidualBlock):
     tr_fflayer_tpl: Config[Any] = template_field(TransformerFeedForward)
     packed_input: Annotated[bool, Inert] = False
     use_cross_attention: bool = False
-    # If this is None, cross attention uses tr_atten_tpl without its position terms.
-    cross_atten_tpl: Config[Any] | None = template_field(None)
+    cross_atten_tpl: Config[Any] | None = template_field(None)  # If this is None, cross attention copies tr_atten_tpl.
+    # Whether that copy keeps the rotation and the relative bias, as Pax's does. Runs of 1.0.0 have False.
+    cross_atten_copies_positions: bool = True
 
     supports_cache = True
 
@@ -50,9 +51,11 @@ class Transformer(ResidualBlock):
         self.create_norms()
         self.create_residual_dropout(self.dropout_tpl)
         if self.use_cross_attention:
-            template = self.cross_atten_tpl or filled(
-                self.tr_atten_tpl, combine_qkv=False, use_rotary_position_emb=False, relative_bias_tpl=None
-            )
+            template = self.cross_atten_tpl
+            if template is None:
+                template = filled(self.tr_atten_tpl, combine_qkv=False)
+                if not self.cross_atten_copies_positions:
+                    template.set(use_rotary_position_emb=False, relative_bias_tpl=None)
             self.create_child("cross_attention", template, **attention)
             self.create_norms("cross_layer_norm")
         self.create_child(

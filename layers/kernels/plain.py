@@ -20,18 +20,23 @@ def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
 
 
 def probabilities(operands: Operands, cap: float | None, extra_logit: float | None) -> Float[Array, "B N T S"]:
-    """Returns the attention probabilities after dropout. `extra_logit` adds a term to the softmax's denominator."""
+    """Returns the attention probabilities after dropout."""
     query, key, _, mask, bias, dropout = operands
     logits = einsum("btnh,bsnh->bnts", query, repeat_heads(key, query.shape[2]), jnp.float32)
     allowed = mask.allowed()
     if bias is not None:
         logits = logits + bias
     logits = jnp.where(allowed, soft_cap(logits, cap), MASKED)
+    probs = softmax(logits, extra_logit).astype(query.dtype)
+    return probs if dropout is None else probs * dropout
+
+
+def softmax(logits: Array, extra_logit: float | None) -> Array:
+    """Returns the softmax over the keys. `extra_logit` adds a term to its denominator."""
     probs = jax.nn.softmax(logits)
     if extra_logit is not None:
         probs *= jax.nn.sigmoid(jax.nn.logsumexp(logits, axis=-1, keepdims=True) - extra_logit)
-    probs = probs.astype(query.dtype)
-    return probs if dropout is None else probs * dropout
+    return probs
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:

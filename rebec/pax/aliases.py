@@ -10,8 +10,9 @@ from rebec import experiments, layers, trainer
 from rebec.core import config, hints
 from rebec.experiments import registry
 from rebec.layers import checkpoint_policy, context
-from rebec.layers.models import Metrics
-from rebec.pax import asserts, catalogue, synthetic
+from rebec.layers.models import DecoderHParams, Metrics
+from rebec.pax import asserts, catalogue, helpers, honoured, synthetic
+from rebec.pax import layers as pax_layers
 from rebec.trainer import optimizers, schedules
 from rebec.trainer.callbacks import early_stopping_fn
 
@@ -33,7 +34,7 @@ _LAYERS = {
     "attentions": _take(
         layers,
         "AttentionProjection CombinedQKVProjectionLayer DotProductAttention DotProductAttentionXL "
-        "PerDimScale RelativeBias",
+        "CausalDepthwiseConv1D PerDimScale RelativeBias",
     ),
     "augmentations": _take(layers, "MaskedLmDataAugmenter"),
     "checkpoint_policy": _take(checkpoint_policy, "AutodiffCheckpointType custom_policy"),
@@ -42,8 +43,10 @@ _LAYERS = {
         "Embedding FullSoftmax GShardSharedEmbeddingSoftmax SharedEmbeddingSoftmax PositionalEmbedding "
         "RotaryPositionalEmbedding TrainablePositionalEmbedding",
     ),
+    "grouped_query_attention": _take(pax_layers, "GroupedQueryAttention"),
     "linears": _take(layers, "Bias FeedForward Linear MLPBlock"),
     "models": _take(layers, "BertModel ClassificationMLPModel LanguageModel LanguageModelType"),
+    "multi_query_attention": _take(pax_layers, "MultiQueryDotProductAttention"),
     "normalizations": _classes(layers, layers.BaseNormalization),
     "stochastics": _take(layers, "Dropout"),
     "transformer_models": _take(layers, "LanguageModelType TransformerLm"),
@@ -57,6 +60,7 @@ _LAYERS = {
 ALIASES: dict[str, dict[str, object]] = {
     "paxml.base_experiment": _take(experiments, "BaseExperiment")
     | {"BaseExperimentT": type[experiments.BaseExperiment]},
+    "paxml.contrib.gpu.scripts_gpu.saxml_layers": _take(pax_layers, "LLaMARotaryEmbedding"),
     "paxml.experiment_registry": _take(registry, "register get get_all get_registry_tags"),
     "paxml.learners": _take(trainer, "Learner"),
     "paxml.tasks_lib": _take(trainer, "SingleTask"),
@@ -77,6 +81,9 @@ ALIASES: dict[str, dict[str, object]] = {
     "praxis.base_layer": {
         **_take(layers, "BaseLayer NestedMap WeightHParams WeightHParamsCollection WeightInit maybe_shard"),
         **_BUILDING,
+        **_take(helpers, "assert_has_shape"),
+        "DECODE_CACHE": "decoder_cache",
+        "DecodeStateTransformFn": Any,
         "BaseLayerApi": layers.BaseLayer,
         "JaxContext": context.JaxContext,
         "JTensor": jax.Array,
@@ -91,16 +98,24 @@ ALIASES: dict[str, dict[str, object]] = {
         "Metrics": Metrics,
         "WeightedScalars": Metrics,
     },
+    "praxis.contrib.gpu.scripts_gpu.models": _take(pax_layers, "CustomMetricsLM"),
+    "praxis.decoder_hparams": {"DecoderHParams": DecoderHParams} | _take(pax_layers, "GreedyDecoderHParams"),
     "praxis.layers": {name: value for names in _LAYERS.values() for name, value in names.items()},
     **{f"praxis.layers.{module}": names for module, names in _LAYERS.items()},
-    "praxis.optimizers": _classes(optimizers, optimizers.BaseOptimizer),
+    "praxis.layers.attentions": _LAYERS["attentions"]
+    | _take(helpers, "causal_mask causal_segment_mask convert_paddings_to_mask merge_masks segment_mask"),
+    "praxis.layers.models": _LAYERS["models"] | {"_merge_per_token_and_per_example_weights": helpers.merge_weights},
+    "praxis.optimizers": _classes(optimizers, optimizers.BaseOptimizer)
+    | _take(honoured, "ShardedGradientTransformation"),
     "praxis.pax_fiddle": {
         **_BUILDING,
         "Config": layers.Config,
         "build": layers.instantiate,
         "get_callable": fdl.get_callable,
     },
-    "praxis.py_utils": _take(layers, "NestedMap"),
+    "praxis.py_utils": _take(layers, "NestedMap")
+    | _take(helpers, "apply_mask_to_logits get_large_negative_number")
+    | {"InstantiableParams": Any},
     "praxis.pytypes": {"JTensor": jax.Array, "PRNGKey": jax.Array, "WeightedScalars": Metrics}
     | dict.fromkeys(("NestedJTensor", "NestedNpTensor", "NpTensor", "PyTree"), Any)
     | _take(layers, "NestedMap"),

@@ -1,21 +1,38 @@
-"""Makes `import paxml` and `import praxis` give the objects in the table of aliases."""
+"""Makes `import paxml` and `import praxis` give the objects in the table of aliases, and stand-ins for the rest."""
 
+import builtins
+import dis
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
+import traceback
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from rebec.core.errors import ConfigError, did_you_mean
+from rebec.core import storage
+from rebec.core.errors import did_you_mean
 from rebec.pax.aliases import ALIASES
+from rebec.pax.stand_ins import StandIn
 
-# Advice on what to use instead of a missing name. The first key that is a substring of the name applies.
+_PAX = ("paxml", "praxis")
+_USE_TRAIN_DATA = "name text files in TRAIN_DATA, or write a BaseInput"
+_DATA_LIBRARIES = ("seqio", "t5", "t5x", "lingvo", "tensorflow", "tensorflow_datasets", "tensorflow_text")
+# The libraries that Pax's files import beside Pax, with advice for code that uses one that is not installed.
+_LIBRARIES = dict.fromkeys(_DATA_LIBRARIES, _USE_TRAIN_DATA) | {
+    "clu": "return (value, weight) pairs as metrics",
+    "pyglove": "list the values to try in SWEEP",
+    "saxml": "write the layer as a BaseLayer",
+    "jax_triton": "keep DotProductAttention, which uses fused kernels on a GPU by itself",
+}
+# Advice on what to use instead of a missing name of Pax's. The first key that is a substring of the name applies.
 _INSTEAD = {
-    "seqio": "name text files in TRAIN_DATA, or write a BaseInput",
-    "input": "name text files in TRAIN_DATA, or write a BaseInput",
+    "seqio": _USE_TRAIN_DATA,
+    "input": _USE_TRAIN_DATA,
     "gpu_fast_attention": "keep DotProductAttention and LayerNorm, which use fused kernels on a GPU by themselves",
-    "grouped_query": "set num_kv_heads on DotProductAttention",
     "glam": "set num_experts and moe_layers on the stack, and call maybe_setup_moe_params",
+    "decoder_hparams": "leave decoder_tpl as it is, and choose how to sample with the flags of `rebec decode`",
     "optimizers": "set OPTIMIZER to a name, or to a config of any Optax optimizer",
     "schedules": "subclass BaseSchedule",
     "paxml.tasks": "copy that class into your own file, on top of the classes in model_params",
@@ -25,40 +42,92 @@ _INSTEAD = {
 }
 
 
-def _missing_name_message(name: str, siblings: Collection[str]) -> str:
-    instead = next(advice for part, advice in _INSTEAD.items() if part in name.lower())
-    return f"Rebec has no {name}: {instead}.{did_you_mean(name.rpartition('.')[2], siblings)}"
-
-
 def _submodules(package: str) -> set[str]:
     return {name.removeprefix(f"{package}.").split(".")[0] for name in ALIASES if name.startswith(f"{package}.")}
 
 
-class _MissingName(ConfigError, ImportError):
-    """A name of Pax's that Rebec lacks. If it were an AttributeError, `from ... import` would replace its message."""
+def _is_module(name: str) -> bool:
+    return name in ALIASES or bool(_submodules(name))
+
+
+def _stand_in(name: str) -> StandIn:
+    """Returns the stand-in for a missing name, with advice on what to use instead."""
+    top = name.partition(".")[0]
+    if top in _LIBRARIES:
+        return StandIn(name, f"{top} is not installed. Install it, or {_LIBRARIES[top]}.")
+    package, _, last = name.rpartition(".")
+    instead = next(advice for part, advice in _INSTEAD.items() if part in name.lower())
+    return StandIn(name, f"{instead}.{did_you_mean(last, [*_submodules(package), *ALIASES.get(package, ())])}")
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name.split(".")[0] not in ("paxml", "praxis"):
+        if name.split(".")[0] not in _PAX:
             return None
-        if name not in ALIASES and not _submodules(name):
-            package = name.rpartition(".")[0]
-            raise _MissingName(_missing_name_message(name, [*_submodules(package), *ALIASES.get(package, ())]))
+        if not _is_module(name):
+            raise _stand_in(name)._error()
         return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: types.ModuleType) -> None:
-        def submodule(name: str) -> types.ModuleType:
-            if name.startswith("_"):
+        def member(name: str) -> types.ModuleType | StandIn:
+            if name.startswith("__"):
                 raise AttributeError(name)
-            return importlib.import_module(f"{module.__name__}.{name}")
+            path = f"{module.__name__}.{name}"
+            return importlib.import_module(path) if _is_module(path) else _stand_in(path)
 
-        vars(module).update(ALIASES.get(module.__name__, {}), __getattr__=submodule)
+        vars(module).update(ALIASES.get(module.__name__, {}), __getattr__=member)
+
+
+def _import(
+    real_import: Callable[..., Any],
+    name: str,
+    globals: Mapping[str, Any] | None = None,
+    locals: Mapping[str, Any] | None = None,
+    fromlist: Sequence[str] | None = (),
+    level: int = 0,
+) -> Any:
+    """Runs an import statement, and gives it a stand-in if its module is missing.
+
+    A finder would have to put the stand-in in `sys.modules`, where libraries that probe for TensorFlow would see it.
+    """
+    top = name.partition(".")[0]
+    if level or (top not in _PAX and top not in _LIBRARIES):
+        return real_import(name, globals, locals, fromlist, level)
+    try:
+        module = real_import(name, globals, locals, fromlist, level)
+    except ImportError as error:
+        is_absent = not _is_module(name) if top in _PAX else error.name == top and top not in sys.modules
+        if not is_absent or not _takes_stand_ins(globals):
+            raise
+        if fromlist:
+            return _stand_in(name)
+        return importlib.import_module(top) if top in _PAX else _stand_in(top)
+    if top in _PAX:
+        for member in (getattr(module, each, None) for each in fromlist or () if each != "*"):
+            if isinstance(member, StandIn) and not _takes_stand_ins(globals):
+                raise member._error()
+    return module
+
+
+def _takes_stand_ins(namespace: Mapping[str, Any] | None) -> bool:
+    """Returns whether a plain import statement is running in this namespace, in the user's code or in a Pax file.
+
+    An import within `try` or `with` may be a probe with a fallback, so it gets the error that it expects.
+    """
+    frame = next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is namespace), None)
+    if frame is None or dis.opname[frame.f_code.co_code[frame.f_lasti]] != "IMPORT_NAME":
+        return False
+    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    if any(handler.start <= frame.f_lasti < handler.end for handler in handlers):
+        return False
+    imports_pax = any(name.partition(".")[0] in _PAX for name in frame.f_code.co_names)
+    return imports_pax or not storage.is_installed(frame.f_code.co_filename)
 
 
 def install() -> None:
     """Makes Pax's module names import Rebec's objects, even if Pax is installed. The command line calls this."""
     if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Importer())
+        builtins.__import__ = functools.partial(_import, builtins.__import__)

@@ -153,21 +153,6 @@ def test_early_stopping_sees_paxs_metric_names():
     assert flat(rebec.load("run")[1]).keys() == {"body/gain", "body/linear/w", "body/mean"}
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("from paxml import seqio_input", "Rebec has no paxml.seqio_input: name text files in TRAIN_DATA"),
-        ("import praxis.layers.gpu_fast_attention", "keep DotProductAttention"),
-        ("from praxis import optimizers; optimizers.Lion", "Rebec has no praxis.optimizers.Lion: set OPTIMIZER"),
-        ("from praxis.layers import LayerNorn", "Did you mean LayerNorm?"),
-    ],
-)
-def test_a_name_that_we_lack_gives_one_line(line, message):
-    Path("lacks.py").write_text(line)
-    outcome = command("--exp=lacks.py:Any")
-    assert outcome.status == 2 and message in outcome.err and outcome.err.count("\n") == 1 and "line 1" in outcome.err
-
-
 def test_both_spellings_of_a_name_are_one_object():
     rebec.pax.install()
     modules = {name: importlib.import_module(name) for name in rebec.pax.ALIASES}

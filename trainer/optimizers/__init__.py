@@ -5,5 +5,6 @@ from rebec.trainer.optimizers.adam import Adam
 from rebec.trainer.optimizers.base import BaseOptimizer
 from rebec.trainer.optimizers.from_optax import FromOptax
 from rebec.trainer.optimizers.muon import Muon
+from rebec.trainer.optimizers.sgd import ShardedSgd
 
-__all__ = ["Adam", "BaseOptimizer", "FromOptax", "Muon", "ShardedAdafactor"]
+__all__ = ["Adam", "BaseOptimizer", "FromOptax", "Muon", "ShardedAdafactor", "ShardedSgd"]
