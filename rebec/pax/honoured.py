@@ -105,7 +105,7 @@ class _Attention:
         probs_BNTS = self.atten_dropout(plain.softmax(logits_BNTS, self.attention_extra_logit).astype(value.dtype))
         attended_BTNH = einsum("bnts,bsnh->btnh", probs_BNTS, value)
         if self.zero_fully_masked:
-            allowed = AttentionMask.of(atten_mask, *query.shape[:2], key.shape[1]).allowed()
+            allowed = AttentionMask.of(atten_mask, len(query), query.shape[1], key.shape[1]).allowed()
             attended_BTNH *= allowed.any(axis=-1).swapaxes(1, 2)[..., None]
         return self._shard_blnh(checkpoint_name(attended_BTNH, "context")), probs_BNTS
 

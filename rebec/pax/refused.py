@@ -6,6 +6,7 @@ import inspect
 import itertools
 import types
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import fiddle as fdl
 from fiddle import daglish
@@ -92,8 +93,8 @@ def check_job(experiment: BaseExperiment, job: Job) -> None:
     configs = [job.task_config, job.train_input, *job.eval_inputs]
     stand_ins.refuse_within(configs)
     for node in [experiment, *(node for node, _ in daglish.iterate(configs))]:
-        cls = fdl.get_callable(node) if isinstance(node, fdl.Buildable) else type(node)
-        if inspect.isclass(cls) and (problem := _problem(cls, is_decoding=False)):
+        cls: Any = fdl.get_callable(node) if isinstance(node, fdl.Buildable) else type(node)
+        if isinstance(cls, type) and (problem := _problem(cls, is_decoding=False)):
             raise ConfigError(problem)
 
 

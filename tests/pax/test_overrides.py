@@ -12,8 +12,10 @@ from scipy import special
 
 import rebec
 from rebec import Config, ConfigError, experiments, layers, trainer
+from rebec.core.classes import descendants, is_shipped
+from rebec.core.config import HasConfig
 from rebec.core.mesh import Devices
-from rebec.layers import context
+from rebec.layers import context, usage
 from rebec.layers.cache import Cache
 from rebec.layers.stacks import innermost_stack
 from rebec.layers.weights import Weight, WeightHParams
@@ -100,6 +102,7 @@ def test_an_overridden_step_of_attention_runs(cls, fields, changes):
     np.testing.assert_allclose(output, attention_in_numpy(params, **changes), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_steps_together_are_the_fused_layer():
     base, calls = layers.DotProductAttentionXL, []
 
@@ -161,7 +164,9 @@ def test_an_overridden_feed_forward_branch_runs_between_the_norm_and_the_residua
     np.testing.assert_allclose(output, X + branch * (1 - PADDINGS[..., None]), atol=1e-5)
 
 
-@pytest.mark.parametrize("form", ["remat", "repeated", "pipelined"])
+@pytest.mark.parametrize(
+    "form", ["repeated", *(pytest.param(x, marks=pytest.mark.slow) for x in ("remat", "pipelined"))]
+)
 def test_overrides_run_in_every_form_of_stack(form):
     class Silent(layers.DotProductAttention):
         def _dot_atten(self, *args):
@@ -266,6 +271,13 @@ def test_a_method_that_would_never_run_is_refused_by_name(resolved, base, names)
             ConfigError, match=rf"Mine defines {name}\(\), a method of Pax's that Rebec never calls\. \w"
         ):
             refused.check_job(resolved.experiment, job)
+
+
+def test_no_class_of_rebecs_own_is_refused():
+    for cls in filter(is_shipped, descendants(HasConfig)):
+        with context.enter(is_decoding=True), usage.watch(()) as seen:
+            refused.check_layer(cls)
+        assert not seen.objections
 
 
 def test_an_experiments_hook_is_refused(resolved):

@@ -148,6 +148,7 @@ def specs(program):
     return [tuple(weights[f"{name}/w"].spec)[-len(weights[f"{name}/w"].hparams.shape) :] for name in ("query", "key")]
 
 
+@pytest.mark.slow
 def test_how_shared_key_heads_are_sharded():
     multi_query = program_with(Config(MultiQueryDotProductAttention), before_layout=True)
     assert specs(multi_query) == [("data", "mdl", None), ("data", None)]
@@ -156,6 +157,7 @@ def test_how_shared_key_heads_are_sharded():
     assert specs(program_with(grouped, before_layout=False)) == [(None, "mdl", None), ("data", None, None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["combine_qkv", "dconv_qkv", "internal_enable_per_dim_scale"])
 def test_multi_query_attention_refuses_what_it_lacks(field):
     with pytest.raises(ConfigError, match=field):
