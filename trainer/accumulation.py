@@ -45,8 +45,8 @@ def in_microbatches(
             return x.reshape(-1, count, *x.shape[1:])[:, index] if x.shape[:1] == (rows,) else x
 
         metrics, updated, grads = run(jax.tree.map(microbatch_of, batch), microbatch_of(jnp.arange(rows)))
-        _, loss_weight = metrics["loss"]
-        sums = {path: sums[path] + _weighted(grads[path], loss_weight) for path in sums}
+        # A pass that only scores has no gradients, and need not have a "loss".
+        sums = {path: sums[path] + _weighted(grads[path], metrics["loss"][1]) for path in sums}
         return sums, (metrics, updated)
 
     sums, stacked = jax.lax.scan(accumulate, zeros, jnp.arange(count))
