@@ -14,6 +14,7 @@ from rebec.experiments.families.llama import Llama
 from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdAdafactor
 from rebec.experiments.mlp import ClassificationModelAdam
 from rebec.experiments.open_models.importing import open_model
+from rebec.experiments.parameterized import ParameterizedExperiment
 from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
 from rebec.experiments.presets import TinyBert, TinyLm, TinyMlp, TinyPipelineLm
 from rebec.experiments.published import BertBase, BertLarge, Gpt2Small, Gpt3_1p3B, Gpt3_6p7B, Gpt3_175B
@@ -32,6 +33,7 @@ __all__ = [
     "Gpt3_6p7B",
     "Gpt3_175B",
     "Llama",
+    "ParameterizedExperiment",
     "ShakespeareLm",
     "TinyBert",
     "TinyLm",

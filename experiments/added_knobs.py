@@ -1,12 +1,11 @@
 """Writes the knobs that Rebec adds into a task, so that they also reach a Pax file that never reads them."""
 
-import copy
 import functools
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from rebec.core.config import Config, configs_in
+from rebec.core.config import Config, adopted, configs_in
 from rebec.core.hints import Natural
 from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import optimization, schedule_fitting, values
@@ -47,9 +46,9 @@ def apply(experiment: BaseExperiment, task: Config[SingleTask]) -> Config[Single
 def write(experiment: BaseExperiment, task: Config[SingleTask], knobs: Sequence[str]) -> Config[SingleTask]:
     """Writes these knobs into `task` and returns it. Writing the same knobs again changes nothing."""
     if "CALLBACKS" in knobs:
-        check_configs(raw_knob(experiment, "CALLBACKS"), "CALLBACKS")
+        check_configs(adopted(raw_knob(experiment, "CALLBACKS")), "CALLBACKS")
     for knob in filter(TRAIN_FIELDS.__contains__, knobs):
-        value = copy.deepcopy(experiment._added(knob))  # An edit of the task must not reach the class's own configs.
+        value = adopted(experiment._added(knob))  # An edit of the task must not reach the class's own configs.
         setattr(task.train, TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
     _write_to_learner(experiment, task.train.learner, knobs)
     overridden = [knob for knob in knobs if knob_owner(experiment, knob) is not BaseExperiment]

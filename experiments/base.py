@@ -8,10 +8,10 @@ import jax
 
 from rebec.core.classes import is_shipped
 from rebec.core.config import Config, declarations
-from rebec.core.errors import ConfigError
+from rebec.core.errors import ConfigError, did_you_mean
 from rebec.core.hints import Amount, Count, Natural, Range, Seed, Size, Step
-from rebec.experiments import inputs, optimization, values
-from rebec.experiments.knobs import is_knob, knob_declarations, raw_knob, reads
+from rebec.experiments import inputs, meanings, optimization, values
+from rebec.experiments.knobs import is_knob, knob_declarations, knob_names, raw_knob, reads
 from rebec.layers.kernels.choice import KernelName
 from rebec.trainer import BaseInput, Callback, SingleTask
 
@@ -75,9 +75,19 @@ class BaseExperiment:
     _num_devices: int | None = None  # The resolver sets it to the job's devices, and then to the mesh's.
     _num_processes = 1
 
+    def __init__(self, **knobs: object) -> None:
+        """Sets knobs for this experiment alone, as flags do: `TinyLm(NUM_LAYERS=1)`."""
+        super().__init__()
+        known = knob_names(self)
+        for name in knobs.keys() - set(known):
+            advice = did_you_mean(name.upper(), known) or f" help({type(self).__name__}) lists its knobs."
+            raise ConfigError(f"{type(self).__name__} has no knob {name}.{advice}")
+        vars(self).update(knobs)
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Lets a mix-in override the defaults here, even if it is listed second and does not derive from this class."""
         super().__init_subclass__(**kwargs)
+        cls.__doc__ = meanings.Docstring(vars(cls).get("__doc__"))  # type: ignore[assignment]
+        # A mix-in overrides the defaults here, even if it is listed second and does not derive from this class.
         for mix_in in cls.__mro__[cls.__mro__.index(BaseExperiment) + 1 :]:
             for name, value in vars(mix_in).items():
                 owner = next(parent for parent in cls.__mro__ if name in vars(parent))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rebec.core.classes import is_shipped
-from rebec.core.config import declarations
+from rebec.core.config import are_same, declarations
 
 
 class Reads(NamedTuple):
@@ -20,7 +20,7 @@ class Reads(NamedTuple):
 
 
 def is_knob(name: str) -> bool:
-    return name.isupper() and not name.startswith("_")
+    return name.isupper() and name.isidentifier() and not name.startswith("_")
 
 
 def knob_names(experiment: object) -> list[str]:
@@ -59,6 +59,16 @@ def replace_own_knobs(experiment: object, tables: Mapping[type, Mapping[str, Any
     vars(experiment)["_pinned"] = tables
 
 
+def replace_value(experiment: object, name: str, value: object) -> None:
+    """Gives a knob another value for this experiment alone, and leaves its precedence as it is."""
+    owner = knob_owner(experiment, name)
+    if owner is None:
+        vars(experiment)[name] = value
+    else:
+        tables = vars(experiment).get("_pinned", {})
+        replace_own_knobs(experiment, {**tables, owner: {**_members(experiment, owner), name: value}})
+
+
 def _members(experiment: object, cls: type) -> Mapping[str, Any]:
     return vars(experiment).get("_pinned", {}).get(cls, vars(cls))
 
@@ -82,6 +92,19 @@ def knob_rank(experiment: object, name: str) -> float:
 
 def is_set_by_user(experiment: object, name: str) -> bool:
     return knob_rank(experiment, name) < math.inf
+
+
+def lost_to_defaults(experiment: object) -> dict[tuple[type, type], list[str]]:
+    """Returns the knobs of each of the user's classes that lose to one of Rebec's, which comes earlier in the MRO."""
+    lost: dict[tuple[type, type], list[str]] = {}
+    for cls in type(experiment).__mro__:
+        if is_shipped(cls):
+            continue
+        for name, value in own_knobs(experiment, cls).items():
+            winner = knob_owner(experiment, name)
+            if winner and is_shipped(winner) and not are_same(value, raw_knob(experiment, name)):
+                lost.setdefault((cls, winner), []).append(name)
+    return lost
 
 
 def reads(experiment: object) -> Reads:

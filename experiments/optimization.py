@@ -7,7 +7,7 @@ from typing import Any
 
 import fiddle as fdl
 
-from rebec.core.config import Config, config_fields
+from rebec.core.config import Config, adopted, config_fields
 from rebec.core.errors import ConfigError
 from rebec.trainer import optimizers, schedules
 from rebec.trainer.optimizers.from_optax import FILLED_IN, PLAIN_RULES
@@ -80,7 +80,7 @@ def set_warm_up(schedule: Any, steps: int) -> None:
             schedule.decay_start = steps + 1
 
 
-def chosen(knob: str, choice: Choice) -> Config[Any]:
+def chosen(knob: str, choice: Choice) -> Any:
     """Returns a new config for a value of OPTIMIZER or LR_SCHEDULE, which is a name or any Fiddle config."""
     config = NAMES[knob].get(choice.lower()) if isinstance(choice, str) else choice
     if not isinstance(config, fdl.Buildable):
@@ -88,11 +88,24 @@ def chosen(knob: str, choice: Choice) -> Config[Any]:
             f"{knob}={choice!r:.60} must be one of {', '.join(NAMES[knob])}; or, in Python, a config such as "
             f"rebec.Config({_EXAMPLES[knob]})."
         )
-    fields = {str(name): value for name, value in fdl.ordered_arguments(config).items()}
-    fresh = Config(fdl.get_callable(config), **fields)
-    for name in fields:  # The fields stay the user's edits, and so are checked for their effect.
-        fresh.__argument_history__[name] = list(config.__argument_history__.get(name, ()))
-    return fresh.clone()
+    if isinstance(config, fdl.Partial) and not (knob == "LR_SCHEDULE" and _takes_the_step(config)):
+        config = fdl.cast(fdl.Config, config)
+    return adopted(config)
+
+
+def _takes_the_step(config: fdl.Buildable[Any]) -> bool:
+    """Returns whether this is a Partial that lacks an argument, and so is itself the function of the step."""
+    unset = fdl.ordered_arguments(config, include_defaults=True, include_unset=True).values()
+    return isinstance(config, fdl.Partial) and any(value is fdl.NO_VALUE for value in unset)
+
+
+def wrap_optax(learner: Config[Any]) -> None:
+    """Wraps an Optax optimizer or schedule that `task()` or a fiddler has put straight into the learner."""
+    if isinstance(learner.optimizer, fdl.Buildable) and not _is_a(learner.optimizer, optimizers.BaseOptimizer):
+        learner.optimizer = optimizer(learner.optimizer, None, lambda _: 0)
+    function = getattr(learner.optimizer, "lr_schedule", None)
+    if isinstance(function, fdl.Buildable) and not _is_a(function, schedules.BaseSchedule):
+        learner.optimizer.lr_schedule = schedules.FromOptax.config(function=chosen("LR_SCHEDULE", function))
 
 
 def has_own_schedule(choice: Choice) -> bool:
@@ -100,8 +113,9 @@ def has_own_schedule(choice: Choice) -> bool:
     return isinstance(choice, fdl.Buildable) and choice.__arguments__.get("lr_schedule") is not None
 
 
-def _is_a(config: Config[Any], base: type) -> bool:
-    return inspect.isclass(config.cls) and issubclass(config.cls, base)
+def _is_a(config: fdl.Buildable[Any], base: type) -> bool:
+    cls = fdl.get_callable(config)
+    return inspect.isclass(cls) and issubclass(cls, base)
 
 
 def _wrap_optax_rule(rule: Config[Any]) -> Config[Any]:

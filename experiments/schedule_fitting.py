@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rebec.core import fiddle_formats
 from rebec.core.config import Config
 from rebec.data.base import outline
 from rebec.experiments.base import BaseExperiment
@@ -14,6 +15,9 @@ _FITTABLE = (schedules.RampAndDecay, schedules.LinearRampupConstant)
 
 class Default(int):
     """A step that came from a knob or a default. Any later edit of the field replaces it with a plain number."""
+
+
+fiddle_formats.register_value(Default, lambda step: (int(step),))
 
 
 def mark_defaults(schedule: Config[Any]) -> None:

@@ -1,5 +1,6 @@
 """The layers and models, and the kernels that they call. They have Pax's names, fields, weight paths and maths."""
 
+from rebec.core import fiddle_formats
 from rebec.core.config import Config, instance_field, instantiate, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.sharding import maybe_shard
@@ -50,6 +51,9 @@ from rebec.layers.stochastics import Dropout, MaskedLmDataAugmenter
 from rebec.layers.transformer_lm import LanguageModelType, TransformerLm
 from rebec.layers.transformers import Transformer
 from rebec.layers.weights import WeightHParams, WeightHParamsCollection
+
+fiddle_formats.register_value(WeightInit, lambda init: (init.method, init.scale))
+fiddle_formats.register_value(NestedMap, lambda items: (dict(items),))
 
 __all__ = [
     "ELU",

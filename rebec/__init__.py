@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rebec import experiments, layers, pax, trainer
-    from rebec.api import load, load_tokenizer, train
+    from rebec.api import load, load_tokenizer, resolve, train
     from rebec.experiments import BaseExperiment, register
     from rebec.layers import BaseLayer, BaseModel, Config, ConfigError, NestedMap, instantiate
     from rebec.trainer import BaseInput, Callback
@@ -23,7 +23,7 @@ if not os.path.isdir(os.path.join(__path__[0], "layers")):
 # The names that `rebec` exports, by the module that defines them. The rest of `__all__` are subpackages.
 _EXPORTS = {
     "rebec.experiments": ("BaseExperiment", "register"),
-    "rebec.api": ("load", "load_tokenizer", "train"),
+    "rebec.api": ("load", "load_tokenizer", "resolve", "train"),
     "rebec.layers": ("BaseLayer", "BaseModel", "Config", "ConfigError", "NestedMap", "instantiate"),
     "rebec.trainer": ("BaseInput", "Callback"),
 }
@@ -44,6 +44,7 @@ __all__ = [
     "load_tokenizer",
     "pax",
     "register",
+    "resolve",
     "train",
     "trainer",
 ]

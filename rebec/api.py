@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import traverse_util
 
 from rebec.core import terminal
+from rebec.core.config import Config
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Natural
 from rebec.core.mesh import Devices
@@ -20,11 +21,12 @@ from rebec.inference.decoder import Decoder, position_limit
 from rebec.layers.models import DecodingTask
 from rebec.resolving import pretrained, stand_in_data, stored_experiment, target
 from rebec.resolving.overrides import Overrides
-from rebec.resolving.resolve import Resolved, resolve
+from rebec.resolving.resolve import Resolved
+from rebec.resolving.resolve import resolve as resolve_job
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import SingleTask, evaluation, out_of_memory, training
+from rebec.trainer import BaseInput, SingleTask, evaluation, out_of_memory, training
 from rebec.trainer.kernels import ahead
 from rebec.trainer.program import Program
 from rebec.weights import checkpoints
@@ -44,6 +46,34 @@ class StartOptions:
     profiler_port: int | None = None
 
 
+class Configs(NamedTuple):
+    """What an experiment would run on the devices at hand."""
+
+    task: Config[SingleTask]
+    train_input: Config[BaseInput]
+    eval_inputs: list[Config[BaseInput]]
+    mesh: dict[str, int]  # The size of each axis, by name.
+
+
+def resolve(experiment: BaseExperiment | type[BaseExperiment]) -> Configs:
+    """Returns the Fiddle configs that `train` would run. It refuses a setting without effect, and compiles nothing.
+
+    >>> job = rebec.resolve(TinyLm(NUM_LAYERS=1))
+    >>> job.task.train.num_train_steps, job.train_input.batch_size
+    """
+    job = resolve_job(_instance(experiment, "resolve")).job
+    if job.edits:
+        job.built_on(job.abstract_mesh, job.sample_batch())
+    return Configs(job.task_config, job.train_input, list(job.eval_inputs), dict(job.abstract_mesh.shape))
+
+
+def _instance(experiment: object, caller: str) -> BaseExperiment:
+    experiment = experiment() if isinstance(experiment, type) else experiment
+    if not isinstance(experiment, BaseExperiment):
+        raise ConfigError(f"{caller} takes an experiment or its class, such as TinyLm, not {experiment!r:.60}.")
+    return experiment
+
+
 def train(
     experiment: BaseExperiment | type[BaseExperiment],
     job_log_dir: str | os.PathLike[str] | None = None,
@@ -60,9 +90,7 @@ def train(
     >>> result.step, result.metrics["loss"]
     """
     terminal.show_log()
-    experiment = experiment() if isinstance(experiment, type) else experiment
-    if not isinstance(experiment, BaseExperiment):
-        raise ConfigError(f"train takes an experiment or its class, such as TinyLm, not {experiment!r:.60}.")
+    experiment = _instance(experiment, "train")
     stop_after = values.convert(stop_after, Natural | None, "stop_after")
     restore_checkpoint_step = values.convert(restore_checkpoint_step, Natural | None, "restore_checkpoint_step")
     request = target.Request(
@@ -95,7 +123,7 @@ def load(
     step = values.convert(step, Natural | None, "step")
     with stored_experiment.rebuilt(run, trust_remote_code) as experiment:
         overrides = dataclasses.replace(stored_experiment.stored_overrides(run), mesh=None)
-        job = resolve(experiment, overrides, refit=True, devices=Devices(1)).job
+        job = resolve_job(experiment, overrides, refit=True, devices=Devices(1)).job
         if run.starts[-1]["unsaved"]:  # The run has no copy of some code, so the live code may have changed.
             Code(job).check(provenance.of_checkpoint(run, step), allow_config_change)
         task = job.task
@@ -160,7 +188,7 @@ def start(request: target.Request, options: StartOptions) -> tuple[training.Resu
     with target.open_experiment(request, "train") as (experiment, overrides, folder):
         run = RunDirectory(folder)
         overrides = stored_experiment.with_kept_tokenizer(experiment, overrides, run)
-        experiment, job = resolve(experiment, overrides, request.cache_dir)
+        experiment, job = resolve_job(experiment, overrides, request.cache_dir)
         stand_in_data.check(job, overrides, request.tfds_data_dir)
         if options.profile:
             job.task_config.train.profiler_capture_step = _FIRST_PROFILED_STEP

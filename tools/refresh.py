@@ -3,9 +3,8 @@
 python tools/refresh.py
 """
 
-import functools
 import inspect
-import re
+import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,28 +12,19 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from rebec import experiments
+from rebec import cli, experiments
 from rebec.core import sharding
 from rebec.core.classes import is_shipped
 from rebec.core.mesh import AXIS_NAMES
-from rebec.experiments import BaseExperiment, published, registry
+from rebec.experiments import BaseExperiment, registry
 from rebec.experiments.knobs import is_knob
+from rebec.experiments.meanings import of as knob_comments
+from rebec.experiments.meanings import summary
 from rebec.layers import layouts
-from rebec.resolving.overrides import Overrides
-from rebec.resolving.resolve import resolve
 from rebec.runs import settings
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = sorted(filter(is_shipped, registry.get_all().values()), key=lambda cls: cls.__name__)
-# An annotated knob, with its comment either on the line above or beside it.
-DECLARATION = re.compile(r"^(    # (?P<above>.*)\n)?    (?P<name>[A-Z]\w*): .*?(  # (?P<beside>.*))?$", re.MULTILINE)
-
-class_source = functools.cache(inspect.getsource)
-
-
-def golden_config(cls: type) -> str:
-    mesh = "1,1,1,1" if hasattr(cls, "NUM_STAGES") else "1,1,1"  # A fixed mesh gives the same text on every machine.
-    return settings.as_text(resolve(cls(), Overrides(mesh=mesh)).job.settings())
 
 
 def knob_defaults(cls: type) -> dict[str, str]:
@@ -42,17 +32,6 @@ def knob_defaults(cls: type) -> dict[str, str]:
     names = [name for owner in reversed(cls.__mro__) for name in [*inspect.get_annotations(owner), *vars(owner)]]
     knobs = [name for name in names if is_knob(name) and hasattr(cls, name)]
     return {name: repr(settings.flatten(getattr(cls, name))[""]) for name in knobs}
-
-
-@functools.cache
-def knob_comments(cls: type) -> dict[str, str]:
-    """Returns the comment on each annotated knob of the class. A subclass's comment replaces its parent's."""
-    comments = {}
-    for owner in reversed(cls.__mro__[:-1]):
-        for match in DECLARATION.finditer(class_source(owner)):
-            if comment := match["beside"] or match["above"]:
-                comments[match["name"]] = comment
-    return comments
 
 
 def class_section(cls: type, meanings: dict[str, str]) -> str:
@@ -63,7 +42,7 @@ def class_section(cls: type, meanings: dict[str, str]) -> str:
     origin = "every experiment" if parent is BaseExperiment else f"`{parent.__name__}`"
     parts = [
         f"### {cls.__name__}",
-        f"{cls.__doc__} It has the knobs and defaults of {origin}, and sets these:",
+        f"{summary(cls)} It has the knobs and defaults of {origin}, and sets these:",
         textwrap.fill(", ".join(defaults), width=120, break_long_words=False),
     ]
     notes = [
@@ -147,13 +126,11 @@ def sharding_picture() -> str:
 
 def generated() -> dict[str, str]:
     """Returns the text of each generated file, by its path in the repository."""
-    # The published presets get no golden config, since they differ from their parents in sizes alone.
-    recorded = [cls for cls in SHIPPED if cls.__module__ != published.__name__]
-    golden = {f"tests/experiments/golden/{cls.__name__}.txt": golden_config(cls) for cls in recorded}
-    return {**golden, "docs/knobs.md": knob_reference(), "docs/layouts.svg": sharding_picture()}
+    return {"docs/knobs.md": knob_reference(), "docs/layouts.svg": sharding_picture()}
 
 
 if __name__ == "__main__":
     for path, text in generated().items():
         (ROOT / path).write_text(text, encoding="utf-8")
         print(path)
+    sys.exit(cli.main(["golden", str(ROOT / "tests/experiments/golden"), "--module=rebec.experiments", "--update"]))

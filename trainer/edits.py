@@ -24,6 +24,7 @@ from rebec.core.config import (
     configs_in,
     configs_with_paths,
     declarations,
+    joined,
 )
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
@@ -45,6 +46,10 @@ _IGNORED_BY_PAX = {
     "moe_layer_tpl.norm_policy": ("pre",),
 }
 
+# In Fiddle's history, the name of a flag stands in place of a file.
+FLAG = "--fdl."
+TAG_FLAG = "--fdl_tag."
+
 Configs = Mapping[str, fdl.Buildable[Any]]  # The configs within a task, by path.
 
 
@@ -59,11 +64,18 @@ class Edit(NamedTuple):
     must_be_built: bool  # Whether it is an error if the edited config is never built.
     must_be_read: bool  # Whether it is an error if nothing reads the field.
     above: Mapping[str, object]  # The fields of the configs that enclose the edited one, by path, outermost first.
-    knob: str | None = None  # The knob that made the edit, if any. Only one of a knob's edits needs to have an effect.
+    knob: str | None = None  # The knob or the tag that made the edit. Only one of its edits needs to have an effect.
 
 
-def made_by_user(task: Config[Any], flags: Collection[str]) -> list[Edit]:
-    """Returns the edits of the model and the learner that flags or the user's code have made."""
+def is_of_a_flag(location: history.Location) -> bool:
+    return location.filename.startswith((FLAG, TAG_FLAG))
+
+
+def made_by_user(task: Config[Any], flags: Collection[str] = ()) -> list[Edit]:
+    """Returns the edits of the model and the learner that flags or the user's code have made.
+
+    The paths in `flags` count as set by a flag, whoever wrote them.
+    """
     configs = dict(configs_with_paths(task))
     edits: list[Edit] = []
     for path, config in configs.items():
@@ -86,10 +98,12 @@ def _edits_of(config_path: str, configs: Configs, flags: Collection[str]) -> Ite
     config = configs[config_path]
     cls = fdl.get_callable(config)
     for name, value in {CLASS: cls, **config.__arguments__}.items():
-        path = config_path if name == CLASS else f"{config_path}.{name}"
+        path = config_path if name == CLASS else joined(config_path, str(name))
         entry = _last_assignment(config, name)
-        is_flag = path in flags
-        if name == "name" or entry is None or (entry.location.filename.startswith(_PACKAGE) and not is_flag):
+        if name == "name" or entry is None:
+            continue
+        is_flag = path in flags or is_of_a_flag(entry.location)
+        if entry.location.filename.startswith(_PACKAGE) and not is_flag:
             continue
         path_tags = settings.tags_at(path, lambda owner: [fdl.get_callable(configs[owner])] if owner in configs else [])
         default = getattr(cls, name, ...)
@@ -114,6 +128,7 @@ def _edits_of(config_path: str, configs: Configs, flags: Collection[str]) -> Ite
             must_be_built=needs_effect and (is_flag or has_shipped_parents),
             must_be_read=needs_effect and name != CLASS and (is_flag or is_shipped_field),
             above=_fields_by_path(parents),
+            knob=entry.location.filename if entry.location.filename.startswith(TAG_FLAG) else None,
         )
 
 

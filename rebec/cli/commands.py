@@ -20,6 +20,7 @@ from rebec.cli.invocation import Invocation
 from rebec.cluster import children, membership
 from rebec.core import accelerators, advice, heap, hub, processes, runtime, signals, terminal
 from rebec.core.errors import FAILURE, INTERRUPTED, PREEMPTED, USER_ERROR, ConfigError
+from rebec.resolving.user_code import lab, snapshot
 from rebec.runs import metrics
 from rebec.trainer.endings import DivergedError, InputEndedError
 from rebec.trainer.kernels import ahead
@@ -82,6 +83,7 @@ def _run(invocation: Invocation) -> int:
     runtime.use_compilation_cache()
     pax.install()
     hub.forget_commits()
+    lab.start(flags.module, snapshot.folder())
     if trains_or_scores:
         ahead.try_kernels(lambda: _survey_kernels(invocation), _own_gpu())
     has_joined = trains_or_scores and _join(invocation)

@@ -18,6 +18,7 @@ COMMANDS = {
     "list": "Lists the registered experiments.",
     "show": "Prints the knobs, the config, and what each device holds.",
     "diff": "Prints what differs between two experiments or runs.",
+    "golden": "Compares the configs of your experiments with those kept in a folder.",
     "check": "Checks that several meshes give the same run.",
     "plan": "Ranks the meshes for a number and kind of devices.",
     "doctor": "Reports the devices, and checks and times each attention kernel on them.",
@@ -25,10 +26,13 @@ COMMANDS = {
     "sweep": "Trains the trials of a search over knobs, and ranks them.",
     "report": "Plots the metrics of one or more runs on an HTML page.",
 }
-_TAKE_AN_EXPERIMENT = [name for name in COMMANDS if name not in ("list", "report")]
+_TAKE_AN_EXPERIMENT = [name for name in COMMANDS if name not in ("list", "golden", "report")]
 _TAKE_A_MESH = [name for name in _TAKE_AN_EXPERIMENT if name != "doctor"]
 _READ_A_CHECKPOINT = ["train", "eval", "decode", "export", "launch"]
 _TRAIN = ["train", "launch", "sweep"]
+
+# What follows the commands that take paths.
+PATHS = {"report": "RUN... --to=FILE.html", "golden": "FOLDER"}
 
 SETTINGS = "fdl."  # The prefix of every flag that sets a knob or a path.
 
@@ -64,12 +68,13 @@ _UNLISTED = {"mode", *NOTES, *REFUSALS}  # The help leaves these out, since only
 
 def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     """Returns new flags, in groups with the commands that take them."""
+    module = _strings("module", "Imports a module or a file whose experiments are registered. It may be repeated.")
     experiment = [
-        _string("exp", "The experiment: a registered name, module.Class, file.py:Class or hf:NAME."),
+        _string("exp", "The experiment: a registered name, module.Class, file.py:Class, a function or hf:NAME."),
         _strings("fiddler", "Edits the task's config with module.function or file.py:function. It may be repeated."),
         _string("job_log_dir", "The run directory, runs/<Class> by default. An existing run needs no --exp."),
         _string("cache_dir", "The folder for token caches. The default is the user's cache folder."),
-        _boolean("trust_remote_code", "Allows executing the code stored in a run that another account wrote."),
+        _boolean("trust_remote_code", "Allows executing the code in another account's run or saved config."),
     ]
     mesh = [
         _strings("mesh", "The size of each mesh axis, such as 1,4,2 or 1,-1,2, or auto. check takes several meshes."),
@@ -100,7 +105,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         _float("top_p", "Samples from the likeliest tokens whose probabilities add up to this.", 0, 1),
         _integer("seed", "The seed for sampling.", 0, 2**32 - 1, default=0),
     ]
-    to = _string("to", "The output: a folder for export, or an HTML file for report.")
+    to = _string("to", "The output: a folder for export, HTML for report, or a config as .json, .yaml or .py.")
     export = [
         _choice("format", "The format: safetensors, or hf for Transformers.", ["safetensors", "hf"], "safetensors"),
     ]
@@ -108,6 +113,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         _integer("workers", "The number of cores that tokenise. The default is all of them.", 1, 1024),
     ]
     show = [
+        _string("why", "Lists each value that the field or knob at this path has had, and who set it."),
         _boolean("origins", "Says which class or flag set each knob."),
         _string("graph", "Draws the config as a graph in this .dot, .svg, .png or .pdf file."),
     ]
@@ -150,6 +156,9 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     ]
     return [
         (_TAKE_AN_EXPERIMENT, experiment),
+        ([*_TAKE_AN_EXPERIMENT, "list", "golden"], [module]),
+        (["list"], [_strings("tag", "Lists only the experiments that have this tag. It may be repeated.")]),
+        (["golden"], [_boolean("update", "Rewrites the files, so that they hold today's configs.")]),
         (_TAKE_A_MESH, mesh),
         (_READ_A_CHECKPOINT, [step]),
         ([*_READ_A_CHECKPOINT, "sweep"], [consent]),
@@ -157,7 +166,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         (_TRAIN, training),
         (["train", "eval"], processes),
         (["decode"], decode),
-        (["export", "report"], [to]),
+        (["export", "report", "show"], [to]),
         (["export"], export),
         (["prepare"], prepare),
         (["show"], show),
@@ -233,7 +242,7 @@ def overview() -> str:
 
 def help_of(command: str) -> str:
     """Returns the text of `rebec COMMAND --help`."""
-    arguments = "RUN... --to=FILE.html [flags]" if command == "report" else "[flags]"
+    arguments = f"{PATHS.get(command, '')} [flags]".lstrip()
     rows = []
     for commands, group in _groups():
         for flag in group:
@@ -242,7 +251,9 @@ def help_of(command: str) -> str:
                 rows.append((spelling, flag.help))
     if command in TAKEN_BY[SETTINGS]:
         rows.append(("--fdl.KNOB=VALUE", "Sets a knob, as in --fdl.NUM_LAYERS=4."))
-        rows.append(("--fdl.PATH=VALUE", "Sets a field of the task's config, as in --fdl.train.random_seed=7."))
+        rows.append(("--fdl.PATH=VALUE", "Sets a field, as in --fdl.train.random_seed=7 or --fdl.OPTIMIZER.b1=0.9."))
+        rows.append(("--fdl_tag.TAG=VALUE", "Sets every field that has this tag of Fiddle's."))
+        rows.append(("--fdl_config_file", "Takes the experiment from a config that `rebec show --to` saved as .json."))
     rows.append(("--flagfile", "Reads more flags from this file, one on each line."))
     return "\n".join([f"Usage: rebec {command} {arguments}", "", COMMANDS[command], "", "Flags:", *_columns(rows)])
 

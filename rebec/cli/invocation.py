@@ -2,13 +2,15 @@
 
 import dataclasses
 import difflib
+import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from absl import flags
 
-from rebec.cli.flags import COMMANDS, REFUSALS, SETTINGS, TAKEN_BY, define
+from rebec.cli import fiddle_flags
+from rebec.cli.flags import COMMANDS, PATHS, REFUSALS, SETTINGS, TAKEN_BY, define
 from rebec.core import redaction
 
 if TYPE_CHECKING:
@@ -19,7 +21,6 @@ _SYNONYMS = {"resume": "train", "run": "train", "generate": "decode", "sample": 
 # A repeated flag normally replaces the earlier value. These are refused, as the user would expect a result for each.
 _NOT_REPEATABLE = ("prompt", "against", "mesh")
 _SAMPLING_FLAGS = ("top_k", "top_p", "seed")
-_SETTING = re.compile(r"--?fdl\.(?P<name>[^=]*)(=(?P<value>.*))?", re.DOTALL)
 
 
 class UsageError(Exception):
@@ -44,22 +45,28 @@ class Invocation:
     command: str
     flags: flags.FlagValues
     settings: dict[str, str]  # The value of each --fdl.NAME=VALUE, by name.
-    paths: list[str]  # The run directories that follow `report`.
+    paths: list[str]  # The folders that follow the command.
 
     @property
     def flag_names(self) -> list[str]:
         """The names of the flags that appear on the command line, apart from the settings."""
         return [name for name in TAKEN_BY if name != SETTINGS and self.flags[name].present]
 
-    @property
+    @functools.cached_property
     def request(self) -> "Request":
         """The experiment or run that the command works on, with its overrides."""
         # These import JAX, which parsing must not wait for.
+        from rebec.resolving import saved_config
         from rebec.resolving.overrides import Overrides
         from rebec.resolving.target import Request
 
+        experiment = self.flags.exp
+        readers = {fiddle_flags.FILE: saved_config.read_file, fiddle_flags.TEXT: saved_config.read_text}
+        for prefix, read in readers.items():
+            if experiment and experiment.startswith(prefix):
+                experiment = read(experiment.removeprefix(prefix), self.flags.trust_remote_code)
         return Request(
-            experiment=self.flags.exp,
+            experiment=experiment,
             job_log_dir=self.flags.job_log_dir,
             overrides=Overrides(self.settings, next(iter(self.flags.mesh), None), fiddlers=tuple(self.flags.fiddler)),
             step=self.flags.restore_checkpoint_step,
@@ -84,7 +91,8 @@ def parse(arguments: Sequence[str]) -> Invocation:
     """Parses a command line, or raises `UsageError`. Flags may precede the command, which defaults to `train`."""
     values = define()
     try:
-        settings, others = _split_off_settings(values.read_flags_from_files(arguments))
+        settings, others = fiddle_flags.rewrite(values.read_flags_from_files(arguments))
+        redaction.learn(settings)
         _, *words = values(["rebec", *others])
     except flags.UnrecognizedFlagError as error:
         raise UsageError(f"There is no flag --{error.flagname}.{_flag_advice(error.flagname)}") from None
@@ -110,22 +118,6 @@ def parse(arguments: Sequence[str]) -> Invocation:
     return invocation
 
 
-def _split_off_settings(arguments: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """Returns the settings, whose names absl cannot know beforehand, and the other arguments."""
-    settings = {}
-    others = []
-    for argument in arguments:
-        setting = _SETTING.fullmatch(argument)
-        if setting is None:
-            others.append(argument)
-        elif setting["value"] is None:
-            raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
-        else:
-            settings[setting["name"]] = setting["value"]
-    redaction.learn(settings)
-    return settings, others
-
-
 def _command(words: Sequence[str], mode: str | None) -> tuple[str, list[str]]:
     """Returns the command that the words or Pax's --mode name, and the words after it."""
     mode_command = mode and mode.removesuffix("_once")
@@ -136,7 +128,7 @@ def _command(words: Sequence[str], mode: str | None) -> tuple[str, list[str]]:
         else:
             advice = f" Did you mean --exp={command}?"
         raise UsageError(f"There is no command {command}.{advice}")
-    if (paths and command != "report") or mode_command not in (None, command):
+    if (paths and command not in PATHS) or mode_command not in (None, command):
         extra = paths[0] if paths else f"--mode={mode}"
         raise UsageError(f"{extra} is one argument too many. Write flags as --name=value, and quote globs and spaces.")
     return command, paths

@@ -7,10 +7,11 @@ from typing import Any
 
 from rebec.cli.invocation import Invocation, Output
 from rebec.core import memory
+from rebec.core.errors import ConfigError
 from rebec.core.sharding import axes_of
 from rebec.core.terminal import table
 from rebec.reports import graph
-from rebec.resolving import summary
+from rebec.resolving import saved_config, summary, why
 from rebec.resolving.target import open_target
 from rebec.runs import settings
 
@@ -18,15 +19,29 @@ from rebec.runs import settings
 def run(invocation: Invocation) -> Output:
     flags = invocation.flags
     request = invocation.request
+    if flags.why:
+        return _why(invocation)
     with open_target(request) as target:
         if flags.graph:
             graph.draw(target.resolved.job, Path(flags.graph).expanduser())
         document = summary.describe(target.resolved)
+        if flags.to:
+            saved_config.save(target.resolved.job, Path(flags.to).expanduser())
         if flags.origins:
             document["origins"] = summary.origins(target, request.overrides)
     if flags.graph:
         document["notes"].append(f"The graph of the config is in {flags.graph}.")
+    if flags.to:
+        return Output(document | {"to": flags.to}, f"Saved the config of {document['name']} in {flags.to}")
     return Output(document, _as_text(document))
+
+
+def _why(invocation: Invocation) -> Output:
+    for name in {"origins", "graph", "to"}.intersection(invocation.flag_names):
+        raise ConfigError(f"--why prints only the history of one field. Give --{name} in another command.")
+    steps = why.explain(invocation.request, invocation.flags.why)
+    rows = [[json.dumps(step.value, ensure_ascii=False), step.source] for step in steps]
+    return Output([step._asdict() for step in steps], table([["Value", "Set by"], *rows]))
 
 
 def _as_text(document: dict[str, Any]) -> str:
@@ -54,8 +69,8 @@ def _knob_table(document: dict[str, Any]) -> str:
     if origins := document.get("origins"):
         rows = [[name, origin, value_of(name)] for name, origin in origins.items()]
         return table([["Knob", "Set by", "Value"], *rows])
-    rows = [[name, value_of(name)] for name in document["knobs"]]
-    return table([["Knob", "Value"], *rows])
+    rows = [[name, value_of(name), document["meanings"].get(name, "")] for name in document["knobs"]]
+    return table([["Knob", "Value", "Meaning"], *rows])
 
 
 def _weight_table(document: dict[str, Any]) -> str:

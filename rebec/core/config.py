@@ -7,7 +7,7 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import fiddle as fdl
@@ -15,6 +15,7 @@ import numpy as np
 from fiddle import daglish, history, selectors
 from flax import linen as nn
 
+from rebec.core import fiddle_formats
 from rebec.core.errors import ConfigError, UnknownFieldError, did_you_mean
 
 T = TypeVar("T")
@@ -38,8 +39,32 @@ class Config(fdl.Config[T]):
     def __init__(self, cls: Callable[..., T], /, *args: Any, **fields: Any) -> None:
         super().__init__(cls, *args)
         self._add_tags()
-        self._add_defaults(skip=fields)
+        self._add_defaults(skip={*fields, *self.__arguments__})
         self.set(**fields)
+
+    @classmethod
+    def __unflatten__(cls, values: Iterable[Any], metadata: Any) -> Self:
+        config: Self = super().__unflatten__(values, metadata)
+        # `new_codegen` fails on a tagged field that has no value. The code that it writes gets these tags anyway.
+        is_for_codegen = sys._getframe(2).f_globals["__name__"].startswith("fiddle._src.codegen")
+        return config._without_declared_tags() if is_for_codegen else config
+
+    def __build__(self, /, *args: Any, **fields: Any) -> T:
+        """`fdl.build` has built the templates too, so this hands their owner the configs instead."""
+        for name in _template_names(self.cls) & self.__arguments__.keys() & fields.keys():
+            if fields[name] is not self.__arguments__[name]:
+                fields[name] = adopted(self.__arguments__[name])
+        return super().__build__(*args, **fields)
+
+    def _without_declared_tags(self) -> Self:
+        """Returns a shallow copy that has only the tags that its class does not declare."""
+        declared = field_tags(self.cls) if isinstance(self.cls, Hashable) else {}
+        config = copy.copy(self)
+        config.__argument_tags__.clear()
+        for name, tags in self.__argument_tags__.items():
+            if added := tags - declared.get(str(name), frozenset()):
+                config.__argument_tags__[name] = added
+        return config
 
     def _add_tags(self) -> None:
         """Fiddle by itself reads tags only from a field's last declaration, and only for the config's first class."""
@@ -125,6 +150,33 @@ class Config(fdl.Config[T]):
         return instantiate(self, **overrides)
 
 
+def _rebuilt(values: Iterable[Any], metadata: Any) -> Config[Any]:
+    config: Config[Any] = Config.__unflatten__(values, metadata)
+    config._add_tags()
+    return config
+
+
+# Declared tags would be most of the JSON, and they come back with the class.
+fiddle_formats.register_config(Config, lambda config: config._without_declared_tags().__flatten__(), _rebuilt)
+
+
+def adopted(root: T) -> T:
+    """Returns a copy in which every plain `fdl.Config` is a `Config`. It shares all other values with `root`."""
+
+    def adopt(node: object, state: daglish.State) -> object:
+        node = state.map_children(node)
+        if type(node) is not fdl.Config:
+            return node
+        if fiddle_formats.makes_a_value(fdl.get_callable(node)):  # `auto_config` turns every call into a config.
+            return fdl.build(node)
+        config = _rebuilt(*node.__flatten__())
+        config._add_defaults(skip=config.__arguments__)
+        return config
+
+    copied: T = daglish.MemoizedTraversal.run(adopt, root)
+    return copied
+
+
 def whole_mesh_shape(ici: Sequence[int] | None, dcn: Sequence[int] | None) -> list[int] | None:
     """Returns the size of each mesh axis: its size within a node (ICI) times its size between nodes (DCN)."""
     if ici is None:
@@ -147,7 +199,7 @@ def instance_field(cls: Callable[..., Any]) -> Any:
 
 def instantiate(config: fdl.Config[Any], **overrides: object) -> Any:
     """Builds the configured object, and the configs in all of its fields but templates. `config` is left as it is."""
-    return build_in_place(copy.deepcopy(config), **overrides)
+    return build_in_place(adopted(copy.deepcopy(config)), **overrides)
 
 
 def build_in_place(config: fdl.Config[Any], built: dict[int, object] | None = None, /, **overrides: object) -> Any:
@@ -158,9 +210,12 @@ def build_in_place(config: fdl.Config[Any], built: dict[int, object] | None = No
     cls = fdl.get_callable(config)
     built = {} if built is None else built
     templates = _template_names(cls)
+    if replaced := templates & overrides.keys():
+        config = fdl.copy_with(config, **{name: overrides[name] for name in replaced})
     fields = {**fdl.ordered_arguments(config), **overrides}
     arguments = {name: value if name in templates else _build_nested(value, built) for name, value in fields.items()}
-    return config.__build__(**arguments)
+    args, kwargs = config.__signature_info__.transform_to_args_kwargs(arguments)
+    return config.__build__(*args, **kwargs)
 
 
 def _build_nested(value: Any, built: dict[int, object]) -> object:
@@ -216,7 +271,8 @@ def _template_names(cls: Any) -> frozenset[str]:
     """Returns the fields that are declared with `template_field`, or whose annotation mentions `Config`."""
 
     def mentions_config(hint: object) -> bool:
-        return (typing.get_origin(hint) or hint) is Config or any(map(mentions_config, typing.get_args(hint)))
+        is_config = (typing.get_origin(hint) or hint) in (Config, fdl.Config)
+        return is_config or any(map(mentions_config, typing.get_args(hint)))
 
     marked = {field.name for field in _dataclass_fields(cls) if field.metadata.get(_IS_TEMPLATE)}
     return frozenset(marked | {name for name, (_, hint) in declarations(cls).items() if mentions_config(hint)})
@@ -226,6 +282,13 @@ def config_fields(config: fdl.Buildable[Any]) -> dict[str, Any]:
     """Returns the fields of a config by name, with their defaults where they are not set."""
     fields = fdl.ordered_arguments(config, include_defaults=True)
     return {str(name): value for name, value in fields.items() if name != "parent"}  # Linen adds `parent` itself.
+
+
+def joined(path: str, field: str) -> str:
+    """Returns the path of a field of the config at `path`. A positional argument's field is its index."""
+    if field.isdigit():
+        return f"{path}[{field}]"
+    return f"{path}.{field}" if path else field
 
 
 def configs_in(root: object) -> list[fdl.Buildable[Any]]:

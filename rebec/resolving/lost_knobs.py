@@ -21,6 +21,7 @@ from rebec.experiments.inputs import PATH_KNOBS
 from rebec.experiments.knobs import is_knob, is_set_by_user, knob_owner, raw_knob, reads
 from rebec.resolving import near_misses
 from rebec.resolving.overrides import Overrides
+from rebec.resolving.paths import first_step
 from rebec.resolving.probes import Probe, parts
 from rebec.resolving.user_code import lookup
 from rebec.runs import settings
@@ -53,7 +54,8 @@ class _Problem(NamedTuple):
 def check(probe: Probe) -> None:
     """Raises for the first knob that is lost by mistake, and warns of the others that are lost."""
     experiment, overrides = probe.experiment, probe.overrides
-    flags = overrides.new_settings
+    # A flag for a field of a knob counts as a flag for that knob.
+    flags = overrides.new_settings | set(map(first_step, overrides.new_settings & overrides.fields_of_knobs.keys()))
     configs = configs_in(parts(probe.job))
     fields = [field for config in configs for field in config_fields(config).items()]
     arguments = [argument for config in configs for argument in config.__arguments__.items()]
@@ -165,7 +167,8 @@ def _switches_off_what_is_absent(experiment: BaseExperiment, name: str, fields: 
 
 def _set_by_user(original: BaseExperiment, experiment: BaseExperiment, overrides: Overrides) -> dict[str, type | None]:
     """Maps each knob or other plain attribute that the user has set to its class, or to None for the instance."""
-    owners: dict[str, type | None] = dict.fromkeys([*filter(is_knob, overrides.settings), *vars(original)])
+    flags = [*filter(is_knob, overrides.settings), *map(first_step, overrides.fields_of_knobs)]
+    owners: dict[str, type | None] = dict.fromkeys([*flags, *vars(original)])
     for cls in type(experiment).__mro__:
         if _is_base(cls):
             continue

@@ -11,24 +11,22 @@ from fiddle import history
 
 from rebec.core import redaction
 from rebec.core.classes import is_shipped
-from rebec.core.config import config_fields, configs_with_paths, declarations
+from rebec.core.config import adopted, configs_with_paths, declarations
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.inputs import PATH_KNOBS, absolute
-from rebec.experiments.knobs import is_knob, knob_declarations, knob_names, raw_knob, reads
-from rebec.resolving import pinning
+from rebec.experiments.knobs import is_knob, knob_declarations, knob_names, raw_knob, reads, replace_value
+from rebec.resolving import paths, pinning
 from rebec.runs import settings as tables
 from rebec.runs.directory import RunDirectory
-
-_INPUTS = ("train_input", "eval_inputs")
 
 
 @dataclasses.dataclass(frozen=True)
 class Overrides:
     """What flags and a resumed run change in an experiment. Values are text, as flags give them and runs store them."""
 
-    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Values by knob, or by path in the task.
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Values by knob, by path or by tag.
     mesh: str | None = None  # The mesh shape, such as "1,4,2", or "auto".
     defaults: pinning.Defaults = dataclasses.field(default_factory=dict)  # The defaults that the run started with.
     chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The knobs that the run chose for its device.
@@ -39,11 +37,22 @@ class Overrides:
         """Returns both sets of overrides merged. Where they disagree, these win over `earlier`."""
         sets_mesh = any(name.lower().endswith("mesh_shape") for name in self.settings)
         fields = {name.lower() for name in self.settings if is_knob(name)}  # An earlier path would win over its knob.
-        kept = {name: text for name, text in earlier.settings.items() if name.rpartition(".")[2] not in fields}
+        kept = {
+            name: text
+            for name, text in earlier.settings.items()
+            if name.rpartition(".")[2] not in fields and paths.first_step(name) not in self.settings.keys() - {name}
+        }
         mesh = self.mesh or (None if sets_mesh else earlier.mesh)
         pinned = self if self.defaults else earlier
         fiddlers = self.fiddlers or earlier.fiddlers
         return Overrides({**kept, **self.settings}, mesh, pinned.defaults, pinned.chosen, pinned.run, fiddlers)
+
+    @property
+    def fields_of_knobs(self) -> dict[str, str]:
+        """The settings that edit the config, list or dict in a knob before `task()` reads it, such as MODEL.width."""
+        firsts = {name: paths.first_step(name) for name in self.settings}
+        names = [name for name, first in firsts.items() if name != first and is_knob(first)]
+        return {name: self.settings[name] for name in names if firsts[name] not in paths.MERGED_KNOBS}
 
     @property
     def new_settings(self) -> set[str]:
@@ -68,35 +77,19 @@ def set_knobs(experiment: BaseExperiment, overrides: Overrides) -> None:
     pinning.pin_knobs(experiment, overrides.defaults)
     known = knob_names(experiment)
     for name, text in overrides.settings.items():
+        knob = paths.first_step(name)
         if name in known:
             declared = knob_declarations(experiment).get(name)
             hint = declared[1] if declared else values.hint_like(raw_knob(experiment, name))
             vars(experiment)[name] = values.parse(text, hint, name)
-        elif is_knob(name) or name.upper() in known:
-            advice = did_you_mean(name, known) or " `rebec show` lists its knobs."
-            raise ConfigError(f"{type(experiment).__name__} has no knob {name}.{advice}")
+        elif knob not in known and (is_knob(knob) or name.upper() in known):
+            advice = did_you_mean(knob, known) or " `rebec show` lists its knobs."
+            raise ConfigError(f"{type(experiment).__name__} has no knob {knob}.{advice}")
+    for name, text in overrides.fields_of_knobs.items():
+        knob = paths.first_step(name)
+        holder = paths.edited({knob: adopted(raw_knob(experiment, knob))}, name, text, name)
+        replace_value(experiment, knob, holder[knob])
     redaction.learn({name: inspect.getattr_static(experiment, name, None) for name in known})
-
-
-def edit_paths(task: fdl.Config[Any], overrides: Overrides) -> None:
-    """Applies the overrides that name a dotted path to the task, in place."""
-    for path, text in overrides.settings.items():
-        if is_knob(path):
-            continue
-        configs = dict(configs_with_paths(task))
-        parent, _, field = path.rpartition(".")
-        if parent not in configs or field not in config_fields(configs[parent]):
-            raise ConfigError(f"The task has no field {path}.{_advice(path, configs)}")
-        config = configs[parent]
-        _, hint = declarations(fdl.get_callable(config)).get(field, (None, Any))
-        setattr(config, field, values.parse(text, hint, path))
-
-
-def _advice(unknown_path: str, configs: Mapping[str, fdl.Buildable[Any]]) -> str:
-    if unknown_path.startswith(_INPUTS):
-        return " Inputs are set by knobs, or in datasets()."
-    paths = [f"{path}.{name}".lstrip(".") for path, config in configs.items() for name in config_fields(config)]
-    return did_you_mean(unknown_path, paths) or " `rebec show` lists its paths."
 
 
 def check_fields(root: fdl.Config[Any], prefix: str = "") -> None:

@@ -15,6 +15,7 @@ from rebec.core.config import are_same
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, knob_declarations, raw_knob, reads
 from rebec.resolving.overrides import Overrides
+from rebec.resolving.paths import first_step
 from rebec.trainer.job import Job
 
 Built = tuple[BaseExperiment, Job]
@@ -34,13 +35,14 @@ class Probe:
         self.experiment, self.job = built
         self._build = build
         self._flags = {name: text for name, text in overrides.settings.items() if is_knob(name)}
+        self._flags |= overrides.fields_of_knobs
         self._other_jobs: dict[tuple[str, int], Job | None] = {}
 
     def is_lost(self, name: str) -> bool:
         """Returns whether the job is the same for the knob's other values. A refused value shows that it matters."""
         has_others = False
-        for other in self._jobs_for(name):
-            if other is None or self._baseline is None or not are_same(parts(self._baseline), parts(other)):
+        for other in self.jobs_for(name):
+            if other is None or self.baseline is None or not are_same(parts(self.baseline), parts(other)):
                 return False
             has_others = True
         return has_others
@@ -48,7 +50,7 @@ class Probe:
     def paths_of(self, name: str) -> list[str]:
         """Returns the paths that change with the knob, and that no path edit replaces."""
         edited = tuple(f"{path}." for path in self.overrides.settings if not is_knob(path))
-        for other in filter(None, self._jobs_for(name)):
+        for other in filter(None, self.jobs_for(name)):
             table = other.settings()
             if paths := [path for path, value in self._table.items() if table.get(path, value) != value]:
                 return [path for path in paths if not f"{path}.".startswith(edited)]
@@ -72,17 +74,18 @@ class Probe:
         return name in reads(built[0]).by_anyone and not Probe(earlier, overrides, built, self._build).is_lost(name)
 
     @functools.cached_property
-    def _baseline(self) -> Job | None:
+    def baseline(self) -> Job | None:
         """The job without its path edits, or None if that job is refused."""
         has_path_edits = len(self._flags) != len(self.overrides.settings)
         return self._job(self.original, self._flags) if has_path_edits else self.job
 
     @functools.cached_property
     def _table(self) -> dict[str, object]:
-        return self._baseline.settings() if self._baseline else {}
+        return self.baseline.settings() if self.baseline else {}
 
-    def _jobs_for(self, name: str) -> Iterator[Job | None]:
-        flags = {knob: text for knob, text in self._flags.items() if knob != name}
+    def jobs_for(self, name: str) -> Iterator[Job | None]:
+        """Yields the job for each of the knob's other values, or None where that value is refused."""
+        flags = {knob: text for knob, text in self._flags.items() if first_step(knob) != name}
         for index, value in enumerate(_other_values(self.experiment, name)):
             if (name, index) not in self._other_jobs:
                 other = copy.copy(self.original)

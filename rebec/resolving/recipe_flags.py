@@ -70,8 +70,8 @@ class RecipeFlags:
 
     def _config(self, added: dict[str, str]) -> dict[str, object]:
         overrides = Overrides(added).over(self._overrides)
-        _, task, _ = build_task(self._experiment, overrides)
-        task = transform(task, overrides)
+        experiment, task, _ = build_task(self._experiment, overrides)
+        task = transform(experiment, task, overrides)
         overriding.edit_paths(task, overrides)
         return settings.flatten(task)
 

@@ -4,8 +4,8 @@
 2. `task()`. A run's pinned defaults then fill the fields that it left unset.
 3. Added knobs, among them the layout. They fill what `task()` left unset, unless a flag or a later class set them.
 4. Config transforms: the fiddlers, in the order given.
-5. Path edits, which win over all of that.
-6. Inputs, whose batch may depend on the size of the mesh. The schedule is then fitted to the length of the run.
+5. Tags, and then paths, which win over all of that.
+6. Inputs, whose batch may depend on the size of the mesh, and their paths. The schedule is then fitted to the run.
 7. A check that every knob has reached the job. Edits of fields are listed here, and checked when the model is built.
 8. What is still left to the device: the dtype, and what is recomputed.
 9. The mesh.
@@ -21,25 +21,36 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from fiddle.experimental import auto_config
 
 from rebec.core import accelerators, hardware
 from rebec.core import mesh as meshes
-from rebec.core.classes import is_shipped
-from rebec.core.config import Config, whole_mesh_shape
+from rebec.core.config import Config, adopted, whole_mesh_shape
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.data.base import BaseInput, outline
-from rebec.experiments import init_from, schedule_fitting
+from rebec.experiments import init_from, optimization, schedule_fitting
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, knob_rank, own_knobs, raw_knob, reads
+from rebec.experiments.parameterized import ParameterizedExperiment
 from rebec.layers import any_model
 from rebec.pax import device_counts
 from rebec.planning import search, tracing
-from rebec.resolving import added_knobs, device_defaults, fiddlers, idle_input_fields, lost_knobs, pinning, pretrained
+from rebec.resolving import (
+    added_knobs,
+    device_defaults,
+    fiddlers,
+    idle_input_fields,
+    inputs,
+    lost_knobs,
+    paths,
+    pinning,
+    pretrained,
+)
 from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.probes import Probe
-from rebec.resolving.user_code.lookup import blaming_users_code
+from rebec.resolving.user_code.loading import blaming_users_code
 from rebec.trainer import SingleTask, edits
 from rebec.trainer.job import Job
 from rebec.trainer.kernels.selection import Cases
@@ -115,17 +126,13 @@ def draft(
 
     The job's mesh shape is empty if Rebec is to choose it, and the layers' mesh fields are not filled in yet.
     """
-
-    def build(variant: BaseExperiment, variant_overrides: Overrides) -> Resolved:
-        return _configure(variant, variant_overrides, cache_dir, refit, devices)
-
-    configured, job = build(experiment, overrides)
-    probe = Probe(experiment, overrides, (configured, job), build)
+    probe = probe_of(experiment, overrides, cache_dir, refit, devices)
+    configured, job = probe.experiment, probe.job
     lost_knobs.check(probe)
-    user_edits = edits.made_by_user(job.task_config, overrides.settings)
+    user_edits = edits.made_by_user(job.task_config)
     if user_edits:  # An edit may have switched off the part of the model that a knob goes to.
-        for knob, paths in lost_knobs.paths_of_flags(probe).items():
-            user_edits += edits.made_by_knob(job.task_config, knob, paths)
+        for knob, changed in lost_knobs.paths_of_flags(probe).items():
+            user_edits += edits.made_by_knob(job.task_config, knob, changed)
     is_new_run = overrides.run is None and not refit
     if is_new_run:
         idle_input_fields.check(job.train_input, job.eval_inputs)
@@ -136,6 +143,17 @@ def draft(
     new_edits = [edit for edit in user_edits if not overrides.has_stored(edit.path, edit.value)]
     needs_check = bool(new_edits) or overrides.run is None
     return Resolved(configured, dataclasses.replace(job, edits=new_edits if needs_check else None))
+
+
+def probe_of(
+    experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
+) -> Probe:
+    """Takes steps 1 to 6, and returns a probe that can take them again with other knobs."""
+
+    def build(variant: BaseExperiment, variant_overrides: Overrides) -> Resolved:
+        return _configure(variant, variant_overrides, cache_dir, refit, devices)
+
+    return Probe(experiment, overrides, build(experiment, overrides), build)
 
 
 def _check_share(config: Config[BaseInput], processes: int) -> None:
@@ -161,8 +179,9 @@ def _configure(
     experiment._num_processes = devices.processes
     experiment, task, placeholder = build_task(experiment, overrides)
     declared_steps = task.train.num_train_steps
-    task = transform(task, overrides)
-    overriding.edit_paths(task, overrides)
+    task = transform(experiment, task, overrides)
+    paths.edit_task(task, overrides.settings)
+    optimization.wrap_optax(task.train.learner)
     open_steps = schedule_fitting.open_fields(experiment, task)
     overriding.check_fields(task)
 
@@ -179,7 +198,8 @@ def _configure(
 
     with blaming_users_code():
         experiment.validate()
-        train_input, eval_inputs = _inputs(experiment, task, overrides, devices.processes)
+        train_input, eval_inputs = inputs.of(experiment, task, overrides, devices.processes)
+    paths.check_tags([task, train_input, eval_inputs], overrides.settings)
     if outline(train_input).tokenizer is None:
         pretrained.keep_tokenizer(experiment)
     for config in (train_input, *eval_inputs):
@@ -215,11 +235,18 @@ def build_task(
     return experiment, task, placeholder
 
 
-def transform(task: Config[SingleTask], overrides: Overrides) -> Config[SingleTask]:
+def transform(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> Config[SingleTask]:
     """Applies the config transforms in order. A run's pinned defaults also reach the configs that they add."""
-    run_has_fiddlers = overrides.run is not None and bool(overrides.run.starts[-1].get("fiddlers"))
+    must_edit = not (overrides.run and overrides.run.starts[-1].get("fiddlers"))
     for text in overrides.fiddlers:
-        task = fiddlers.apply(task, text, must_edit=not run_has_fiddlers)
+        if text.startswith(fiddlers.SET):
+            path, _, value = text.removeprefix(fiddlers.SET).partition("=")
+            paths.edited(task, path, value, path)
+        elif isinstance(experiment, ParameterizedExperiment) and experiment._takes_fiddlers:
+            experiment._config = fiddlers.apply(adopted(experiment._config).set(task=task), text, must_edit)
+            task = experiment._config.task
+        else:
+            task = fiddlers.apply(task, text, must_edit)
         pinning.pin_fields(task, overrides.defaults)
     return task
 
@@ -232,7 +259,8 @@ def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int
         is_pipelined = "NUM_STAGES" in dir(experiment)
         stages = [getattr(experiment, "NUM_STAGES", None) or 2] if is_pipelined else []
         placeholder = vars(experiment)[knob] = [*stages, 1, 1, 1]
-    task = experiment.task()
+    make_task: Any = experiment.task
+    task = adopted(make_task.as_buildable() if auto_config.is_auto_config(make_task) else make_task())
     if placeholder:
         del vars(experiment)[str(knob)]
     if not isinstance(task, Config) or not issubclass(task.cls, SingleTask):
@@ -270,40 +298,3 @@ def _requested_mesh(
         replica_axis = axis_names.index("replica") if "replica" in axis_names else 0
         shape[replica_axis] *= devices.count // math.prod(shape)
     return shape
-
-
-def _datasets(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> list[Config[Any]]:
-    """Returns the inputs' configs, the training input first. TRAIN_DATA replaces a `datasets()` that ignores it."""
-    declared = [experiment.training_dataset(), *experiment.eval_datasets()]
-    if "TRAIN_DATA" in reads(experiment).by_anyone or raw_knob(experiment, "TRAIN_DATA") is None:
-        return declared
-    lineage = type(experiment).__mro__
-    definer = next(cls for cls in lineage if "datasets" in vars(cls))
-    knob_is_later = is_shipped(definer) or knob_rank(experiment, "TRAIN_DATA") <= lineage.index(definer)
-    is_shipped_model = isinstance(task.model, Config) and is_shipped(task.model.cls)
-    reads_text = is_shipped_model or any_model.language_model(task.model) is not None
-    run_keeps_input = overrides.has_stored("train_input", declared[0]) and "TRAIN_DATA" not in overrides.new_settings
-    if knob_is_later and reads_text and not run_keeps_input:
-        return BaseExperiment.datasets(experiment)
-    return declared
-
-
-def _inputs(
-    experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides, processes: int
-) -> tuple[Config[Any], list[Config[Any]]]:
-    """Returns named and checked copies of the configs of the training input and of the evaluation inputs."""
-    datasets = _datasets(experiment, task, overrides)
-    if built := [type(dataset).__name__ for dataset in datasets if not isinstance(dataset, Config)]:
-        raise ConfigError(f"datasets() must return configs, such as rebec.Config({built[0]}, is_training=True).")
-    train_input, *eval_inputs = (config.clone() for config in datasets)
-    for config in (train_input, *eval_inputs):
-        own_name = config.name or getattr(getattr(config, "input", None), "name", None)
-        config.name = own_name or ("train" if config.is_training else "input")
-        config.num_infeed_hosts = config.num_infeed_hosts or processes
-        overriding.check_fields(config, config.name)
-    names = [config.name for config in eval_inputs]
-    if len({"train", *names}) <= len(names):
-        raise ConfigError(
-            f"The evaluation inputs need different names, other than train, but are called {', '.join(names)}."
-        )
-    return train_input, eval_inputs

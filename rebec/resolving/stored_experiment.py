@@ -24,7 +24,7 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, raw_knob, reads
 from rebec.resolving import fiddlers, lost_knobs, pinning
 from rebec.resolving.overrides import Overrides, absolute_paths, set_knobs
-from rebec.resolving.user_code import importer, kept_code, lookup, trust
+from rebec.resolving.user_code import importer, kept_code, loading, lookup, serialized, trust
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs.directory import RunDirectory
 from rebec.trainer.job import Job
@@ -42,7 +42,7 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
     knob_texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
     paths = absolute_paths(experiment)
     texts = {name: paths.get(name, text) for name, text in {**knob_texts, **overrides.settings}.items()}
-    unsaved = [f"the knob {name}" for name, text in texts.items() if text is None]
+    configs_of_knobs, unsaved = _as_words({name: knobs[name] for name, text in texts.items() if text is None})
     spec = lookup.importable_as(cls)
     if not spec:
         unsaved.append(f"the methods of {cls.__name__}")
@@ -64,6 +64,7 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
         "experiment": spec,
         "account": trust.account(),
         "unsaved": unsaved,
+        "configs": configs_of_knobs,
         "overrides": redaction.without_credentials({name: text for name, text in texts.items() if text is not None}),
         "paths": redaction.without_credentials(paths),
         "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
@@ -76,6 +77,21 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
         "git_commit": _git_commit(cls),
     }
     return record, files
+
+
+def _as_words(knobs: dict[str, object]) -> tuple[dict[str, str], list[str]]:
+    """Serializes knobs that no flag could give, such as configs. It also returns what a new process would lack."""
+    words, unsaved = {}, []
+    for name, value in knobs.items():
+        try:
+            text = serialized.to_json(value)
+        except ConfigError:
+            text = None
+        if text:
+            words[name] = serialized.to_word(text)
+        if not text or any(module == "__main__" for module, _ in serialized.names_in(text)):
+            unsaved.append(f"the knob {name}")
+    return words, unsaved
 
 
 def describe_code(
@@ -96,7 +112,7 @@ def describe_code(
     record = {
         "source_folder": module and str(module.folder),
         "source_folders": kept.folders,
-        "imports": code.modules if cls is not type(experiment) else [],  # They define the classes that its knobs name.
+        "imports": [name for name in code.modules if name not in named],  # They define classes that knobs may name.
         "code": checksums,
     }
     return record, {f"source/{path}": content for path, content in kept.files.items()}
@@ -123,7 +139,7 @@ def stored_overrides(run: RunDirectory, with_paths: bool = True) -> Overrides:
     start = run.starts[-1]
     paths = {knob: text for knob, text in start["paths"].items() if with_paths and knob != "TOKENIZER"}
     settings = paths | start["overrides"] | _kept_tokenizer(run)
-    kept_fiddlers = [fiddlers.in_copy(text, run.kept / "source") for text in start.get("fiddlers", ())]
+    kept_fiddlers = [fiddlers.in_copy(text, run.kept / "source") for text in start["fiddlers"]]
     return Overrides(settings, start["mesh"], run.defaults, run.chosen.get("knobs", {}), run, kept_fiddlers)
 
 
@@ -163,7 +179,7 @@ def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
 @contextlib.contextmanager
 def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[BaseExperiment]:
     """Yields the run's experiment. This executes the run's copy of the user's code, if the experiment needs any."""
-    way_out = option("an experiment with --exp, or another folder", in_python="the folder of one")
+    way_out = option("an experiment with --exp, or another folder", in_python="a run directory")
     run.require_run(f"Name {way_out}.")
     start = run.starts[-1]
 
@@ -171,10 +187,14 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
         """Instantiates the class under the run's name, which differs if the run recorded the parent of its class."""
         if cls.__name__ != start["name"]:
             cls = type(start["name"], (cls,), {"__module__": "__main__"})
-        return cls()
+        experiment = cls()
+        for name, word in start["configs"].items():
+            vars(experiment)[name] = serialized.from_json(serialized.from_word(word))
+        return experiment
 
-    has_fiddlers = bool(start.get("fiddlers"))
-    if has_fiddlers and not trust_remote_code:  # Even an installed function may do anything with the run's arguments.
+    # Even an installed function may do anything with the run's arguments.
+    names_functions = bool(start["fiddlers"] or start["configs"])
+    if names_functions and not trust_remote_code:
         trust.check(run)
     if start["unsaved"]:
         defined = [cls for cls in descendants(BaseExperiment) if cls.__name__ == start["name"]]
@@ -184,10 +204,10 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
                 f"{' or '.join(start['unsaved'])}. "
                 + option("Name the class with --exp=file.py:Class.", in_python="Define the class again first.")
             )
-        yield defined[-1]()
+        yield named(defined[-1])
         return
     shipped = lookup.find_shipped(start["experiment"])
-    if shipped and not start.get("imports") and not has_fiddlers:
+    if shipped and not start.get("imports") and not names_functions:
         yield named(shipped)  # Nothing that the run holds or names is imported, so the run need not be trusted.
         return
     if not trust_remote_code:
@@ -196,8 +216,8 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
     original = Path(start["source_folder"] or source)
     with importer.isolated(importer.Copy(source, original, start.get("source_folders", {}))):
         try:
-            lookup.import_all(start.get("imports", ()))
             cls = lookup.find(start["experiment"], source)
+            loading.import_all(start.get("imports", ()))
         except ConfigError as error:
             original_code = option("name the original with --exp", in_python="pass the original experiment")
             advice = f"The run's copy of its code cannot be used. Mend it, or {original_code}."

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from rebec.core import memory
-from rebec.experiments.knobs import knob_names, knob_owner, raw_knob
+from rebec.experiments import meanings
+from rebec.experiments.knobs import knob_names, knob_owner, lost_to_defaults, raw_knob
 from rebec.resolving import pinning
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import Resolved
@@ -23,6 +24,11 @@ def describe(resolved: Resolved) -> dict[str, Any]:
     if job.chosen:
         chosen = ", ".join(f"{knob}={value}" for knob, value in job.chosen.items())
         notes.append(f"Left to the device, and shown as for a CPU unless a run has chosen them: {chosen}.")
+    for (loser, winner), names in lost_to_defaults(experiment).items():
+        notes.append(
+            f"{loser.__name__} sets {', '.join(names)}, but the defaults of {winner.__name__} win, since that class "
+            f"comes first. To use your values, list {loser.__name__} before it."
+        )
     if devices > 1:
         notes.append(f"The mesh needs {devices:,} devices. To try it without them, pass --cpu_devices={devices}.")
     weights = [
@@ -38,6 +44,7 @@ def describe(resolved: Resolved) -> dict[str, Any]:
     return {
         "name": job.name,
         "knobs": {name: settings.flatten(raw_knob(experiment, name), name)[name] for name in knob_names(experiment)},
+        "meanings": meanings.of(type(experiment)),
         "config": job.settings(),
         "mesh": dict(job.abstract_mesh.shape),
         "parameters": program.inventory.parameters,

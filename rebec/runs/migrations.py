@@ -106,6 +106,7 @@ def _start_of_format_1(start: dict[str, Any]) -> dict[str, Any]:
     is_raw = bool(suffixes) and suffixes <= {"npy", "bin", "u16", "uint16"} and not start["tokenizer"]["file"]
     implicit |= {"positions": None, "raw_ids": is_raw, "replaced": {}, "commits": {}, "knobs": None}
     implicit |= {"account": None, "code": None, "source_folders": {}, "imports": [], "held_out_checksum": None}
+    implicit |= {"fiddlers": [], "configs": {}}
     redacted = {key: redaction.without_credentials(_renamed(start[key])) for key in ("overrides", "paths")}
     experiment = _MOVED_EXPERIMENTS.get(start["experiment"], start["experiment"])
     return implicit | start | redacted | {"experiment": experiment}

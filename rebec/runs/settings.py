@@ -9,7 +9,7 @@ import fiddle as fdl
 
 from rebec.core import redaction, tags
 from rebec.core.classes import descendants, is_shipped
-from rebec.core.config import HasConfig, config_fields, field_tags
+from rebec.core.config import HasConfig, config_fields, field_tags, joined
 from rebec.layers import BaseLayer
 from rebec.runs.plain_values import CODE_CHECKSUM, plain, shortened
 
@@ -37,7 +37,7 @@ def _flatten(value: object, path: str) -> dict[str, Any]:
     if isinstance(value, fdl.Buildable):
         table = {path: plain(fdl.get_callable(value))} if path else {}
         for name, item in config_fields(value).items():
-            table |= _flatten(item, f"{path}.{name}" if path else name)
+            table |= _flatten(item, joined(path, name))
         return table
     if isinstance(value, list | tuple) and any(isinstance(item, fdl.Buildable) for item in value):
         table = {path: f"{len(value)} configs"}

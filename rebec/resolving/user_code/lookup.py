@@ -1,15 +1,12 @@
 """Finds an experiment's class by name, and the user's modules that a copy of the class needs."""
 
-import contextlib
-import importlib
-import importlib.util
 import inspect
+import re
 import sys
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rebec.core import hub
 from rebec.core.classes import is_shipped
@@ -17,47 +14,54 @@ from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import registry
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.open_models.importing import open_model
-from rebec.resolving.user_code import importer, modules
+from rebec.resolving.user_code import factories, lab, loading, modules, project, serialized
+from rebec.resolving.user_code.factories import Origin
+from rebec.resolving.user_code.loading import blaming_users_code
+
+_CALL = re.compile(r"(?P<name>(.+?\.py:)?[\w.]+)(?P<arguments>\(.*\))", re.DOTALL)
 
 
-@contextlib.contextmanager
-def blaming_users_code() -> Iterator[None]:
-    """Turns an exception from the user's code into a short `ConfigError` that gives the file and the line."""
-    try:
-        yield
-    except SyntaxError as error:
-        where = f"{error.filename}, line {error.lineno}" if error.filename else "Save the experiment's code as UTF-8"
-        raise ConfigError(f"{where}: {error.msg}.") from error
-    except Exception as error:
-        frames = [
-            (frame.f_code.co_filename, line)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if modules.is_users(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
-        ]
-        if not frames:
-            raise
-        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}".rstrip(": ")
-        file, line = frames[-1]
-        raise ConfigError(f"{cause} ({file}, line {line})") from error
-
-
-def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
+def find(spec: str, copy: Path | None = None) -> type[BaseExperiment]:
     """Returns the class that `spec` names: a registered name, `module.Class`, `file.py:Class` or `hf:NAME`.
 
-    Files and modules are looked for in `folder`, which is the working directory by default.
+    A function that gives an experiment may stand for the class, and either may be followed by literal arguments.
+    `copy` is the folder of a copy of the user's code. Without one, the working directory and its project are searched.
     """
     if spec.startswith(hub.PREFIX):
         return open_model(spec)
-    folder = (folder or Path.cwd()).absolute()
+    if spec.startswith(serialized.PREFIX):
+        return _saved(spec, copy)
+    call = _CALL.fullmatch(spec)
+    spec, arguments = (call["name"], call["arguments"]) if call else (spec, "")
+    home, found = _find_member(spec, copy)
+    if inspect.isclass(found) and not arguments:
+        return found
+    with blaming_users_code():
+        made = factories.call(found, home.name + arguments)
+        origin = Origin(loading.spec_of(home.module, home.name + arguments), [home.module])
+        return factories.as_class(made, home.name, origin, takes_fiddlers=True)
+
+
+class _Home(NamedTuple):
+    module: str
+    name: str
+
+
+def _find_member(spec: str, copy: Path | None) -> tuple[_Home, Any]:
+    folder = (copy or Path.cwd()).absolute()
     file, has_file, name = spec.rpartition(":")
+    module: ModuleType | None
     if has_file or spec.lower().endswith(".py"):
-        return _member(import_file(folder / Path(file or spec).expanduser()), name if has_file else "")
+        module = loading.import_file(folder / Path(file or spec).expanduser(), reuse=bool(lab.named_modules()))
+        return _Home(module.__name__, name), _member(module, name if has_file else "")
     module_name, _, name = spec.rpartition(".")
-    module = import_module(module_name, folder) if module_name else None
+    module = loading.import_module(module_name, *project.search_folders(copy)) if module_name else None
     if module:
-        return _member(module, name)
+        return _Home(module.__name__, name), _member(module, name)
+    if not copy:
+        lab.import_project()
     if cls := registry.get(spec):
-        return cls
+        return _Home(cls.__module__, cls.__name__), cls
     advice = did_you_mean(name, [cls.__name__ for cls in registry.get_all().values()])
     missing = f", and no module {module_name} is in {folder} or installed" if module_name else ""
     raise ConfigError(
@@ -65,6 +69,17 @@ def find(spec: str, folder: Path | None = None) -> type[BaseExperiment]:
         "`rebec list` shows the names; give your own as file.py:Class, an open model as hf:NAME, or a run in "
         "--job_log_dir."
     )
+
+
+def _saved(word: str, copy: Path | None) -> type[BaseExperiment]:
+    text = serialized.from_word(word)
+    names = list(dict.fromkeys(module for module, _ in serialized.names_in(text)))
+    for name in names:
+        if name not in sys.modules:
+            loading.import_module(name, *project.search_folders(copy))
+    config = serialized.portable(serialized.from_json(text))  # A run records the word, so it must hold no credential.
+    with blaming_users_code():
+        return factories.as_class(config, "SavedConfig", Origin(word, names))
 
 
 def find_shipped(spec: str) -> type[BaseExperiment] | None:
@@ -78,18 +93,10 @@ def importable_as(cls: type) -> str | None:
     """Returns the spec by which `find` finds `cls` in a copy of its code, or None if no module has a name for it."""
     if is_shipped(cls) and cls in registry.get_all().values():  # Rebec's own classes go by their public names.
         return f"rebec.experiments.{cls.__name__}"
+    if origin := factories.origin_of(cls):
+        return origin.spec
     home = _home(cls)
-    if home is None:
-        return None
-    module = modules.loaded(home.module)
-    if module and "/" not in module.path:  # The module is a single file, outside any package.
-        return f"{module.path}:{home.name}"
-    return f"{home.module}.{home.name}"
-
-
-class _Home(NamedTuple):
-    module: str
-    name: str
+    return home and loading.spec_of(home.module, home.name)
 
 
 def _home(cls: type) -> _Home | None:
@@ -112,13 +119,16 @@ def _home(cls: type) -> _Home | None:
 
 def module_of(cls: type) -> modules.Module | None:
     """Returns the user's module in which `find` finds `cls`, or None if the class is installed or has no module."""
+    if origin := factories.origin_of(cls):
+        return next(filter(None, map(modules.loaded, origin.modules)), None)
     home = _home(cls)
     return modules.loaded(home.module) if home else None
 
 
 def modules_of(cls: type, others: Iterable[str] = ()) -> list[modules.Module]:
     """Returns the user's modules that `cls`, its bases and the modules in `others` may need, with the class's first."""
-    names = [*others, *(base.__module__ for base in cls.__mro__)]
+    origin = factories.origin_of(cls)
+    names = [*others, *(origin.modules if origin else ()), *(base.__module__ for base in cls.__mro__)]
     if home := module_of(cls):
         # Reading the code cannot find an import by a computed name. So the modules that were imported from the same
         # folder, or after the class's own, count too.
@@ -134,64 +144,6 @@ def _lies_in(name: str, folder: Path) -> bool:
     return module is not None and module.original.is_relative_to(folder)
 
 
-def _is_imported_from(name: str, file: Path) -> bool:
-    module = modules.loaded(name)
-    return module is not None and module.file == file
-
-
-def import_all(names: Iterable[str]) -> None:
-    with blaming_users_code():
-        for name in names:
-            importlib.import_module(name)
-
-
-def _search_first(folder: Path) -> None:
-    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
-
-
-def import_module(name: str, folder: Path) -> ModuleType | None:
-    """Imports a module, looking in `folder` first. Returns None if there is no such module."""
-    if not all(part.isidentifier() for part in name.split(".")):
-        return None
-    _search_first(folder)
-    with blaming_users_code():
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):  # The module exists, but an import within it failed.
-                raise
-    return None
-
-
-def import_file(file: Path, reuse: bool = False) -> ModuleType:
-    """Executes the file as a module. With `reuse`, a file that has been imported is not executed again."""
-    if not file.is_file():
-        advice = did_you_mean(file.name, [other.name for other in file.parent.glob("*.py")])
-        raise ConfigError(f"There is no file {file}.{advice}")
-    root = file.parent
-    while (root / "__init__.py").exists():
-        root = root.parent
-    if root != file.parent:  # The file is in a package, so its relative imports need its full name.
-        full_name = ".".join(file.relative_to(root).with_suffix("").parts)
-        if module := import_module(full_name, root):
-            return module
-    name = file.stem.replace(".", "_")
-    is_taken = name in sys.modules and not _is_imported_from(name, file)
-    if name in sys.stdlib_module_names or is_taken:
-        name = f"{name}_experiment"
-    if reuse and _is_imported_from(name, file):
-        return sys.modules[name]
-    sys.modules.pop(name, None)  # `modules_of` relies on the module's own imports following it in `sys.modules`.
-    loader = importer.Loader(name, str(file))
-    spec = importlib.util.spec_from_loader(name, loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _search_first(file.parent)
-    with blaming_users_code():
-        loader.exec_module(module)
-    return module
-
-
 def _experiments_in(module: ModuleType) -> dict[str, type[BaseExperiment]]:
     """Returns a module's experiments by name, including any that it registers without a variable, as in a loop."""
     registered = {cls.__name__: cls for cls in registry.get_all().values() if cls.__module__ == module.__name__}
@@ -199,10 +151,13 @@ def _experiments_in(module: ModuleType) -> dict[str, type[BaseExperiment]]:
     return {name: cls for name, cls in members.items() if inspect.isclass(cls) and issubclass(cls, BaseExperiment)}
 
 
-def _member(module: ModuleType, name: str) -> type[BaseExperiment]:
+def _member(module: ModuleType, name: str) -> Any:
+    """Returns the module's experiment or function of this name."""
     members = _experiments_in(module)
     if name in members:
         return members[name]
+    if callable(function := vars(module).get(name)) and not inspect.isclass(function):
+        return function
     defined_here = [member for member, cls in members.items() if cls.__module__ == module.__name__]
     # In a copy of the code, `__file__` names the original, which is not the file that was read.
     where = getattr(module.__spec__, "origin", None) or module.__name__

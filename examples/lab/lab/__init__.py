@@ -1,0 +1,1 @@
+"""A small lab: a base class, mix-ins, a scaling ladder and a fiddler."""

@@ -1,0 +1,30 @@
+"""Works out the devices that an experiment was written for, so that it can be resolved on any machine."""
+
+import copy
+import math
+import numbers
+import re
+
+from rebec.core.mesh import Devices
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import raw_knob
+from rebec.resolving.overrides import Overrides, set_knobs
+
+
+def of(experiment: BaseExperiment, overrides: Overrides) -> Devices | None:
+    """Returns the devices of the mesh that a flag or the knobs ask for, or None if that depends on the machine."""
+    if overrides.mesh:
+        sizes = [int(size) for size in re.findall(r"-?\d+", overrides.mesh)]
+        return Devices(math.prod(sizes)) if sizes and min(sizes) > 0 else None
+    experiment = copy.copy(experiment)
+    set_knobs(experiment, overrides)
+    within = _size(experiment, "ICI_MESH_SHAPE") or _size(experiment, "MESH_SHAPE")
+    return Devices(within * (_size(experiment, "DCN_MESH_SHAPE") or 1)) if within else None
+
+
+def _size(experiment: BaseExperiment, knob: str) -> int | None:
+    """Returns the number of devices in a mesh knob. A bad value is refused where the knob is read."""
+    shape = raw_knob(experiment, knob) if knob in dir(experiment) else None
+    if not isinstance(shape, list | tuple) or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in shape):
+        return None
+    return int(math.prod(shape))

@@ -1,0 +1,72 @@
+"""Imports a lab's modules, so that the experiments that they register have short names."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from rebec.core.classes import is_shipped
+from rebec.core.errors import ConfigError
+from rebec.experiments import registry
+from rebec.experiments.base import BaseExperiment
+from rebec.resolving.user_code import loading, modules, project
+
+_named: list[str] = []  # The modules that --module or the project has named, once they are imported.
+_imported: set[str] = set()  # All of the user's modules that came in with those.
+
+
+def start(names: Sequence[str], copy: Path | None) -> None:
+    """Forgets the modules of an earlier command, and imports these. `copy` is the folder of a launched job's code."""
+    registry.forget(_imported)
+    for name in _imported:
+        sys.modules.pop(name, None)
+    _imported.clear()
+    _named.clear()
+    for name in names:
+        _import(name, project.search_folders(copy), "--module")
+
+
+def import_project() -> None:
+    """Imports the modules that the nearest pyproject.toml names."""
+    root, names = project.nearest()
+    for name in names:
+        _import(name, [root], f"[tool.rebec] in {root / 'pyproject.toml'}")
+
+
+def _import(name: str, folders: Sequence[Path], source: str) -> None:
+    """Imports a module or a file from the last of the folders that has it."""
+    before = set(sys.modules)
+    try:
+        if name.lower().endswith(".py"):
+            module: ModuleType | None = loading.import_file(folders[-1] / Path(name).expanduser(), reuse=True)
+        else:
+            module = loading.import_module(name, *folders)
+    finally:
+        _imported.update(filter(modules.loaded, sys.modules.keys() - before))
+    if module is None:
+        raise ConfigError(f"{source} names {name}, but no such module is in {folders[-1]} or installed.")
+    if module.__name__ not in _named:
+        _named.append(module.__name__)
+
+
+def named_modules() -> list[str]:
+    """Returns the lab's modules that have been imported, which a launched job imports too."""
+    return list(_named)
+
+
+def all_experiments() -> dict[str, type[BaseExperiment]]:
+    """Returns the registered experiments by their shortest names: Rebec's, and then the lab's."""
+    import_project()
+    classes = sorted(registry.get_all().values(), key=lambda cls: (not is_shipped(cls), cls.__name__))
+    return {registry.short_name(cls): cls for cls in classes}
+
+
+def own_experiments() -> dict[str, type[BaseExperiment]]:
+    """Returns the lab's experiments by their shortest names. Rebec's count only if the lab names their module."""
+    experiments = all_experiments()
+    packages = tuple(f"{name}." for name in _named)
+    return {
+        name: cls
+        for name, cls in experiments.items()
+        if f"{cls.__module__}.".startswith(packages) or (not is_shipped(cls) and cls.__module__ in _imported)
+    }

@@ -1,0 +1,235 @@
+"""Answers "who set this?": each value that a field or a knob has had, and where it came from."""
+
+import collections
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import fiddle as fdl
+from fiddle import history
+
+import rebec
+from rebec.core.config import Config, are_same, config_fields, configs_in
+from rebec.core.errors import ConfigError, did_you_mean
+from rebec.core.mesh import Devices
+from rebec.experiments import meanings
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.inputs import PATH_KNOBS
+from rebec.experiments.knobs import is_knob, knob_names, knob_owner, own_knobs, raw_knob, reads
+from rebec.layers.usage import CLASS
+from rebec.resolving import paths
+from rebec.resolving.overrides import Overrides
+from rebec.resolving.probes import Probe
+from rebec.resolving.resolve import probe_of, resolve
+from rebec.resolving.target import Request, open_experiment
+from rebec.runs import settings
+from rebec.trainer.edits import is_of_a_flag
+from rebec.trainer.job import Job
+
+# These modules only carry out an assignment that a parent layer has asked for.
+_GO_BETWEENS = ("fiddle.", "flax.", "rebec.core.config", "rebec.layers.base", "contextlib", __name__)
+
+Key = tuple[history.Location, int]  # An assignment, by its place and by how many came before it from that place.
+
+
+class Step(NamedTuple):
+    """One value that a field has had."""
+
+    value: Any
+    source: str  # The default, a knob, a flag, a file and a line, or a parent layer.
+
+
+def explain(request: Request, path: str) -> list[Step]:
+    """Returns the values that the field or knob at `path` has had, oldest first."""
+    with open_experiment(request) as (experiment, overrides, _):
+        job = resolve(experiment, overrides, request.cache_dir).job
+        probe = probe_of(experiment, overrides, request.cache_dir, refit=False, devices=Devices.at_hand())
+        return _steps(path, job, probe, request.overrides)
+
+
+def _steps(path: str, job: Job, probe: Probe, flags: Overrides) -> list[Step]:
+    experiment = probe.experiment
+    if path in knob_names(experiment):
+        return _steps_of_knob(path, probe, flags)
+    field = _field(job, path)
+    if field is None:
+        advice = did_you_mean(path, [*job.settings(), *knob_names(experiment)]) or " `rebec show` lists them."
+        raise ConfigError(f"{job.name} has no field or knob {path}.{advice}")
+    config, name = field
+    steps = _default(config, name)
+    for key, entry in _assignments(field).items():
+        source = _place(entry.location, flags)
+        if knobs := [] if is_of_a_flag(entry.location) else _knobs_behind(path, key, entry, probe):
+            named = [f"{knob} ({_steps_of_knob(knob, probe, flags)[-1].source})" for knob in knobs]
+            source = f"{', '.join(named)}, at {source}"
+        step = Step(_shown(entry.new_value, name), source)
+        if not steps or step != steps[-1]:
+            steps.append(step)
+    final = _shown(config_fields(config).get(name), name)
+    if not steps or steps[-1].value != final:  # Fiddle sees no edit within a list or a dict.
+        steps.append(Step(final, "an edit in place, which has no history"))
+    return steps + (_filled_in(job, path) if path.startswith("model.") else [])
+
+
+def _steps_of_knob(name: str, probe: Probe, flags: Overrides) -> list[Step]:
+    experiment = probe.experiment
+    steps = []
+    for cls in reversed(type(experiment).__mro__):
+        knobs = own_knobs(experiment, cls)
+        if name in knobs:
+            declared = meanings.declared_in(cls).get(name)
+            place = f", {_short(declared.file)}:{declared.line}" if declared else ""
+            value = raw_knob(experiment, name) if cls is knob_owner(experiment, name) else knobs[name]
+            steps.append(
+                Step("(computed)" if isinstance(value, property) else _shown(value, name), cls.__name__ + place)
+            )
+    if knob_owner(experiment, name) is None:
+        source = "the run" if name in probe.overrides.settings else "the experiment's instance"
+        steps.append(
+            Step(_shown(raw_knob(experiment, name), name), f"--fdl.{name}" if name in flags.settings else source)
+        )
+    return steps
+
+
+def _field(job: Job, path: str) -> tuple[fdl.Buildable[Any], str] | None:
+    """Returns the config that holds the field at `path`, and the field's name, or None if there is no such field."""
+    inputs = {"train_input": job.train_input, "eval_inputs": job.eval_inputs}
+    root = inputs if paths.first_step(path) in paths.INPUTS else job.task_config
+    *parents, last = paths.steps_of(paths.in_task(job.task_config, path))
+    try:
+        config = functools.reduce(paths.child_of, parents, root)
+    except LookupError:
+        return None
+    return (config, str(last)) if isinstance(config, fdl.Buildable) and str(last) in config_fields(config) else None
+
+
+def _default(config: fdl.Buildable[Any], name: str) -> list[Step]:
+    cls = fdl.get_callable(config)
+    defaults = config_fields(Config(cls))
+    source = f"the default of {getattr(cls, '__name__', cls)}"
+    return [Step(_shown(defaults[name], name), source)] if name in defaults else []
+
+
+def _assignments(field: tuple[fdl.Buildable[Any], str] | None) -> dict[Key, history.HistoryEntry]:
+    """Returns the assignments to a field in order, with those that gave the config in it another class."""
+    if field is None:
+        return {}
+    config, name = field
+    entries = list(config.__argument_history__.get(int(name) if name.isdigit() else name, ()))
+    value = config_fields(config)[name]
+    if isinstance(value, fdl.Buildable):
+        classes = value.__argument_history__.get(CLASS, [])
+        is_default = not entries  # A default config was made without history.
+        entries += classes if is_default else classes[1:]
+    counts: collections.Counter[history.Location] = collections.Counter()
+    assignments = {}
+    for entry in sorted(entries, key=lambda entry: entry.sequence_id):
+        if entry.kind is history.ChangeKind.NEW_VALUE:
+            assignments[entry.location, counts[entry.location]] = entry
+            counts[entry.location] += 1
+    return assignments
+
+
+def _knobs_behind(path: str, key: Key, entry: history.HistoryEntry, probe: Probe) -> list[str]:
+    """Returns the knobs for whose other values this assignment would set another value."""
+    experiment: BaseExperiment = probe.experiment
+    own = _assignments(_field_or_none(probe.baseline, path)).get(key)
+    if own is None:  # It was made after the knobs, as for the device.
+        return []
+    behind = []
+    for knob in sorted(filter(is_knob, reads(experiment).by_anyone & set(knob_names(experiment)))):
+        other = None if knob in PATH_KNOBS else next(filter(None, probe.jobs_for(knob)), None)
+        changed = _assignments(_field_or_none(other, path)).get(key)
+        if changed:
+            is_behind = _shown(changed.new_value, path) != _shown(own.new_value, path)
+        else:  # No other value can be tried, or another takes the assignment away.
+            value = raw_knob(experiment, knob)
+            is_specific = isinstance(value, str | os.PathLike | list | tuple | dict | fdl.Buildable) and bool(value)
+            holds_it = are_same(value, entry.new_value) or _shown(value, path) == _shown(entry.new_value, path)
+            is_behind = (is_specific and holds_it) or (path == paths.MERGED_KNOBS.get(knob) and value is not None)
+        if is_behind:
+            behind.append(knob)
+    return behind
+
+
+def _field_or_none(job: Job | None, path: str) -> tuple[fdl.Buildable[Any], str] | None:
+    with contextlib.suppress(ConfigError):  # Another optimizer may lack the field.
+        return _field(job, path) if job else None
+    return None
+
+
+def _filled_in(job: Job, path: str) -> list[Step]:
+    """Builds the model, and returns the values that parent layers give the field on the way."""
+    job = job.on_mesh(job.mesh_shape)  # This makes a copy of the task.
+    field = _field(job, path)
+    assert field is not None
+    config, name = field
+    # Every copy of the config keeps the field's history, and with it this mark.
+    config.__argument_history__.add_new_value(name, None)
+    mark = config.__argument_history__[name][-1]
+    steps: list[Step] = []
+    built = []
+
+    def is_marked(config: Config[Any]) -> bool:
+        return any(entry is mark for entry in config.__argument_history__.get(name, ()))
+
+    def on_assignment(config: Config[Any], assigned: str, value: object) -> None:
+        if assigned == name and is_marked(config) and not configs_in(value):
+            step = Step(_shown(value, name), _parent())
+            if step not in steps and not are_same(value, config_fields(config).get(name)):
+                steps.append(step)
+
+    def on_build(config: Config[Any], *args: object, **fields: object) -> None:
+        built.append(is_marked(config))
+
+    with _watching("__setattr__", on_assignment), _watching("__build__", on_build):
+        job.task.bind(job.abstract_mesh, job.sample_batch())
+    is_a_layers = not path.rpartition(".")[0].endswith("_split_dims_mapping")
+    if is_a_layers and not any(built):
+        steps.append(Step(_shown(config_fields(config)[name], name), "no layer is built from this config"))
+    return steps
+
+
+@contextlib.contextmanager
+def _watching(method: str, hook: Callable[..., None]) -> Iterator[None]:
+    """Within the block, `hook` is called before this method of any config."""
+    original = getattr(Config, method)
+
+    def watched(config: Config[Any], /, *args: object, **fields: object) -> object:
+        hook(config, *args)
+        return original(config, *args, **fields)
+
+    setattr(Config, method, watched)
+    try:
+        yield
+    finally:
+        setattr(Config, method, original)
+
+
+def _parent() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    layer = type(frame.f_locals["self"]).__name__ if "self" in frame.f_locals else frame.f_code.co_name
+    return f"filled in by {layer}, at {_short(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _place(location: history.Location, flags: Overrides) -> str:
+    if is_of_a_flag(location):
+        return location.filename if flags.settings or flags.fiddlers else f"{location.filename}, from the run"
+    return f"{_short(location.filename)}:{location.line_number}"
+
+
+def _short(file: str) -> str:
+    """Returns a file's path from Rebec's package or from the working directory, if it is within either."""
+    for folder in (os.path.dirname(rebec.__path__[0]), os.getcwd()):
+        if file.startswith(os.path.join(folder, "")):
+            return os.path.relpath(file, folder)
+    return file
+
+
+def _shown(value: object, name: str) -> Any:
+    return "(deleted)" if value is history.DELETED else settings.flatten(value, name)[name]
