@@ -82,7 +82,7 @@ def read(source: str) -> dict[str, np.ndarray]:
     if holds_a_run(path):
         return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
     if storage.is_remote(source):
-        raise ConfigError(f"INIT_FROM={source!r} holds no run. Name a run's folder, or copy other weights to a disk.")
+        return pax_checkpoints.read(path)
     check_exists(source)
     if (path / "config.json").exists():
         raise ConfigError(f"{source} is laid out for Transformers. Set INIT_FROM={hub.PREFIX}{source}.")

@@ -83,7 +83,7 @@ def _run(invocation: Invocation) -> int:
     runtime.use_compilation_cache()
     pax.install()
     hub.forget_commits()
-    lab.start(flags.module, snapshot.folder())
+    lab.start(snapshot.lab_modules() or flags.module, snapshot.folder())
     if trains_or_scores:
         ahead.try_kernels(lambda: _survey_kernels(invocation), _own_gpu())
     has_joined = trains_or_scores and _join(invocation)

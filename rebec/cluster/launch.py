@@ -17,15 +17,16 @@ from rebec.experiments import init_from
 from rebec.experiments.knobs import raw_knob
 from rebec.layers.kernels import choice
 from rebec.pax import device_counts
-from rebec.resolving import device_defaults, fiddlers, pretrained, stand_in_data
+from rebec.resolving import device_defaults, fiddlers, pretrained, stand_in_data, stored_experiment
 from rebec.resolving.overrides import absolute_paths
 from rebec.resolving.resolve import resolve
 from rebec.resolving.target import Request, open_experiment
 from rebec.resolving.user_code import lookup, snapshot, trust
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import training
+from rebec.trainer import pax_runs, training
 from rebec.trainer.job import Job
+from rebec.trainer.pax_state import PaxState
 from rebec.weights import checkpoints
 
 _LARGE_CORPUS_BYTES = 100 * 2**20
@@ -95,7 +96,10 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
         step = request.step
         if run.last_rollback and run.last_rollback["restore_step"] == step:
             step = None  # The run has already rolled back to this step, whose checkpoint may have been pruned since.
-        if resumes or step is not None:
+        own_steps = [checkpoint.step for checkpoint in checkpoints.saved(run.checkpoints)]
+        if pax := pax_runs.checkpoint_to_resume(run, own_steps, step):
+            PaxState(pax.folder, program)  # This refuses a state that cannot carry on.
+        elif resumes or step is not None:
             checkpoints.read_to_resume(run.checkpoints, step, lambda saved: saved.check_fit(program.abstract_state))
         paths = absolute_paths(experiment)
         pinned = {knob: path for knob, path in paths.items() if path != repr(raw_knob(experiment, knob))}
@@ -185,10 +189,10 @@ def describe(
     name, *flags = command
     arguments = [name, f"--job_log_dir={folder}"]
     if request.experiment:
-        arguments.append(f"--exp={lookup.importable_as(cls) if lookup.module_of(cls) else request.experiment}")
+        arguments.append(f"--exp={lookup.name_in_a_job(cls) or request.experiment}")
     arguments += [*flags, *fiddlers.as_flags(transforms), *setting_flags(settings)]
     checks_trust = cluster.kind == "kubernetes" and not (request.experiment or request.trust_remote_code)
-    if checks_trust and (lookup.module_of(cls) or RunDirectory(folder).starts[-1].get("fiddlers")):
+    if checks_trust and stored_experiment.runs_code(RunDirectory(folder)):
         # The run's stored code has passed the trust check here, and would fail it in pods, which run as another user.
         arguments.append("--trust_remote_code")
     if cluster.kind != "local" or cluster.dry_run:

@@ -237,7 +237,7 @@ def build_task(
 
 def transform(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> Config[SingleTask]:
     """Applies the config transforms in order. A run's pinned defaults also reach the configs that they add."""
-    must_edit = not (overrides.run and overrides.run.starts[-1].get("fiddlers"))
+    must_edit = not (overrides.run and overrides.run.starts[-1]["fiddlers"])
     for text in overrides.fiddlers:
         if text.startswith(fiddlers.SET):
             path, _, value = text.removeprefix(fiddlers.SET).partition("=")

@@ -192,9 +192,7 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
             vars(experiment)[name] = serialized.from_json(serialized.from_word(word))
         return experiment
 
-    # Even an installed function may do anything with the run's arguments.
-    names_functions = bool(start["fiddlers"] or start["configs"])
-    if names_functions and not trust_remote_code:
+    if runs_code(run) and not trust_remote_code:
         trust.check(run)
     if start["unsaved"]:
         defined = [cls for cls in descendants(BaseExperiment) if cls.__name__ == start["name"]]
@@ -206,12 +204,9 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
             )
         yield named(defined[-1])
         return
-    shipped = lookup.find_shipped(start["experiment"])
-    if shipped and not start.get("imports") and not names_functions:
-        yield named(shipped)  # Nothing that the run holds or names is imported, so the run need not be trusted.
+    if shipped := None if runs_code(run) else lookup.find_shipped(start["experiment"]):
+        yield named(shipped)
         return
-    if not trust_remote_code:
-        trust.check(run)
     source = run.kept / "source"
     original = Path(start["source_folder"] or source)
     with importer.isolated(importer.Copy(source, original, start.get("source_folders", {}))):
@@ -223,6 +218,14 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
             advice = f"The run's copy of its code cannot be used. Mend it, or {original_code}."
             raise ConfigError(f"{error}\n{advice}") from error
         yield named(cls)
+
+
+def runs_code(run: RunDirectory) -> bool:
+    """Returns whether rebuilding the run's experiment imports or calls anything that the run holds or names."""
+    start = run.starts[-1]
+    if start["fiddlers"] or start["configs"]:  # Even an installed function may do anything with the run's arguments.
+        return True
+    return not start["unsaved"] and bool(start["imports"] or not lookup.find_shipped(start["experiment"]))
 
 
 def _is_knob_or_dunder(name: str) -> bool:

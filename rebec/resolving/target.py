@@ -15,7 +15,7 @@ from rebec.experiments.knobs import raw_knob
 from rebec.resolving import pretrained, stored_experiment
 from rebec.resolving.overrides import Overrides, set_knobs
 from rebec.resolving.resolve import Resolved, attention_needs, resolve
-from rebec.resolving.user_code import lookup, snapshot
+from rebec.resolving.user_code import loading, lookup, snapshot
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory, holds_a_run
@@ -63,7 +63,7 @@ def find_experiment(experiment: BaseExperiment | str) -> BaseExperiment:
     """Returns the experiment, after importing it if it is given by name."""
     if isinstance(experiment, BaseExperiment):
         return experiment
-    with lookup.blaming_users_code():
+    with loading.blaming_users_code():
         return lookup.find(experiment, snapshot.folder())()
 
 

@@ -42,7 +42,7 @@ class Candidate:
     def found(self) -> Found:
         experiment = find_experiment(self.given)
         module = lookup.module_of(type(experiment))
-        return Found(experiment, module, lookup.importable_as(type(experiment)) if module else None)
+        return Found(experiment, module, lookup.name_in_a_job(type(experiment)))
 
 
 class Candidates:

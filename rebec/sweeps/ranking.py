@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scipy import special  # type: ignore[import-untyped]
+from scipy import special
 
 from rebec.runs.outcomes import Outcome
 from rebec.sweeps import search

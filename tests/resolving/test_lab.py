@@ -152,3 +152,13 @@ def test_show_names_the_knobs_that_lost_to_a_shipped_default():
     mine = type("Mine", (rebec.experiments.TransformerLmSpmdAdafactor,), {"MODEL_DIMS": 32})
     notes = summary.describe(resolve(type("Piped", (TinyPipelineLm, mine), {})()))["notes"]
     assert any(note.startswith("Mine sets MODEL_DIMS, but the defaults of Tiny") for note in notes)
+
+
+@pytest.mark.slow
+def test_a_launched_job_takes_a_short_name_and_a_saved_config(lab, text_file):
+    knobs = [f"--fdl.TRAIN_DATA={text_file}", "--fdl.WIDTH=32", "--fdl.NUM_TRAIN_STEPS=1", "--fdl.OPTIMIZER.b1=0.8"]
+    flags = ["--exp=Smoke", "--fiddler=lab.fiddlers.cap_logits", *knobs]
+    assert command("show", *flags, "--mesh=1,1,1", "--to=saved.json").status == 0
+    named = command("launch", "--cluster=local", *flags, "--json").json
+    saved = command("launch", "--cluster=local", "--fdl_config_file=saved.json", "--job_log_dir=saved", "--json").json
+    assert named["loss"] == saved["loss"] and named["job_log_dir"].endswith("runs/Smoke")

@@ -99,6 +99,11 @@ def importable_as(cls: type) -> str | None:
     return home and loading.spec_of(home.module, home.name)
 
 
+def name_in_a_job(cls: type) -> str | None:
+    """Returns a name for one of the user's classes that needs neither their project nor their working directory."""
+    return None if is_shipped(cls) else importable_as(cls)
+
+
 def _home(cls: type) -> _Home | None:
     """Returns the module and the name under which `cls` can be imported, or None.
 

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rebec.core.errors import ConfigError
-from rebec.resolving.user_code import importer, kept_code, lookup, modules
+from rebec.resolving.user_code import importer, kept_code, lab, loading, lookup, modules
 from rebec.resolving.user_code.modules import Module
 
 MAX_CHARS = 1_000_000  # Kubernetes stores no object much larger.
 _PIECE_CHARS = 100_000  # Linux allows 128 KiB in one variable.
 _VARIABLE = "REBEC_SOURCE_{}"
-_FOLDERS = "folders.json"  # This file in the archive says where the originals lie.
+_INDEX = "folders.json"  # This file in the archive says where the originals lie, and names the lab's modules.
 
 
 class Snapshot(NamedTuple):
@@ -34,13 +34,15 @@ class Snapshot(NamedTuple):
 
 def pack(cls: type, others: Sequence[str] = ()) -> Snapshot:
     """Packs the user's modules that `cls` and the modules in `others` need, and the rest of their packages."""
+    others = [*others, *lab.named_modules()]
     named = [module for module in (lookup.module_of(cls), *map(modules.loaded, others)) if module]
     if not named:
         return Snapshot({}, {}, [])
     main = named[0]
     needed = lookup.modules_of(cls, others)
     kept = kept_code.keep([*needed, *_unimported(main, needed)], [module.name for module in named])
-    text = _zipped(kept.files | {_FOLDERS: json.dumps([str(main.folder), kept.folders]).encode()})
+    lab_modules = [loading.single_file(name) or name for name in lab.named_modules()]
+    text = _zipped(kept.files | {_INDEX: json.dumps([str(main.folder), kept.folders, lab_modules]).encode()})
     if len(text) > MAX_CHARS:
         raise ConfigError(
             f"The code of {main.original} packs into {len(text):,} characters, and a job carries at most "
@@ -99,6 +101,12 @@ def folder() -> Path | None:
     unpacked = tempfile.mkdtemp(prefix="rebec-")
     atexit.register(shutil.rmtree, unpacked)
     zipfile.ZipFile(io.BytesIO(base64.b64decode(text))).extractall(unpacked)
-    original, folders = json.loads(Path(unpacked, _FOLDERS).read_text())
+    original, folders, _ = json.loads(Path(unpacked, _INDEX).read_text())
     importer.Copy(Path(unpacked), Path(original), folders).install()
     return Path(unpacked)
+
+
+def lab_modules() -> list[str] | None:
+    """Returns the lab's modules as the launcher had imported them, or None outside a job that carries code."""
+    copy = folder()
+    return json.loads((copy / _INDEX).read_text())[2] if copy else None
