@@ -10,7 +10,7 @@ import fiddle as fdl
 from rebec.core.config import Config, adopted, config_fields
 from rebec.core.errors import ConfigError
 from rebec.trainer import optimizers, schedules
-from rebec.trainer.optimizers.from_optax import FILLED_IN, PLAIN_RULES
+from rebec.trainer.optimizers.from_optax import FILLED_IN, PLAIN_RULES, link_with_rate
 
 Choice = Any  # A name or a config. `chosen` validates it, so that the error can list the names.
 Rank = Callable[[str], float]  # Gives a knob's precedence, as `knobs.knob_rank` does: the lowest wins.
@@ -120,12 +120,13 @@ def _is_a(config: fdl.Buildable[Any], base: type) -> bool:
 
 def _wrap_optax_rule(rule: Config[Any]) -> Config[Any]:
     """Wraps the config of an Optax function in a FromOptax, and moves its learning rate and weight decay there."""
-    arguments = {name: value for name, value in fdl.ordered_arguments(rule).items() if name in FILLED_IN}
+    link = link_with_rate(rule)
+    arguments = {name: value for name, value in fdl.ordered_arguments(link).items() if name in FILLED_IN}
     if any(isinstance(value, fdl.Buildable) or callable(value) for value in arguments.values()):
         raise ConfigError(
             "In OPTIMIZER, learning_rate and weight_decay must be numbers. A schedule goes in LR_SCHEDULE."
         )
-    rule.set(**dict.fromkeys(config_fields(rule).keys() & FILLED_IN))
+    link.set(**dict.fromkeys(config_fields(link).keys() & FILLED_IN))
     return Config(optimizers.FromOptax, rule=rule, **arguments)
 
 

@@ -163,7 +163,7 @@ fiddle_formats.register_config(Config, lambda config: config._without_declared_t
 def adopted(root: T) -> T:
     """Returns a copy in which every plain `fdl.Config` is a `Config`. It shares all other values with `root`."""
 
-    def adopt(node: object, state: daglish.State) -> object:
+    def adopt(node: Any, state: daglish.State) -> object:
         node = state.map_children(node)
         if type(node) is not fdl.Config:
             return node

@@ -174,7 +174,9 @@ def _tag(root: Any, name: str) -> Any:
 def _set_tagged(root: object, settings: Settings) -> None:
     for name, text in settings.items():
         tag = _tag(root, name) if name.startswith(TAG) else None
-        for path, config in list(configs_with_paths(root)) if tag else ():
+        if tag is None:
+            continue
+        for path, config in list(configs_with_paths(root)):
             for field, tags in list(config.__argument_tags__.items()):
                 if any(issubclass(other, tag) for other in tags):
                     with _on_behalf_of(TAG_FLAG + name.removeprefix(TAG)):

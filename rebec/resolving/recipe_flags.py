@@ -9,8 +9,8 @@ from rebec.experiments.knobs import knob_names
 from rebec.planning import recipes
 from rebec.planning.recipes import Recipe
 from rebec.planning.workload import Workload
-from rebec.resolving import overrides as overriding
 from rebec.resolving.overrides import Overrides
+from rebec.resolving.paths import edit_task
 from rebec.resolving.resolve import build_task, transform
 from rebec.runs import settings
 from rebec.trainer.job import Job
@@ -72,7 +72,7 @@ class RecipeFlags:
         overrides = Overrides(added).over(self._overrides)
         experiment, task, _ = build_task(self._experiment, overrides)
         task = transform(experiment, task, overrides)
-        overriding.edit_paths(task, overrides)
+        edit_task(task, overrides.settings)
         return settings.flatten(task)
 
 

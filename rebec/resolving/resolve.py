@@ -34,7 +34,7 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, knob_rank, own_knobs, raw_knob, reads
 from rebec.experiments.parameterized import ParameterizedExperiment
 from rebec.layers import any_model
-from rebec.pax import device_counts
+from rebec.pax import device_counts, refused
 from rebec.planning import search, tracing
 from rebec.resolving import (
     added_knobs,
@@ -56,8 +56,6 @@ from rebec.trainer.job import Job
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine
 
-# Pax's hooks for replacing parts of its trainer.
-_HOOKS = ("partitioner", "executor", "train_programs", "eval_programs", "search", "sub_experiments")
 _MANY_DEVICES = 64  # The device count to assume for an experiment that cannot be configured for one device.
 
 
@@ -128,6 +126,8 @@ def draft(
     """
     probe = probe_of(experiment, overrides, cache_dir, refit, devices)
     configured, job = probe.experiment, probe.job
+    if overrides.run is None:
+        refused.check_job(configured, job)
     lost_knobs.check(probe)
     user_edits = edits.made_by_user(job.task_config)
     if user_edits:  # An edit may have switched off the part of the model that a knob goes to.
@@ -222,10 +222,6 @@ def build_task(
     """Takes steps 1 to 3. Returns a copy of the experiment, its task, and any placeholder for its mesh shape."""
     experiment = copy.copy(experiment)
     forget_reads(experiment)
-    if hooks := [name for name in _HOOKS if hasattr(experiment, name)]:
-        raise ConfigError(
-            f"{type(experiment).__name__} defines {hooks[0]}(), a hook of Pax's that Rebec lacks. Remove it."
-        )
     overriding.set_knobs(experiment, overrides)
     pretrained.adopt(experiment, overrides.run)
     with blaming_users_code():

@@ -225,10 +225,9 @@ def _place(location: history.Location, flags: Overrides) -> str:
 
 def _short(file: str) -> str:
     """Returns a file's path from Rebec's package or from the working directory, if it is within either."""
-    for folder in (os.path.dirname(rebec.__path__[0]), os.getcwd()):
-        if file.startswith(os.path.join(folder, "")):
-            return os.path.relpath(file, folder)
-    return file
+    folders = [os.path.dirname(rebec.__path__[0]), os.getcwd()]
+    within = [os.path.relpath(file, folder) for folder in folders if file.startswith(os.path.join(folder, ""))]
+    return min(within, key=len, default=file)
 
 
 def _shown(value: object, name: str) -> Any:

@@ -29,7 +29,7 @@ from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.resolving.target import open_target
 from rebec.resolving.user_code import trust
-from support import ROOT, SMALL, command, experiment, rows, small_flags
+from support import ROOT, SMALL, assert_close, command, experiment, rows, small_flags
 
 STACK = "model.lm_tpl.stacked_transformer_tpl"
 SOURCE = """
@@ -151,6 +151,21 @@ def test_a_partial_is_a_schedule(schedule):
 def test_positional_arguments_are_built():
     chain = rebec.instantiate(Config(optax.chain, Config(optax.clip, 1.0), fdl.Config(optax.scale, -2.0)))
     assert chain.update(np.float32(3), chain.init(np.float32(0)))[0] == -2
+
+
+def test_a_chain_is_an_optimizer_and_equals_the_plain_optax_loop():
+    chain = Config(optax.chain, Config(optax.clip_by_global_norm, 0.1), Config(optax.sgd, 0.5, momentum=0.9))
+    model = TinyMlp(OPTIMIZER=chain, LR_SCHEDULE="constant", WARMUP_STEPS=0, WEIGHT_DECAY=0)
+    job = resolve(model, Overrides({"OPTIMIZER.momentum": "0.5"}, "1,1,1")).job
+    program = job.built_on(job.abstract_mesh, job.sample_batch())
+    params = {path: np.full(weight.shape, 0.1, np.float32) for path, weight in program.weights.items()}
+    ours = program.learner.transformation(program.weights)
+    plain = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, momentum=0.5))
+
+    def second_update(rule):
+        return rule.update(params, rule.update(params, rule.init(params), params)[1], params)[0]
+
+    assert_close(jax.jit(lambda: second_update(ours))(), jax.jit(lambda: second_update(plain))(), atol=1e-7)
 
 
 @pytest.mark.parametrize(

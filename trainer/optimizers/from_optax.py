@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from rebec.core.config import Config, instantiate, template_field
+from rebec.core.config import Config, adopted, build_in_place, configs_in, instantiate, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
 from rebec.layers.weights import Weight
@@ -24,10 +24,19 @@ _DECAY_MASKS = ("mask", "weight_decay_mask")
 Masks = Mapping[str, Mapping[str, bool]]  # The keys are the rule's argument, and then the weight's path.
 
 
+def link_with_rate(rule: Config[Any]) -> Config[Any]:
+    """Returns the config within a rule that takes the learning rate, or the rule itself if none does."""
+    links = [link for link in configs_in(rule) if "learning_rate" in link.__signature_info__.parameters]
+    if len(links) > 1 and links[0] is not rule:
+        raise ConfigError("Several parts of the optimizer take a learning_rate. Write a function that passes it on.")
+    return links[0] if links and isinstance(links[0], Config) else rule
+
+
 class FromOptax(BaseOptimizer):
     """An optimizer that runs an Optax rule, as in `FromOptax.config(rule=Config(optax.lion), ...)`.
 
-    `rule` is the config of a function that takes `learning_rate` and returns a gradient transformation.
+    `rule` is the config of a function that returns a gradient transformation. That function takes `learning_rate`, or
+    else one config within it does, as in a config of `optax.chain`.
     """
 
     rule: Config[Any] = template_field(None)
@@ -38,8 +47,9 @@ class FromOptax(BaseOptimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._name = getattr(self.rule.cls, "__name__", self.rule.cls)
-        self._arguments = inspect.signature(self.rule.cls).parameters
+        self._link = link_with_rate(self.rule)
+        self._name = getattr(self._link.cls, "__name__", self._link.cls)
+        self._arguments = inspect.signature(self._link.cls).parameters
         self._behaviours: dict[tuple[str, ...], trial.Behaviour] = {}
         if "learning_rate" not in self._arguments:
             raise ConfigError(
@@ -47,7 +57,7 @@ class FromOptax(BaseOptimizer):
                 "function of your own from learning_rate to an Optax transformation."
             )
         for field in FILLED_IN:
-            if self.rule.__arguments__.get(field) is not None:
+            if self._link.__arguments__.get(field) is not None:
                 raise ConfigError(f"The optimizer fills in its rule's {field}. Set {field.upper()} instead.")
 
     def check(self, weights: Mapping[str, Weight]) -> None:
@@ -98,7 +108,9 @@ class FromOptax(BaseOptimizer):
         mask_arguments = {name: _mask_function(mask.__getitem__) for name, mask in masks.items()}
 
         def build(**arguments: object) -> optax.GradientTransformation:
-            rule = instantiate(self.rule, learning_rate=learning_rate, **mask_arguments, **arguments)
+            config = adopted(self.rule)
+            link_with_rate(config).set(learning_rate=learning_rate, **mask_arguments, **arguments)
+            rule = build_in_place(config)
             return trees.on_trees(rule) if self.follows_optax else rule
 
         if "weight_decay" not in self._arguments:
@@ -107,6 +119,10 @@ class FromOptax(BaseOptimizer):
         mask_name = next((name for name in _DECAY_MASKS if name in self._arguments), None)
         if not self._undecayed or mask_name in masks:
             return build(weight_decay=strength)
+        if mask_name is None and self._link is not self.rule:  # Two copies of the chain would each see only a part.
+            raise ConfigError(
+                f"Within a chain, {self._name} cannot spare any weights. Set DECAY_NORMS_AND_BIASES=True."
+            )
         if mask_name:
             decay_mask = _mask_function(lambda path: path not in self._undecayed)
             return build(weight_decay=strength, **{mask_name: decay_mask})
@@ -118,7 +134,7 @@ class FromOptax(BaseOptimizer):
             return {}
         tree = trees.as_tree(_shapes(weights))
         masks = {}
-        for name, mask in self.rule.__arguments__.items():
+        for name, mask in self._link.__arguments__.items():
             if not str(name).endswith("mask") or mask is None:
                 continue
             try:

@@ -34,7 +34,7 @@ def find(spec: str, copy: Path | None = None) -> type[BaseExperiment]:
     call = _CALL.fullmatch(spec)
     spec, arguments = (call["name"], call["arguments"]) if call else (spec, "")
     home, found = _find_member(spec, copy)
-    if inspect.isclass(found) and not arguments:
+    if isinstance(found, type) and issubclass(found, BaseExperiment) and not arguments:
         return found
     with blaming_users_code():
         made = factories.call(found, home.name + arguments)
