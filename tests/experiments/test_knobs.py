@@ -205,7 +205,7 @@ def test_a_mesh_is_completed_from_the_devices():
 
 
 def test_the_registry_takes_suffixes_and_redefinitions(monkeypatch):
-    monkeypatch.setattr(registry, "_classes", {})
+    monkeypatch.setattr(registry, "_tags", {})
     for module in ("a.tasks.lm.params.f", "a.tasks.lm.params.f", "b.g"):
         newest = rebec.register(tags=["tag"])(type("X", (experiments.TinyLm,), {"__module__": module}))
     assert registry.get("g.X") is newest and registry.get("lm.f.X") is registry.get("f.X") is not newest

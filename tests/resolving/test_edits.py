@@ -116,7 +116,10 @@ def test_a_flag_without_effect_is_refused_unless_a_run_began_with_it():
     with pytest.raises(ConfigError, match="has no effect"):
         job.check(Devices(1))
     run = types.SimpleNamespace(
-        has_settings=True, starts=[{"overrides": flags, "paths": {}}], settings=job.settings(), paths_of=lambda _: []
+        has_settings=True,
+        starts=[{"overrides": flags, "paths": {}, "fiddlers": []}],
+        settings=job.settings(),
+        paths_of=lambda _: [],
     )
     assert program_of(experiment(**SMALL), Overrides(flags, run=run)).weights
 

@@ -23,7 +23,7 @@ def job_of(model, run=None, **flags):
 
 def run_of(settings=None, knobs=None, **flags):
     """What resolving reads of a run that was started with these flags."""
-    starts = [{"overrides": flags, "paths": {}, "knobs": knobs or {}}]
+    starts = [{"overrides": flags, "paths": {}, "knobs": knobs or {}, "fiddlers": []}]
     return types.SimpleNamespace(has_settings=True, starts=starts, settings=settings or {}, paths_of=lambda _: [])
 
 
