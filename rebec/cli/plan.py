@@ -36,7 +36,7 @@ def _summary(document: dict[str, Any]) -> Iterator[str]:
     yield f"{document['name']}: {document['parameters']:,} parameters, in batches of {rows:,} x {positions:,}."
     yield (
         f"{document['devices']:,} x {document['device']} in {nodes}, "
-        f"candidate device with {in_units(document['usable_bytes'])} to use. Axes: {', '.join(document['axes'])}."
+        f"each device with {in_units(document['usable_bytes'])} to use. Axes: {', '.join(document['axes'])}."
     )
     if candidates:
         name, unit = ("GiB", 2**30) if candidates[0]["total_bytes"] >= 2**30 else ("MiB", 2**20)
@@ -45,7 +45,7 @@ def _summary(document: dict[str, Any]) -> Iterator[str]:
         if len(candidates) > _MAX_ROWS:
             yield f"... and {len(candidates) - _MAX_ROWS} more, which --json lists."
         yield "\nKeeps is the checkpoint policy: what the backward pass does not compute again."
-        yield f"Sizes are {name} on candidate device; the last two are its traffic in a step, within and between nodes."
+        yield f"Sizes are {name} on each device; the last two are its traffic in a step, within and between nodes."
         yield "Weights and optimizer state are exact. All other numbers are estimates."
     yield from (f"Note: {note}" for note in document["notes"])
 
