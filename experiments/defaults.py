@@ -58,7 +58,7 @@ def annotate(task: Config[SingleTask], training_optimized: bool, axis_names: lis
 
 def set_default_adam(
     task_p: Config[SingleTask],
-    learning_rate: float,
+    learning_rate: float | None,
     weight_decay: float | None,
     *,
     warmup_steps: int = _WARM_UP,
@@ -73,7 +73,7 @@ def set_default_adam(
 
 def set_default_adafactor(
     task_p: Config[SingleTask],
-    learning_rate: float,
+    learning_rate: float | None,
     weight_decay: float | None,
     *,
     warmup_steps: int = _WARM_UP,

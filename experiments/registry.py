@@ -1,6 +1,6 @@
 """The registry in which experiments are looked up by name."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rebec.core.errors import ConfigError
@@ -30,7 +30,11 @@ def register(cls: C | None = None, *, tags: str | Sequence[str] | None = None, a
 
 def get(name: str) -> Any:
     """Returns the registered class whose `module.Class` ends with `name`, or None if there is none."""
-    classes = get_all()
+    return find(name, get_all())
+
+
+def find(name: str, classes: Mapping[str, type]) -> Any:
+    """Returns the one of these classes whose key ends with `name`, or None if there is none."""
     keys = [name] if name in classes else [key for key in classes if _ends_with(key, name)]
     if len(keys) > 1:
         raise ConfigError(f"{name} could be any of {', '.join(keys)}. Give more of its name.")

@@ -23,7 +23,7 @@ class TransformerExperiment(BaseExperiment):
     USE_GATED_ACTIVATION: bool  # Whether the activation is multiplied by a second projection, as in SwiGLU.
     # Whether one layer is compiled and looped over, with activations recomputed in the backward pass.
     USE_REPEATED_LAYER: bool
-    LEARNING_RATE: Amount  # The peak learning rate.
+    LEARNING_RATE: Amount | None  # The peak learning rate.
     WEIGHT_DECAY: Amount | None  # The weight decay, which is multiplied by the learning rate.
     DECAY_END: Step  # The step at which the learning rate has fallen to a tenth.
     TRAINING_OPTIMIZED_SHARDING: bool  # Whether 2d sharding also shards the residual stream on `mdl`.

@@ -172,7 +172,7 @@ class LanguageModel(BaseModel):
             return -self.compute_predictions(NestedMap.FromNestedDict(input_batch)).per_example_xent
 
     def _weights(self, batch: NestedMap) -> Array:
-        if self.apply_eval_sample_weights:
+        if self.apply_eval_sample_weights and "eval_sample_weights" in batch:  # Without them, every row is real.
             return batch.weights * batch.eval_sample_weights[:, None]
         return batch.weights
 

@@ -21,7 +21,7 @@ def run(invocation: Invocation) -> Output:
     request = invocation.request
     if flags.why:
         return _why(invocation)
-    with open_target(request) as target:
+    with open_target(request, "inspect") as target:
         if flags.graph:
             graph.draw(target.resolved.job, Path(flags.graph).expanduser())
         document = summary.describe(target.resolved)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from rebec.experiments import init_from
 from rebec.experiments.knobs import raw_knob
 from rebec.layers.kernels import choice
 from rebec.pax import device_counts
-from rebec.resolving import device_defaults, fiddlers, pretrained, stand_in_data, stored_experiment
+from rebec.resolving import device_defaults, fiddlers, own_devices, pretrained, stand_in_data, stored_experiment
 from rebec.resolving.overrides import absolute_paths
 from rebec.resolving.resolve import resolve
 from rebec.resolving.target import Request, open_experiment
@@ -81,6 +82,8 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
     """
     devices = cluster.devices
     with open_experiment(request, "train") as (experiment, overrides, folder):
+        with device_counts.assumed(devices):
+            _check_size(own_devices.of(experiment, overrides), cluster)
         experiment, job = resolve(experiment, overrides, request.cache_dir, devices=devices)
         stand_in_data.check(job, overrides, request.tfds_data_dir)
         with device_counts.assumed(devices):
@@ -108,6 +111,20 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
             pretrained.fetch(job, run)
         submission = describe(request, cluster, ["train", *flags], type(experiment), folder, pinned)
     return submit(submission, cluster)
+
+
+def _check_size(own: Devices | None, cluster: Cluster) -> None:
+    """Refuses too few devices for the experiment's mesh, before its code can size a batch by them and fail on that."""
+    if own is None or own.count <= cluster.devices.count:
+        return
+    per_node = cluster.gpus_per_node or cluster.cpu_devices
+    if not per_node or own.count % per_node:
+        per_node = math.gcd(own.count, hardware.DEFAULT.node_size)
+    flag = "--cpu_devices" if cluster.cpu_devices else "--gpus_per_node"
+    raise ConfigError(
+        f"The mesh needs {own.count} devices, and the job has {cluster.devices.count}. Ask for them, as with "
+        f"--nodes={own.count // per_node} {flag}={per_node}, or use --mesh=auto for a mesh that fits."
+    )
 
 
 def check_kernels(job: Job) -> None:

@@ -91,7 +91,12 @@ class TextInput(BaseInput):
             raise StopIteration
         self._next_row = end
         rows = [self._rows[start + i] if start + i < end else None for i in self._own_rows]
-        return self.dataset.row_format.batch(rows, self.seq_len)
+        return self._batch_of(rows)
+
+    def _batch_of(self, rows: Sequence[object]) -> NestedMap:
+        """Returns the arrays for these rows. As in Pax, `eval_sample_weights` is 0 for a row that only fills it up."""
+        is_real = np.array([row is not None for row in rows], np.float32)
+        return NestedMap({"eval_sample_weights": is_real, **self.dataset.row_format.batch(rows, self.seq_len)})
 
     def reset(self) -> None:
         self._next_row = 0
@@ -187,7 +192,7 @@ class TextInput(BaseInput):
 
     def batch_for_shapes(self) -> NestedMap:
         """Returns a whole batch of padding. It needs no file, and the memory of only one row."""
-        one_row = self.dataset.row_format.batch([None], self.seq_len)
+        one_row = self._batch_of([None])
         return jax.tree.map(lambda x: np.broadcast_to(x, (self._batch_size, *x.shape[1:])) if x.ndim else x, one_row)
 
     def resume_from_positions(self, step: int, positions: Sequence[str]) -> None:

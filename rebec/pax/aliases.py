@@ -1,4 +1,4 @@
-"""The table that gives Rebec's own object for each name in Pax's modules."""
+"""The table that gives Rebec's own object for each name in Pax's modules. `params` adds Pax's own experiments."""
 
 import types
 from typing import Any
@@ -11,7 +11,7 @@ from rebec.core import config, hints
 from rebec.experiments import registry
 from rebec.layers import checkpoint_policy, context
 from rebec.layers.models import DecoderHParams, Metrics
-from rebec.pax import asserts, catalogue, helpers, honoured, synthetic
+from rebec.pax import asserts, catalogue, helpers, honoured, params, synthetic
 from rebec.pax import layers as pax_layers
 from rebec.trainer import optimizers, schedules
 from rebec.trainer.callbacks import early_stopping_fn
@@ -61,7 +61,7 @@ ALIASES: dict[str, dict[str, object]] = {
     "paxml.base_experiment": _take(experiments, "BaseExperiment")
     | {"BaseExperimentT": type[experiments.BaseExperiment]},
     "paxml.contrib.gpu.scripts_gpu.saxml_layers": _take(pax_layers, "LLaMARotaryEmbedding"),
-    "paxml.experiment_registry": _take(registry, "register get get_all get_registry_tags"),
+    "paxml.experiment_registry": _take(registry, "register get_all get_registry_tags") | _take(params, "get"),
     "paxml.learners": _take(trainer, "Learner"),
     "paxml.tasks_lib": _take(trainer, "SingleTask"),
     "paxml.trainer_lib": _take(early_stopping_fn, "RunningMode"),

@@ -1,10 +1,12 @@
-"""Classes from Pax's own experiment files that users' files build on."""
+"""The base classes in Pax's `lm_cloud` and `c4` modules. `params` has the experiments that are built on them."""
 
+import math
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
+from rebec.core.hints import Amount
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
@@ -41,7 +43,7 @@ class C4Adam:
     PACKED_INPUT = True
     USE_BIAS: bool = False
     EMBEDDING_LOOKUP_STYLE: LookupStyle = "matmul"
-    LEARNING_RATE = 1e-3
+    LEARNING_RATE: Amount | None = 1e-3  # The peak learning rate. None takes GPT-3's, which depends on the batch.
     ADAM_BETA1 = 0.9
     ADAM_BETA2 = 0.99
     ADAM_EPSILON = 1e-6
@@ -72,12 +74,17 @@ class C4Adam:
         for field in ("warmup_steps", "decay_start", "decay_end", "min_ratio", "max"):
             knob = prefix + field.removesuffix("_steps").upper()
             setattr(schedule, field, getattr(self, knob))
+        if is_cosine:
+            self._scale_to_batch(schedule)
+        rate = self.LEARNING_RATE
+        if rate is None:
+            rate = 2e-5 if self._global_batch() <= 3584 else 3e-5
 
         def or_default(value: float | None, default: float) -> float:
             return default if value is None or (value == 0 and self.ZERO_MEANS_DEFAULT) else value
 
         task.train.learner.optimizer = optimizers.Adam.config(
-            learning_rate=self.LEARNING_RATE,
+            learning_rate=rate,
             lr_schedule=schedule,
             weight_decay=self.WEIGHT_DECAY or 0.0,
             beta1=or_default(self.ADAM_BETA1, 0.9),
@@ -88,6 +95,20 @@ class C4Adam:
             clip_threshold=or_default(self.ADAM_CLIP_THRESHOLD, 1.0),
         )
         return task
+
+    def _scale_to_batch(self, schedule: Config[Any]) -> None:
+        """Fills in the steps that are None with GPT-3's, which are for batches of 1,536 rows."""
+        if schedule.warmup_steps is None:
+            schedule.warmup_steps = math.ceil(265 * 1536 / self._global_batch())
+        if schedule.decay_start is None:
+            schedule.decay_start = schedule.warmup_steps + 1
+        if schedule.decay_end is None:
+            schedule.decay_end = math.ceil(108_600 * 1536 / self._global_batch())
+
+    def _global_batch(self: Any) -> int:
+        if self._added("PERCORE_BATCH_SIZE") is None:
+            return self._added("BATCH_SIZE")
+        return self._rows_on(self._num_devices or jax.device_count())
 
 
 class TransformerLmSpmdAdam(C4Adam, TransformerLmSpmdAdafactor):  # type: ignore[misc]

@@ -13,11 +13,13 @@ from typing import Any
 
 from rebec.core import storage
 from rebec.core.errors import did_you_mean
+from rebec.pax import params
 from rebec.pax.aliases import ALIASES
 from rebec.pax.stand_ins import StandIn
 
 _PAX = ("paxml", "praxis")
 _USE_TRAIN_DATA = "name text files in TRAIN_DATA, or write a BaseInput"
+_COPY_IT = "copy that class into your own file. `rebec list --tag=pax` shows the classes that Rebec has"
 _DATA_LIBRARIES = ("seqio", "t5", "t5x", "lingvo", "tensorflow", "tensorflow_datasets", "tensorflow_text")
 # The libraries that Pax's files import beside Pax, with advice for code that uses one that is not installed.
 _LIBRARIES = dict.fromkeys(_DATA_LIBRARIES, _USE_TRAIN_DATA) | {
@@ -35,19 +37,24 @@ _INSTEAD = {
     "decoder_hparams": "leave decoder_tpl as it is, and choose how to sample with the flags of `rebec decode`",
     "optimizers": "set OPTIMIZER to a name, or to a config of any Optax optimizer",
     "schedules": "subclass BaseSchedule",
-    "paxml.tasks": "copy that class into your own file, on top of the classes in model_params",
-    "paxml.contrib": "copy that class into your own file, on top of the classes in model_params",
+    "paxml.tasks": _COPY_IT,
+    "paxml.contrib": _COPY_IT,
     "layers": "write it as a BaseLayer",
     "": "use JAX or Flax directly; docs/pax.md lists the names that exist",
 }
 
 
 def _submodules(package: str) -> set[str]:
-    return {name.removeprefix(f"{package}.").split(".")[0] for name in ALIASES if name.startswith(f"{package}.")}
+    within = [name for name in (*ALIASES, *params.MODULES) if name.startswith(f"{package}.")]
+    return {name.removeprefix(f"{package}.").split(".")[0] for name in within}
+
+
+def _members(module: str) -> dict[str, object]:
+    return params.members(module) | ALIASES.get(module, {})
 
 
 def _is_module(name: str) -> bool:
-    return name in ALIASES or bool(_submodules(name))
+    return name in ALIASES or name in params.MODULES or bool(_submodules(name))
 
 
 def _stand_in(name: str) -> StandIn:
@@ -57,7 +64,7 @@ def _stand_in(name: str) -> StandIn:
         return StandIn(name, f"{top} is not installed. Install it, or {_LIBRARIES[top]}.")
     package, _, last = name.rpartition(".")
     instead = next(advice for part, advice in _INSTEAD.items() if part in name.lower())
-    return StandIn(name, f"{instead}.{did_you_mean(last, [*_submodules(package), *ALIASES.get(package, ())])}")
+    return StandIn(name, f"{instead}.{did_you_mean(last, [*_submodules(package), *_members(package)])}")
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -77,7 +84,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             path = f"{module.__name__}.{name}"
             return importlib.import_module(path) if _is_module(path) else _stand_in(path)
 
-        vars(module).update(ALIASES.get(module.__name__, {}), __getattr__=member)
+        vars(module).update(_members(module.__name__), __getattr__=member)
 
 
 def _import(

@@ -18,6 +18,8 @@ from rebec.experiments.base import BaseExperiment
 class MissingName(ConfigError, ImportError):
     """A name that Rebec lacks has been used. If it were an AttributeError, callers would hide its message."""
 
+    name: str  # The dotted name.
+
 
 class StandIn:
     """A missing module, class, function or value.
@@ -35,7 +37,9 @@ class StandIn:
         vars(self).update(_path=path, _advice=advice, __name__=path.rpartition(".")[2])
 
     def _error(self) -> MissingName:
-        return MissingName(f"Rebec has no {self._path}: {self._advice}")
+        error = MissingName(f"Rebec has no {self._path}: {self._advice}")
+        error.name = self._path
+        return error
 
     def _use(self, *args: object, **kwargs: object) -> "StandIn":
         if not _is_importing():

@@ -27,6 +27,7 @@ class SyntheticLmData(Configurable):
             paddings=np.zeros(ones.shape, np.float32),
             segment_ids=ones,
             segment_pos=ones * np.arange(self.seq_len, dtype=np.int32),
+            eval_sample_weights=np.ones(self.batch_size, np.float32),
         )
 
 

@@ -57,7 +57,7 @@ def _stored(folder: str) -> _Side:
 
 
 def _built(request: Request) -> _Side:
-    with open_target(request) as ((experiment, job), _, _):
+    with open_target(request, "inspect") as ((experiment, job), _, _):
         for module in lookup.modules_of(type(experiment)):  # The other side may have modules of the same names.
             sys.modules.pop(module.name, None)
         first_paths: dict[int, str] = {}

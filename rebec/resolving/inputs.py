@@ -1,5 +1,9 @@
 """The configs of a job's inputs: those that the experiment declares, with the flags applied."""
 
+import inspect
+import sys
+import types
+from collections.abc import Iterator
 from typing import Any
 
 from rebec.core.classes import is_shipped
@@ -8,9 +12,11 @@ from rebec.core.errors import ConfigError
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import knob_rank, raw_knob, reads
 from rebec.layers import any_model
+from rebec.pax import absent_data, stand_ins
 from rebec.resolving import overrides as overriding
 from rebec.resolving import paths
 from rebec.resolving.overrides import Overrides
+from rebec.resolving.user_code import modules
 from rebec.trainer import SingleTask
 
 
@@ -37,16 +43,70 @@ def of(
 
 
 def _datasets(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> list[Config[Any]]:
-    """Returns the inputs' configs, the training input first. TRAIN_DATA replaces a `datasets()` that ignores it."""
-    declared = [experiment.training_dataset(), *experiment.eval_datasets()]
+    """Returns the inputs' configs, the training input first.
+
+    TRAIN_DATA replaces a `datasets()` that ignores it, and one that needs a library that Rebec lacks.
+    """
+    may_be_replaced = _reads_text(task) and _train_data_wins(experiment, overrides)
+    if may_be_replaced and not _may_read_train_data(type(experiment)):
+        return BaseExperiment.datasets(experiment)
+    try:
+        declared = [experiment.training_dataset(), *experiment.eval_datasets()]
+        stand_ins.refuse_within(declared)
+    except stand_ins.MissingName as missing:
+        if not _reads_text(task):
+            raise
+        return absent_data.text_in_place_of(f"data through {missing.name}", experiment)
+    is_replaced = may_be_replaced and "TRAIN_DATA" not in reads(experiment).by_anyone
+    return BaseExperiment.datasets(experiment) if is_replaced else declared
+
+
+def _reads_text(task: Config[SingleTask]) -> bool:
+    is_shipped_model = isinstance(task.model, Config) and is_shipped(task.model.cls)
+    return is_shipped_model or any_model.language_model(task.model) is not None
+
+
+def _train_data_wins(experiment: BaseExperiment, overrides: Overrides) -> bool:
+    """Returns whether TRAIN_DATA is set, and wins over a `datasets()` that does not read it."""
     if "TRAIN_DATA" in reads(experiment).by_anyone or raw_knob(experiment, "TRAIN_DATA") is None:
-        return declared
+        return False
     lineage = type(experiment).__mro__
     definer = next(cls for cls in lineage if "datasets" in vars(cls))
     knob_is_later = is_shipped(definer) or knob_rank(experiment, "TRAIN_DATA") <= lineage.index(definer)
-    is_shipped_model = isinstance(task.model, Config) and is_shipped(task.model.cls)
-    reads_text = is_shipped_model or any_model.language_model(task.model) is not None
-    run_keeps_input = overrides.has_stored("train_input", declared[0]) and "TRAIN_DATA" not in overrides.new_settings
-    if knob_is_later and reads_text and not run_keeps_input:
-        return BaseExperiment.datasets(experiment)
-    return declared
+    began_without = overrides.run is not None and "TRAIN_DATA" not in overrides.run.starts[-1]["paths"]
+    run_keeps_input = began_without and "TRAIN_DATA" not in overrides.new_settings
+    return knob_is_later and not run_keeps_input
+
+
+def _may_read_train_data(cls: type) -> bool:
+    """Returns whether `datasets()` may read the knob: itself, in a function that it names, or through its parent's."""
+    if is_shipped(cls.datasets):  # type: ignore[attr-defined]
+        return True
+    waiting = [member for parent in cls.__mro__ for member in vars(parent).values()]
+    seen = set()
+    for member in waiting:  # The list grows as functions are found.
+        function = member.fget if isinstance(member, property) else getattr(member, "__wrapped__", member)
+        if not inspect.isfunction(function) or function in seen or _is_of_a_library(function.__module__):
+            continue
+        seen.add(function)
+        names = set(_names_in(function.__code__))
+        if names & {"TRAIN_DATA", "datasets"}:
+            return True
+        named = list(map(function.__globals__.get, names))
+        holders = [value for value in named if inspect.ismodule(value) or inspect.isclass(value)]
+        waiting += [*named, *(vars(holder).get(name) for holder in holders for name in names)]
+    return False
+
+
+def _is_of_a_library(module: str) -> bool:
+    return str(module).partition(".")[0] in {*modules.LIBRARIES, *sys.stdlib_module_names}
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """Yields the globals, the attributes and the strings that the code mentions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from rebec.core.advice import option
 from rebec.core.classes import is_shipped
-from rebec.core.config import are_same, config_fields, configs_in
+from rebec.core.config import Config, are_same, config_fields, configs_in
 from rebec.core.errors import ConfigError
 from rebec.experiments import registry, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.inputs import PATH_KNOBS
 from rebec.experiments.knobs import is_knob, is_set_by_user, knob_owner, raw_knob, reads
+from rebec.pax import params
 from rebec.resolving import near_misses
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.paths import first_step
@@ -92,7 +93,10 @@ def _read_without_effect(probe: Probe, name: str, owner: type | None, is_flag: b
     if not (is_flag or _may_be_lost(probe.experiment, name, owner)) or not probe.is_lost(name):
         return None
     message = f"{name} has no effect: with these settings, {cls.__name__} is the same for any value of it."
-    return _Problem(message + _way_out(name, probe.job), is_flag or not _is_harmless(probe, name, owner, fields))
+    # A knob of Pax's files is the user's own where their code reads it too, as in a branch for another optimizer.
+    is_users = name not in _known_knobs() and near_misses.is_used_in_source(cls, name)
+    is_error = is_flag or not (is_users or _is_harmless(probe, name, owner, fields))
+    return _Problem(message + _way_out(name, probe.job), is_error)
 
 
 def _never_read(probe: Probe, name: str, owner: type | None, is_flag: bool, is_held: bool, fields: Fields) -> _Problem:
@@ -101,7 +105,14 @@ def _never_read(probe: Probe, name: str, owner: type | None, is_flag: bool, is_h
     message = f"{name} has no effect: with these settings, {cls.__name__} does not read it. Leave it out."
     # A class may compute another knob from this one, or have a knob of its own by the same name.
     is_met = is_held or raw_knob(probe.experiment, name) is None or near_misses.is_used_in_source(cls, name)
+    is_met = is_met or _repeats_idle_knob(probe.experiment, name)
     return _Problem(message, is_flag or not (is_met or _is_harmless(probe, name, owner, fields)))
+
+
+def _repeats_idle_knob(experiment: BaseExperiment, name: str) -> bool:
+    """Returns whether the knob is one that only Pax's own classes have, and has the value that they give it."""
+    values_in_pax = [vars(cls).get(name) for cls in type(experiment).__mro__ if params.module_of(cls)]
+    return name not in _known_knobs() and any(are_same(value, raw_knob(experiment, name)) for value in values_in_pax)
 
 
 def _unknown_name(cls: type, name: str, owner: type | None, read: Set[str]) -> _Problem | None:
@@ -203,8 +214,15 @@ def _is_held(knob: str, value: object, set_fields: Fields, fields: Fields) -> bo
     """Returns whether the fields that are named after a knob hold its value. Defaults count only if none is set."""
     for candidates in (set_fields, fields):
         if field_values := [field_value for field, field_value in candidates if _is_named(field, knob)]:
-            return all(are_same(field_value, value) for field_value in field_values)
+            return all(_holds(field_value, value) for field_value in field_values)
     return False
+
+
+def _holds(field_value: object, value: object) -> bool:
+    """Returns whether a field holds a knob's value. A knob may name a config's class, as c4's LR_SCHEDULE does."""
+    if isinstance(field_value, Config) and isinstance(value, str) and "_" in value:
+        return getattr(field_value.cls, "__name__", "").lower() == value.replace("_", "")
+    return are_same(field_value, value)
 
 
 def _is_named(field: str, knob: str) -> bool:
@@ -221,7 +239,8 @@ def _may_be_lost(experiment: BaseExperiment, name: str, owner: type | None) -> b
     if name not in _shipped_knobs(type(experiment)):
         return False
     if not with_code:
-        return any(raw_knob(experiment, knob) is not None for knob in ("OPTIMIZER", "LR_SCHEDULE"))
+        replaces_optimizer = any(raw_knob(experiment, knob) is not None for knob in ("OPTIMIZER", "LR_SCHEDULE"))
+        return replaces_optimizer or any(map(params.module_of, lineage))  # Pax's classes overwrite their parents' too.
     return owner is None or lineage.index(owner) <= lineage.index(with_code[0])
 
 

@@ -1,14 +1,18 @@
 """Works out the devices that an experiment was written for, so that it can be resolved on any machine."""
 
+import contextlib
 import copy
 import math
 import numbers
 import re
+from collections.abc import Iterator
 
 from rebec.core.mesh import Devices
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
+from rebec.pax import device_counts
 from rebec.resolving.overrides import Overrides, set_knobs
+from rebec.resolving.user_code.loading import blaming_users_code
 
 
 def of(experiment: BaseExperiment, overrides: Overrides) -> Devices | None:
@@ -20,6 +24,15 @@ def of(experiment: BaseExperiment, overrides: Overrides) -> Devices | None:
     set_knobs(experiment, overrides)
     within = _size(experiment, "ICI_MESH_SHAPE") or _size(experiment, "MESH_SHAPE")
     return Devices(within * (_size(experiment, "DCN_MESH_SHAPE") or 1)) if within else None
+
+
+@contextlib.contextmanager
+def assumed(experiment: BaseExperiment, overrides: Overrides) -> Iterator[None]:
+    """Within this block, JAX reports the devices of the experiment's own mesh, if it has one."""
+    with blaming_users_code():
+        devices = of(experiment, overrides)
+    with device_counts.assumed(devices) if devices else contextlib.nullcontext():
+        yield
 
 
 def _size(experiment: BaseExperiment, knob: str) -> int | None:

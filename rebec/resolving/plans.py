@@ -1,5 +1,6 @@
 """Ranks an experiment's meshes for a number and kind of devices, from shapes alone."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -14,7 +15,7 @@ from rebec.planning import notes, recipes, search, tracing
 from rebec.planning.costs import Estimate
 from rebec.planning.notes import commas
 from rebec.planning.workload import Workload
-from rebec.resolving import device_defaults
+from rebec.resolving import device_defaults, own_devices
 from rebec.resolving.recipe_flags import RecipeFlags
 from rebec.resolving.resolve import draft
 from rebec.resolving.target import Request, open_experiment
@@ -29,12 +30,18 @@ _ESTIMATES = (
 def plan(request: Request, count: int | None, device: str | None = None, per_node: int | None = None) -> dict[str, Any]:
     """Returns the plan for `count` devices as a JSON document, with the best candidate first.
 
-    `device` is a kind, such as "h100", or a memory size. If the request gives a mesh, only that is a candidate.
+    Without a count, it plans for the devices of the experiment's own mesh. `device` is a kind, such as "h100", or a
+    memory size. If the request gives a mesh, only that is a candidate.
     """
     mesh = request.overrides.mesh
     kind = hardware.named(device) if device else hardware.DEFAULT
-    devices = _devices(count, per_node, kind)
-    with device_counts.assumed(devices), open_experiment(request) as (original, overrides, _):
+    with contextlib.ExitStack() as stack:
+        if count:  # The experiment's file may count devices as it is imported.
+            stack.enter_context(device_counts.assumed(_devices(count, per_node, kind)))
+        original, overrides, _ = stack.enter_context(open_experiment(request, "use"))
+        own = own_devices.of(original, overrides)
+        devices = _devices(count or (own and own.count), per_node, kind)
+        stack.enter_context(device_counts.assumed(devices))
         overrides = dataclasses.replace(overrides, mesh=mesh or "auto")
         experiment, job = draft(original, overrides, request.cache_dir, refit=False, devices=devices)
         size = math.prod(job.mesh_shape)

@@ -4,12 +4,15 @@ from rebec.core import hub
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data.base import outline
+from rebec.pax import absent_data
 from rebec.resolving.overrides import Overrides
 from rebec.trainer.job import Job
 
 
 def check(job: Job, overrides: Overrides, tfds_data_dir: str | None = None) -> None:
     """Refuses to train a new run on the stand-in text if the job implies real data. A run that began on it resumes."""
+    if job.train_input.cls is absent_data.AbsentData:
+        raise ConfigError(absent_data.request_for(job.train_input.original))
     if overrides.run is not None or not outline(job.train_input).is_stand_in:
         return
     if tfds_data_dir:

@@ -6,6 +6,7 @@ from typing import Any
 from rebec.core import memory
 from rebec.experiments import meanings
 from rebec.experiments.knobs import knob_names, knob_owner, lost_to_defaults, raw_knob
+from rebec.pax import absent_data
 from rebec.resolving import pinning
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import Resolved
@@ -29,6 +30,8 @@ def describe(resolved: Resolved) -> dict[str, Any]:
             f"{loser.__name__} sets {', '.join(names)}, but the defaults of {winner.__name__} win, since that class "
             f"comes first. To use your values, list {loser.__name__} before it."
         )
+    if job.train_input.cls is absent_data.AbsentData:
+        notes.append(absent_data.request_for(job.train_input.original))
     if devices > 1:
         notes.append(f"The mesh needs {devices:,} devices. To try it without them, pass --cpu_devices={devices}.")
     weights = [

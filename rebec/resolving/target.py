@@ -12,7 +12,7 @@ from rebec.core import storage
 from rebec.core.errors import ConfigError
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
-from rebec.resolving import pretrained, stored_experiment
+from rebec.resolving import own_devices, pretrained, stored_experiment
 from rebec.resolving.overrides import Overrides, set_knobs
 from rebec.resolving.resolve import Resolved, attention_needs, resolve
 from rebec.resolving.user_code import loading, lookup, snapshot
@@ -29,8 +29,9 @@ from rebec.weights.state import StoredWeights
 
 _log = logging.getLogger(__name__)
 
-# What the caller will do with the experiment: only look at it, train it, read its weights, or read and score them.
-Purpose = Literal["inspect", "train", "read", "score"]
+# What the caller will do with the experiment: look at it as on the devices of its own mesh, use it here without a run,
+# train it, read its weights, or read and score them.
+Purpose = Literal["inspect", "use", "train", "read", "score"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ def find_experiment(experiment: BaseExperiment | str) -> BaseExperiment:
 
 
 @contextlib.contextmanager
-def open_target(request: Request, purpose: Purpose = "inspect") -> Iterator[Target]:
+def open_target(request: Request, purpose: Purpose = "use") -> Iterator[Target]:
     """Resolves the request to a job. If weights will be read, it checks that they mean the same to that job."""
     reads_weights = purpose in ("read", "score")
     with open_experiment(request, purpose) as (experiment, overrides, folder):
@@ -97,7 +98,10 @@ def open_experiment(request: Request, purpose: Purpose = "inspect") -> Iterator[
         folder = request.job_log_dir or default_folder(type(experiment).__name__)
         if purpose == "train":
             storage.check_checkpoint_path(folder)
-        yield experiment, _overrides(request, purpose, experiment, folder), folder
+        overrides = _overrides(request, purpose, experiment, folder)
+        if purpose == "inspect":
+            stack.enter_context(own_devices.assumed(experiment, overrides))
+        yield experiment, overrides, folder
 
 
 def _overrides(request: Request, purpose: Purpose, experiment: BaseExperiment, folder: str) -> Overrides:

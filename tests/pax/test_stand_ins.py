@@ -44,14 +44,18 @@ def test_an_import_with_a_fallback_gets_its_error():
         ("Works", "subclass", "gpu_fast_attention.GpuTritonFusedDotProductAttention: keep DotProductAttention"),
         ("Works", "decorated", "Rebec has no praxis.base_layer.registered"),
         ("Works", "number", "t5 is not installed. Install it, or name text files in TRAIN_DATA"),
-        ("ReadsSeqio", "nothing", "Rebec has no paxml.seqio_input.SeqIOInput: name text files in TRAIN_DATA"),
-        ("ReadsRecords", "nothing", "TFRecordBertInput.HParams: name text files in TRAIN_DATA"),
         ("LacksParent", "nothing", "optimal_scaling.OptimalScalingC4: copy that class"),
     ],
 )
 def test_a_use_gives_one_line_with_the_name_and_a_way_out(name, edit, message):
     outcome = command("show", f"--exp={FILE}:{name}", *([f"--fdl.EDIT={edit}"] if name == "Works" else []))
     assert outcome.status == 2 and message in outcome.err.splitlines()[-1], outcome.err
+
+
+@pytest.mark.parametrize(("name", "missing"), [("ReadsSeqio", "SeqIOInput"), ("ReadsRecords", "TFRecordBertInput")])
+def test_training_on_an_input_that_rebec_lacks_asks_for_files(name, missing):
+    outcome = command(f"--exp={FILE}:{name}")
+    assert outcome.status == 2 and missing in outcome.err and "--fdl.TRAIN_DATA=" in outcome.err.splitlines()[-1]
 
 
 def test_a_stand_in_that_nothing_reads_is_refused_in_a_job():

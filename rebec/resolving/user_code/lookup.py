@@ -14,6 +14,7 @@ from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import registry
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.open_models.importing import open_model
+from rebec.pax import params
 from rebec.resolving.user_code import factories, lab, loading, modules, project, serialized
 from rebec.resolving.user_code.factories import Origin
 from rebec.resolving.user_code.loading import blaming_users_code
@@ -60,9 +61,9 @@ def _find_member(spec: str, copy: Path | None) -> tuple[_Home, Any]:
         return _Home(module.__name__, name), _member(module, name)
     if not copy:
         lab.import_project()
-    if cls := registry.get(spec):
+    if cls := params.get(spec):
         return _Home(cls.__module__, cls.__name__), cls
-    advice = did_you_mean(name, [cls.__name__ for cls in registry.get_all().values()])
+    advice = did_you_mean(name, [cls.__name__ for cls in (registry.get_all() | params.experiments()).values()])
     missing = f", and no module {module_name} is in {folder} or installed" if module_name else ""
     raise ConfigError(
         f"No experiment is named {spec}{missing}.{advice} "
@@ -83,8 +84,10 @@ def _saved(word: str, copy: Path | None) -> type[BaseExperiment]:
 
 
 def find_shipped(spec: str) -> type[BaseExperiment] | None:
-    """Returns the class if `spec` names one of Rebec's own, or None. It imports nothing and leaves `sys.path` alone."""
+    """Returns the class if `spec` names one of Rebec's own, or None. It runs no code of the user's."""
     module, _, name = spec.rpartition(".")
+    if module in params.MODULES:
+        return params.experiments().get(spec)
     is_rebecs = f"{module}.".startswith("rebec.experiments.") and module in sys.modules
     return _experiments_in(sys.modules[module]).get(name) if is_rebecs else None
 
@@ -95,6 +98,8 @@ def importable_as(cls: type) -> str | None:
         return f"rebec.experiments.{cls.__name__}"
     if origin := factories.origin_of(cls):
         return origin.spec
+    if module_in_pax := params.module_of(cls):
+        return f"{module_in_pax}.{cls.__name__}"
     home = _home(cls)
     return home and loading.spec_of(home.module, home.name)
 
@@ -163,7 +168,8 @@ def _member(module: ModuleType, name: str) -> Any:
         return members[name]
     if callable(function := vars(module).get(name)) and not inspect.isclass(function):
         return function
-    defined_here = [member for member, cls in members.items() if cls.__module__ == module.__name__]
+    homes = {member: params.module_of(cls) or cls.__module__ for member, cls in members.items()}
+    defined_here = [member for member, home in homes.items() if home == module.__name__]
     # In a copy of the code, `__file__` names the original, which is not the file that was read.
     where = getattr(module.__spec__, "origin", None) or module.__name__
     advice = did_you_mean(name, members) or f" Its experiments: {', '.join(defined_here) or 'none'}."

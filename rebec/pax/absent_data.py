@@ -1,0 +1,30 @@
+"""Text in place of the inputs that Pax reads through SeqIO, TFDS or Lingvo."""
+
+from rebec.core.advice import option
+from rebec.core.config import Config
+from rebec.core.errors import ConfigError
+from rebec.data.row_formats import Rows
+from rebec.experiments.base import BaseExperiment
+from rebec.trainer import BaseInput, TextInput
+
+
+class AbsentData(TextInput):
+    """An input that waits for TRAIN_DATA. It has the shapes of its batches, which is enough to show or plan a job."""
+
+    original: str = ""  # What the experiment reads in Pax.
+
+    @property
+    def sources(self) -> list[Rows]:
+        raise ConfigError(request_for(self.original))
+
+
+def request_for(original: str) -> str:
+    """Returns the message that asks for files in place of Pax's data."""
+    example = option("--fdl.TRAIN_DATA=data.jsonl")
+    return f"Rebec cannot read {original}. Name text or example files in TRAIN_DATA instead, as in {example}."
+
+
+def text_in_place_of(original: str, experiment: BaseExperiment) -> list[Config[BaseInput]]:
+    """Returns the inputs that the data knobs describe. Those without files ask for them, and read no stand-in text."""
+    configs = BaseExperiment.datasets(experiment)
+    return [config.set(cls=AbsentData, original=original) if config.paths is None else config for config in configs]
