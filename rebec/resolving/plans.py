@@ -40,7 +40,7 @@ def plan(request: Request, count: int | None, device: str | None = None, per_nod
             stack.enter_context(device_counts.assumed(_devices(count, per_node, kind)))
         original, overrides, _ = stack.enter_context(open_experiment(request, "use"))
         own = own_devices.of(original, overrides)
-        devices = _devices(count or (own and own.count), per_node, kind)
+        devices = _devices(count or (own.count if own else None), per_node, kind)
         stack.enter_context(device_counts.assumed(devices))
         overrides = dataclasses.replace(overrides, mesh=mesh or "auto")
         experiment, job = draft(original, overrides, request.cache_dir, refit=False, devices=devices)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from rebec import layers
 from rebec.core.config import Configurable
-from rebec.core.hints import Amount, Seed
+from rebec.core.hints import Amount, Seed, Size
 from rebec.experiments.base import BaseExperiment, Rows
 from rebec.layers import AutodiffCheckpointType, Config
 from rebec.pax import absent_data
@@ -62,14 +62,14 @@ def configure_gpt3_task(cls: Any, task_p: Config[SingleTask]) -> Config[SingleTa
     return gpt3.configure_gpt3_task(cls, task_p)
 
 
-class C4SpmdAdam(TransformerLmSpmdAdam, C4UnsupervisedDataset):
+class C4SpmdAdam(TransformerLmSpmdAdam, C4UnsupervisedDataset):  # type: ignore[misc]
     """A language model of 1.3B parameters on 8 devices, and the base of the others for C4."""
 
     NUM_LAYERS = 24
     NUM_HEADS = 32
     MODEL_DIMS = 2048
     HIDDEN_DIMS = 8192
-    DIMS_PER_HEAD = None
+    DIMS_PER_HEAD: Size | None = None
     VOCAB_SIZE = 32128
     ACTIVATION_CLS = layers.GELU
     USE_GATED_ACTIVATION = False

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from rebec import layers
-from rebec.core.hints import Amount, Natural
+from rebec.core.hints import Amount, Natural, Size
 from rebec.layers import AutodiffCheckpointType, Config, WeightInit
 from rebec.layers.stacks import innermost_stack
 from rebec.pax.catalogue import SyntheticDataset, TransformerLmSpmdAdam
@@ -33,7 +33,7 @@ class GPT126MBase(TransformerLmSpmdAdam):
     NUM_HEADS = 12
     MODEL_DIMS = 768
     HIDDEN_DIMS = 3072
-    DIMS_PER_HEAD = 64
+    DIMS_PER_HEAD: Size | None = 64
     TRAINABLE_POSITION_EMB = True
     TRAINABLE_PE_MAX_SEQ_LEN = property(lambda self: self.MAX_SEQ_LEN)
     USE_BIAS = True
@@ -176,7 +176,7 @@ class Lambada126M(GPT126MBase, LambadaDataset):
         return task
 
 
-class LLaMA7B(BaseLLaMA, BoolQDataset):
+class LLaMA7B(BaseLLaMA, BoolQDataset):  # type: ignore[misc]
     """LLaMA with 7B parameters on 8 devices, which reports BoolQ's accuracy."""
 
     NUM_LAYERS = 32

@@ -1,5 +1,6 @@
 """The base of the LLaMA classes in Pax's GPU configs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ class BaseLLaMA(TransformerLmSpmdAdam):
     USE_GATED_ACTIVATION = True
     RMS_NORM_EPSILON: Amount = 1e-5  # What each norm adds to the mean square.
     ICI_MESH_SHAPE = [1, 1, 1]
-    DCN_MESH_SHAPE = None
+    DCN_MESH_SHAPE: Sequence[int] | None = None
     TRAINING_OPTIMIZED_SHARDING = True
 
     def task(self) -> Config[SingleTask]:
