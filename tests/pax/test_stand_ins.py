@@ -11,7 +11,7 @@ from rebec.core.mesh import Devices
 from rebec.pax import refused
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
-from rebec.resolving.user_code import lookup
+from rebec.resolving.user_code import loading
 from support import command
 
 FILE = Path(__file__).parent / "pax_files" / "data_libraries.py"
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(any(map(importlib.util.find_spec, LIBRARIES)), r
 
 def imported(file):
     rebec.pax.install()
-    return lookup.import_file(file.absolute())
+    return loading.import_file(file.absolute())
 
 
 def test_a_file_that_only_imports_them_works_and_no_library_can_see_them():
