@@ -14,6 +14,8 @@ from rebec.core.hints import SplitDims
 # What shards one dimension in a mapping or a spec: None or -1 for nothing, or mesh axes by name or by index.
 Entry = str | int | Sequence[str | int] | None
 
+LARGE_WEIGHT = 2**20  # A weight with fewer elements is cheaper to replicate than to reshard for each use.
+
 
 def current_mesh() -> AbstractMesh:
     """Returns the mesh of the enclosing `jax.set_mesh`. Outside such a block, the mesh's `empty` is True."""
@@ -69,6 +71,22 @@ def fit_spec(spec: PartitionSpec, shape: Sequence[int], mesh: Mesh | AbstractMes
                 kept += (axis,)
         entries.append(kept or None)
     return PartitionSpec(*entries)
+
+
+def fit_weight_spec(spec: PartitionSpec, shape: Sequence[int], mesh: Mesh | AbstractMesh) -> PartitionSpec:
+    """Returns `fit_spec`, except that a large weight moves each dropped axis to the longest dimension that it divides.
+
+    Otherwise 32 experts on an axis of 512 devices, for example, would lie whole on every device.
+    """
+    entries = [axes_of(entry) for entry in fit_spec(spec, shape, mesh)]
+    # An optimizer's factored state keeps the weight's spec on dimensions of size 1, which ask for no sharding.
+    asked = [axis for entry, size in zip(spec, shape, strict=True) if size > 1 for axis in axes_of(entry)]
+    dropped = [axis for axis in asked if not any(axis in entry for entry in entries)]
+    for axis in dropped if math.prod(shape) >= LARGE_WEIGHT else ():
+        held = [size // num_shards(entry, mesh) for entry, size in zip(entries, shape, strict=True)]
+        if divided := [size for size in held if size % mesh.shape[axis] == 0]:
+            entries[held.index(max(divided))] += (axis,)
+    return PartitionSpec(*(entry or None for entry in entries))
 
 
 def maybe_shard(

@@ -3,6 +3,7 @@
 from rebec.core.advice import option
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
+from rebec.data.base import outline
 from rebec.data.row_formats import Rows
 from rebec.experiments.base import BaseExperiment
 from rebec.trainer import BaseInput, TextInput
@@ -27,4 +28,7 @@ def request_for(original: str) -> str:
 def text_in_place_of(original: str, experiment: BaseExperiment) -> list[Config[BaseInput]]:
     """Returns the inputs that the data knobs describe. Those without files ask for them, and read no stand-in text."""
     configs = BaseExperiment.datasets(experiment)
-    return [config.set(cls=AbsentData, original=original) if config.paths is None else config for config in configs]
+    for config in configs:
+        if outline(config).is_stand_in:
+            config.set(cls=AbsentData, original=original)
+    return configs

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rebec.core.classes import is_shipped
-from rebec.core.config import Config, adopted
+from rebec.core.config import Config, adopted, configs_in
 from rebec.core.errors import ConfigError
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import knob_rank, raw_knob, reads
@@ -73,7 +73,9 @@ def _train_data_wins(experiment: BaseExperiment, overrides: Overrides) -> bool:
     lineage = type(experiment).__mro__
     definer = next(cls for cls in lineage if "datasets" in vars(cls))
     knob_is_later = is_shipped(definer) or knob_rank(experiment, "TRAIN_DATA") <= lineage.index(definer)
-    began_without = overrides.run is not None and "TRAIN_DATA" not in overrides.run.starts[-1]["paths"]
+    run = overrides.run
+    names_files = not configs_in(raw_knob(experiment, "TRAIN_DATA"))
+    began_without = run is not None and names_files and "TRAIN_DATA" not in run.starts[-1]["paths"]
     run_keeps_input = began_without and "TRAIN_DATA" not in overrides.new_settings
     return knob_is_later and not run_keeps_input
 
