@@ -1,5 +1,7 @@
 """Text in place of the inputs that Pax reads through SeqIO, TFDS or Lingvo."""
 
+from collections.abc import Sequence
+
 from rebec.core.advice import option
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
@@ -13,6 +15,11 @@ class AbsentData(TextInput):
     """An input that waits for TRAIN_DATA. It has the shapes of its batches, which is enough to show or plan a job."""
 
     original: str = ""  # What the experiment reads in Pax.
+
+    def join_job(self, evaluation: Sequence[Config[BaseInput]], vocab_limit: int | None) -> None:
+        if not self.is_training:  # An evaluation of EVAL_DATA opens the training input too, but reads none of it.
+            raise ConfigError(request_for(self.original))
+        super().join_job(evaluation, vocab_limit)
 
     @property
     def sources(self) -> list[Rows]:

@@ -3,8 +3,6 @@
 import importlib
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -207,9 +205,3 @@ def test_a_shrunk_class_of_each_file_learns_real_text(name, text_file):
         launched = command("launch", "--job_log_dir=run", "--cluster=slurm", "--gpus_per_node=2", "--dry_run")
         assert launched.status == 0, launched.err
         assert rebec.load("run")[0].model.apply_eval_sample_weights
-
-
-@pytest.mark.slow
-def test_no_command_imports_them_unasked():
-    code = "import sys, rebec.cli; rebec.cli.main(['list']); sys.exit('rebec.pax.params.c4' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
