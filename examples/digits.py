@@ -1,84 +1,55 @@
-"""Your own model and input: an MLP over the pixels of scikit-learn's handwritten digits.
+"""A conv net for scikit-learn's handwritten digits, in Linen and in NNX. A tenth of the images is held out.
 
 pip install scikit-learn
-rebec --exp=examples/digits.py:Digits
+rebec --exp=examples/digits.py:Digits       # Or NnxDigits.
 rebec eval --exp=examples/digits.py:Digits
+rebec check --exp=examples/digits.py:Digits
 """
 
-import jax.numpy as jnp
-import numpy as np
+from flax import linen as nn
+from flax import nnx
 from sklearn.datasets import load_digits
 
 import rebec
-from rebec import Config, NestedMap, layers
-from rebec.experiments import set_default_adam
-from rebec.trainer import SingleTask
-
-PIXELS, CLASSES = 64, 10
 
 
-class DigitsInput(rebec.BaseInput):
-    """Every fifth image is held out. Training samples batches forever, and evaluation goes through its images once."""
+class Net(nn.Module):
+    width: int = 16
 
-    def __post_init__(self) -> None:
-        digits = load_digits()
-        is_held_out = np.arange(len(digits.target)) % 5 == 0
-        is_used = ~is_held_out if self.is_training else is_held_out
-        self.images = NestedMap(pixels=np.float32(digits.data[is_used] / 16), labels=digits.target[is_used])
-        self.reset()
-
-    def reset(self) -> None:
-        self.batches_read = 0
-
-    def get_next(self) -> NestedMap:
-        count = len(self.images.labels)
-        if self.is_training:
-            chosen = np.random.default_rng(self.batches_read).choice(count, self.batch_size, replace=False)
-        else:
-            start = self.batches_read * self.batch_size
-            if start >= count:
-                raise StopIteration
-            chosen = np.arange(start, min(start + self.batch_size, count))
-        self.batches_read += 1
-        return self.images.Transform(lambda entry: entry[chosen])
+    @nn.compact
+    def __call__(self, x, train):
+        for features in (self.width, 2 * self.width):
+            x = nn.Conv(features, (3, 3), use_bias=False)(x)
+            x = nn.gelu(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
+        x = nn.Dropout(0.2, deterministic=not train)(x.reshape(len(x), -1))
+        return nn.Dense(10)(x)
 
 
-class DigitsModel(rebec.BaseModel):
-    mlp_tpl: Config = layers.template_field(layers.MLPBlock)
-    softmax_tpl: Config = layers.template_field(layers.FullSoftmax)
+class NnxNet(nnx.Module):
+    def __init__(self, width=16, *, rngs):
+        self.convs, self.norms = nnx.List(), nnx.List()
+        for before, after in ((1, width), (width, 2 * width)):
+            self.convs.append(nnx.Conv(before, after, (3, 3), use_bias=False, rngs=rngs))
+            self.norms.append(nnx.BatchNorm(after, momentum=0.9, rngs=rngs))
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
+        self.head = nnx.Linear(8 * 8 * 2 * width, 10, rngs=rngs)
 
-    def setup(self) -> None:
-        self.create_child("mlp", self.mlp_tpl)
-        self.create_child("softmax", self.softmax_tpl, input_dims=self.mlp_tpl.ff_tpl.output_dims, num_classes=CLASSES)
-
-    def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
-        labels = input_batch.labels[:, None]
-        return self.softmax(self.mlp(input_batch.pixels), jnp.ones(labels.shape), class_ids=labels)
-
-    def compute_loss(self, predictions: NestedMap, input_batch: NestedMap) -> tuple[dict, dict]:
-        count = predictions.total_weight
-        accuracy = jnp.mean(predictions.per_example_argmax == input_batch.labels)
-        # Each metric is a mean and its weight. The second dict would hold outputs for each example.
-        return {"total_loss": (predictions.avg_xent, count), "accuracy": (accuracy, count)}, {}
+    def __call__(self, x):
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = nnx.gelu(norm(conv(x)))
+        return self.head(self.dropout(x.reshape(len(x), -1)))
 
 
-class Digits(rebec.BaseExperiment):
-    WIDTH = 128
-    BATCH_SIZE = 72
-    LEARNING_RATE = 3e-3
-    WARMUP_STEPS = 20
-    NUM_TRAIN_STEPS = 600
+def digits():
+    data = load_digits()
+    return {"inputs": data.images[..., None] / 16, "labels": data.target}
 
-    def task(self) -> Config:
-        model = Config(DigitsModel)
-        model.mlp_tpl.set(num_layers=2, hidden_dims=self.WIDTH)
-        model.mlp_tpl.ff_tpl.set(input_dims=PIXELS, output_dims=self.WIDTH)
-        task = Config(SingleTask, name="digits", model=model)
-        set_default_adam(task, self.LEARNING_RATE, weight_decay=0.01, decay_end=600)
-        return task
 
-    def datasets(self) -> list[Config]:
-        return [
-            Config(DigitsInput, batch_size=self.BATCH_SIZE, is_training=True),
-            Config(DigitsInput, name="held_out", batch_size=self.BATCH_SIZE, eval_loop_num_batches=None),
-        ]
+class Digits(rebec.experiments.FlaxExperiment):
+    MODEL = rebec.Config(Net)
+    TRAIN_DATA = rebec.Config(rebec.ArrayInput, arrays=rebec.Config(digits))
+    NUM_EPOCHS = 10
+
+
+class NnxDigits(Digits):
+    MODEL = rebec.Config(NnxNet)

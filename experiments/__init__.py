@@ -11,6 +11,7 @@ from rebec.experiments.defaults import (
 )
 from rebec.experiments.families.gpt2 import Gpt2
 from rebec.experiments.families.llama import Llama
+from rebec.experiments.flax_experiment import FlaxExperiment
 from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdAdafactor
 from rebec.experiments.mlp import ClassificationModelAdam
 from rebec.experiments.open_models.importing import open_model
@@ -27,6 +28,7 @@ __all__ = [
     "BertClassifier",
     "BertLarge",
     "ClassificationModelAdam",
+    "FlaxExperiment",
     "Gpt2",
     "Gpt2Small",
     "Gpt3_1p3B",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rebec.core.config import Config, adopted, configs_in
-from rebec.core.hints import Natural
+from rebec.core.hints import Amount, Natural
 from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import optimization, schedule_fitting, values
 from rebec.experiments.base import BaseExperiment
@@ -27,6 +27,8 @@ TRAIN_FIELDS = {
     "FREEZE": "freeze",
     "GRAD_ACCUM_STEPS": "grad_accum_steps",
     "CALLBACKS": "callbacks",
+    "WEIGHT_SHARDING": "weight_sharding",
+    "AXIS_RULES": "axis_rules",
 }
 LAYOUT_KNOBS = ("SHARDING", "ATTENTION_KERNEL")
 TASK_KNOBS = (*TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", "DECAY_NORMS_AND_BIASES", *LAYOUT_KNOBS)
@@ -47,11 +49,13 @@ def write(experiment: BaseExperiment, task: Config[SingleTask], knobs: Sequence[
     """Writes these knobs into `task` and returns it. Writing the same knobs again changes nothing."""
     if "CALLBACKS" in knobs:
         check_configs(adopted(raw_knob(experiment, "CALLBACKS")), "CALLBACKS")
+    overridden = [knob for knob in knobs if knob_owner(experiment, knob) is not BaseExperiment]
     for knob in filter(TRAIN_FIELDS.__contains__, knobs):
+        if knob == "WEIGHT_SHARDING" and knob not in overridden:  # Its default must not reach Rebec's own layers.
+            continue
         value = adopted(experiment._added(knob))  # An edit of the task must not reach the class's own configs.
         setattr(task.train, TRAIN_FIELDS[knob], os.fspath(value) if isinstance(value, os.PathLike) else value)
     _write_to_learner(experiment, task.train.learner, knobs)
-    overridden = [knob for knob in knobs if knob_owner(experiment, knob) is not BaseExperiment]
     _write_to_model(experiment, task.model, overridden)
     return task
 
@@ -69,10 +73,23 @@ def _write_to_learner(experiment: BaseExperiment, learner: Config[Any], knobs: S
         learner.decay_norms_and_biases = experiment._added("DECAY_NORMS_AND_BIASES")
     if "OPTIMIZER" in knobs:
         choice = experiment._added("OPTIMIZER")
+        if isinstance(choice, str) and learner.optimizer is None:
+            _start_learner(experiment, learner)
         if choice is not None:
             learner.optimizer = optimization.optimizer(choice, learner.optimizer, rank)
     if "LR_SCHEDULE" in knobs:
         write_schedule(experiment, learner)
+
+
+def _start_learner(experiment: BaseExperiment, learner: Config[Any]) -> None:
+    """Gives a learner that `task()` left empty what an optimizer's name does not say: a rate, a decay and a loss."""
+    rate = values.convert(getattr(experiment, "LEARNING_RATE", 1e-3), Amount, "LEARNING_RATE")
+    decay = values.convert(getattr(experiment, "WEIGHT_DECAY", 0.0), Amount | None, "WEIGHT_DECAY")
+    schedule = optimization.chosen("LR_SCHEDULE", "constant")
+    if is_set_by_user(experiment, "WARMUP_STEPS"):
+        schedule.warmup_steps = experiment._added("WARMUP_STEPS")
+    adam = optimization.chosen("OPTIMIZER", "adam").set(learning_rate=rate, weight_decay=decay, lr_schedule=schedule)
+    learner.set(optimizer=adam, loss_name=learner.loss_name or "total_loss")
 
 
 def write_schedule(experiment: BaseExperiment, learner: Config[Any]) -> None:

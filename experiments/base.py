@@ -1,5 +1,6 @@
 """BaseExperiment: a class of knobs that builds the configs of a task and of its inputs."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -7,13 +8,14 @@ from typing import Annotated, Any, Literal
 import jax
 
 from rebec.core.classes import is_shipped
-from rebec.core.config import Config, declarations
+from rebec.core.config import Config, adopted, declarations
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.core.hints import Amount, Count, Natural, Range, Seed, Size, Step
 from rebec.experiments import inputs, meanings, optimization, values
-from rebec.experiments.knobs import is_knob, knob_declarations, knob_names, raw_knob, reads
+from rebec.experiments.knobs import is_knob, knob_declarations, knob_names, knob_rank, raw_knob, reads
 from rebec.layers.kernels.choice import KernelName
 from rebec.trainer import BaseInput, Callback, SingleTask
+from rebec.weights.sharding_rules import AxisRules, WeightSharding
 
 Rows = Annotated[float, Range(0, 2**24)]
 
@@ -45,6 +47,12 @@ class BaseExperiment:
     EVAL_INTERVAL_STEPS: Natural | None = 100
     CHECKPOINT_EVERY_N_STEPS: Count = 5000  # The number of steps between checkpoints. The last step is always saved.
     CALLBACKS: Sequence[Config[Callback]] = ()  # Configs of `rebec.Callback`s, which watch the run and may stop it.
+    # The number of devices on each mesh axis within a node. None chooses a shape that fits.
+    ICI_MESH_SHAPE: Sequence[int] | None = None
+    DCN_MESH_SHAPE: Sequence[int] | None = None  # The number of nodes on each mesh axis.
+    # How Flax weights without annotations are sharded: "fsdp", "replicated", or a dict from patterns to mappings.
+    WEIGHT_SHARDING: WeightSharding = "fsdp"
+    AXIS_RULES: AxisRules | None = None  # The mesh axes for each of Flax's logical axes, such as {"embed": "data"}.
     SHARDING: Literal["1d", "2d", "3d"] = "2d"  # How a transformer is sharded over the mesh: "1d", "2d" or "3d".
     # The attention kernel: "auto", "plain", "blockwise", "tokamax", "cudnn", "pallas" or "splash".
     ATTENTION_KERNEL: KernelName = "auto"
@@ -55,7 +63,7 @@ class BaseExperiment:
     BATCH_SIZE: Count = 8  # The number of rows in a batch, over all devices.
     PERCORE_BATCH_SIZE: Rows | None = None  # The number of rows for each device. If set, it replaces BATCH_SIZE.
     MAX_SEQ_LEN: Count = 128  # The number of tokens in a row.
-    # The training data: files, folders or globs, or a dict from those to weights. None reads Python's library.
+    # The training data: paths or globs, a dict from those to weights, or an input's config. None is Python's library.
     TRAIN_DATA: inputs.TrainData | None = None
     # The evaluation data, given like TRAIN_DATA or as a dict of named sets. None holds out a share of TRAIN_DATA.
     EVAL_DATA: inputs.EvalData | None = None
@@ -100,15 +108,13 @@ class BaseExperiment:
 
     def datasets(self) -> list[Config[BaseInput]]:
         """Returns the configs of one training input and any evaluation inputs, by default from the data knobs."""
-        if self._added("PERCORE_BATCH_SIZE") is None:
-            return inputs.from_knobs(self._added, self._added("BATCH_SIZE"))
-        return inputs.from_knobs(self._added, self._rows_on(self._num_devices or jax.device_count()))
+        return self._inputs(self._added("TRAIN_DATA"))
 
     def train_datasets(self) -> list[Config[BaseInput]]:
-        return [dataset for dataset in self.datasets() if dataset.is_training]
+        return [dataset for dataset in inputs.checked(self.datasets()) if dataset.is_training]
 
     def eval_datasets(self) -> list[Config[BaseInput]]:
-        return [dataset for dataset in self.datasets() if not dataset.is_training]
+        return [dataset for dataset in inputs.checked(self.datasets()) if not dataset.is_training]
 
     def training_dataset(self) -> Config[BaseInput]:
         datasets = self.train_datasets()
@@ -139,8 +145,19 @@ class BaseExperiment:
 
     def _added(self, name: str) -> Any:
         """Returns the validated value of a knob that BaseExperiment declares, and records that Rebec read it."""
+        if name in inputs.DATA_KNOBS and inputs.holds_configs(raw_knob(self, name)):
+            return adopted(getattr(self, name))  # It names no file, so it is read as a class's own knob is.
         reads(self).by_rebec.add(name)
         return values.convert(raw_knob(self, name), declarations(BaseExperiment)[name][1], name)
+
+    def _inputs(self, train_data: Any) -> list[Config[BaseInput]]:
+        """Returns the inputs for this training data and the other data knobs."""
+        if self._added("PERCORE_BATCH_SIZE") is None:
+            rows = self._added("BATCH_SIZE")
+        else:
+            rows = self._rows_on(self._num_devices or jax.device_count())
+        knobs = inputs.DataKnobs(self._added, functools.partial(knob_rank, self), rows, self._num_processes)
+        return knobs.inputs(train_data)
 
     def _rows_on(self, devices: int) -> int:
         per_device = self._added("PERCORE_BATCH_SIZE")

@@ -1,42 +1,112 @@
 """The inputs that the data knobs describe."""
 
 import glob
+import inspect
 import numbers
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import fiddle as fdl
 
 from rebec.core import hub
-from rebec.core.config import Config
+from rebec.core.config import Config, adopted
+from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.data.files import Mixture, Paths
+from rebec.data.indexed import IndexedInput
+from rebec.experiments import optimization
 from rebec.trainer import BaseInput, TextInput
 
 TrainData = Paths | Mixture
 EvalData = Paths | Mixture | Mapping[str, Paths | Mixture]
-PATH_KNOBS = ("TRAIN_DATA", "EVAL_DATA", "INIT_FROM", "TOKENIZER")
+DATA_KNOBS = ("TRAIN_DATA", "EVAL_DATA")  # These may hold configs of inputs in place of paths.
+PATH_KNOBS = (*DATA_KNOBS, "INIT_FROM", "TOKENIZER")
+
+_BUILT_IN = (TextInput, IndexedInput)  # These take the batch size of all processes, count epochs, and hold data out.
+_KNOBS_OF_FIELD = {"BATCH_SIZE": ["BATCH_SIZE", "PERCORE_BATCH_SIZE"], "EVAL_LOOP_NUM_BATCHES": ["EVAL_BATCHES"]}
 
 
-def from_knobs(knob: Callable[[str], Any], batch_size: int) -> list[Config[BaseInput]]:
-    """Returns the configs of the training input and then the evaluation inputs. `knob` reads a knob by name."""
-    shared: Config[Any] = Config(
-        TextInput,
-        batch_size=batch_size,
-        seq_len=knob("MAX_SEQ_LEN"),
-        tokenizer=os.fspath(knob("TOKENIZER")),
-        text_field=knob("TEXT_FIELD"),
-        truncate=knob("TRUNCATE"),
-    )
-    train_data = knob("TRAIN_DATA")
-    eval_data = knob("EVAL_DATA")
-    train = shared.clone().set(name="train", paths=train_data, is_training=True, num_epochs=knob("NUM_EPOCHS"))
-    batches = knob("EVAL_BATCHES")
-    reads_sample = batches == "auto"
-    evaluation = shared.set(reads_sample=reads_sample, eval_loop_num_batches=None if reads_sample else batches)
-    if eval_data is None:
-        return [train.set(part="kept"), evaluation.set(name="held_out", paths=train_data, part="held_out")]
-    sets = eval_data if isinstance(eval_data, Mapping) and not _is_mixture(eval_data) else {"eval": eval_data}
-    return [train, *(evaluation.clone().set(name=name, paths=paths) for name, paths in sets.items())]
+class DataKnobs(NamedTuple):
+    """An experiment's knobs, as far as its inputs need them."""
+
+    knob: Callable[[str], Any]  # Reads a knob by name. Only knobs that an input uses are read.
+    rank: optimization.Rank
+    batch_size: int  # The rows of all processes.
+    processes: int
+
+    def inputs(self, train_data: Any) -> list[Config[BaseInput]]:
+        """Returns the configs of the training input and then the evaluation inputs."""
+        if isinstance(train_data, Mapping) and holds_configs(train_data):
+            raise ConfigError("TRAIN_DATA takes the config of one input. To mix datasets, use Grain's mix.")
+        eval_data = self.knob("EVAL_DATA")
+        train = self._input(train_data, "TRAIN_DATA", "train", is_training=True)
+        if eval_data is not None:
+            sets = eval_data if isinstance(eval_data, Mapping) and not _is_mixture(eval_data) else {"eval": eval_data}
+            return [train, *(self._input(data, "EVAL_DATA", name) for name, data in sets.items())]
+        if not issubclass(train.cls, _BUILT_IN) or train.part != "all":
+            return [train]
+        held_out = self._input(train_data, "TRAIN_DATA", "held_out")
+        return [train.set(part="kept"), held_out.set(name="held_out", part="held_out", num_epochs=None)]
+
+    def _input(self, data: Any, holder: str, name: str, is_training: bool = False) -> Config[Any]:
+        """Returns the input for the files or the config in the knob `holder`."""
+        if isinstance(data, Config):
+            return self._filled_in(adopted(data), holder, name, is_training)
+        config: Config[Any] = Config(
+            TextInput,
+            name=name,
+            paths=data,
+            batch_size=self.batch_size,
+            seq_len=self.knob("MAX_SEQ_LEN"),
+            tokenizer=os.fspath(self.knob("TOKENIZER")),
+            text_field=self.knob("TEXT_FIELD"),
+            truncate=self.knob("TRUNCATE"),
+        )
+        batches = self.knob("EVAL_BATCHES")
+        if is_training:
+            return config.set(is_training=True, num_epochs=self.knob("NUM_EPOCHS"))
+        reads_sample = batches == "auto"
+        return config.set(reads_sample=reads_sample, eval_loop_num_batches=None if reads_sample else batches)
+
+    def _filled_in(self, config: Config[Any], holder: str, name: str, is_training: bool) -> Config[Any]:
+        """Gives the user's config the values of the knobs, where it sets none or a later knob wins over it."""
+        if not (inspect.isclass(config.cls) and issubclass(config.cls, BaseInput)):
+            raise ConfigError(f"{holder} must be the config of an input, such as rebec.Config(rebec.ArrayInput).")
+        fields: dict[str, Any] = {"batch_size": self.batch_size}
+        if not issubclass(config.cls, _BUILT_IN):  # As in Pax, its batch is the share of one process.
+            if self.batch_size % self.processes:
+                raise ConfigError(f"BATCH_SIZE={self.batch_size} must be a multiple of the {self.processes} processes.")
+            fields["batch_size"] //= self.processes
+        elif is_training and self.knob("NUM_EPOCHS") is not None:
+            fields["num_epochs"] = self.knob("NUM_EPOCHS")
+        if not is_training and self.knob("EVAL_BATCHES") != "auto":
+            fields["eval_loop_num_batches"] = self.knob("EVAL_BATCHES")
+
+        def rank(field: str) -> float:
+            return min(map(self.rank, _KNOBS_OF_FIELD.get(field, [field])))
+
+        if holder == "EVAL_DATA" and "batch_size" in config.__arguments__:  # No score depends on it.
+            del fields["batch_size"]
+        config.set(**optimization.winning_values(fields, config, holder, rank))
+        return config.set(name=config.name or name, is_training=is_training)
+
+
+def holds_configs(data: object) -> bool:
+    """Returns whether a data knob holds the config of an input, or a dict of such configs."""
+    items = list(data.values()) if isinstance(data, Mapping) else [data]
+    return bool(items) and all(isinstance(item, fdl.Config) for item in items)
+
+
+def checked(datasets: Any) -> Iterable[Any]:
+    """Returns what `datasets()` has returned, unless that is or holds a bare dataset, such as one of Grain's."""
+    items = list(datasets) if isinstance(datasets, list | tuple | Iterator) else [None]
+    if not all(isinstance(item, fdl.Buildable | BaseInput) for item in items):
+        raise ConfigError(
+            "datasets() must return a list of configs of inputs. For a Grain dataset, that is "
+            "[rebec.Config(rebec.GrainInput, dataset=dataset, batch_size=32, is_training=True)]."
+        )
+    return items
 
 
 def absolute(knob: str, value: Any) -> Any:

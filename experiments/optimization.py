@@ -52,7 +52,7 @@ def optimizer(choice: Choice, old: Config[Any] | None, rank: Rank) -> Config[Any
         kept["weight_decay"] = old.weight_decay
     elif getattr(old, "weight_decay", None):
         kept["decoupled_weight_decay"] = old.weight_decay
-    return new.set(**_winning_values(kept, new, "OPTIMIZER", rank))
+    return new.set(**winning_values(kept, new, "OPTIMIZER", rank))
 
 
 def schedule(choice: Choice, old: Config[Any] | None, steps: Mapping[str, int], rank: Rank) -> Config[Any]:
@@ -66,7 +66,7 @@ def schedule(choice: Choice, old: Config[Any] | None, steps: Mapping[str, int], 
     if isinstance(choice, str):
         fields = {"warmup_steps": getattr(old, "warmup_steps", 0), **steps}
     else:
-        fields = _winning_values(steps, new, "LR_SCHEDULE", rank)
+        fields = winning_values(steps, new, "LR_SCHEDULE", rank)
     if "warmup_steps" in fields:
         set_warm_up(new, fields.pop("warmup_steps"))
     return new.set(**{name: value for name, value in fields.items() if hasattr(new, name)})
@@ -130,7 +130,7 @@ def _wrap_optax_rule(rule: Config[Any]) -> Config[Any]:
     return Config(optimizers.FromOptax, rule=rule, **arguments)
 
 
-def _winning_values(values: Mapping[str, Any], config: Config[Any], holder: str, rank: Rank) -> dict[str, Any]:
+def winning_values(values: Mapping[str, Any], config: Config[Any], holder: str, rank: Rank) -> dict[str, Any]:
     """Returns the values that `config`, from the knob `holder`, leaves unset, or whose knob outranks `holder`."""
     arguments = fdl.ordered_arguments(config)
     for name in values.keys() & arguments.keys():

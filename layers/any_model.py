@@ -1,12 +1,15 @@
 """A task's model may be a BaseModel or a plain Linen module. This is the one place that tells them apart."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import fiddle as fdl
 from flax import linen as nn
 
-from rebec.core.config import Config, config_fields
+from rebec.core.config import Config, config_fields, configs_in
+from rebec.core.errors import ConfigError
+from rebec.layers.flax_modules import FlaxModel
 from rebec.layers.models import BaseModel
 
 # What `task.model` holds before the task is built: a config, or a module that the user has built already.
@@ -44,10 +47,31 @@ def language_model(model: ModelConfig) -> Config[Any] | None:
     return cls.language_model_in(_fields(model))
 
 
-def mesh_fields(model: ModelConfig) -> MeshFields:
-    """Returns the names and sizes of the mesh axes that a model asks for."""
+def mesh_fields(model: ModelConfig, train: Config[Any]) -> MeshFields:
+    """Returns the names and sizes of the mesh axes that a task asks for, in its `train` or else in its model."""
     fields = _fields(model)
-    return MeshFields(fields.get("mesh_axis_names"), fields.get("ici_mesh_shape"), fields.get("dcn_mesh_shape"))
+    ici = train.ici_mesh_shape or fields.get("ici_mesh_shape")
+    dcn = train.dcn_mesh_shape or fields.get("dcn_mesh_shape")
+    return MeshFields(fields.get("mesh_axis_names"), ici, dcn)
+
+
+def holds_mesh(model: ModelConfig) -> bool:
+    """Returns whether the mesh's shape can be written into the model. If not, the task's `train` holds it."""
+    return isinstance(model, fdl.Buildable) and {"ici_mesh_shape", "dcn_mesh_shape"} <= _fields(model).keys()
+
+
+def refuse_bare_nnx(model: ModelConfig) -> None:
+    """Refuses an NNX module as the model, or its config in a field where nothing would give it its `rngs`."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None or (isinstance(model, Config) and model.cls is FlaxModel):
+        return
+    unseeded = [config for config in configs_in(model) if config is model or "rngs" not in config.__arguments__]
+    for cls in [type(model), *(config.cls for config in unseeded if isinstance(config, Config))]:
+        if isinstance(cls, type) and issubclass(cls, nnx.Module):
+            raise ConfigError(
+                f"{cls.__name__} is an NNX module, which a task's model cannot be or hold. Make it the MODEL of a "
+                "FlaxExperiment, or wrap it with flax.nnx.bridge.to_linen."
+            )
 
 
 def leaves_dtype_open(model: ModelConfig) -> bool:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rebec import experiments, layers, pax, trainer
     from rebec.api import load, load_tokenizer, resolve, train
+    from rebec.data.arrays import ArrayInput
+    from rebec.data.grain_input import GrainInput
     from rebec.experiments import BaseExperiment, register
     from rebec.layers import BaseLayer, BaseModel, Config, ConfigError, NestedMap, instantiate
     from rebec.trainer import BaseInput, Callback
@@ -24,11 +26,14 @@ if not os.path.isdir(os.path.join(__path__[0], "layers")):
 _EXPORTS = {
     "rebec.experiments": ("BaseExperiment", "register"),
     "rebec.api": ("load", "load_tokenizer", "resolve", "train"),
+    "rebec.data.arrays": ("ArrayInput",),
+    "rebec.data.grain_input": ("GrainInput",),
     "rebec.layers": ("BaseLayer", "BaseModel", "Config", "ConfigError", "NestedMap", "instantiate"),
     "rebec.trainer": ("BaseInput", "Callback"),
 }
 
 __all__ = [
+    "ArrayInput",
     "BaseExperiment",
     "BaseInput",
     "BaseLayer",
@@ -36,6 +41,7 @@ __all__ = [
     "Callback",
     "Config",
     "ConfigError",
+    "GrainInput",
     "NestedMap",
     "experiments",
     "instantiate",

@@ -11,13 +11,14 @@ from flax import traverse_util
 from rebec.core import terminal
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Natural
+from rebec.core.hints import Batch, Natural
 from rebec.core.mesh import Devices
 from rebec.data import tokenizers
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
 from rebec.inference import generation, prompts
 from rebec.inference.decoder import Decoder, position_limit
+from rebec.layers import NestedMap, variables
 from rebec.layers.models import DecodingTask
 from rebec.resolving import pretrained, stand_in_data, stored_experiment, target
 from rebec.resolving.overrides import Overrides
@@ -114,7 +115,8 @@ def load(
     """Returns a run's task and its weights at `step`, which is the newest checkpoint by default.
 
     `trust_remote_code` allows executing the code in a run that another account wrote. `allow_config_change` accepts a
-    notebook's class that has been redefined to compute something else.
+    notebook's class that has been redefined to compute something else. The weights include any state, such as a batch
+    norm's statistics.
 
     >>> task, params = rebec.load("runs/tiny")
     >>> outputs = task.model.apply({"params": params}, batch)
@@ -125,8 +127,11 @@ def load(
         overrides = dataclasses.replace(stored_experiment.stored_overrides(run), mesh=None)
         job = resolve_job(experiment, overrides, refit=True, devices=Devices(1)).job
         if run.starts[-1]["unsaved"]:  # The run has no copy of some code, so the live code may have changed.
-            Code(job).check(provenance.of_checkpoint(run, step), allow_config_change)
+            batch = _batch_from_record(run.starts[-1].get("batch"))
+            Code(job, batch).check(provenance.of_checkpoint(run, step), allow_config_change)
         task = job.task
+    # The weights are one tree, in which a Linen module would not find its statistics.
+    object.__setattr__(task.model, "apply", functools.partial(variables.apply_to_one_tree, task.model))
     _, weights = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
     return task, jax.device_put(traverse_util.unflatten_dict(weights, sep="/"))
 
@@ -216,7 +221,19 @@ def _train(resolved: Resolved, overrides: Overrides, run: RunDirectory, options:
     def review_code(program: Program) -> tuple[dict[str, Any], dict[str, bytes]]:
         code = Code(job, program.abstract_batch)
         code.check_start(run, options.allow_config_change)
-        return stored_experiment.describe_code(experiment, code, overrides)
+        code_record, code_files = stored_experiment.describe_code(experiment, code, overrides)
+        return code_record | {"batch": _record_of_batch(program.abstract_batch)}, code_files
 
     record |= pretrained.record(experiment, job, run, origin)
     return training.train(job, run, record, kept_files, options, review_code)
+
+
+def _record_of_batch(batch: Batch) -> list[object]:
+    """Returns the shapes and types of a batch as JSON, so that the model can be traced when the data is gone."""
+    entries = traverse_util.flatten_dict(batch).items()
+    return [[names, entry.shape, entry.dtype.name] for names, entry in entries if hasattr(entry, "shape")]
+
+
+def _batch_from_record(record: list[Any] | None) -> Batch | None:
+    entries = {tuple(names): jax.ShapeDtypeStruct(shape, dtype) for names, shape, dtype in record or ()}
+    return NestedMap.FromNestedDict(traverse_util.unflatten_dict(entries)) or None

@@ -114,8 +114,8 @@ def unknown_label(where: str) -> ConfigError:
     """Returns the error for an infinite loss, which a softmax gives for a label that is none of its classes."""
     return ConfigError(
         f"{where} has a label out of range, or an infinite loss for another reason. Labels must be from 0 to one below "
-        "the softmax's num_classes, which in a language model is VOCAB_SIZE. Renumber them, raise that size, or give "
-        "such a label the weight 0."
+        "the number of classes: the module's outputs, the softmax's num_classes or VOCAB_SIZE. Renumber them, raise "
+        "that size, or give such a label the weight 0."
     )
 
 

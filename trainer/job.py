@@ -63,6 +63,9 @@ class Job:
     def on_mesh(self, shape: Sequence[int]) -> "Job":
         """Returns the same job on a mesh of this shape, with the mesh fields of its layers set to match."""
         task = self.task_config.clone()
+        ici = None if any_model.holds_mesh(task.model) else list(shape)
+        if ici or task.train.ici_mesh_shape or task.train.dcn_mesh_shape:
+            task.train.set(ici_mesh_shape=ici, dcn_mesh_shape=None)
         for config in configs_in(task.model):
             if hasattr(config, "ici_mesh_shape") and (config is task.model or config.ici_mesh_shape is not None):
                 config.ici_mesh_shape = list(shape)

@@ -62,6 +62,9 @@ class Learner(Configurable):
         trained = _trained(weights)
         if not trained:
             raise ConfigError("The model has no weight to train. If FREEZE is set, leave some out of it.")
+        for path, weight in trained.items():
+            if not jnp.issubdtype(weight.hparams.dtype, jnp.floating):
+                raise ConfigError(f"The weight {path} holds no floats, so it has no gradient. Name it in FREEZE.")
         self.optimizer.check(trained)
 
     def loss_name_in(self, metrics: Collection[str]) -> str:

@@ -8,13 +8,14 @@ from jax.sharding import AbstractMesh, Mesh
 from rebec.core.config import Config, Configurable, instance_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Batch, Count, Lacking, Natural, Seed, SplitDims
-from rebec.core.tags import Bookkeeping, Inert, Layout
+from rebec.core.tags import Bookkeeping, FilledIn, Inert, Layout
 from rebec.layers.any_model import as_model
 from rebec.runs import retention
 from rebec.trainer import freezing
 from rebec.trainer.callbacks.base import Callback, check_configs
 from rebec.trainer.learner import Learner
 from rebec.weights.bound_model import BoundModel
+from rebec.weights.sharding_rules import AxisRules, ShardingRules, WeightSharding
 
 
 class Train(Configurable):
@@ -25,6 +26,12 @@ class Train(Configurable):
     random_seed: Seed = 1234  # The seed for the initial weights, the order of the text, dropout and masks.
     # The mesh axes of a batch's entries, under "map_<rank>d". With None, rows are sharded over replica and data.
     inputs_split_mapping: Annotated[Mapping[str, SplitDims] | None, Layout] = None
+    # The shape of the mesh, for a model that has no such fields, as a plain Linen module has none.
+    ici_mesh_shape: Annotated[Sequence[int] | None, Layout, FilledIn] = None
+    dcn_mesh_shape: Annotated[Sequence[int] | None, Layout, FilledIn] = None
+    # How weights without annotations are sharded. None is "fsdp" for plain Flax weights, and leaves the others whole.
+    weight_sharding: Annotated[WeightSharding | None, Layout] = None
+    axis_rules: Annotated[AxisRules | None, Layout] = None  # The mesh axes for each of Flax's logical axes.
     init_from: Annotated[str | None, Bookkeeping] = None  # Where initial weights come from.
     init_skip: Annotated[str | Sequence[str], Bookkeeping] = ()  # Patterns of weights that keep their random values.
     freeze: str | Sequence[str] = ()  # Patterns of weights that are not trained.
@@ -89,7 +96,8 @@ class SingleTask(Configurable):
     def bind(self, mesh: Mesh | AbstractMesh, batch: Batch) -> BoundModel:
         """Returns the model on this mesh, for batches of these shapes, with the role of each weight set."""
         train = self.train
-        model = BoundModel(as_model(self.model), mesh, batch, train.inputs_split_mapping, self.summary_verbosity)
+        rules = ShardingRules(mesh.abstract_mesh, train.weight_sharding, train.axis_rules)
+        model = BoundModel(as_model(self.model), mesh, batch, rules, train.inputs_split_mapping, self.summary_verbosity)
         frozen = train.learner.frozen_paths(model.weights) | freezing.by_search(model.weights, train.freeze)
         model.freeze(frozen)
         return model

@@ -24,10 +24,12 @@ class Reader:
 
     def __init__(self, source: BaseInput, placement: Callable[[Sequence[int]], NamedSharding]) -> None:
         self.source = source
-        self._placement = placement
+        self._placement = functools.lru_cache(maxsize=64)(placement)
         self._global_rows = source.serve_own_rows(self._own_rows)
 
     def _own_rows(self, shape: tuple[int, ...]) -> list[int]:
+        """Returns this process's rows of the next batch. An input asks again for a batch of another size."""
+        self._global_rows = shape[0]
         return _rows_by_process(self._placement(shape), shape)[processes.number()]
 
     def __iter__(self) -> "Reader":

@@ -101,7 +101,7 @@ class _Trace:
 
     def matrix(self, weight: Weight) -> Matrix:
         owners = self._owners(weight.path)
-        layer = owners[-1]
+        layer: Any = owners[-1] if owners else None  # Linen does not see the layers of an NNX module.
         shape = tuple(weight.hparams.shape)
         names = list(weight.hparams.dim_names or [""] * len(shape))
         roles = _roles(shape, names, getattr(layer, "is_output_projection", False))

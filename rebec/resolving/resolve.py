@@ -29,7 +29,7 @@ from rebec.core.config import Config, adopted, whole_mesh_shape
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.data.base import BaseInput, outline
-from rebec.experiments import init_from, optimization, schedule_fitting
+from rebec.experiments import init_from, mesh_knobs, optimization, schedule_fitting
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, knob_rank, own_knobs, raw_knob, reads
 from rebec.experiments.parameterized import ParameterizedExperiment
@@ -184,10 +184,11 @@ def _configure(
     optimization.wrap_optax(task.train.learner)
     open_steps = schedule_fitting.open_fields(experiment, task)
     overriding.check_fields(task)
+    any_model.refuse_bare_nnx(task.model)
 
-    mesh_fields = any_model.mesh_fields(task.model)
+    mesh_fields = any_model.mesh_fields(task.model, task.train)
     axis_names = tuple(mesh_fields.axis_names or meshes.AXIS_NAMES)
-    if "model.ici_mesh_shape" in overrides.settings:  # The user's shape may happen to equal the placeholder.
+    if "model.ici_mesh_shape" in overrides.settings or task.train.ici_mesh_shape:  # It may equal the placeholder.
         placeholder = None
     shape = _requested_mesh(mesh_fields, axis_names, overrides.mesh, placeholder, devices)
     smallest_mesh = devices.count if devices.processes > 1 else 1
@@ -227,6 +228,7 @@ def build_task(
     with blaming_users_code():
         task, placeholder = _call_task(experiment)
         added_knobs.apply_remaining(experiment, task, overrides)
+        placeholder = mesh_knobs.write(experiment, task, placeholder)
     pinning.pin_fields(task, overrides.defaults)
     return experiment, task, placeholder
 
@@ -250,7 +252,10 @@ def transform(experiment: BaseExperiment, task: Config[SingleTask], overrides: O
 def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
     """Returns the task, and the placeholder that stood in for a mesh shape of None, as `task()` sees no devices."""
     placeholder = None
-    knob = next((name for name in ("ICI_MESH_SHAPE", "MESH_SHAPE") if name in dir(experiment)), None)
+    declared = {name for cls in type(experiment).__mro__ if cls is not BaseExperiment for name in vars(cls)}
+    knob = next((name for name in ("ICI_MESH_SHAPE", "MESH_SHAPE") if name in declared), None)
+    if "MESH_SHAPE" in declared and raw_knob(experiment, str(knob)) is not None:
+        knob = "MESH_SHAPE"  # A BERT's `task()` reads this one, even if a subclass sets the other.
     if knob and raw_knob(experiment, knob) is None:
         is_pipelined = "NUM_STAGES" in dir(experiment)
         stages = [getattr(experiment, "NUM_STAGES", None) or 2] if is_pipelined else []

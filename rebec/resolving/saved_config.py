@@ -6,6 +6,7 @@ import hashlib
 import hmac
 import inspect
 import json
+import math
 import os
 import re
 import sys
@@ -27,7 +28,7 @@ from rebec.core.config import Config, HasConfig, adopted, configs_in
 from rebec.core.errors import ConfigError
 from rebec.experiments import BaseExperiment
 from rebec.experiments.parameterized import ParameterizedExperiment
-from rebec.layers import NestedMap, WeightInit
+from rebec.layers import NestedMap, WeightInit, any_model
 from rebec.resolving.user_code import serialized, trust
 from rebec.trainer.job import Job
 
@@ -54,6 +55,11 @@ def _root(job: Job) -> Config[ParameterizedExperiment]:
     """Returns the job as one config, without what its inputs take from the machine and from the task's seed."""
     task, training, evaluation = adopted((job.task_config, job.train_input, list(job.eval_inputs)))
     with history.suspend_tracking():
+        dcn = list(job.between_nodes or ())
+        if math.prod(dcn) > 1:  # The job's configs hold only the whole shape.
+            owner = task.model if any_model.holds_mesh(task.model) else task.train
+            ici = [size // nodes for size, nodes in zip(job.mesh_shape, dcn, strict=True)]
+            owner.set(ici_mesh_shape=ici, dcn_mesh_shape=dcn)
         for config in (training, *evaluation):
             for name in list(config.__arguments__):
                 is_tasks_seed = name == "input_random_seed" and config.input_random_seed == task.train.random_seed

@@ -19,10 +19,12 @@ from rebec.core import mesh as meshes
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays, Batch, SplitDims
 from rebec.layers import context
+from rebec.layers import variables as flat_variables
 from rebec.layers.kernels.operands import Case
 from rebec.layers.models import BaseModel, Metrics
 from rebec.layers.weights import Role, Weight, fold_in, name_hash
 from rebec.weights import inventory, nnx_modules, random_keys
+from rebec.weights.sharding_rules import ShardingRules
 
 _NO_MESH = AbstractMesh((), ())
 
@@ -41,11 +43,14 @@ class BoundModel:
         model: BaseModel,
         mesh: Mesh | AbstractMesh,
         batch: Batch,
+        rules: ShardingRules,
         batch_mapping: Mapping[str, SplitDims] | None = None,
         summary_verbosity: int = 0,
     ) -> None:
         self.model = model
         self.mesh = mesh
+        self._rules = rules
+        self._init_mesh = mesh.abstract_mesh
         self._batch_mapping = batch_mapping
         self._summary_verbosity = summary_verbosity
         self.abstract_batch = jax.tree.map(self._abstract_entry, batch)
@@ -80,8 +85,7 @@ class BoundModel:
 
     def variables(self, weights: Arrays) -> VariableDict:
         """Arranges the weights as Linen takes them: in nested dicts, by collection."""
-        by_collection = {(self.weights[path].collection, *path.split("/")): value for path, value in weights.items()}
-        return traverse_util.unflatten_dict(by_collection)
+        return traverse_util.unflatten_dict({self.inventory.keys[path]: value for path, value in weights.items()})
 
     def put(self, batch: Batch) -> Batch:
         """Moves a whole batch from this process to the devices."""
@@ -102,7 +106,12 @@ class BoundModel:
             nnx_modules.refusing_unwrapped(),
         ):
             metrics, updated = self.model.apply_for_metrics(variables, batch, streams, mutable, loss_name)
-        return metrics, _by_path(updated)
+        values = flat_variables.leaves(updated)
+        state = {path: values[key] for path, key in self.inventory.keys.items() if key in values}
+        for path, value in state.items():
+            if jnp.shape(value) != self.weights[path].shape:
+                raise ConfigError(f"The variable {path} changes its shape in a step. State must not follow the batch.")
+        return metrics, state
 
     def scoring_pass(self, weights: Arrays, batch: Batch) -> Metrics:
         """Returns the metrics without dropout or regularisers.
@@ -121,32 +130,40 @@ class BoundModel:
     def init(self, key: PRNGKeyArray) -> Arrays:
         """Returns the weights that Linen's own initializers give, by path."""
         with self._tracing():
-            return _by_path(self._linen_init(key, jax.tree.map(jnp.zeros_like, self.abstract_batch)))
+            return flat_variables.by_path(self._linen_init(key, jax.tree.map(jnp.zeros_like, self.abstract_batch)))
 
     def _linen_init(self, key: PRNGKeyArray, batch: Batch) -> VariableDict:
-        return self.model.linen_module.init({"params": key, **_streams(key, None)}, batch)
+        with jax.sharding.use_abstract_mesh(self._init_mesh):
+            return self.model.linen_module.init({**_streams(key, None), "params": key}, batch)
 
     def _abstract_entry(self, entry: Array | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         placement = meshes.batch_placement(self.mesh, self._batch_mapping, entry.shape)
         return jax.ShapeDtypeStruct(entry.shape, jax.dtypes.canonicalize_dtype(entry.dtype), sharding=placement)
 
     def _take_inventory(self) -> inventory.Inventory:
-        take = functools.partial(inventory.take, self._linen_init, self.abstract_batch, self.mesh.abstract_mesh)
-        with self._tracing():
+        mesh = self.mesh.abstract_mesh
+        take = functools.partial(inventory.take, self._linen_init, self.abstract_batch, mesh, self._rules)
+        with self._tracing(), nnx_modules.refusing_unwrapped():
             try:
                 return take()
             except ConfigError:
                 raise
-            except Exception:
-                # Under a mesh, Flax trips over a wrong annotation without naming the weight. With no mesh, we name it.
-                with jax.sharding.use_abstract_mesh(_NO_MESH):
-                    take()
-                raise
+            except Exception as error:
+                # Under a mesh, Flax trips over an annotation that is wrong, or that AXIS_RULES has yet to translate.
+                # With no mesh, the inventory names the wrong one.
+                self._init_mesh = _NO_MESH
+                try:
+                    return take()
+                except ConfigError:
+                    raise
+                except Exception:
+                    raise error from None
 
     @contextlib.contextmanager
     def _tracing(self, **changes: Any) -> Iterator[None]:
         with (
             jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+            nn.logical_axis_rules(self._rules.axis_rules or nn.get_logical_axis_rules()),
             nn.intercept_methods(_hide_mesh_from_dense_general),
             context.enter(batch_axes=self.batch_axes, kernels=self.kernels, **changes),
         ):
@@ -154,18 +171,13 @@ class BoundModel:
 
 
 def _streams(key: PRNGKeyArray, rows: Array | None) -> dict[str, PRNGKeyArray]:
-    """Returns random keys for plain Linen modules, which do not read the context. They differ by microbatch."""
+    """Returns random keys for plain Linen modules, which do not read the context. They differ by microbatch.
+
+    Linen takes a stream of any other name from "params".
+    """
     if rows is not None:
         key = fold_in(key, rows[0])
-    return {name: fold_in(key, name_hash(name)) for name in ("random", "dropout")}
-
-
-def _by_path(variables: VariableDict) -> Arrays:
-    """Flattens Linen's collections into one dict by path."""
-    arrays: Arrays = {}
-    for collection in nn.unbox(variables).values():
-        arrays |= traverse_util.flatten_dict(collection, sep="/")
-    return arrays
+    return {name: fold_in(key, name_hash(name)) for name in ("random", "dropout", "params")}
 
 
 def _hide_mesh_from_dense_general(

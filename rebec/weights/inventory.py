@@ -1,30 +1,32 @@
 """Traces a model on abstract shapes, to find the record of each weight and the FLOPs of a token."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
-from flax import traverse_util
 from flax.typing import VariableDict
 from jax.sharding import AbstractMesh, PartitionSpec
 from jaxtyping import PRNGKeyArray
 
 from rebec.core import sharding
+from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch
 from rebec.layers import context
+from rebec.layers import variables as flat_variables
 from rebec.layers.kernels.operands import Case
 from rebec.layers.weights import ModelReport, Role, Weight, WeightHParams
-
-# A variable as an abstract `init` returns it. It is boxed if its module annotates its sharding.
-_Variable = jax.ShapeDtypeStruct | nn.Partitioned
+from rebec.weights.sharding_rules import ShardingRules
 
 
 class Inventory(NamedTuple):
     """What one trace tells about a model on a mesh."""
 
     weights: dict[str, Weight]  # The record of each weight, by path. The mesh divides each `spec` evenly.
+    keys: dict[str, tuple[str, ...]]  # Where Flax keeps each weight: its collection, and then its names.
     flops_per_token: float  # The FLOPs of matmuls, forward and backward. Causal attention counts as half.
     attention_cases: list[tuple[Case, str]]  # Each case comes with the kernel that its layers ask for.
     notes: list[str]  # Warnings for the user, such as about sizes that the mesh does not divide.
@@ -34,46 +36,63 @@ class Inventory(NamedTuple):
         return sum(weight.size for weight in self.weights.values() if weight.role != Role.STATE)
 
 
-def take(init: Callable[[PRNGKeyArray, Batch], VariableDict], batch: Batch, mesh: AbstractMesh) -> Inventory:
+def take(
+    init: Callable[[PRNGKeyArray, Batch], VariableDict],
+    batch: Batch,
+    mesh: AbstractMesh,
+    rules: ShardingRules | None = None,
+) -> Inventory:
     """Returns the inventory of the model whose variables `init(key, batch)` gives. It allocates no array."""
+    rules = rules or ShardingRules(mesh)
     report = ModelReport()
     with context.enter(report=report):
         variables = jax.eval_shape(lambda batch: init(jax.random.key(0), batch), batch)
-    leaves = {
-        (collection, path): leaf
-        for collection, tree in variables.items()
-        for path, leaf in sorted(traverse_util.flatten_dict(tree).items())
-    }
     weights = {}
+    keys: dict[str, tuple[str, ...]] = {}
     uneven = []  # The weights that are sharded less finely than they ask, each with the spec that it asks for.
-    for (collection, path), leaf in leaves.items():
-        name = "/".join(path)
+    unannotated = []
+    axis_names = set()
+    for key, leaf in sorted(flat_variables.leaves(variables).items()):
+        collection, path = key[0], key[1:]
+        name = flat_variables.path_of(path)
+        if keys.setdefault(name, key) != key:
+            raise ConfigError(f"The variable {name} is both in {keys[name][0]} and in {collection}. Rename one.")
+        value = _checked(flat_variables.unboxed(leaf), name)
         stack = report.stack_axes(path)
-        hparams = report.weights.get(path) or _of_plain_linen(leaf, len(stack))
-        shape = _unboxed(leaf).shape
-        mapping = [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)]
-        spec = sharding.to_spec(mapping, shape, mesh.axis_names, f"The stacked weight {name}")
-        fitted_spec = sharding.fit_spec(spec, shape, mesh)
-        slices = report.unrolled_paths(path)
         role = Role.TRAINED if collection == "params" else Role.STATE
-        weight = Weight(name, hparams, stack, fitted_spec, collection, slices, role, report.standard_path(path))
+        # A plain Flax weight has no `init`, since its module's initializer gives its value.
+        hparams = report.weights.get(path) or WeightHParams(value.shape[len(stack) :], dtype=value.dtype)
+        own_mapping = hparams.tensor_split_dims_mapping
+        if isinstance(leaf, nn.Partitioned):
+            own_mapping = rules.of_annotation(leaf.names[len(stack) :], leaf, hparams.shape, name)
+            axis_names |= {axis for axis in leaf.names if isinstance(axis, str)}
+        if own_mapping is None:
+            unannotated.append(name)
+            taken = [axis for stacked in stack for axis in sharding.axes_of(stacked.mesh_axis)]
+            own_mapping = rules.of_unannotated(name, hparams, role, taken)
+        hparams = dataclasses.replace(hparams, tensor_split_dims_mapping=own_mapping)
+
+        mapping = [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)]
+        spec = sharding.to_spec(mapping, value.shape, mesh.axis_names, f"The stacked weight {name}")
+        fitted_spec = sharding.fit_spec(spec, value.shape, mesh)
+        names = tuple(name.split("/"))
+        slices = report.unrolled_paths(names)
+        weight = Weight(name, hparams, stack, fitted_spec, collection, slices, role, report.standard_path(names))
         weights[name] = weight
         if _num_shards(weight.spec, mesh) < _num_shards(spec, mesh):
             uneven.append((weight, spec))
+    rules.check_used(unannotated, axis_names)
     notes = [*_uneven_notes(uneven, mesh), *sorted(report.notes)]
-    return Inventory(weights, _flops_per_token(weights, report), sorted(report.attention_cases, key=str), notes)
+    return Inventory(weights, keys, _flops_per_token(weights, report), sorted(report.attention_cases, key=str), notes)
 
 
-def _unboxed(leaf: _Variable) -> jax.ShapeDtypeStruct:
-    """Returns a variable's value. Under a mesh, `nn.unbox` would try to shard the abstract value."""
-    return leaf.value if isinstance(leaf, nn.Partitioned) else leaf
-
-
-def _of_plain_linen(leaf: _Variable, stack_rank: int) -> WeightHParams:
-    """Describes a weight of a plain Linen module. It has no `init`, since the module's initializer gives its value."""
-    value = _unboxed(leaf)
-    mapping = leaf.names[stack_rank:] if isinstance(leaf, nn.Partitioned) else None
-    return WeightHParams(value.shape[stack_rank:], dtype=value.dtype, tensor_split_dims_mapping=mapping)
+def _checked(value: object, path: str) -> jax.ShapeDtypeStruct:
+    """Returns a variable's abstract value, and refuses one that the optimizers and checkpoints cannot hold."""
+    if not isinstance(value, jax.ShapeDtypeStruct) or jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise ConfigError(f"The variable {path} must be one array of numbers. Make a variable for each array.")
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):
+        raise ConfigError(f"The weight {path} is complex. Keep its real and imaginary parts as two real weights.")
+    return value
 
 
 def _num_shards(spec: PartitionSpec, mesh: AbstractMesh) -> int:

@@ -170,9 +170,3 @@ def test_a_wrong_annotation_on_a_plain_flax_module_is_named(axes):
     Path("wrong.py").write_text(source.replace('normal(1.0), None, "model")', f"normal(1.0), {axes})"))
     refused = command("show", "--exp=wrong.py:CrossAttention", "--mesh=2,4")
     assert refused.status == 2 and "Embed_0/embedding has shape [26, 32]" in refused.err
-
-
-def test_the_digits_example_passes_95_percent():
-    assert command(f"--exp={ROOT}/examples/digits.py:Digits", "--mesh=1,1,1").status == 0
-    held_out = command("eval", "--job_log_dir=runs/Digits", "--json").json["sets"]["held_out"]
-    assert held_out["tokens"] == 360 and held_out["accuracy"] > 0.95

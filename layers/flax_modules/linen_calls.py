@@ -1,0 +1,61 @@
+"""Calls a Linen module in a mode."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from flax import linen as nn
+from flax.linen.module import InterceptorContext
+from flax.typing import VariableDict
+
+from rebec.layers.flax_modules.modes import Mode
+
+SOWN = ("losses", "metrics", "intermediates")  # The collections whose sown values are collected. They are never state.
+
+_FLAG_OF_LAYER = {
+    nn.Dropout: "deterministic",
+    nn.MultiHeadDotProductAttention: "deterministic",
+    nn.BatchNorm: "use_running_average",
+    nn.SpectralNorm: "update_stats",
+}
+
+
+def call(module: nn.Module, variables: VariableDict | None, inputs: Any, mode: Mode) -> tuple[Any, VariableDict]:
+    """Returns the module's outputs, and its new state and sown values. Without `variables`, it initializes them."""
+    arguments = mode.arguments_for(module)
+    rngs = {name: mode.stream(name) for name in ("params", "dropout")}  # Linen takes other streams from "params".
+    with nn.intercept_methods(functools.partial(_in_mode, mode)):
+        if variables is None:
+            return module.init_with_output(rngs, inputs, mutable=nn.DenyList((*SOWN, "perturbations")), **arguments)
+        state = [collection for collection in variables if collection != "params"] if mode.is_training else []
+        return module.apply(variables, inputs, rngs=rngs, mutable=[*state, *SOWN], **arguments)
+
+
+def _in_mode(
+    mode: Mode, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], method: InterceptorContext
+) -> Any:
+    """Gives Flax's own layers their flag where it is missing, and always in an evaluation, as NNX's `eval` does."""
+    layer = method.module
+    flag = next((flag for cls, flag in _FLAG_OF_LAYER.items() if isinstance(layer, cls)), None)
+    if flag is None or method.method_name != "__call__":
+        return call(*args, **kwargs)
+    signature = inspect.signature(method.orig_method)
+    if flag not in signature.parameters:
+        return call(*args, **kwargs)
+    bound = signature.bind_partial(*args, **kwargs)
+    has_field = getattr(layer, flag, None) is not None
+    if has_field and not mode.is_training:
+        object.__setattr__(layer, flag, mode.flag(flag))
+    if not has_field and (bound.arguments.get(flag) is None or not mode.is_training):
+        bound.arguments[flag] = mode.flag(flag)
+
+    is_off = getattr(layer, flag) if has_field else bound.arguments[flag]
+    if type(layer) is not nn.Dropout or is_off or bound.arguments.get("rng") is not None:
+        return call(*bound.args, **bound.kwargs)
+
+    def drop(x: Any, key: Any) -> Any:
+        return call(x, bound.arguments.get(flag), key)
+
+    key = layer.make_rng(layer.rng_collection)
+    return mode.drop_by_row(drop, bound.arguments["inputs"], key, layer.broadcast_dims)

@@ -1,0 +1,108 @@
+"""Calls an NNX module in a mode, with its variables in Linen's form.
+
+The module is built anew for each trace, and then given the stored values. The compiler drops its initializers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from flax import nnx, traverse_util
+from flax.typing import VariableDict
+
+from rebec.core.errors import ConfigError
+from rebec.layers import variables as flat_variables
+from rebec.layers.flax_modules.linen_calls import SOWN
+from rebec.layers.flax_modules.modes import Mode
+from rebec.layers.weights import fold_in, name_hash
+
+
+def rngs(mode: Mode) -> nnx.Rngs:
+    """Returns the streams for a constructor. NNX takes any other stream from the default one."""
+    return nnx.Rngs(mode.stream("params"), dropout=mode.stream("dropout"))
+
+
+def call(module: Any, variables: VariableDict | None, inputs: Any, mode: Mode) -> tuple[Any, VariableDict]:
+    """Returns the module's outputs, and its new state and sown values. Without `variables`, it initializes them."""
+    if not isinstance(module, nnx.Module):
+        raise ConfigError(f"MODEL must be the config of a Linen or NNX module, and gives a {type(module).__name__}.")
+    initial = {key: leaf for key, leaf in _variables(module).items() if key[0] not in SOWN}
+    if variables is None:
+        boxed = traverse_util.unflatten_dict({_as_text(key): _boxed(leaf) for key, leaf in initial.items()})
+    else:
+        stored = flat_variables.by_path(variables)
+        values = {key[1:]: stored[flat_variables.path_of(key[1:])] for key in initial}
+        nnx.update(module, traverse_util.unflatten_dict(values))
+    _enter(module, mode)
+    call_time_rngs = rngs(mode._replace(key=fold_in(mode.key, name_hash("call"))))
+    outputs = module(inputs, **mode.arguments_for(module, rngs=call_time_rngs))
+    if variables is None:
+        return outputs, boxed
+    updated = {_as_text(key): _value(leaf) for key, leaf in _variables(module).items() if key[0] != "params"}
+    return outputs, traverse_util.unflatten_dict(updated)
+
+
+def _variables(module: nnx.Module) -> dict[tuple[Any, ...], Any]:
+    """Returns the module's variables and bare arrays, by collection and names. Its random streams are left out."""
+    leaves = {}
+    for names, leaf in nnx.to_flat_state(nnx.state(module)):
+        if isinstance(leaf, nnx.Param):
+            leaves["params", *names] = leaf
+        elif isinstance(leaf, nnx.Intermediate):
+            leaves["intermediates", *names] = leaf
+        elif isinstance(leaf, nnx.Variable) and not isinstance(leaf, nnx.RngState):
+            leaves[type(leaf).__name__, *names] = leaf
+        elif isinstance(leaf, jax.Array | np.ndarray):
+            leaves["arrays", *names] = leaf
+    return {key: leaf for key, leaf in leaves.items() if _value(leaf) is not None}
+
+
+def _as_text(key: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(map(str, key))
+
+
+def _value(leaf: Any) -> Any:
+    value = leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+    return jnp.asarray(value) if isinstance(value, int | float | np.ndarray) else value
+
+
+def _boxed(leaf: Any) -> Any:
+    """Returns a variable's value with its sharding annotation, if it has one. Logical names stay as they are."""
+    if not isinstance(leaf, nnx.Variable):
+        return _value(leaf)
+    with nn.logical_axis_rules(()):
+        spec = nnx.get_partition_spec(leaf).get_value()
+    return nn.Partitioned(_value(leaf), tuple(spec)) if spec else _value(leaf)
+
+
+def _enter(module: nnx.Module, mode: Mode) -> None:
+    """Puts the module in the mode, and gives each of its streams a key for this step, however it was seeded."""
+    switch: Callable[[nnx.Module], None] = getattr(type(module), "train" if mode.is_training else "eval")
+    switch(module)
+    for names, leaf in nnx.iter_graph(module):
+        if not isinstance(leaf, nnx.RngKey):
+            continue
+        key = fold_in(mode.stream(leaf.tag), name_hash(flat_variables.path_of(names)))
+        leaf.set_value(jax.random.split(key, leaf.shape) if leaf.shape else key)
+
+    class Dropout(nnx.Dropout):
+        def __call__(self, inputs: Any, *, deterministic: bool | None = None, rngs: Any = None) -> jax.Array:
+            source = self.rngs if rngs is None else rngs
+            stream = source[self.rng_collection] if isinstance(source, nnx.Rngs) else source
+            is_off = self.deterministic if deterministic is None else deterministic
+            if is_off or not mode.is_training:
+                return inputs
+            if not isinstance(stream, nnx.RngStream):
+                return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
+
+            def drop(x: jax.Array, key: jax.Array) -> jax.Array:
+                return nnx.Dropout.__call__(self, x, deterministic=False, rngs=key)
+
+            return mode.drop_by_row(drop, inputs, stream(), self.broadcast_dims)
+
+    for _, layer in nnx.iter_modules(module):
+        if type(layer) is nnx.Dropout:
+            object.__setattr__(layer, "__class__", Dropout)  # NNX has no hook for the calls of a layer.
