@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from rebec.core import hardware, processes
@@ -90,6 +91,7 @@ class Loop:
         self._evaluated_step: int | None = None
         self._is_last_step = False
         self._has_stopped_early = False
+        self._has_device_memory = jax.default_backend() != "cpu"
         self._position = self.feed.position()
         self._in_flight: collections.deque[StepInFlight] = collections.deque()
         self._skipped = SkippedSteps(self.progress.skipped_steps)
@@ -156,8 +158,10 @@ class Loop:
         self.callbacks.before_step(self._snapshot())
         with self._saving_on_failure(can_tell_others=False):
             self.state, metrics = self.program.train_step(self.state, self.feed.batch)
+        if self._has_device_memory:
+            jax.copy_to_host_async(metrics)
         step = self.progress.step + 1
-        self._in_flight.append(StepInFlight(step, self._position, jax.copy_to_host_async(metrics)))
+        self._in_flight.append(StepInFlight(step, self._position, metrics))
         self.progress = self.progress._replace(step=step)
         self._position = self.feed.position()
         with self._saving_on_failure():
@@ -166,11 +170,11 @@ class Loop:
     def _finish_step(self) -> dict[str, float]:
         """Waits for the oldest step in flight, counts it, and returns its metrics."""
         step, position, on_device = self._in_flight.popleft()
-        if on_device.pop("halted"):
+        metrics = {name: float(np.asarray(value)) for name, value in on_device.items()}  # JAX's own `float` is slower.
+        if metrics.pop("halted"):
             self._halt(step, position)
-        tokens = int(on_device.pop("batch_tokens"))
-        is_skipped = bool(on_device.pop("skipped"))
-        metrics = {name: float(value) for name, value in on_device.items()}
+        tokens = int(metrics.pop("batch_tokens"))
+        is_skipped = bool(metrics.pop("skipped"))
 
         self.progress = self.progress._replace(tokens=self.progress.tokens + tokens)
         self._window.add(tokens, metrics["loss"], is_skipped)

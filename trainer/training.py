@@ -131,7 +131,7 @@ def train(
     out_of_memory.check(program)
     chosen = _choose_kernels(job, program, run.chosen if resume_point.resumes else {})
     pretrained = {} if resume_point.resumes else _pretrained_weights(job, program)
-    lowered = program.train_step.lower(program.abstract_state, program.abstract_batch)
+    lowered = program.train_step.lower(program.abstract_state, feed.first)
 
     # Only from here on is anything written.
     with out_of_memory.explained(program), run.claimed():

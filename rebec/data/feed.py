@@ -11,7 +11,7 @@ from rebec.layers.nested_map import NestedMap
 class Feed:
     """Reads the training input one batch ahead.
 
-    `batch` is the next batch to train on, which is already on its way to the devices. It is None at the end.
+    `batch` is the next batch to train on. It is None at the end.
     """
 
     def __init__(self, reader: Reader) -> None:

@@ -17,8 +17,9 @@ from rebec.layers.nested_map import NestedMap
 
 
 class Reader:
-    """Iterates over an input's batches as sharded arrays. `placement` gives the sharding for an array's shape.
+    """Iterates over an input's batches, which it shards if the mesh has several devices.
 
+    `placement` gives the sharding for an array's shape.
     Every process must ask for the same batches, and all of them reach the end at the same batch.
     """
 
@@ -42,6 +43,8 @@ class Reader:
             batch, rows = self._pooled(batch)
         if batch is None:
             raise StopIteration
+        if self._placement(()).mesh.size == 1:  # A jitted step moves arrays to one device much faster.
+            return batch
         own_rows = num_rows(batch)
 
         def place(entry: np.ndarray) -> jax.Array:
