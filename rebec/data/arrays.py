@@ -10,7 +10,7 @@ from flax import traverse_util
 
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
-from rebec.data.indexed import IndexedInput, InMemory
+from rebec.data.indexed import DataInMemory, IndexedInput
 from rebec.layers.nested_map import NestedMap
 
 
@@ -25,10 +25,10 @@ class ArrayInput(IndexedInput):
     @classmethod
     def fill_in_config(cls, config: Config[Self], seed: int, cache_dir: str | None) -> None:
         super().fill_in_config(config, seed, cache_dir)
-        if not isinstance(config.arrays, InMemory | fdl.Buildable | None):
+        if not isinstance(config.arrays, DataInMemory | fdl.Buildable | None):
             columns = _checked(config.arrays)
             shapes = [f"{'.'.join(names)} {array.dtype}{list(array.shape)}" for names, array in sorted(columns.items())]
-            config.arrays = InMemory(traverse_util.unflatten_dict(columns), ", ".join(shapes))
+            config.arrays = DataInMemory(traverse_util.unflatten_dict(columns), ", ".join(shapes))
 
     @functools.cached_property
     def _columns(self) -> dict[tuple[str, ...], np.ndarray]:
@@ -37,7 +37,7 @@ class ArrayInput(IndexedInput):
                 'There is no data. Set TRAIN_DATA = rebec.Config(rebec.ArrayInput, arrays={"inputs": x, "labels": y}). '
                 "A run keeps no arrays, so to open it again, give the experiment too."
             )
-        return _checked(self.arrays.value if isinstance(self.arrays, InMemory) else self.arrays)
+        return _checked(self.arrays.value if isinstance(self.arrays, DataInMemory) else self.arrays)
 
     @property
     def num_examples(self) -> int:

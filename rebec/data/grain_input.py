@@ -11,7 +11,7 @@ import numpy as np
 
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
-from rebec.data.indexed import IndexedInput, InMemory
+from rebec.data.indexed import DataInMemory, IndexedInput
 from rebec.layers.nested_map import NestedMap
 
 MOST_COMPARED = 100_000  # A larger dataset is not read ahead, so it holds nothing out and is compared with no other.
@@ -32,7 +32,7 @@ class GrainInput(IndexedInput):
         import grain  # The import takes a second, so commands that read no data should not pay for it.
 
         super().__post_init__()
-        self._source = self.dataset.value if isinstance(self.dataset, InMemory) else self.dataset
+        self._source = self.dataset.value if isinstance(self.dataset, DataInMemory) else self.dataset
         if not isinstance(self._source, grain.MapDataset | grain.IterDataset):
             raise ConfigError(f"GrainInput's dataset must be one of Grain's, not a {type(self._source).__name__}.")
         if _is_batched(self._source):
@@ -49,8 +49,8 @@ class GrainInput(IndexedInput):
     @classmethod
     def fill_in_config(cls, config: Config[Self], seed: int, cache_dir: str | None) -> None:
         super().fill_in_config(config, seed, cache_dir)
-        if not isinstance(config.dataset, InMemory | fdl.Buildable):
-            config.dataset = InMemory(config.dataset, "a Grain dataset")
+        if not isinstance(config.dataset, DataInMemory | fdl.Buildable):
+            config.dataset = DataInMemory(config.dataset, "a Grain dataset")
 
     @property
     def num_examples(self) -> int:

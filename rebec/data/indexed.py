@@ -28,7 +28,7 @@ _BYTES_AT_ONCE = 2**22
 _log = logging.getLogger(__name__)
 
 
-class InMemory:
+class DataInMemory:
     """Holds data within a config. Copies of the config share the data, and a run's records get only the description."""
 
     def __init__(self, value: Any, description: str) -> None:
@@ -39,7 +39,7 @@ class InMemory:
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, InMemory) and are_same(self.value, other.value)
+        return isinstance(other, DataInMemory) and are_same(self.value, other.value)
 
     def __repr__(self) -> str:
         return f"<{self._description}>"
