@@ -87,7 +87,9 @@ class FlaxModel(BaseModel):
     ) -> tuple[Any, VariableDict]:
         rows = context.current().rows
         mode = Mode(is_training, key, jnp.arange(_num_rows(inputs)) if rows is None else rows)
-        module = building.build(self.module, mode)
+        # Once there are variables, whatever else a constructor draws must be the same in every step.
+        fixed = Mode(is_training, jax.random.key(0), jnp.zeros(1, int))
+        module = building.build(self.module, mode if variables is None else fixed)
         if isinstance(module, nn.Module):
             return linen_calls.call(module, variables, inputs, mode)
         from rebec.layers.flax_modules import nnx_calls  # Only a model that uses NNX waits for its import.

@@ -34,8 +34,10 @@ def call(module: Any, variables: VariableDict | None, inputs: Any, mode: Mode) -
         boxed = traverse_util.unflatten_dict({_as_text(key): _boxed(leaf) for key, leaf in initial.items()})
     else:
         stored = flat_variables.by_path(variables)
-        values = {key[1:]: stored[flat_variables.path_of(key[1:])] for key in initial}
-        nnx.update(module, traverse_util.unflatten_dict(values))
+        values = {key: stored[flat_variables.path_of(key[1:])] for key in initial}
+        for key, (layer, name) in _bare_arrays(module).items():
+            object.__setattr__(layer, name, values.pop(key))
+        nnx.update(module, traverse_util.unflatten_dict({key[1:]: value for key, value in values.items()}))
     _enter(module, mode)
     call_time_rngs = rngs(mode._replace(key=fold_in(mode.key, name_hash("call"))))
     outputs = module(inputs, **mode.arguments_for(module, rngs=call_time_rngs))
@@ -55,9 +57,19 @@ def _variables(module: nnx.Module) -> dict[tuple[Any, ...], Any]:
             leaves["intermediates", *names] = leaf
         elif isinstance(leaf, nnx.Variable) and not isinstance(leaf, nnx.RngState):
             leaves[type(leaf).__name__, *names] = leaf
-        elif isinstance(leaf, jax.Array | np.ndarray):
-            leaves["arrays", *names] = leaf
+    for key, (layer, name) in _bare_arrays(module).items():
+        leaves[key] = getattr(layer, name)
     return {key: leaf for key, leaf in leaves.items() if _value(leaf) is not None}
+
+
+def _bare_arrays(module: nnx.Module) -> dict[tuple[Any, ...], tuple[nnx.Module, str]]:
+    """Returns the owner and the name of each JAX array outside a variable. In a trace, `nnx.state` misses those."""
+    return {
+        ("arrays", *names, name): (layer, name)
+        for names, layer in nnx.iter_modules(module)
+        for name, value in vars(layer).items()
+        if isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    }
 
 
 def _as_text(key: tuple[Any, ...]) -> tuple[str, ...]:
