@@ -75,4 +75,5 @@ class FlaxExperiment(BaseExperiment):
     def _was_lost(self, knob: str) -> bool:
         """Returns whether the run that is being opened had a value for this knob that it could not keep."""
         run = vars(self).get("_run")
-        return bool(run) and f"the knob {knob}" in run.starts[-1]["unsaved"] and not is_set_by_user(self, knob)
+        unsaved = run.starts[-1]["unsaved"] if run else ()
+        return f"the knob {knob}" in unsaved and not is_set_by_user(self, knob)

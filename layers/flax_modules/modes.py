@@ -44,7 +44,7 @@ class Mode(NamedTuple):
         keys = jax.vmap(lambda row: fold_in(key, row))(self.rows)
         return jax.vmap(drop)(x.reshape(len(self.rows), -1, *x.shape[1:]), keys).reshape(x.shape)
 
-    def arguments_for(self, module: Any, **offered: object) -> dict[str, object]:
+    def arguments_for(self, module: Any, **offered: object) -> dict[str, Any]:
         """Returns the flags, and those of `offered`, that the module's `__call__` takes beside its inputs."""
         name = type(module).__name__
         if not callable(module):

@@ -49,7 +49,7 @@ def call(module: Any, variables: VariableDict | None, inputs: Any, mode: Mode) -
 
 def _variables(module: nnx.Module) -> dict[tuple[Any, ...], Any]:
     """Returns the module's variables and bare arrays, by collection and names. Its random streams are left out."""
-    leaves = {}
+    leaves: dict[tuple[Any, ...], Any] = {}
     for names, leaf in nnx.to_flat_state(nnx.state(module)):
         if isinstance(leaf, nnx.Param):
             leaves["params", *names] = leaf

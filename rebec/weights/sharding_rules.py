@@ -30,7 +30,7 @@ class ShardingRules:
         self._choice = weight_sharding
         self._patterns = weight_sharding if isinstance(weight_sharding, Mapping) else {}
         pairs = axis_rules.items() if isinstance(axis_rules, Mapping) else axis_rules or ()
-        self.axis_rules = tuple((name, tuple(axes) if isinstance(axes, list) else axes) for name, axes in pairs)
+        self.axis_rules = tuple((name, sharding.axes_of(axes) or None) for name, axes in pairs)
         for name, axes in self.axis_rules:
             for axis in set(sharding.axes_of(axes)) - set(mesh.axis_names):
                 raise ConfigError(
