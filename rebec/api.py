@@ -222,7 +222,9 @@ def _train(resolved: Resolved, overrides: Overrides, run: RunDirectory, options:
         code = Code(job, program.abstract_batch)
         code.check_start(run, options.allow_config_change)
         code_record, code_files = stored_experiment.describe_code(experiment, code, overrides)
-        return code_record | {"batch": _record_of_batch(program.abstract_batch)}, code_files
+        if record["unsaved"]:  # What the run could not keep may be its data.
+            code_record["batch"] = _record_of_batch(program.abstract_batch)
+        return code_record, code_files
 
     record |= pretrained.record(experiment, job, run, origin)
     return training.train(job, run, record, kept_files, options, review_code)
