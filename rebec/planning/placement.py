@@ -35,7 +35,7 @@ class Placement:
     def split(self, array: Stored) -> list[Axes]:
         """Returns the axes that shard each dimension of the array. As in training, they must divide it evenly."""
         if array not in self._splits:
-            spec = sharding.fit_spec(array.spec, array.shape, self._mesh)
+            spec = sharding.fit_weight_spec(array.spec, array.shape, self._mesh)
             self._splits[array] = [sharding.axes_of(entry) for entry in spec]
         return self._splits[array]
 

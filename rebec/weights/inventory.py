@@ -74,7 +74,7 @@ def take(
 
         mapping = [*(axis.mesh_axis for axis in stack), *hparams.spec(mesh.axis_names, name)]
         spec = sharding.to_spec(mapping, value.shape, mesh.axis_names, f"The stacked weight {name}")
-        fitted_spec = sharding.fit_spec(spec, value.shape, mesh)
+        fitted_spec = sharding.fit_weight_spec(spec, value.shape, mesh)
         names = tuple(name.split("/"))
         slices = report.unrolled_paths(names)
         weight = Weight(name, hparams, stack, fitted_spec, collection, slices, role, report.standard_path(names))
