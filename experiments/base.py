@@ -159,6 +159,10 @@ class BaseExperiment:
         knobs = inputs.DataKnobs(self._added, functools.partial(knob_rank, self), rows, self._num_processes)
         return knobs.inputs(train_data)
 
+    def _default_length(self) -> int:
+        """Returns the number of steps that the experiment's schedule was written for."""
+        return type(self).NUM_TRAIN_STEPS
+
     def _rows_on(self, devices: int) -> int:
         per_device = self._added("PERCORE_BATCH_SIZE")
         rows = round(per_device * devices)

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import io
+import re
 import sys
 import tokenize
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from rebec.experiments.knobs import is_knob
 from rebec.runs import settings
 
 _LONGEST_VALUE = 60
+_FOR_A_TOOL = re.compile(r"#\s*(noqa|(type|pylint|pytype|pyright|fmt):).*")
 
 
 class Declaration(NamedTuple):
@@ -91,7 +93,8 @@ def _classes_in(source: str) -> dict[str, dict[str, tuple[int, str]]]:
             while above in comments and comments[above].line.lstrip().startswith("#"):
                 lines.insert(0, above)
                 above -= 1
-        return redaction.hide(" ".join(comments[line].string.lstrip("#: ") for line in lines))
+        texts = [_FOR_A_TOOL.sub("", comments[line].string).lstrip("#: ") for line in lines]
+        return redaction.hide(" ".join(texts).strip())
 
     knobs: dict[str, dict[str, tuple[int, str]]] = {node.name: {} for node in classes}
     for node in classes:

@@ -20,7 +20,7 @@ class ClassificationModelAdam(BaseExperiment):
     INPUT_DIM: Size = 4096  # The width of the MLP's embedding, which is also the number of classes.
     HIDDEN_DIM: Size = 7168  # The width between the MLP's layers.
     OUTPUT_DIM: Size = 4096  # The width of the MLP's last layer, which must equal INPUT_DIM.
-    LEARNING_RATE: Amount = 1e-3  # The peak learning rate.
+    LEARNING_RATE: Amount | None = 1e-3  # The peak learning rate.
     WEIGHT_DECAY: Amount | None = 1e-3  # The weight decay, which is multiplied by the learning rate.
     CHECKPOINT_EVERY_N_STEPS = 5
     SUMMARY_INTERVAL_STEPS = 5

@@ -7,6 +7,7 @@ import fiddle as fdl
 
 from rebec.core.config import Config, adopted
 from rebec.core.errors import ConfigError
+from rebec.experiments import schedule_fitting
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_set_by_user
 from rebec.trainer import BaseInput, SingleTask
@@ -15,7 +16,7 @@ from rebec.trainer import BaseInput, SingleTask
 class ParameterizedExperiment(BaseExperiment):
     """An experiment made of the configs of a task and its inputs. Without inputs, the data knobs describe them.
 
-    It is the root of a saved config, and has Pax's name and fields.
+    It has Pax's name and fields.
     """
 
     _takes_fiddlers = False  # Whether fiddlers edit the whole of `_config`, as in Pax, and not only its task.
@@ -43,3 +44,17 @@ class ParameterizedExperiment(BaseExperiment):
         if is_set_by_user(self, "TRAIN_DATA"):
             raise ConfigError("This config has its own inputs. Set their fields, as in --fdl.train_input.paths=FILE.")
         return [training, *evaluation]
+
+
+class SavedExperiment(ParameterizedExperiment):
+    """The root of a config that `rebec show --to` has saved."""
+
+    FIT_SCHEDULE = True
+
+    def task(self) -> Config[SingleTask]:
+        task = super().task()
+        schedule_fitting.reopen(task.train.learner.optimizer.lr_schedule)
+        return task
+
+    def _default_length(self) -> int:
+        return int(self._config.task.train.num_train_steps)

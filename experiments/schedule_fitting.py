@@ -28,6 +28,15 @@ def mark_defaults(schedule: Config[Any]) -> None:
             setattr(schedule, field, Default(step))
 
 
+def reopen(schedule: Config[Any]) -> None:
+    """Marks the steps of a schedule that has been fitted as defaults again, so that they follow a new length."""
+    fitted = getattr(schedule, "fitted", ())
+    for field in _KNOB_OF_FIELD.keys() & set(fitted):
+        setattr(schedule, field, Default(getattr(schedule, field)))
+    if fitted:
+        del schedule.fitted
+
+
 def open_fields(experiment: object, task: Config[SingleTask]) -> list[str]:
     """Returns the fields of the schedule that the user has left open. Call it right after the last edit of the task."""
     schedule: Any = getattr(task.train.learner.optimizer, "lr_schedule", None)
@@ -54,7 +63,7 @@ def fit(experiment: BaseExperiment, task: Config[SingleTask], fields: list[str],
         return
     schedule = task.train.learner.optimizer.lr_schedule.set(fitted=fields)
     steps = task.train.num_train_steps
-    has_own_length = steps == type(experiment).NUM_TRAIN_STEPS and not is_set_by_user(experiment, "NUM_TRAIN_STEPS")
+    has_own_length = steps == experiment._default_length() and not is_set_by_user(experiment, "NUM_TRAIN_STEPS")
     if has_own_length and "decay_end" in fields:  # A preset may end its decay early, as GPT-3 did.
         steps = min(steps, schedule.decay_end)
     schedules.fit_config(schedule, steps)

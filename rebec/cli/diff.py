@@ -12,6 +12,6 @@ def run(invocation: Invocation) -> Output:
         raise ConfigError("diff needs --against, with an experiment or a run directory.")
     if flags.exp and flags.job_log_dir:
         raise ConfigError("diff takes --exp or --job_log_dir, and not both. Name the other side with --against.")
-    changes = comparing.compare(invocation.request, flags.against)
+    changes = comparing.compare(invocation.request, invocation.experiment_named(flags.against))
     lines = [f"{path}: {as_text(old)} -> {as_text(new)}" for path, old, new in changes]
     return Output([change._asdict() for change in changes], "\n".join(lines) or "Nothing differs.")

@@ -40,8 +40,8 @@ def _as_text(result: Evaluation) -> str:
         title = f"{name}, which the run has trained on" if name in result.trained_sets else name
         if name in result.partial:
             title += f", in part (eval_loop_num_batches={result.partial[name]}; None reads to the end)"
-        lines.append(
-            f"{title}: loss {loss:.4f} nats per {unit} ({loss / math.log(2):.4f} bits), over {tokens:,.0f} {unit}s"
-        )
+        is_cross_entropy = "avg_xent" in metrics or "accuracy" in metrics
+        size = f"nats per {unit} ({loss / math.log(2):.4f} bits)" if is_cross_entropy else f"per {unit}"
+        lines.append(f"{title}: loss {loss:.4f} {size}, over {tokens:,.0f} {unit}s")
         lines += [f"  {metric} {value:.4f}" for metric, value in metrics.items() if metric not in _REPEAT_THE_HEADLINE]
     return "\n".join(lines)

@@ -11,6 +11,7 @@ TEXT = "config_str:"
 _SETTING = re.compile(r"--?fdl(?P<tag>_tag)?\.(?P<assignment>.*)", re.DOTALL)
 _FLAG = re.compile(r"--?(?P<name>fdl(_config_file|_set|_tags_set)?)(=(?P<value>.*))?", re.DOTALL)
 _EXPERIMENT = re.compile(r"--?(exp|fdl_config)(=|$)")
+_IN_THE_TASK = re.compile(r"(?!train_input|eval_inputs|tag:)[a-z]|OPTIMIZER\.|LR_SCHEDULE\.")
 _DIRECTIVES = {"fdl": "", "fdl_config_file": FILE, "fdl_set": "set:", "fdl_tags_set": "set:tag:"}
 # In Pax, a path starts at the whole experiment.
 _PAX_PATHS = {r"task\.": "", r"training_dataset\b": "train_input", r"eval_datasets\b": "eval_inputs"}
@@ -49,7 +50,7 @@ def rewrite(arguments: Sequence[str]) -> Rewritten:
         if kind == "set":
             name, value = _assignment(expression, argument)
             settings[name] = value
-            if flag["name"] == "fdl" and re.match(r"(?!train_input|eval_inputs|tag:)[a-z]", name):
+            if flag["name"] == "fdl" and _IN_THE_TASK.match(name):
                 waiting[name] = value
         elif kind == "fiddler":
             others += [f"--fiddler=set:{name}={settings.pop(name)}" for name in waiting]
@@ -67,6 +68,11 @@ def _assignment(text: str, argument: str) -> tuple[str, str]:
     name, has_value, value = text.partition("=")
     if not has_value:
         raise ValueError(f"{argument} needs a value, as in {argument}=VALUE")
-    for pattern, path in _PAX_PATHS.items():
-        name = re.sub(f"^{pattern}", path, name)
-    return name, value
+    return own_path(name), value
+
+
+def own_path(path: str) -> str:
+    """Returns Rebec's spelling of a path that may be Pax's."""
+    for pattern, start in _PAX_PATHS.items():
+        path = re.sub(f"^{pattern}", start, path)
+    return path

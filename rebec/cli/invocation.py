@@ -56,17 +56,11 @@ class Invocation:
     def request(self) -> "Request":
         """The experiment or run that the command works on, with its overrides."""
         # These import JAX, which parsing must not wait for.
-        from rebec.resolving import saved_config
         from rebec.resolving.overrides import Overrides
         from rebec.resolving.target import Request
 
-        experiment = self.flags.exp
-        readers = {fiddle_flags.FILE: saved_config.read_file, fiddle_flags.TEXT: saved_config.read_text}
-        for prefix, read in readers.items():
-            if experiment and experiment.startswith(prefix):
-                experiment = read(experiment.removeprefix(prefix), self.flags.trust_remote_code)
         return Request(
-            experiment=experiment,
+            experiment=self.flags.exp and self.experiment_named(self.flags.exp),
             job_log_dir=self.flags.job_log_dir,
             overrides=Overrides(self.settings, next(iter(self.flags.mesh), None), fiddlers=tuple(self.flags.fiddler)),
             step=self.flags.restore_checkpoint_step,
@@ -75,6 +69,16 @@ class Invocation:
             trust_remote_code=self.flags.trust_remote_code,
             tfds_data_dir=self.flags.tfds_data_dir,
         )
+
+    def experiment_named(self, name: str) -> str:
+        """Returns the name by which an experiment is looked up. A saved config is read, and checked for trust."""
+        from rebec.resolving import saved_config
+
+        if name.startswith(fiddle_flags.TEXT):
+            return saved_config.read_text(name.removeprefix(fiddle_flags.TEXT), self.flags.trust_remote_code)
+        if name.startswith(fiddle_flags.FILE) or (name.lower().endswith(".json") and not name.startswith("hf:")):
+            return saved_config.read_file(name.removeprefix(fiddle_flags.FILE), self.flags.trust_remote_code)
+        return name
 
     def arguments_without(self, *left_out: str) -> list[str]:
         """Returns the flags as arguments for another process, apart from the settings and those in `left_out`."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rebec.cli import fiddle_flags
 from rebec.cli.invocation import Invocation, Output
 from rebec.core import memory
 from rebec.core.errors import ConfigError
@@ -39,7 +40,7 @@ def run(invocation: Invocation) -> Output:
 def _why(invocation: Invocation) -> Output:
     for name in {"origins", "graph", "to"}.intersection(invocation.flag_names):
         raise ConfigError(f"--why prints only the history of one field. Give --{name} in another command.")
-    steps = why.explain(invocation.request, invocation.flags.why)
+    steps = why.explain(invocation.request, fiddle_flags.own_path(invocation.flags.why))
     rows = [[json.dumps(step.value, ensure_ascii=False), step.source] for step in steps]
     return Output([step._asdict() for step in steps], table([["Value", "Set by"], *rows]))
 

@@ -15,7 +15,7 @@ from rebec.core import accelerators, hardware, memory, redaction, storage
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.experiments import init_from
-from rebec.experiments.knobs import raw_knob
+from rebec.experiments.knobs import is_knob, raw_knob
 from rebec.layers.kernels import choice
 from rebec.pax import device_counts
 from rebec.resolving import device_defaults, fiddlers, own_devices, pretrained, stand_in_data, stored_experiment
@@ -104,8 +104,10 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
             PaxState(pax.folder, program)  # This refuses a state that cannot carry on.
         elif resumes or step is not None:
             checkpoints.read_to_resume(run.checkpoints, step, lambda saved: saved.check_fit(program.abstract_state))
-        paths = absolute_paths(experiment)
-        pinned = {knob: path for knob, path in paths.items() if path != repr(raw_knob(experiment, knob))}
+        paths = absolute_paths(experiment, job, overrides)
+        pinned = {
+            knob: path for knob, path in paths.items() if not is_knob(knob) or path != repr(raw_knob(experiment, knob))
+        }
         pinned |= pretrained.pinned_knobs(experiment)
         if cluster.kind != "kubernetes" and not cluster.dry_run:  # Pods have their own cache.
             pretrained.fetch(job, run)

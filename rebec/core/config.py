@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 import types
 import typing
@@ -54,7 +55,13 @@ class Config(fdl.Config[T]):
         for name in _template_names(self.cls) & self.__arguments__.keys() & fields.keys():
             if fields[name] is not self.__arguments__[name]:
                 fields[name] = adopted(self.__arguments__[name])
-        return super().__build__(*args, **fields)
+        try:
+            return super().__build__(*args, **fields)
+        except TypeError as error:
+            if not re.search(r"missing \d+ required", str(error)):
+                raise
+            advice = "Set it. If a parent fills it in, build the parent with rebec.instantiate, and not with fdl.build"
+            raise ConfigError(f"{error}. {advice}.") from error
 
     def _without_declared_tags(self) -> Self:
         """Returns a shallow copy that has only the tags that its class does not declare."""

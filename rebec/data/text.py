@@ -91,7 +91,19 @@ class TextInput(BaseInput):
             raise StopIteration
         self._next_row = end
         rows = [self._rows[start + i] if start + i < end else None for i in self._own_rows]
-        return self._batch_of(rows)
+        batch = self._batch_of(rows)
+        self._check_ids(batch)
+        return batch
+
+    def _check_ids(self, batch: NestedMap) -> None:
+        """Refuses an id that a row format has added and the model lacks. A look-up would silently take another."""
+        limit = self.dataset.id_limit
+        ids = np.asarray(batch.get("ids", ()))
+        if limit is not None and ids.size and not 0 <= ids.min() <= ids.max() < limit:
+            raise ConfigError(
+                f"{type(self.dataset.row_format).__name__} gives ids from {ids.min()} to {ids.max()}, and the model's "
+                f"vocabulary has {limit}. Raise VOCAB_SIZE."
+            )
 
     def _batch_of(self, rows: Sequence[object]) -> NestedMap:
         """Returns the arrays for these rows. As in Pax, `eval_sample_weights` is 0 for a row that only fills it up."""

@@ -1,6 +1,7 @@
 """Reads a run's knobs and its final loss from its records. None of the run's code is executed."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rebec.core.classes import descendants
@@ -8,11 +9,14 @@ from rebec.experiments import values
 from rebec.experiments.knobs import is_knob
 from rebec.layers.models import BaseModel
 from rebec.reports.history import History
+from rebec.resolving.paths import MERGED_KNOBS
 from rebec.resolving.user_code import lookup
 from rebec.runs import outcomes, settings
 from rebec.runs.directory import RunDirectory
 from rebec.runs.outcomes import Outcome
 from rebec.weights import checkpoints
+
+_PATH_OF_KNOB = {"SEED": "train.random_seed", "LEARNING_RATE": "train.learner.optimizer.learning_rate"}
 
 
 class Basis(NamedTuple):
@@ -41,7 +45,22 @@ def known_values(run: RunDirectory) -> dict[str, Any]:
     texts = {name: text for owner in reversed(lineage) for name, text in defaults.get(owner, {}).items()}
     replaced = start["knobs"] or {}
     inherited = {name: text for name, text in texts.items() if text and is_knob(name) and name not in replaced}
-    return _parsed(inherited) | run.chosen.get("knobs", {}) | knobs_set(run) | run.settings
+    if "ParameterizedExperiment" in defaults:  # It was given its configs, and read no default.
+        inherited = {}
+    table = run.settings
+    return _parsed(inherited) | run.chosen.get("knobs", {}) | knobs_set(run) | _held_by_fields(table) | table
+
+
+def _held_by_fields(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the value of each knob that is copied into one field, which a fiddler or a path may have changed."""
+    held = {knob: table[path] for knob, path in _PATH_OF_KNOB.items() if path in table}
+    if table.get("train_input") == "TextInput":
+        held |= {"BATCH_SIZE": table["train_input.batch_size"], "MAX_SEQ_LEN": table["train_input.seq_len"]}
+    for knob, start in MERGED_KNOBS.items():
+        for path in sorted(table, key=len, reverse=True):  # The outermost field of a name wins, as for a flag.
+            if path.startswith(f"{start}.") and "lr_schedule" not in path.removeprefix(start):
+                held[f"{knob}.{path.rpartition('.')[2]}"] = table[path]
+    return held
 
 
 def _parsed(texts: dict[str, str]) -> dict[str, Any]:

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 from rebec.core.config import Config, adopted, are_same, configs_in
 from rebec.core.errors import ConfigError, did_you_mean
+from rebec.resolving.paths import SET
 from rebec.resolving.user_code import factories, loading, modules, project, snapshot
-
-SET = "set:"  # Among the fiddlers, this marks a path that is set before the next of them, as in "set:train.x=1".
 
 _TEXT = re.compile(r"(?:(?P<file>.+?\.py):|(?P<module>[\w.]+)\.)(?P<call>\w+(?:\(.*\))?)")
 

@@ -14,6 +14,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.init_from import path_in
+from rebec.experiments.knobs import raw_knob
 from rebec.pax import device_counts
 from rebec.resolving import own_devices
 from rebec.resolving.overrides import Overrides
@@ -76,8 +77,10 @@ def text_of(cls: type[BaseExperiment]) -> str:
         devices = own_devices.of(experiment, Overrides()) or Devices(1)
         with device_counts.assumed(devices):
             resolved, job = draft(experiment, Overrides(), None, refit=False, devices=devices)
-    mesh = {"mesh": list(job.mesh_shape) or "auto"}
-    table = mesh | job.on_mesh(job.mesh_shape or [1] * len(job.axis_names)).settings()
+    table: dict[str, object] = {"mesh": list(job.mesh_shape) or "auto"}
+    for knob in ("SWEEP", "SWEEP_TRIALS"):
+        table |= settings.flatten(raw_knob(resolved, knob), knob)
+    table |= job.on_mesh(job.mesh_shape or [1] * len(job.axis_names)).settings()
     if source:
         table["train.init_from"] = settings.flatten(source)[""]
     text = settings.as_text(table)
@@ -87,8 +90,10 @@ def text_of(cls: type[BaseExperiment]) -> str:
 
 
 def _without_folders(text: str) -> str:
-    """Makes paths relative to the project or to the home folder."""
-    for folder, name in ((project.nearest().root, "."), (Path.home(), "~")):
+    """Makes paths relative to the project, to the folder that it is in, or to the home folder."""
+    root = project.nearest().root
+    beside = [] if root.parent == Path.home() else [(root.parent, "..")]
+    for folder, name in [(root, "."), *beside, (Path.home(), "~")]:
         for spelling in {str(folder), os.path.realpath(folder)} - {os.sep}:
             quoted = re.escape(json.dumps(spelling, ensure_ascii=False)[1:-1])
             text = re.sub(rf'(?<=[":]){quoted}(?=[/"])', name, text)

@@ -15,11 +15,16 @@ from rebec.core.config import adopted, configs_with_paths, declarations
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.inputs import PATH_KNOBS, absolute
+from rebec.experiments.inputs import PATH_KNOBS, TrainData, absolute
 from rebec.experiments.knobs import is_knob, knob_declarations, knob_names, raw_knob, reads, replace_value
+from rebec.experiments.parameterized import ParameterizedExperiment
 from rebec.resolving import paths, pinning
 from rebec.runs import settings as tables
 from rebec.runs.directory import RunDirectory
+from rebec.trainer import TextInput
+from rebec.trainer.job import Job
+
+_KNOB_OF_FIELD = {"paths": "TRAIN_DATA", "tokenizer": "TOKENIZER"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +42,18 @@ class Overrides:
         """Returns both sets of overrides merged. Where they disagree, these win over `earlier`."""
         sets_mesh = any(name.lower().endswith("mesh_shape") for name in self.settings)
         fields = {name.lower() for name in self.settings if is_knob(name)}  # An earlier path would win over its knob.
+        if self.settings.keys() & {"TRAIN_DATA", "EVAL_DATA"}:
+            fields.add("paths")
         kept = {
             name: text
             for name, text in earlier.settings.items()
-            if name.rpartition(".")[2] not in fields and paths.first_step(name) not in self.settings.keys() - {name}
+            if name.rpartition(".")[2] not in fields and not {name, paths.first_step(name)} & self.settings.keys()
         }
         mesh = self.mesh or (None if sets_mesh else earlier.mesh)
         pinned = self if self.defaults else earlier
         fiddlers = self.fiddlers or earlier.fiddlers
+        if not any(text.startswith(paths.SET) for text in fiddlers):  # New fiddlers replace only the earlier fiddlers.
+            fiddlers = (*(text for text in earlier.fiddlers if text.startswith(paths.SET)), *fiddlers)
         return Overrides({**kept, **self.settings}, mesh, pinned.defaults, pinned.chosen, pinned.run, fiddlers)
 
     @property
@@ -111,7 +120,21 @@ def check_fields(root: fdl.Config[Any], prefix: str = "") -> None:
                     setattr(config, str(name), converted)
 
 
-def absolute_paths(experiment: BaseExperiment) -> dict[str, str]:
-    """Returns the knobs that name files, as overrides that mean the same from any working directory."""
+def absolute_paths(experiment: BaseExperiment, job: Job, overrides: Overrides) -> dict[str, str]:
+    """Returns the knobs and the flags that name files, as overrides that mean the same from any working directory."""
     used = [name for name in PATH_KNOBS if name in reads(experiment).by_rebec and raw_knob(experiment, name)]
-    return {name: repr(absolute(name, raw_knob(experiment, name))) for name in used}
+    named = {name: raw_knob(experiment, name) for name in used}
+    if isinstance(experiment, ParameterizedExperiment) and "TRAIN_DATA" not in reads(experiment).by_rebec:
+        for prefix, config in configs_with_paths({"train_input": job.train_input, "eval_inputs": job.eval_inputs}):
+            if fdl.get_callable(config) is TextInput:
+                named |= {f"{prefix}.paths": config.paths, f"{prefix}.tokenizer": config.tokenizer}
+        named["train.init_from"] = job.task_config.train.init_from
+    for name, text in overrides.settings.items():
+        is_of_text = paths.first_step(name) in paths.INPUTS and job.train_input.cls is TextInput
+        if name == "train.init_from" or (is_of_text and name.rpartition(".")[2] in _KNOB_OF_FIELD):
+            named[name] = values.parse(text, TrainData | None, name)
+    return {
+        name: repr(absolute(_KNOB_OF_FIELD.get(name.rpartition(".")[2], name), value))
+        for name, value in named.items()
+        if value
+    }

@@ -17,6 +17,7 @@ from rebec.experiments.knobs import is_knob
 from rebec.trainer.edits import FLAG, TAG_FLAG
 
 TAG = "tag:"  # A setting with this prefix sets every field that has the tag.
+SET = "set:"  # Among the fiddlers, this marks a path that is set before the next of them, as in "set:train.x=1".
 INPUTS = ("train_input", "eval_inputs")
 # Rebec merges these knobs with what `task()` has made, so their fields are set in the result, at these paths.
 MERGED_KNOBS = {"OPTIMIZER": "train.learner.optimizer", "LR_SCHEDULE": "train.learner.optimizer.lr_schedule"}
@@ -55,7 +56,7 @@ def edit_inputs(train_input: Config[Any], eval_inputs: Sequence[Config[Any]], se
         elif first_step(name) in INPUTS:
             edited(root, name, text, name)
     # A score would silently be that of other data, or of ids that mean something else.
-    for field in ("paths", "tokenizer"):
+    for field in ("paths", "tokenizer", "text_field"):
         has_changed = f"train_input.{field}" in settings and getattr(train_input, field) != before[field]
         is_decided = any(name.startswith("eval_inputs") and name.endswith(f".{field}") for name in settings)
         if (

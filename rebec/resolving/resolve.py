@@ -237,9 +237,9 @@ def transform(experiment: BaseExperiment, task: Config[SingleTask], overrides: O
     """Applies the config transforms in order. A run's pinned defaults also reach the configs that they add."""
     must_edit = not (overrides.run and overrides.run.starts[-1]["fiddlers"])
     for text in overrides.fiddlers:
-        if text.startswith(fiddlers.SET):
-            path, _, value = text.removeprefix(fiddlers.SET).partition("=")
-            paths.edited(task, path, value, path)
+        if text.startswith(paths.SET):
+            path, _, value = text.removeprefix(paths.SET).partition("=")
+            paths.edited(task, paths.in_task(task, path), value, path)
         elif isinstance(experiment, ParameterizedExperiment) and experiment._takes_fiddlers:
             experiment._config = fiddlers.apply(adopted(experiment._config).set(task=task), text, must_edit)
             task = experiment._config.task

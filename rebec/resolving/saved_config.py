@@ -27,12 +27,17 @@ from rebec.core import publishing, storage, tags
 from rebec.core.config import Config, HasConfig, adopted, configs_in
 from rebec.core.errors import ConfigError
 from rebec.experiments import BaseExperiment
-from rebec.experiments.parameterized import ParameterizedExperiment
+from rebec.experiments.parameterized import SavedExperiment
 from rebec.layers import NestedMap, WeightInit, any_model
 from rebec.resolving.user_code import serialized, trust
 from rebec.trainer.job import Job
 
 _MARK = "Saved by rebec show"  # A later save may replace a file that holds this.
+# Fiddle's generated code uses these names without importing them.
+_MISSING_IMPORTS = {
+    r"\b(inf|nan)\b": "from math import inf, nan",
+    r"\bauto_config\.": "from fiddle.experimental import auto_config",
+}
 _LARGEST_FILE = 2**26
 _LONGEST_WORD = 120_000  # A job gets the config as one argument, for which Linux allows 128 KiB.
 # Without trust, a config may name only classes of these kinds, which describe a job and run nothing else.
@@ -51,7 +56,7 @@ def save(job: Job, file: Path) -> None:
     publishing.write_named_file(file, text.encode(), re.compile(_MARK.encode()), "--to")
 
 
-def _root(job: Job) -> Config[ParameterizedExperiment]:
+def _root(job: Job) -> Config[SavedExperiment]:
     """Returns the job as one config, without what its inputs take from the machine and from the task's seed."""
     task, training, evaluation = adopted((job.task_config, job.train_input, list(job.eval_inputs)))
     with history.suspend_tracking():
@@ -65,9 +70,7 @@ def _root(job: Job) -> Config[ParameterizedExperiment]:
                 is_tasks_seed = name == "input_random_seed" and config.input_random_seed == task.train.random_seed
                 if tags.FilledIn in fdl.get_tags(config, name) or (is_tasks_seed and config.takes_seed):
                     delattr(config, name)
-    return Config(
-        ParameterizedExperiment, task=task, training_dataset=training, eval_datasets=evaluation, name=job.name
-    )
+    return Config(SavedExperiment, task=task, training_dataset=training, eval_datasets=evaluation, name=job.name)
 
 
 def _as_json(root: Config[Any]) -> str:
@@ -87,13 +90,15 @@ def _as_python(root: Config[Any]) -> str:
     serialized.to_json(root)  # This names any value that cannot be saved.
     if any(isinstance(name, int) for config in configs_in(root) for name in config.__arguments__):
         raise ConfigError("Fiddle cannot write positional arguments, as of optax.chain, as Python. Save it as .json.")
+    root = serialized.portable(root)
     try:
-        code = codegen.new_codegen(
-            serialized.portable(root), top_level_fixture_name="config", max_expression_complexity=16
-        )
+        code = codegen.new_codegen(root, top_level_fixture_name="config", max_expression_complexity=16)
     except ValueError as error:
         raise ConfigError(f"Fiddle cannot write this config as Python ({error!s:.100}). Save it as .json.") from None
-    return f"# {_MARK}\n{code}"
+    imports = [line for pattern, line in _MISSING_IMPORTS.items() if re.search(pattern, code)]
+    # Without history, what Rebec itself has set does not count as the user's edits, each of which must have an effect.
+    code = code.replace("\ndef config(", "\n@history.suspend_tracking()\ndef config(", 1)
+    return "\n".join([f"# {_MARK}", *imports, "from fiddle import history", code])
 
 
 def _signature(document: dict[str, Any]) -> str | None:

@@ -5,7 +5,9 @@ from typing import Any
 
 from rebec.core import memory
 from rebec.experiments import meanings
-from rebec.experiments.knobs import knob_names, knob_owner, lost_to_defaults, raw_knob
+from rebec.experiments.base import BaseExperiment
+from rebec.experiments.knobs import is_set_by_user, knob_names, knob_owner, lost_to_defaults, raw_knob
+from rebec.experiments.parameterized import ParameterizedExperiment
 from rebec.pax import absent_data
 from rebec.resolving import pinning
 from rebec.resolving.overrides import Overrides
@@ -46,7 +48,7 @@ def describe(resolved: Resolved) -> dict[str, Any]:
     ]
     return {
         "name": job.name,
-        "knobs": {name: settings.flatten(raw_knob(experiment, name), name)[name] for name in knob_names(experiment)},
+        "knobs": {name: settings.flatten(raw_knob(experiment, name), name)[name] for name in _shown_knobs(experiment)},
         "meanings": meanings.of(type(experiment)),
         "config": job.settings(),
         "mesh": dict(job.abstract_mesh.shape),
@@ -59,10 +61,16 @@ def describe(resolved: Resolved) -> dict[str, Any]:
     }
 
 
+def _shown_knobs(experiment: BaseExperiment) -> list[str]:
+    """Returns the experiment's knobs. One that was given its configs has no use for the defaults."""
+    has_configs = isinstance(experiment, ParameterizedExperiment)
+    return [name for name in knob_names(experiment) if not has_configs or is_set_by_user(experiment, name)]
+
+
 def origins(target: Target, flags: Overrides) -> dict[str, str]:
     """Returns who set each knob, each edited path and an overridden mesh. `flags` are the user's own overrides."""
     experiment, overrides = target.resolved.experiment, target.overrides
-    set_by = {name: (knob_owner(experiment, name) or type(experiment)).__name__ for name in knob_names(experiment)}
+    set_by = {name: (knob_owner(experiment, name) or type(experiment)).__name__ for name in _shown_knobs(experiment)}
     set_by |= dict.fromkeys(pinning.held_back(experiment), "the run")
     set_by |= {name: f"--fdl.{name}" if name in flags.settings else "the run" for name in overrides.settings}
     if overrides.mesh:

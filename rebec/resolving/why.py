@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,7 +19,8 @@ from rebec.core.mesh import Devices
 from rebec.experiments import meanings
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.inputs import PATH_KNOBS
-from rebec.experiments.knobs import is_knob, knob_names, knob_owner, own_knobs, raw_knob, reads
+from rebec.experiments.knobs import is_knob, is_set_by_user, knob_names, knob_owner, own_knobs, raw_knob, reads
+from rebec.experiments.parameterized import SavedExperiment
 from rebec.layers.usage import CLASS
 from rebec.resolving import paths
 from rebec.resolving.overrides import Overrides
@@ -26,11 +28,13 @@ from rebec.resolving.probes import Probe
 from rebec.resolving.resolve import probe_of, resolve
 from rebec.resolving.target import Request, open_experiment
 from rebec.runs import settings
-from rebec.trainer.edits import is_of_a_flag
+from rebec.trainer.edits import FLAG, TAG_FLAG, is_of_a_flag
 from rebec.trainer.job import Job
 
 # These modules only carry out an assignment that a parent layer has asked for.
 _GO_BETWEENS = ("fiddle.", "flax.", "rebec.core.config", "rebec.layers.base", "contextlib", __name__)
+
+_PATH_OF_KNOB = {"MODEL": "model", "CALLBACKS": "train.callbacks", "TRAIN_DATA": "train_input"}
 
 Key = tuple[history.Location, int]  # An assignment, by its place and by how many came before it from that place.
 
@@ -53,15 +57,24 @@ def explain(request: Request, path: str) -> list[Step]:
 def _steps(path: str, job: Job, probe: Probe, flags: Overrides) -> list[Step]:
     experiment = probe.experiment
     if path in knob_names(experiment):
+        if isinstance(experiment, SavedExperiment) and not is_set_by_user(experiment, path):
+            raise ConfigError(f"A saved config has fields in place of {path}. Give a path that `rebec show` lists.")
         return _steps_of_knob(path, probe, flags)
+    knob = paths.first_step(path)
+    if knob in _PATH_OF_KNOB:
+        path = path.replace(knob, _PATH_OF_KNOB[knob], 1)
+    path = re.sub(r"^eval_inputs\.", "eval_inputs[0].", path)
     field = _field(job, path)
     if field is None:
         advice = did_you_mean(path, [*job.settings(), *knob_names(experiment)]) or " `rebec show` lists them."
         raise ConfigError(f"{job.name} has no field or knob {path}.{advice}")
     config, name = field
     steps = _default(config, name)
+    saved = _field(job, path, saved_in=experiment)
+    if saved and name in saved[0].__arguments__:
+        steps.append(Step(_shown(saved[0].__arguments__[name], name), "the saved config"))
     for key, entry in _assignments(field).items():
-        source = _place(entry.location, flags)
+        source = _place(entry.location, flags, probe.overrides)
         if knobs := [] if is_of_a_flag(entry.location) else _knobs_behind(path, key, entry, probe):
             named = [f"{knob} ({_steps_of_knob(knob, probe, flags)[-1].source})" for knob in knobs]
             source = f"{', '.join(named)}, at {source}"
@@ -94,10 +107,18 @@ def _steps_of_knob(name: str, probe: Probe, flags: Overrides) -> list[Step]:
     return steps
 
 
-def _field(job: Job, path: str) -> tuple[fdl.Buildable[Any], str] | None:
-    """Returns the config that holds the field at `path`, and the field's name, or None if there is no such field."""
-    inputs = {"train_input": job.train_input, "eval_inputs": job.eval_inputs}
-    root = inputs if paths.first_step(path) in paths.INPUTS else job.task_config
+def _field(job: Job, path: str, saved_in: object = None) -> tuple[fdl.Buildable[Any], str] | None:
+    """Returns the config that holds the field at `path`, and the field's name, or None if there is no such field.
+
+    With `saved_in`, it looks in the saved config that this experiment was loaded from.
+    """
+    task, inputs = job.task_config, {"train_input": job.train_input, "eval_inputs": job.eval_inputs}
+    if isinstance(saved_in, SavedExperiment):
+        task = saved_in._config.task
+        inputs = {"train_input": saved_in._config.training_dataset, "eval_inputs": saved_in._config.eval_datasets}
+    elif saved_in:
+        return None
+    root = inputs if paths.first_step(path) in paths.INPUTS else task
     *parents, last = paths.steps_of(paths.in_task(job.task_config, path))
     try:
         config = functools.reduce(paths.child_of, parents, root)
@@ -134,22 +155,23 @@ def _assignments(field: tuple[fdl.Buildable[Any], str] | None) -> dict[Key, hist
 
 
 def _knobs_behind(path: str, key: Key, entry: history.HistoryEntry, probe: Probe) -> list[str]:
-    """Returns the knobs for whose other values this assignment would set another value."""
+    """Returns the knobs for whose other values this assignment would set another value, or not happen."""
     experiment: BaseExperiment = probe.experiment
     own = _assignments(_field_or_none(probe.baseline, path)).get(key)
     if own is None:  # It was made after the knobs, as for the device.
         return []
     behind = []
     for knob in sorted(filter(is_knob, reads(experiment).by_anyone & set(knob_names(experiment)))):
-        other = None if knob in PATH_KNOBS else next(filter(None, probe.jobs_for(knob)), None)
-        changed = _assignments(_field_or_none(other, path)).get(key)
-        if changed:
-            is_behind = _shown(changed.new_value, path) != _shown(own.new_value, path)
-        else:  # No other value can be tried, or another takes the assignment away.
+        others = [] if knob in PATH_KNOBS else [_field_or_none(other, path) for other in probe.jobs_for(knob)]
+        assigned = [_assignments(other).get(key) for other in others if other]
+        if assigned:
+            is_behind = any(
+                not other or _shown(other.new_value, path) != _shown(own.new_value, path) for other in assigned
+            )
+        else:  # No other value can be tried.
             value = raw_knob(experiment, knob)
             is_specific = isinstance(value, str | os.PathLike | list | tuple | dict | fdl.Buildable) and bool(value)
-            holds_it = are_same(value, entry.new_value) or _shown(value, path) == _shown(entry.new_value, path)
-            is_behind = (is_specific and holds_it) or (path == paths.MERGED_KNOBS.get(knob) and value is not None)
+            is_behind = is_specific and _shown(value, path) == _shown(entry.new_value, path)
         if is_behind:
             behind.append(knob)
     return behind
@@ -217,9 +239,13 @@ def _parent() -> str:
     return f"filled in by {layer}, at {_short(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-def _place(location: history.Location, flags: Overrides) -> str:
+def _place(location: history.Location, flags: Overrides, merged: Overrides) -> str:
     if is_of_a_flag(location):
-        return location.filename if flags.settings or flags.fiddlers else f"{location.filename}, from the run"
+        name = location.filename.replace(TAG_FLAG, paths.TAG, 1).removeprefix(FLAG)
+        is_given = name in flags.settings or any(text.startswith(f"{paths.SET}{name}=") for text in flags.fiddlers)
+        return location.filename if is_given else f"{location.filename}, from the run"
+    if location.function_name == Job.on_mesh.__name__ and merged.mesh:
+        return "--mesh" if flags.mesh else "--mesh, from the run"
     return f"{_short(location.filename)}:{location.line_number}"
 
 

@@ -106,7 +106,7 @@ def _is_experiment_class(value: object) -> bool:
 def _short_name(given: BaseExperiment | str) -> str:
     """Returns the class's name, with any knobs of the instance. It is the same wherever the code lies."""
     if isinstance(given, str):
-        last_name = re.search(r"\w+(\(.*\))?$", given)  # Any arguments may hold dots and colons of their own.
+        last_name = re.search(r"[^\W\d]\w*(\.\d\w*)*(\(.*\))?$", given)  # Arguments may hold dots, as may "Lr0.03".
         return last_name[0] if last_name and not given.startswith(hub.PREFIX) else given
     knobs = {name: values.to_text(value) for name, value in sorted(vars(given).items()) if is_knob(name)}
     if None in knobs.values():

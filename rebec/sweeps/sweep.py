@@ -13,10 +13,12 @@ from rebec import api
 from rebec.cluster import children, launch
 from rebec.cluster.submission import setting_flags
 from rebec.core import signals, storage
+from rebec.core.config import are_same
 from rebec.core.errors import INTERRUPTED, PREEMPTED, ConfigError, did_you_mean
 from rebec.core.mesh import Devices
 from rebec.resolving import fiddlers
 from rebec.resolving.overrides import set_knobs
+from rebec.resolving.probes import parts
 from rebec.resolving.target import Request, default_folder
 from rebec.resolving.user_code import snapshot
 from rebec.runs import outcomes
@@ -25,6 +27,7 @@ from rebec.runs.outcomes import Outcome
 from rebec.sweeps import candidates, search
 from rebec.sweeps.ranking import Result
 from rebec.sweeps.trial import LossBasis, Trial
+from rebec.trainer.job import Job
 
 # For each field of `LossBasis`, why two trials that differ in it cannot be ranked.
 _NOT_COMPARABLE = {
@@ -174,9 +177,17 @@ def _check(sweep: Sweep, devices: Devices, will_start: bool, fetches: bool) -> N
     trials = sweep.trials
     _log.info("Checking %d %s", len(trials), "trial" if len(trials) == 1 else "trials")
     bases = []
+    by_settings: dict[str, tuple[Trial, Job]] = {}
     for trial in trials:
         with _checking(trial):
-            bases.append(trial.check(devices, will_start, fetches))
+            job, basis = trial.check(devices, will_start, fetches)
+        bases.append(basis)
+        twin, twins_job = by_settings.setdefault(repr([job.mesh_shape, job.settings()]), (trial, job))
+        if twin is not trial and not trial.is_settled and are_same(parts(job), parts(twins_job)):
+            raise ConfigError(
+                f"{twin} and {trial} would be the same run. A path, a fiddler or another knob overrides what the "
+                "sweep varies, or the two values mean the same. Leave one of them out."
+            )
     sweep.experiments.check_own_knobs(trial.candidate.found.experiment for trial in trials)
     first_of: dict[candidates.Candidate, Trial] = {}  # For each experiment, the first trial with its own INIT_FROM.
     for trial, basis in zip(trials, bases, strict=True):

@@ -91,8 +91,8 @@ class Trial:
         """Whether training again would change nothing. A failure is retried, as its cause may have been fixed."""
         return self.standing.status in ("finished", "diverged")
 
-    def check(self, devices: Devices, will_start: bool, fetches: bool) -> LossBasis:
-        """Checks the trial's data and shapes without touching a device, and returns what its loss is measured on.
+    def check(self, devices: Devices, will_start: bool, fetches: bool) -> tuple[Job, LossBasis]:
+        """Checks the trial's data and shapes without a device, and returns its job and what its loss is measured on.
 
         With `will_start`, it also checks the devices and the initial weights. With `fetches`, it downloads those
         weights.
@@ -117,7 +117,7 @@ class Trial:
                 self.commits[knob] = pinned
         lengths = [outline(config).row_length for config in job.eval_inputs] if job.model.draws_targets else []
         targets = job.model.scored_unit, job.model.draws_targets
-        return LossBasis(targets, tokenizer.fingerprint if tokenizer else None, sets, lengths)
+        return job, LossBasis(targets, tokenizer.fingerprint if tokenizer else None, sets, lengths)
 
     def train(self) -> Outcome:
         """Trains and scores the trial in this process, and records the outcome. A failure is recorded, then raised."""
@@ -150,7 +150,7 @@ class Trial:
             return False
         # The settings are resolved for the devices that the run was trained on, which this machine may lack.
         old = self.run.settings
-        mesh = old["model.ici_mesh_shape"]
+        mesh = old.get("model.ici_mesh_shape") or old["train.ici_mesh_shape"]
         hosts = old["train_input.num_infeed_hosts"]
         job = self._resolved(",".join(map(str, mesh)), Devices(math.prod(mesh), hosts, hosts)).job
         new = _settings_of(job, self.run, self.sweep.allow_config_change)

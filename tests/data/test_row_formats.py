@@ -67,3 +67,16 @@ def test_a_format_that_does_not_fit_is_refused(row_format, fields, message):
     file = write("a.jsonl", json_lines([dict.fromkeys(fields, "some words")]))
     with pytest.raises(ConfigError, match=message):
         text_input(file, row_format=row_format).get_next()
+
+
+def test_an_id_that_a_format_adds_must_be_in_the_vocabulary(text_file):
+    class Marking(TextFormat):
+        def batch(self, rows, row_length):
+            batch = super().batch(rows, row_length)
+            batch.ids[0, 0] = 300
+            return batch
+
+    source = text_input(text_file, row_format=Marking(), batch_size=2, seq_len=8, is_training=True)
+    source.join_job([], vocab_limit=288)
+    with pytest.raises(ConfigError, match="to 300, and the model's vocabulary has 288"):
+        source.get_next()

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,11 +25,13 @@ from rebec.core import tags
 from rebec.core.classes import is_shipped
 from rebec.core.config import adopted, are_same
 from rebec.experiments import TinyLm, TinyMlp, registry
+from rebec.reports import finals
 from rebec.resolving import saved_config
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.resolving.target import open_target
 from rebec.resolving.user_code import trust
+from rebec.runs.directory import RunDirectory
 from support import ROOT, SMALL, assert_close, command, experiment, rows, small_flags
 
 STACK = "model.lm_tpl.stacked_transformer_tpl"
@@ -116,6 +119,11 @@ def test_fdl_build_gives_the_layer_that_instantiate_gives():
         jax.eval_shape(make(config).init, jax.random.key(0), x) for make in (fdl.build, rebec.instantiate)
     )
     assert built == instantiated and list(built["params"]["layer_norm"]) == ["scale"]
+
+
+def test_fdl_build_names_instantiate_where_it_cannot_build_a_template():
+    with pytest.raises(ConfigError, match=r"rebec\.instantiate"):
+        fdl.build(TinyMlp(OPTIMIZER="adamw").task())
 
 
 def test_history_names_the_users_line():
@@ -241,6 +249,36 @@ def test_a_saved_config_gives_the_same_run_which_resumes_without_the_file(text_f
     assert command("show", "--job_log_dir=runs/Loud", "--json").json["config"]["model.lm_tpl.final_ln_tpl.gain"] == 2
 
 
+def test_a_saved_schedule_follows_a_new_length_and_why_names_the_file():
+    saved_config.save(resolve(TinyMlp(NUM_TRAIN_STEPS=100, SEED=7), Overrides(mesh="1,1,1")).job, Path("saved.json"))
+    end = "train.learner.optimizer.lr_schedule.decay_end"
+    assert settings_of("--exp=saved.json", "--fdl.NUM_TRAIN_STEPS=1000")[end] == 1000
+    assert settings_of("--exp=saved.json", "--fdl.NUM_TRAIN_STEPS=1000", "--fdl.LR_SCHEDULE.decay_end=50")[end] == 50
+    last = command("show", "--exp=saved.json", "--why=task.train.random_seed", "--json").json[-1]
+    assert last == {"value": 7, "source": "the saved config"}
+
+
+def test_a_run_finds_the_files_of_a_saved_config_from_another_folder(text_file, monkeypatch):
+    shutil.copy(text_file, "a.txt")
+    model = TinyMlp(TRAIN_DATA="a.txt", NUM_TRAIN_STEPS=1, BATCH_SIZE=4)
+    saved_config.save(resolve(model, Overrides(mesh="1,1,1")).job, Path("saved.json"))
+    assert command("--exp=saved.json", "--job_log_dir=run").status == 0
+    monkeypatch.chdir("run")
+    assert command("eval", "--job_log_dir=.", "--json").json["step"] == 1
+    assert finals.known_values(RunDirectory("."))["BATCH_SIZE"] == 4
+
+
+def test_a_later_flag_wins_on_a_resume_and_a_new_fiddler_keeps_the_earlier_paths():
+    earlier = Overrides({"eval_inputs.batch_size": "2", "eval_inputs[0].batch_size": "3"}, fiddlers=("set:a=1", "m.f"))
+    merged = Overrides({"eval_inputs.batch_size": "8"}, fiddlers=("m.g",)).over(earlier)
+    assert list(merged.settings.values()) == ["3", "8"] and merged.fiddlers == ("set:a=1", "m.g")
+
+
+def test_a_sweep_refuses_trials_that_would_be_the_same_run(text_file):
+    flags = ["--exp=TinyMlp", f"--fdl.TRAIN_DATA={text_file}", "--vary=SEED=1,2", "--fdl.train.random_seed=3"]
+    assert "would be the same run" in command("sweep", *flags, "--dry_run").err
+
+
 def test_a_run_from_a_function_keeps_its_code(text_file):
     assert command(f"--fdl_config=configs.mlp({str(text_file)!r})").status == 0
     os.remove("configs.py")
@@ -252,7 +290,8 @@ def test_python_and_yaml_hold_the_same_config_and_replace_only_saved_files():
     job = resolve(TinyLm(), Overrides(mesh="1,1,1")).job
     for name in ("saved.py", "saved.yaml", "saved.yaml"):
         saved_config.save(job, Path(name))
-    assert settings_of("--exp=saved.py:config") == job.settings()
+    assert command("show", "--exp=saved.py:config", "--json").json["config"] == job.settings()
+    assert settings_of("--exp=saved.py:config", "--fiddler=configs.double")[f"{STACK}.num_layers"] == 4
     assert yaml.load(Path("saved.yaml").read_text(), yaml.BaseLoader)["training_dataset"]["batch_size"] == "16"
     with pytest.raises(ConfigError, match="did not write it"):
         saved_config.save(job, Path("configs.py"))

@@ -59,6 +59,8 @@ def test_classes_that_are_registered_in_a_loop_are_found_and_a_clash_is_refused(
     for name in ("--exp=Deep4", "--exp=more.Deep4"):
         assert command("show", name, "--module=more", "--why=NUM_LAYERS", "--json").json[-1]["value"] == 4
     assert "could be any of" in command("show", "--exp=TinyLm", "--module=more").err
+    Path("twice.py").write_text(Path("more.py").read_text().replace("Deep{n}", "Deep"))
+    assert "registers two experiments named Deep" in command("list", "--module=twice").err
     assert "No experiment is named Deep4" in command("show", "--exp=Deep4").err
 
 

@@ -165,3 +165,12 @@ def test_the_example_stops_at_the_same_step_after_a_restart(text_file):
     shutil.rmtree("run/checkpoints/checkpoint_00000003")
     resumed = command("--job_log_dir=run", "--json")
     assert resumed.json["step"] == 3 and "Resuming from step 2" in resumed.err
+
+
+def test_a_misspelt_hook_is_refused():
+    class Misspelt(rebec.Callback):
+        def on_metric(self, run, row):
+            pass
+
+    with pytest.raises(rebec.ConfigError, match=r"Misspelt defines on_metric\(\), which is never called"):
+        rebec.resolve(rebec.experiments.TinyMlp(CALLBACKS=[rebec.Config(Misspelt)]))

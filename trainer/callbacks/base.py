@@ -86,6 +86,17 @@ def check_configs(configs: object, name: str) -> None:
     for item in configs:
         if not (isinstance(item, Config) and inspect.isclass(item.cls) and issubclass(item.cls, Callback)):
             raise ConfigError(f"{expected}, but it holds {_describe(item)}.")
+        _check_hooks(item.cls)
+
+
+def _check_hooks(cls: type) -> None:
+    """Refuses a method that is named like a hook but is none, unless the class mentions it elsewhere."""
+    methods = dict(inspect.getmembers(cls, inspect.isfunction))
+    hooks = [name for name in vars(Callback) if name.startswith(("on_", "before_", "add_"))]
+    mentioned = {name for method in methods.values() for name in method.__code__.co_names}
+    for name in sorted(methods.keys() - {*hooks, *mentioned}):
+        if name.startswith(("on_", "before_", "after_")) or name == "add_metric":
+            raise ConfigError(f"{cls.__name__} defines {name}(), which is never called. The hooks: {', '.join(hooks)}.")
 
 
 def _describe(value: object) -> str:

@@ -45,7 +45,7 @@ class Rows(abc.ABC):
     """The rows of one epoch over a source."""
 
     tokens: int  # The number of tokens in all of the rows.
-    summary: str  # A few words for the start of a run, such as "1,024 tokens".
+    summary: str = "rows of a custom format"  # A few words for the start of a run, such as "1,024 tokens".
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

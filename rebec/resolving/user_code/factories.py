@@ -12,7 +12,7 @@ from rebec.core.config import adopted
 from rebec.core.errors import ConfigError
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads
-from rebec.experiments.parameterized import ParameterizedExperiment
+from rebec.experiments.parameterized import ParameterizedExperiment, SavedExperiment
 from rebec.trainer import SingleTask
 
 
@@ -48,11 +48,8 @@ def call(function: Callable[..., Any], text: str, *first: object) -> Any:
     return (function.as_buildable if auto_config.is_auto_config(function) else function)(*args, **kwargs)  # type: ignore[attr-defined]
 
 
-def as_class(made: object, name: str, origin: Origin, takes_fiddlers: bool = False) -> type[BaseExperiment]:
-    """Returns a class whose instances are the experiment `made`: its class, an instance, or a config of it or its task.
-
-    With `takes_fiddlers`, fiddlers get the whole config of a ParameterizedExperiment.
-    """
+def as_class(made: object, name: str, origin: Origin) -> type[BaseExperiment]:
+    """Returns a class for `made`, which is an experiment, its class, or the config of an experiment or a task."""
     experiment = _experiment(made)
     if experiment is None:
         raise ConfigError(f"{name} must give an experiment, or the config of one or of a task, not {made!r:.60}.")
@@ -62,7 +59,9 @@ def as_class(made: object, name: str, origin: Origin, takes_fiddlers: bool = Fal
     }
     if isinstance(experiment, ParameterizedExperiment):
         name = experiment._config.name or name
-        members["_takes_fiddlers"] = takes_fiddlers and _is_config_of(made, ParameterizedExperiment)
+        members["_takes_fiddlers"] = _is_config_of(made, ParameterizedExperiment) and not _is_config_of(
+            made, SavedExperiment
+        )
     if "/" in name or name.startswith("."):  # The name becomes that of the run's folder.
         raise ConfigError(f"An experiment cannot be called {name!r}. Use letters, digits and underscores.")
     members |= {"__module__": "__main__", "__init__": object.__init__, "_origin": origin}

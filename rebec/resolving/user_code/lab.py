@@ -35,7 +35,7 @@ def import_project() -> None:
 
 def _import(name: str, folders: Sequence[Path], source: str) -> None:
     """Imports a module or a file from the last of the folders that has it."""
-    before = set(sys.modules)
+    before, registered = set(sys.modules), set(registry.replaced())
     try:
         if name.lower().endswith(".py"):
             module: ModuleType | None = loading.import_file(folders[-1] / Path(name).expanduser(), reuse=True)
@@ -45,6 +45,9 @@ def _import(name: str, folders: Sequence[Path], source: str) -> None:
         _imported.update(filter(modules.loaded, sys.modules.keys() - before))
     if module is None:
         raise ConfigError(f"{source} names {name}, but no such module is in {folders[-1]} or installed.")
+    for cls in set(registry.replaced()) - registered:
+        if cls.__module__ in _imported:
+            raise ConfigError(f"{cls.__module__} registers two experiments named {cls.__name__}. Rename one of them.")
     if module.__name__ not in _named:
         _named.append(module.__name__)
 

@@ -40,7 +40,7 @@ def find(spec: str, copy: Path | None = None) -> type[BaseExperiment]:
     with blaming_users_code():
         made = factories.call(found, home.name + arguments)
         origin = Origin(loading.spec_of(home.module, home.name + arguments), [home.module])
-        return factories.as_class(made, home.name, origin, takes_fiddlers=True)
+        return factories.as_class(made, home.name, origin)
 
 
 class _Home(NamedTuple):
