@@ -61,10 +61,9 @@ def get_all() -> dict[str, Any]:
     return {_key(cls): cls for cls in _tags}
 
 
-def replaced() -> list[type]:
-    """Returns the registered classes that a later one of the same module and name has replaced."""
-    current = set(get_all().values())
-    return [cls for cls in _tags if cls not in current]
+def registrations() -> set[type]:
+    """Returns every class that has been registered, also those that a later one of the same name has replaced."""
+    return set(_tags)
 
 
 def tags_of(cls: type) -> list[str]:

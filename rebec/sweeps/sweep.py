@@ -31,7 +31,7 @@ from rebec.trainer.job import Job
 
 # For each field of `LossBasis`, why two trials that differ in it cannot be ranked.
 _NOT_COMPARABLE = {
-    "targets": "predict different things, so their losses cannot be ranked. Run a sweep for each kind of model.",
+    "targets": "predict different things or have different losses, so they cannot be ranked. Run a sweep for each.",
     "tokenizer": "have different tokenizers, so their losses per token cannot be ranked. Run a sweep for each "
     "TOKENIZER.",
     "sets": "would be scored on different data, so their losses cannot be ranked. Set one EVAL_DATA that TRUNCATE "

@@ -39,7 +39,8 @@ _AFFECTS_THE_LOSS = re.compile(r"train\.init_skip|eval_inputs(\[\d+]\.(fingerpri
 class LossBasis(NamedTuple):
     """What a trial's loss is measured on. Two losses can be compared only if their bases are equal."""
 
-    targets: tuple[str, bool]  # What the loss is a mean over, and whether those are masked at random.
+    # What the loss is a mean over, whether those are masked at random, and which loss a Flax model has.
+    targets: tuple[str, bool, object]
     tokenizer: str | None  # The tokenizer's fingerprint.
     sets: list[object]  # The identity of each evaluation set.
     masked_row_lengths: list[int | None]  # The row length of each set, if the model masks tokens row by row.
@@ -116,7 +117,7 @@ class Trial:
             if knob not in self.knobs:
                 self.commits[knob] = pinned
         lengths = [outline(config).row_length for config in job.eval_inputs] if job.model.draws_targets else []
-        targets = job.model.scored_unit, job.model.draws_targets
+        targets = job.model.scored_unit, job.model.draws_targets, job.settings().get("model.loss")
         return job, LossBasis(targets, tokenizer.fingerprint if tokenizer else None, sets, lengths)
 
     def train(self) -> Outcome:

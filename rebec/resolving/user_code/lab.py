@@ -1,5 +1,6 @@
 """Imports a lab's modules, so that the experiments that they register have short names."""
 
+import collections
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,7 +36,7 @@ def import_project() -> None:
 
 def _import(name: str, folders: Sequence[Path], source: str) -> None:
     """Imports a module or a file from the last of the folders that has it."""
-    before, registered = set(sys.modules), set(registry.replaced())
+    before, registered = set(sys.modules), registry.registrations()
     try:
         if name.lower().endswith(".py"):
             module: ModuleType | None = loading.import_file(folders[-1] / Path(name).expanduser(), reuse=True)
@@ -45,9 +46,10 @@ def _import(name: str, folders: Sequence[Path], source: str) -> None:
         _imported.update(filter(modules.loaded, sys.modules.keys() - before))
     if module is None:
         raise ConfigError(f"{source} names {name}, but no such module is in {folders[-1]} or installed.")
-    for cls in set(registry.replaced()) - registered:
-        if cls.__module__ in _imported:
-            raise ConfigError(f"{cls.__module__} registers two experiments named {cls.__name__}. Rename one of them.")
+    counts = collections.Counter((cls.__module__, cls.__name__) for cls in registry.registrations() - registered)
+    for (owner, class_name), count in counts.items():
+        if count > 1:
+            raise ConfigError(f"{owner} registers two experiments named {class_name}. Rename one of them.")
     if module.__name__ not in _named:
         _named.append(module.__name__)
 
