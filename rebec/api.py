@@ -37,7 +37,7 @@ _FIRST_PROFILED_STEP = 3  # Earlier steps are slower than the rest, so they woul
 
 @dataclasses.dataclass(frozen=True)
 class StartOptions:
-    """The options for one start of a run. Unlike settings, they are not kept for the next start."""
+    """Options for one call that starts or resumes a run. The run does not keep them for the next call."""
 
     stop_after: int | None = None
     evaluate: bool = True
@@ -212,7 +212,7 @@ def start(request: target.Request, options: StartOptions) -> tuple[training.Resu
 
 
 def _train(resolved: Resolved, overrides: Overrides, run: RunDirectory, options: training.Options) -> training.Result:
-    """Checks where the weights come from, describes this start for the run's records, and trains."""
+    """Checks the initial weights and the user's code, builds the record that the run keeps, and trains."""
     experiment, job = resolved
     pretrained.check_same_commits(job)
     origin = pretrained.check_start(experiment, job, run, options.allow_config_change)

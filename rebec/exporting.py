@@ -127,7 +127,10 @@ def _refuse_another_run(to: Path, own_folder: str) -> None:
 
 
 def _identity(request: Request, folder: str, job: Job) -> str:
-    """Returns whose weights these are, so that only an export of the same run or model can replace this export."""
+    """Returns text that identifies the run, or the INIT_FROM model, whose weights are exported.
+
+    An export may replace only an earlier export with the same identity.
+    """
     run = RunDirectory(folder)
     if not reads_init_from(request, run, job):
         return _run_identity(run)

@@ -128,7 +128,7 @@ def _own_gpu() -> int | None:
 
 
 def _join(invocation: Invocation) -> bool:
-    """Joins the job's other processes, and returns whether there are any."""
+    """Connects to the other processes of a multi-process job, and returns whether there are any."""
     flags = invocation.flags
     if flags.num_hosts == 1 and not flags.host_idx:
         return False

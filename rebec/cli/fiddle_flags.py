@@ -25,9 +25,10 @@ class Rewritten(NamedTuple):
 
 
 def rewrite(arguments: Sequence[str]) -> Rewritten:
-    """Returns the settings and the other arguments, or raises ValueError.
+    """Splits a command line into its --fdl settings and the other arguments, or raises ValueError.
 
-    Fiddle applies --fdl=set: and --fdl=fiddler: in order, so a path that is set before a fiddler becomes one.
+    Fiddle applies --fdl=set: and --fdl=fiddler: in order. To keep that order, a path that is set before a fiddler is
+    rewritten as --fiddler=set:PATH=VALUE.
     """
     settings: dict[str, str] = {}
     others: list[str] = []

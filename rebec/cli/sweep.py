@@ -61,7 +61,7 @@ def _sweep(invocation: Invocation) -> sweep.Sweep:
 
 
 def _as_output(results: Sequence[Result], invocation: Invocation) -> Output:
-    """Lists the settings with --average_over, and otherwise the trials, in the order of their settings."""
+    """Returns the ranked results: a row for each trial or, with --average_over, for each averaged group."""
     flags = invocation.flags
     knob = flags.average_over or ranking.varied_seed([trial for trial, _ in results])
     settings = ranking.ranked(results, knob)

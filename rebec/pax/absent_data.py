@@ -12,7 +12,10 @@ from rebec.trainer import BaseInput, TextInput
 
 
 class AbsentData(TextInput):
-    """An input that waits for TRAIN_DATA. It has the shapes of its batches, which is enough to show or plan a job."""
+    """A placeholder for a Pax input that Rebec cannot read. Reading it raises, and asks for TRAIN_DATA.
+
+    It has the shapes of its batches, which is enough to show or plan a job.
+    """
 
     original: str = ""  # What the experiment reads in Pax.
 
@@ -33,7 +36,10 @@ def request_for(original: str) -> str:
 
 
 def text_in_place_of(original: str, experiment: BaseExperiment) -> list[Config[BaseInput]]:
-    """Returns the inputs that the data knobs describe. Those without files ask for them, and read no stand-in text."""
+    """Returns the input configs that TRAIN_DATA and EVAL_DATA describe, in place of Pax's data `original`.
+
+    An input without files becomes `AbsentData`, which asks for them instead of reading the built-in sample text.
+    """
     configs = BaseExperiment.datasets(experiment)
     for config in configs:
         if outline(config).is_stand_in:

@@ -165,7 +165,7 @@ class _Optimizer:
         return _own_transformation(optimizer, weights)
 
     def _get_raw_grad_transformation(self: Any, lr: optax.Schedule) -> optax.GradientTransformation:
-        """Returns the class's own rule at the rate `lr(count)`. As in Optax, it takes trees and gives what to add."""
+        """Returns this optimizer as an Optax transformation with the learning rate `lr(count)`."""
         optimizer = copy.copy(self)
         optimizer.get_learning_rate = lr
         rule = optax.chain(type(self).descent_of(optimizer, self._weight_records), optax.scale(-1))

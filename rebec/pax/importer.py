@@ -95,9 +95,10 @@ def _import(
     fromlist: Sequence[str] | None = (),
     level: int = 0,
 ) -> Any:
-    """Runs an import statement, and gives it a stand-in if its module is missing.
+    """Replaces `__import__`, and returns a `StandIn` for a missing module of Pax or of a library that it uses.
 
-    A finder would have to put the stand-in in `sys.modules`, where libraries that probe for TensorFlow would see it.
+    An import finder would have to put the stand-in in `sys.modules`, where libraries that probe for TensorFlow would
+    see it.
     """
     top = name.partition(".")[0]
     if level or (top not in _PAX and top not in _LIBRARIES):
@@ -119,9 +120,10 @@ def _import(
 
 
 def _takes_stand_ins(namespace: Mapping[str, Any] | None) -> bool:
-    """Returns whether a plain import statement is running in this namespace, in the user's code or in a Pax file.
+    """Returns whether the import running in the globals `namespace` may get a placeholder for a missing name.
 
-    An import within `try` or `with` may be a probe with a fallback, so it gets the error that it expects.
+    It must be an import statement in the user's code or in a Pax file. One within `try` or `with` may have a fallback,
+    so it gets the error that it expects.
     """
     frame = next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is namespace), None)
     if frame is None or dis.opname[frame.f_code.co_code[frame.f_lasti]] != "IMPORT_NAME":

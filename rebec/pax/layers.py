@@ -39,7 +39,10 @@ class SharedKeyAttention(DotProductAttention):
 
     @nn.nowrap
     def _headless_layout(self, wt: SplitDims, out: SplitDims) -> dict[str, Any]:
-        """Returns the layout of such a projection, from mappings whose outer entries are for D and H, and B and H."""
+        """Returns the sharding fields of a single-head key or value projection.
+
+        `wt` shards its weight as [D, ..., H], and `out` shards its output as [B, T, ..., H].
+        """
         return {
             "attention_combine_dims": True,
             "matmul_3d": False,  # One head cannot be split.

@@ -99,7 +99,10 @@ def check_job(experiment: BaseExperiment, job: Job) -> None:
 
 
 def check_layer(cls: type) -> None:
-    """Does the same for a layer as it is built, since its parent may make it from no config of the task."""
+    """Refuses a layer class with a method of Pax's that Rebec never calls.
+
+    It runs as each layer is built, since `check_job` misses a layer that has no config in the task.
+    """
     if problem := _problem(cls, is_decoding=False):
         usage.object_to(problem)
     if context.current().is_decoding and (problem := _problem(cls, is_decoding=True)):
@@ -108,7 +111,10 @@ def check_layer(cls: type) -> None:
 
 @functools.cache
 def _problem(cls: type, is_decoding: bool) -> str | None:
-    """Returns the message about the first method of Pax's that the class defines in vain, or None if there is none."""
+    """Returns an error message for the class's first method of Pax's that Rebec never calls, or None.
+
+    With `is_decoding`, it checks the methods that Pax calls only to decode.
+    """
     never, in_decoding = _advice(cls, _NEVER_CALLED), _advice(cls, _NOT_CALLED_IN_DECODING)
     for name, advice in (in_decoding if is_decoding else never).items():
         owner = next((parent for parent in cls.__mro__ if _code_of(vars(parent).get(name))), None)
@@ -119,13 +125,13 @@ def _problem(cls: type, is_decoding: bool) -> str | None:
 
 
 def _advice(cls: type, table: Table) -> dict[str, str]:
-    """Returns the way out for each method that the table lists for this class."""
+    """Maps each method that `table` lists for this class to advice on what to do instead."""
     rows = [row for base, rows in table.items() if issubclass(cls, base) for row in rows.items()]
     return {name: advice for names, advice in rows for name in names.split()}
 
 
 def _calls_itself(cls: type, name: str, uncalled: set[str]) -> bool:
-    """Returns whether a method of the class that does run calls this one, which makes it a helper of the user's own."""
+    """Returns whether the class uses its own method `name`, from any method that is not in `uncalled`."""
     members = [member for parent in cls.__mro__ for key, member in vars(parent).items() if key not in uncalled]
     return any(name in _read_from_self(code) for code in filter(None, map(_code_of, members)))
 

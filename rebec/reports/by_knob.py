@@ -44,7 +44,7 @@ class Point:
 
     @property
     def loss(self) -> float | None:
-        """The mean loss. There is none if any run broke, since the survivors would flatter the point."""
+        """The mean loss, or None if any run diverged or failed, since the rest would flatter the point."""
         return None if self.broken else statistics.fmean(self.losses)
 
     @property
@@ -131,7 +131,10 @@ def _by_point(members: Iterable[_Member]) -> dict[tuple[Value, Value | None], li
 
 
 def _panels(members: Sequence[_Member]) -> list[Panel]:
-    """Returns a panel for each basis. A run without a loss goes with the others of its point, or in the largest."""
+    """Returns a panel for each group of runs whose losses were measured alike.
+
+    A run without a loss is counted with the others of its point, or else in the largest panel.
+    """
     sizes = collections.Counter(member.basis for member in members if member.basis)
     bases = [basis for basis, _ in sizes.most_common()] or [finals.Basis("No run has a finite loss", "")]
     points: dict[finals.Basis, list[Point]] = {}

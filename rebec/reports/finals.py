@@ -52,7 +52,10 @@ def known_values(run: RunDirectory) -> dict[str, Any]:
 
 
 def _held_by_fields(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the value of each knob that is copied into one field, which a fiddler or a path may have changed."""
+    """Returns knob values as read from the config fields that hold them, in a run's `table` of settings.
+
+    A fiddler or a flag may have changed such a field, so it is more reliable than the knob's recorded value.
+    """
     held = {knob: table[path] for knob, path in _PATH_OF_KNOB.items() if path in table}
     if table.get("train_input") == "TextInput":
         held |= {"BATCH_SIZE": table["train_input.batch_size"], "MAX_SEQ_LEN": table["train_input.seq_len"]}
@@ -112,7 +115,10 @@ def _from_metrics(run: RunDirectory, history: History) -> Outcome:
 
 
 def _has_finished(run: RunDirectory, step: int, is_evaluated: bool) -> bool:
-    """Returns whether the run ended at this step. A run that ends always evaluates and saves."""
+    """Returns whether the run reached its end at `step`. `is_evaluated` says if it evaluated at that step.
+
+    A run always evaluates and saves at its end, which shows where one that counts epochs has ended.
+    """
     table = run.settings
     interval = table.get("train.eval_interval_steps")
     if step >= table["train.num_train_steps"] or (is_evaluated and interval and step % interval):

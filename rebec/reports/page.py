@@ -127,7 +127,7 @@ def _runs_by_mesh(runs: Sequence[_Run]) -> dict[_Mesh, list[int]]:
 
 
 def _restarts(run: _Run) -> list[tuple[Start, dict[str, object]]]:
-    """Returns each start after the first, with the mesh, commit and overrides that differ from the previous start's."""
+    """Returns the record of each restart, with the mesh, commit and overrides that it changed."""
     inputs = [{"mesh": start["mesh"], "commit": start["git_commit"], **start["overrides"]} for start in run.starts]
     changes = []
     for old, new in itertools.pairwise(inputs):

@@ -1,4 +1,7 @@
-"""Decides which of Rebec's added knobs still have to be written into a task after `task()` has returned."""
+"""Decides which of Rebec's added knobs still have to be written into a task after `task()` has returned.
+
+The added knobs are those that Rebec gives every experiment, such as OPTIMIZER. A `task()` need not read them.
+"""
 
 import copy
 
@@ -15,9 +18,10 @@ from rebec.trainer import SingleTask
 
 
 def apply_remaining(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> None:
-    """Writes the added knobs into the result of any `task()`.
+    """Writes the knobs that every experiment has, such as OPTIMIZER, into the config that `task()` returned.
 
-    A knob that a flag or a later class sets wins over `task()`. Any other knob fills only what `task()` left unset.
+    A knob wins over `task()` if a flag sets it, or a subclass of the class that defines `task()`. Any other knob fills
+    only what `task()` left unset.
     """
     due = [knob for knob in TASK_KNOBS if _is_due(experiment, knob, task) and not _has_own_meaning(experiment, knob)]
     write(experiment, task, [knob for knob in due if not _was_left_out(experiment, knob, task, overrides)])

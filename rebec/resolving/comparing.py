@@ -36,7 +36,10 @@ def compare(request: Request, against: str) -> list[Change]:
 
 
 def _without_repeats(changes: list[Change], shared: dict[str, str]) -> list[Change]:
-    """Keeps a change of a shared config only at the config's first path."""
+    """Drops the repeats of a change to a config that is used in several places.
+
+    `shared` maps each later path of such a config to its first path, where the change is kept.
+    """
 
     def is_repeat(change: Change) -> bool:
         owner, _, field = change.path.rpartition(".")

@@ -89,6 +89,9 @@ def _with_margin(kind: Hardware | None) -> Hardware:
 
 
 def _is_open(experiment: BaseExperiment, knob: str) -> bool:
-    """Returns whether the knob is left to the device. In a user's knob of this name, None may mean something else."""
+    """Returns whether a built-in knob is read and is None, which lets Rebec choose its value for the device.
+
+    A knob that the user has declared does not count, since None may mean something else there.
+    """
     owner, _ = knob_declarations(experiment).get(knob, (object, None))
     return is_shipped(owner) and knob in reads(experiment).by_class and raw_knob(experiment, knob) is None

@@ -1,6 +1,7 @@
 """Lists what differs between two tables of settings, with each change once.
 
-Tables are what runs store. So a run is compared as it was trained, whatever has become of its code or of the defaults.
+A table maps config paths to values, and is what a run stores. So a run is compared as it was trained, whatever has
+become of its code or of the defaults.
 """
 
 import json
@@ -65,7 +66,10 @@ def _field(table: Table, path: str) -> tuple[object, str]:
 
 
 def _is_filled_in(table: Table, path: str) -> bool:
-    """The model's own mesh fields are the source of its layers' copies, and so are listed."""
+    """Returns whether Rebec fills in this setting by copying another, so that its change need not be listed.
+
+    The model's own fields do not count, since its layers' mesh fields are copied from them.
+    """
     owner = path.rpartition(".")[0]
     return owner != "model" and settings.is_named_like_tagged(table, path, tags.FilledIn)
 

@@ -24,7 +24,10 @@ class _Fiddler(NamedTuple):
 
 
 def apply(config: Config[Any], text: str, must_edit: bool) -> Config[Any]:
-    """Calls the fiddler and returns the edited config. A fiddler edits the config in place, or returns a new one."""
+    """Calls the function that `text` names on `config`, and returns the edited config.
+
+    The function may edit the config in place, or return a new one. With `must_edit`, editing nothing is an error.
+    """
     module, call = _find(text)
     name = call.partition("(")[0]
     functions = {name: member for name, member in vars(module).items() if callable(member)}
@@ -64,7 +67,10 @@ def as_flags(texts: Iterable[str]) -> list[str]:
 
 
 def in_copy(text: str, folder: Path) -> str:
-    """Points a portable text at the copy in `folder`. A module's name stays, since an import finds the copy."""
+    """Makes a fiddler's name such as "file.py:function" point into `folder`, a copy of the user's code.
+
+    A name such as "module.function" stays as it is, since an import finds the copy.
+    """
     parts = _TEXT.fullmatch(text)
     return f"{folder.absolute()}/{text}" if parts and parts["file"] and not text.startswith(SET) else text
 

@@ -67,7 +67,7 @@ def compare(experiments: Mapping[str, type[BaseExperiment]], folder: Path, updat
 def text_of(cls: type[BaseExperiment]) -> str:
     """Returns the experiment's settings as text that is the same on every machine.
 
-    So it leaves open what Rebec chooses for the device, and reads nothing from the weights in INIT_FROM.
+    For that, it leaves out what Rebec chooses for the device, and reads nothing from the weights in INIT_FROM.
     """
     with loading.blaming_users_code():
         experiment = cls()

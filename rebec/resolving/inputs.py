@@ -81,7 +81,7 @@ def _train_data_wins(experiment: BaseExperiment, overrides: Overrides) -> bool:
 
 
 def _may_read_train_data(cls: type) -> bool:
-    """Returns whether `datasets()` may read the knob: itself, in a function that it names, or through its parent's."""
+    """Returns whether the class's `datasets()` may read TRAIN_DATA, judging by the names that its code uses."""
     if is_shipped(cls.datasets):  # type: ignore[attr-defined]
         return True
     waiting = [member for parent in cls.__mro__ for member in vars(parent).values()]

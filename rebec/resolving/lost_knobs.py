@@ -1,7 +1,7 @@
-"""Refuses a knob that does not reach the job.
+"""Refuses a knob that the user has set and that has no effect on the job.
 
-A knob is lost if nothing reads it, or if the job is the same for another value of it. That is accepted where a flag or
-a later class has replaced it, where a run began with it, and in the cases that Pax's own files have.
+Such a knob is called lost: nothing reads it, or the job is the same for another value of it. That is accepted where a
+flag or a subclass has replaced it, where a run began with it, and in the cases that Pax's own files have.
 """
 
 import functools
@@ -53,7 +53,7 @@ class _Problem(NamedTuple):
 
 
 def check(probe: Probe) -> None:
-    """Raises for the first knob that is lost by mistake, and warns of the others that are lost."""
+    """Raises for the first knob that the user set and that has no effect, or only warns if that is harmless."""
     experiment, overrides = probe.experiment, probe.overrides
     # A flag for a field of a knob counts as a flag for that knob.
     flags = overrides.new_settings | set(map(first_step, overrides.new_settings & overrides.fields_of_knobs.keys()))
@@ -85,7 +85,10 @@ def check(probe: Probe) -> None:
 
 
 def _read_without_effect(probe: Probe, name: str, owner: type | None, is_flag: bool, fields: Fields) -> _Problem | None:
-    """Returns the problem with a knob that is read, if the job is the same for other values of the knob."""
+    """Returns the error or warning for a knob that is read but changes nothing in the job, or else None.
+
+    `owner` is the class that set the knob, or None for a flag or the instance.
+    """
     cls = type(probe.experiment)
     # Another value of a knob that the user has defined might do anything, so none is tried.
     if name in {*PATH_KNOBS, *_ALWAYS_MET} or name not in _known_knobs() | _shipped_knobs(cls):
@@ -100,7 +103,10 @@ def _read_without_effect(probe: Probe, name: str, owner: type | None, is_flag: b
 
 
 def _never_read(probe: Probe, name: str, owner: type | None, is_flag: bool, is_held: bool, fields: Fields) -> _Problem:
-    """Returns the problem with a flag, or with one of Rebec's knobs, that nothing reads."""
+    """Returns the error or warning for a flag, or one of Rebec's knobs, that nothing reads.
+
+    `owner` is the class that set it, if any. `is_held` says that the config has the knob's value anyway.
+    """
     cls = type(probe.experiment)
     message = f"{name} has no effect: with these settings, {cls.__name__} does not read it. Leave it out."
     # A class may compute another knob from this one, or have a knob of its own by the same name.
@@ -116,7 +122,11 @@ def _repeats_idle_knob(experiment: BaseExperiment, name: str) -> bool:
 
 
 def _unknown_name(cls: type, name: str, owner: type | None, read: Set[str]) -> _Problem | None:
-    """Returns the problem with an attribute that Rebec does not know and nothing reads. A likely typo is an error."""
+    """Returns an error if an unread attribute looks like a misspelt knob, and a warning for any other knob.
+
+    It returns None if the user's source uses `name`, or if that is no knob's name. `owner` is the class that set it,
+    and `read` holds the attributes that were read.
+    """
     if near_misses.is_used_in_source(cls, name):
         return None
     message = f"{(owner or cls).__name__} sets {name}, but nothing reads it."
@@ -126,7 +136,7 @@ def _unknown_name(cls: type, name: str, owner: type | None, read: Set[str]) -> _
 
 
 def paths_of_flags(probe: Probe) -> dict[str, list[str]]:
-    """Maps each new flag that sets a knob of the model's class to the paths that change with the knob."""
+    """Maps each knob of a built-in model that a flag newly sets to the config paths that change with it."""
     names = sorted(probe.overrides.new_settings & _known_knobs() - _shipped_knobs(BaseExperiment))
     return {name: paths for name in names if (paths := probe.paths_of(name))}
 
@@ -160,7 +170,7 @@ def _run_has_had(experiment: BaseExperiment, overrides: Overrides, name: str, ow
 
 
 def _is_harmless(probe: Probe, name: str, owner: type | None, fields: Fields) -> bool:
-    """Returns whether the job is what the user asked for, although this knob of a class is lost."""
+    """Returns whether the job is what the user asked for, although a knob of class `owner` has no effect."""
     if name in _LAYOUT_LOST_BY_PAX or _switches_off_what_is_absent(probe.experiment, name, fields):
         return True
     return name not in probe.overrides.settings and probe.is_replaced_later(name, owner)
@@ -211,7 +221,11 @@ def _known_knobs() -> set[str]:
 
 
 def _is_held(knob: str, value: object, set_fields: Fields, fields: Fields) -> bool:
-    """Returns whether the fields that are named after a knob hold its value. Defaults count only if none is set."""
+    """Returns whether the fields that are named after a knob hold its value.
+
+    `set_fields` are the fields that were set explicitly. `fields` include defaults, and count only if none of those
+    matches the name.
+    """
     for candidates in (set_fields, fields):
         if field_values := [field_value for field, field_value in candidates if _is_named(field, knob)]:
             return all(_holds(field_value, value) for field_value in field_values)
@@ -233,7 +247,10 @@ def _is_named(field: str, knob: str) -> bool:
 
 
 def _may_be_lost(experiment: BaseExperiment, name: str, owner: type | None) -> bool:
-    """Returns whether one of Rebec's knobs may be lost by mistake. A later class's method replaces it on purpose."""
+    """Returns whether it could be a mistake that this built-in knob has no effect.
+
+    It is deliberate if a subclass of `owner`, the class that set it, defines methods.
+    """
     lineage = type(experiment).__mro__
     with_code = [cls for cls in lineage if not is_shipped(cls) and any(map(inspect.isfunction, vars(cls).values()))]
     if name not in _shipped_knobs(type(experiment)):

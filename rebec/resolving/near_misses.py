@@ -53,9 +53,10 @@ def _likeness(name: str, knob: str) -> float:
 
 
 def is_used_in_source(cls: type, name: str) -> bool:
-    """Returns whether the user's source code reads the attribute `name`.
+    """Returns whether the source of the user's modules that define `cls` and its bases reads attribute `name`.
 
-    A read in a class body, as in `NUM_LAYERS = 2 * N_LAYERS`, happens before any instance could record it.
+    The source is searched because a read in a class body, as in `NUM_LAYERS = 2 * N_LAYERS`, happens before any
+    instance could record it.
     """
     holders = {"self", "cls", *(owner.__name__ for owner in cls.__mro__)}
     for owner in cls.__mro__[:-1]:
@@ -68,7 +69,10 @@ def is_used_in_source(cls: type, name: str) -> bool:
 
 
 def _loaded_names(module: ast.Module, holders: set[str]) -> Iterator[str]:
-    """Yields the attributes that are read in the body of a class, or from an object that may be the experiment."""
+    """Yields the names read in class-level assignments, and the attributes that may be an experiment's.
+
+    Those are the attributes that look like knobs, or are read from a name in `holders`, such as `self`.
+    """
     for node in ast.walk(module):
         if isinstance(node, ast.ClassDef):
             assignments = [line for line in node.body if isinstance(line, ast.Assign | ast.AnnAssign)]

@@ -73,7 +73,7 @@ class Overrides:
         return changed - start["paths"].keys()  # File paths are stored as absolute ones, so their text differs.
 
     def has_stored(self, path: str, value: object) -> bool:
-        """Returns whether the run was last started with this value at this path. Of a config, the class counts."""
+        """Returns whether the run was last started with this value at this path. Configs compare by class."""
         return self._stored.get(path, ...) == tables.flatten(value, path)[path]
 
     @functools.cached_property

@@ -28,7 +28,7 @@ def of(experiment: BaseExperiment, overrides: Overrides) -> Devices | None:
 
 @contextlib.contextmanager
 def assumed(experiment: BaseExperiment, overrides: Overrides) -> Iterator[None]:
-    """Within this block, JAX reports the devices of the experiment's own mesh, if it has one."""
+    """Within this block, JAX reports as many devices as the experiment's mesh needs, if that size is fixed."""
     with blaming_users_code():
         devices = of(experiment, overrides)
     with device_counts.assumed(devices) if devices else contextlib.nullcontext():
@@ -36,7 +36,7 @@ def assumed(experiment: BaseExperiment, overrides: Overrides) -> Iterator[None]:
 
 
 def _size(experiment: BaseExperiment, knob: str) -> int | None:
-    """Returns the number of devices in a mesh knob. A bad value is refused where the knob is read."""
+    """Returns the number of devices in a mesh knob, or None unless it is a list of positive sizes."""
     shape = raw_knob(experiment, knob) if knob in dir(experiment) else None
     if not isinstance(shape, list | tuple) or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in shape):
         return None

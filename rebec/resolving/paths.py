@@ -33,7 +33,7 @@ def first_step(name: str) -> str:
 
 
 def edit_task(task: Config[Any], settings: Settings) -> None:
-    """Applies the tags, and then the paths, that concern the task."""
+    """Edits the task in place by the `settings` that name a Fiddle tag, and then by those with a path in it."""
     _set_tagged(task, settings)
     for name, text in settings.items():
         first = first_step(name)
@@ -43,7 +43,10 @@ def edit_task(task: Config[Any], settings: Settings) -> None:
 
 
 def edit_inputs(train_input: Config[Any], eval_inputs: Sequence[Config[Any]], settings: Settings) -> None:
-    """Applies the tags, and then the paths, that concern the inputs. `eval_inputs.FIELD` sets it in all of them."""
+    """Edits the inputs in place by the `settings` that name a Fiddle tag, and then by those with a path.
+
+    `eval_inputs.FIELD` sets the field in every evaluation input.
+    """
     root = {"train_input": train_input, "eval_inputs": eval_inputs}
     _set_tagged(root, settings)
     before = config_fields(train_input)
@@ -70,7 +73,7 @@ def edit_inputs(train_input: Config[Any], eval_inputs: Sequence[Config[Any]], se
 
 
 def check_tags(root: object, settings: Settings) -> None:
-    """Refuses a tag that no field has."""
+    """Raises if one of the `settings` names a Fiddle tag that no field within `root` has."""
     for name in settings:
         if name.startswith(TAG) and _tag(root, name) is None:
             known = [tag.name for tag in tagging.list_tags(root, add_superclasses=True)]  # type: ignore[arg-type]
@@ -79,7 +82,11 @@ def check_tags(root: object, settings: Settings) -> None:
 
 
 def edited(root: Any, path: str, text: str, flag: str) -> Any:
-    """Sets the value at a path of Fiddle's, and returns the root. A config is edited in place, and a list is copied."""
+    """Parses `text`, sets it at `path` within `root`, and returns the root.
+
+    A config is edited in place, and a list or a dict is copied. `flag` is the name to give in errors and in Fiddle's
+    history.
+    """
     with _on_behalf_of(FLAG + flag):
         try:
             return _with_value(root, steps_of(path), text, Any, flag)
@@ -164,7 +171,7 @@ def in_task(task: Config[Any], name: str) -> str:
 
 
 def _tag(root: Any, name: str) -> Any:
-    """Returns the tag in the config whose `module.Tag` ends with the setting's name, or None."""
+    """Returns the Fiddle tag within `root` that a name such as "tag:DType" means, or None if there is none."""
     wanted = name.removeprefix(TAG)
     found = [tag for tag in tagging.list_tags(root, add_superclasses=True) if f".{tag.name}".endswith(f".{wanted}")]
     if len(found) > 1:

@@ -19,7 +19,10 @@ Defaults = Mapping[str, Mapping[str, str | None]]
 
 
 def record(experiment: object, configs: Iterable[fdl.Buildable[Any]], pinned: Defaults) -> Defaults:
-    """Returns the defaults in force for an experiment and its configs. Those in `pinned` keep their recorded values."""
+    """Returns the defaults of an experiment's knobs and its configs' fields, by class, for a run to store.
+
+    `pinned` is what the run has stored before. The fields in it keep those values.
+    """
     tables: dict[str, dict[str, str | None]] = {}
     for config in configs_in(list(configs)):
         for owner in filter(_has_defaults, _lineage(fdl.get_callable(config))):
@@ -35,7 +38,10 @@ def record(experiment: object, configs: Iterable[fdl.Buildable[Any]], pinned: De
 
 
 def pin_knobs(experiment: object, pinned: Defaults) -> None:
-    """Gives this experiment the recorded defaults of Rebec's classes. A knob that is newer keeps today's default."""
+    """Replaces the defaults of Rebec's knobs on this experiment with those that a run recorded in `pinned`.
+
+    A knob that is newer than the run keeps today's default.
+    """
     lineage = list(filter(_has_defaults, type(experiment).__mro__))
     recorded = {cls: pinned[cls.__qualname__] for cls in lineage if cls.__qualname__ in pinned}
     computed = {name for table in recorded.values() for name, text in table.items() if text is None}
@@ -55,7 +61,7 @@ def pin_knobs(experiment: object, pinned: Defaults) -> None:
 
 
 def pin_fields(root: fdl.Buildable[Any], pinned: Defaults) -> None:
-    """Sets each field that nobody has set, and whose default has changed since it was recorded."""
+    """Sets each unset field within `root` to the default that a run recorded in `pinned`, if today's differs."""
     if not pinned:
         return
     for config in configs_in(root):
@@ -67,7 +73,7 @@ def pin_fields(root: fdl.Buildable[Any], pinned: Defaults) -> None:
 
 
 def held_back(experiment: object) -> list[str]:
-    """Returns the knobs whose pinned value is not today's default."""
+    """Returns the knobs that keep the default that their run started with, where today's default differs."""
     names = [name for name in knobs.knob_names(experiment) if knobs.knob_owner(experiment, name) is not None]
     today = {name: values.to_text(getattr(type(experiment), name)) for name in names}
     return [name for name in names if today[name] not in (None, values.to_text(knobs.raw_knob(experiment, name)))]

@@ -17,7 +17,10 @@ class Preparation(NamedTuple):
 
 
 def prepare(job: Job, run: RunDirectory, workers: int | None = None) -> Preparation:
-    """Fills the caches, and checks the data as the run would. It builds no input that has nothing to tokenise."""
+    """Downloads the initial weights, tokenises the data in `workers` processes, and checks it as the run would.
+
+    It builds no input that has nothing to tokenise.
+    """
     inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs) if outline(config).tokenizer]
     fetched = job.task_config.train.init_from if pretrained.fetch(job, run) else None
     if not inputs and not fetched:

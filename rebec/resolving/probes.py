@@ -25,8 +25,8 @@ Build = Callable[[BaseExperiment, Overrides], Built]
 class Probe:
     """Compares a job with the jobs that other values of a knob would give. Each of those is built at most once.
 
-    `original` is the experiment before its overrides are set, and `built` is what `build` made of the two.
-    Path edits are left out of all jobs that are compared, since they are meant to win over knobs.
+    `original` is the experiment before its overrides are set, and `built` is what `build` made of the two. Flags that
+    set a field by its path are left out of all jobs that are compared, since they are meant to win over knobs.
     """
 
     def __init__(self, original: BaseExperiment, overrides: Overrides, built: Built, build: Build) -> None:
@@ -39,7 +39,10 @@ class Probe:
         self._other_jobs: dict[tuple[str, int], Job | None] = {}
 
     def is_lost(self, name: str) -> bool:
-        """Returns whether the job is the same for the knob's other values. A refused value shows that it matters."""
+        """Returns whether the knob has no effect, in that every other value tried gives the same job.
+
+        It is False if there is no other value to try, or if one is refused, which shows that the knob matters.
+        """
         has_others = False
         for other in self.jobs_for(name):
             if other is None or self.baseline is None or not are_same(parts(self.baseline), parts(other)):
@@ -48,7 +51,7 @@ class Probe:
         return has_others
 
     def paths_of(self, name: str) -> list[str]:
-        """Returns the paths that change with the knob, and that no path edit replaces."""
+        """Returns the config paths whose values change with the knob, except those that a flag sets directly."""
         edited = tuple(f"{path}." for path in self.overrides.settings if not is_knob(path))
         for other in filter(None, self.jobs_for(name)):
             table = other.settings()
@@ -57,7 +60,10 @@ class Probe:
         return []
 
     def is_replaced_later(self, name: str, owner: type | None) -> bool:
-        """Returns whether the knob may have had an effect without the flags and the subclasses of its owner."""
+        """Returns whether the knob may have had an effect until a flag or a subclass overrode its result.
+
+        `owner` is the class that set the knob, or None if it was set on the instance.
+        """
         lineage = type(self.original).__mro__
         has_flags = bool(self._flags or self.overrides.fiddlers)
         is_last_word = owner is None or (owner is lineage[0] and not any(map(is_knob, vars(self.original))))
@@ -75,7 +81,7 @@ class Probe:
 
     @functools.cached_property
     def baseline(self) -> Job | None:
-        """The job without its path edits, or None if that job is refused."""
+        """The job without the flags that set a field by its path, or None if that job is refused."""
         has_path_edits = len(self._flags) != len(self.overrides.settings)
         return self._job(self.original, self._flags) if has_path_edits else self.job
 
@@ -98,7 +104,7 @@ class Probe:
         return built[1] if built else None
 
     def _built(self, experiment: BaseExperiment, overrides: Overrides) -> Built | None:
-        """Returns None if the experiment is refused. Output is hidden, as it is not about the user's experiment."""
+        """Builds the experiment and its job without printing anything, or returns None if that raises."""
         with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
             return self._build(experiment, overrides)
         return None

@@ -1,4 +1,4 @@
-"""The overrides that give an experiment one of the planner's recipes."""
+"""Turns a recipe of the planner (checkpoint policy, gradient accumulation and microbatches) into flags."""
 
 import functools
 from collections.abc import Iterable
@@ -27,7 +27,8 @@ _KNOBS = {
 class RecipeFlags:
     """Finds the flags that would give a job another checkpoint policy, gradient accumulation or microbatching.
 
-    `free` maps each part of a recipe that the config holds, and that no override has set, to the paths of its fields.
+    Those three choices make up a recipe. The attribute `free` holds the ones that the planner may change, since the
+    config has fields for them and no override sets those. It maps each to the paths of its fields.
     """
 
     def __init__(self, experiment: BaseExperiment, overrides: Overrides, job: Job, work: Workload) -> None:
@@ -43,7 +44,10 @@ class RecipeFlags:
         self.free = {part: paths for part, paths in paths_by_part.items() if paths and not any(map(is_set, paths))}
 
     def settings(self, recipe: Recipe, rows: int) -> dict[str, str]:
-        """Returns the settings to add to the overrides to get this recipe, for a batch of `rows` rows."""
+        """Returns the --fdl settings that give the job this policy, accumulation and microbatching.
+
+        `rows` is the batch size. Only values that must change are included.
+        """
         current = recipes.own(self._work._replace(rows=rows), recipe.accumulation)
         current = current._replace(accumulation=self._work.accumulation)
         values = {
@@ -61,7 +65,10 @@ class RecipeFlags:
         return added
 
     def _knob_or_paths(self, edits: tuple[tuple[str, str], ...]) -> dict[str, str]:
-        """Returns a knob in place of the path edits if it does the same. A `task()` may ignore or overwrite it."""
+        """Returns one knob's setting if it gives the same config as the (path, value) `edits`, or else the edits.
+
+        The configs are compared because a `task()` may ignore or overwrite the knob.
+        """
         path, value = edits[-1]
         knob = _KNOBS.get(_field(path))
         if knob in knob_names(self._experiment) and self._config({knob: value}) == self._config(dict(edits)):
@@ -77,7 +84,7 @@ class RecipeFlags:
 
 
 def _recipe_paths(job: Job, work: Workload) -> dict[str, list[str]]:
-    """Maps each part of a recipe that may be changed to the paths of the fields that hold it."""
+    """Maps "policy", "microbatches" and "accumulation", where they may change, to the paths of their fields."""
     configs = dict(configs_with_paths(job.task_config))
 
     def paths_of(field: str, owners: Iterable[str] = configs) -> list[str]:

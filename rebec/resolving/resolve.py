@@ -97,7 +97,7 @@ def resolve(
 def attention_needs(
     experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None = None
 ) -> tuple[Cases, Machine]:
-    """Returns the attention cases that an experiment's kernels must be tried for, and the machine to try them on.
+    """Returns the shapes and options of the experiment's attention calls, and the machine to try kernels on.
 
     Only one of the job's devices needs to be at hand.
     """
@@ -120,7 +120,7 @@ def attention_needs(
 def draft(
     experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
 ) -> Resolved:
-    """Resolves an experiment up to step 7, which leaves out the choices that depend on the device.
+    """Like `resolve`, but leaves the dtype, the rematerialization policy and an automatic mesh unchosen.
 
     The job's mesh shape is empty if Rebec is to choose it, and the layers' mesh fields are not filled in yet.
     """
@@ -148,7 +148,7 @@ def draft(
 def probe_of(
     experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
 ) -> Probe:
-    """Takes steps 1 to 6, and returns a probe that can take them again with other knobs."""
+    """Builds the job's configs, and returns them in a `Probe`, which can rebuild them with other knob values."""
 
     def build(variant: BaseExperiment, variant_overrides: Overrides) -> Resolved:
         return _configure(variant, variant_overrides, cache_dir, refit, devices)
@@ -157,7 +157,7 @@ def probe_of(
 
 
 def _check_share(config: Config[BaseInput], processes: int) -> None:
-    """Refuses an input's process count or index unless it is what the trainer fills in, as it is in Pax's files."""
+    """Raises if an input sets `num_infeed_hosts` or `infeed_host_index` to other values than the job's own."""
     if config.num_infeed_hosts != processes:
         field = "num_infeed_hosts"
     elif config.infeed_host_index and config.infeed_host_index != jax.process_index():
@@ -173,7 +173,10 @@ def _check_share(config: Config[BaseInput], processes: int) -> None:
 def _configure(
     experiment: BaseExperiment, overrides: Overrides, cache_dir: str | None, refit: bool, devices: Devices
 ) -> Resolved:
-    """Takes steps 1 to 6. It changes no argument and logs nothing, so a probe may call it again with other knobs."""
+    """Builds the configs of the task and the inputs, with the overrides: steps 1 to 6 at the top of this file.
+
+    It changes no argument and logs nothing, so a `Probe` may call it again with other knobs.
+    """
     experiment = copy.copy(experiment)
     experiment._num_devices = devices.count
     experiment._num_processes = devices.processes
@@ -220,7 +223,10 @@ def _configure(
 def build_task(
     experiment: BaseExperiment, overrides: Overrides
 ) -> tuple[BaseExperiment, Config[SingleTask], list[int] | None]:
-    """Takes steps 1 to 3. Returns a copy of the experiment, its task, and any placeholder for its mesh shape."""
+    """Sets the knobs on a copy of the experiment, and calls its `task()`: steps 1 to 3 at the top of this file.
+
+    It returns the copy, the task, and the placeholder mesh shape that `task()` saw if Rebec is to choose the mesh.
+    """
     experiment = copy.copy(experiment)
     forget_reads(experiment)
     overriding.set_knobs(experiment, overrides)
@@ -234,7 +240,10 @@ def build_task(
 
 
 def transform(experiment: BaseExperiment, task: Config[SingleTask], overrides: Overrides) -> Config[SingleTask]:
-    """Applies the config transforms in order. A run's pinned defaults also reach the configs that they add."""
+    """Returns the task after calling the --fiddler functions on it in order.
+
+    In a resumed run, the configs that they add get the defaults that the run started with.
+    """
     must_edit = not (overrides.run and overrides.run.starts[-1]["fiddlers"])
     for text in overrides.fiddlers:
         if text.startswith(paths.SET):
@@ -250,7 +259,10 @@ def transform(experiment: BaseExperiment, task: Config[SingleTask], overrides: O
 
 
 def _call_task(experiment: BaseExperiment) -> tuple[Config[SingleTask], list[int] | None]:
-    """Returns the task, and the placeholder that stood in for a mesh shape of None, as `task()` sees no devices."""
+    """Calls `task()`, and returns its config and the placeholder mesh shape that it was given, if any.
+
+    A mesh knob of None gets a placeholder, since `task()` may need a shape before Rebec has chosen one.
+    """
     placeholder = None
     declared = {name for cls in type(experiment).__mro__ if cls is not BaseExperiment for name in vars(cls)}
     knob = next((name for name in ("ICI_MESH_SHAPE", "MESH_SHAPE") if name in declared), None)
@@ -287,7 +299,10 @@ def _requested_mesh(
     placeholder: list[int] | None,
     devices: Devices,
 ) -> list[int] | None:
-    """Returns the mesh shape that the flag or the model asks for, or None if Rebec is to choose it."""
+    """Returns the mesh shape that the flag or the model asks for, or None if Rebec is to choose it.
+
+    `flag` is the value of --mesh. A model whose shape is still `placeholder` counts as asking for none.
+    """
     ici, dcn = fields.ici_shape, fields.dcn_shape
     if flag:
         return None if flag == "auto" else meshes.parse_shape(flag, axis_names, devices.count)

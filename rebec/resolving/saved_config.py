@@ -57,7 +57,7 @@ def save(job: Job, file: Path) -> None:
 
 
 def _root(job: Job) -> Config[SavedExperiment]:
-    """Returns the job as one config, without what its inputs take from the machine and from the task's seed."""
+    """Returns the job as one config, without the input fields that are filled in from the machine or the seed."""
     task, training, evaluation = adopted((job.task_config, job.train_input, list(job.eval_inputs)))
     with history.suspend_tracking():
         dcn = list(job.between_nodes or ())

@@ -1,4 +1,4 @@
-"""Keeps a run from training on the stand-in text when the user has other data in mind."""
+"""Keeps a run from training on Rebec's built-in sample text when the user has other data in mind."""
 
 from rebec.core import hub
 from rebec.core.advice import option
@@ -10,7 +10,10 @@ from rebec.trainer.job import Job
 
 
 def check(job: Job, overrides: Overrides, tfds_data_dir: str | None = None) -> None:
-    """Refuses to train a new run on the stand-in text if the job implies real data. A run that began on it resumes."""
+    """Raises if the job would train on the built-in sample text although it implies real data.
+
+    A run that began on that text may still resume.
+    """
     if job.train_input.cls is absent_data.AbsentData:
         raise ConfigError(absent_data.request_for(job.train_input.original))
     if overrides.run is not None or not outline(job.train_input).is_stand_in:

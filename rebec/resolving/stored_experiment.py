@@ -36,7 +36,10 @@ _log = logging.getLogger(__name__)
 
 
 def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Returns the record of one start, and the files to keep with it, by path in the run's `experiment` folder."""
+    """Returns what a run records of its experiment each time it starts or resumes, and the files to keep.
+
+    The files are keyed by their path in the run's `experiment` folder.
+    """
     cls, knobs = _class_and_knobs(experiment)
     used = reads(experiment).by_anyone
     knob_texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
@@ -80,7 +83,10 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
 
 
 def _as_words(knobs: dict[str, object]) -> tuple[dict[str, str], list[str]]:
-    """Serializes knobs that no flag could give, such as configs. It also returns what a new process would lack."""
+    """Serializes knobs that no flag could give, such as configs, and returns the text of each by name.
+
+    It also returns phrases such as "the knob MODEL" for those that a new process could not load.
+    """
     words, unsaved = {}, []
     for name, value in knobs.items():
         try:
@@ -144,7 +150,7 @@ def stored_overrides(run: RunDirectory, with_paths: bool = True) -> Overrides:
 
 
 def with_pinned_defaults(overrides: Overrides, run: RunDirectory) -> Overrides:
-    """Adds the run's defaults if it would resume, under whatever name. Without a checkpoint, it would start afresh."""
+    """Returns the overrides with the defaults that `run` started with, if it has a checkpoint to resume from."""
     if run.has_run and checkpoints.saved(run.checkpoints):
         return dataclasses.replace(overrides, defaults=run.defaults, chosen=run.chosen.get("knobs", {}), run=run)
     return overrides
@@ -153,7 +159,7 @@ def with_pinned_defaults(overrides: Overrides, run: RunDirectory) -> Overrides:
 def with_kept_tokenizer(experiment: BaseExperiment, overrides: Overrides, run: RunDirectory) -> Overrides:
     """Returns overrides that name the run's copy of its tokenizer, if the original is no longer at hand.
 
-    The command that started a run can thus always resume it.
+    This lets the command that started a run resume it after the tokenizer's file has gone.
     """
     experiment = copy.copy(experiment)
     set_knobs(experiment, overrides)

@@ -62,7 +62,7 @@ def describe(resolved: Resolved) -> dict[str, Any]:
 
 
 def _shown_knobs(experiment: BaseExperiment) -> list[str]:
-    """Returns the experiment's knobs. One that was given its configs has no use for the defaults."""
+    """Returns the knobs to show. For an experiment made from ready configs, only those that the user set."""
     has_configs = isinstance(experiment, ParameterizedExperiment)
     return [name for name in knob_names(experiment) if not has_configs or is_set_by_user(experiment, name)]
 

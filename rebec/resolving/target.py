@@ -70,7 +70,10 @@ def find_experiment(experiment: BaseExperiment | str) -> BaseExperiment:
 
 @contextlib.contextmanager
 def open_target(request: Request, purpose: Purpose = "use") -> Iterator[Target]:
-    """Resolves the request to a job. If weights will be read, it checks that they mean the same to that job."""
+    """Yields the job, the overrides and the run directory that the request resolves to.
+
+    If `purpose` is "read" or "score", it first checks that the job's settings and code match the stored weights.
+    """
     reads_weights = purpose in ("read", "score")
     with open_experiment(request, purpose) as (experiment, overrides, folder):
         resolved = resolve(experiment, overrides, request.cache_dir, refit=reads_weights)
@@ -135,7 +138,7 @@ def _init_from(experiment: BaseExperiment, overrides: Overrides) -> Any:
 
 
 def survey_kernels(request: Request, purpose: Purpose) -> tuple[Cases, Machine]:
-    """Returns the attention cases that the experiment's kernels must be tried for, and the machine to try them on."""
+    """Returns the shapes and options of the experiment's attention calls, and the machine to try kernels on."""
     with open_experiment(request, purpose) as (experiment, overrides, folder):
         if purpose != "score":
             overrides = stored_experiment.with_kept_tokenizer(experiment, overrides, RunDirectory(folder))
@@ -143,7 +146,7 @@ def survey_kernels(request: Request, purpose: Purpose) -> tuple[Cases, Machine]:
 
 
 def find_provenance(request: Request, folder: str, job: Job) -> Provenance | None:
-    """Returns the provenance of the weights that `read_weights` would read, or None if there are no weights."""
+    """Returns what is known of how the weights that `read_weights` would read were trained, or None."""
     run = RunDirectory(folder)
     if reads_init_from(request, run, job):
         return pretrained.of_first_weights(job)
@@ -173,7 +176,7 @@ def reads_init_from(request: Request, run: RunDirectory, job: Job) -> bool:
 
 
 def read_weights(request: Request, folder: str, job: Job, model: BoundModel) -> StoredWeights:
-    """Returns the weights of the run or of INIT_FROM. `open_target` has checked that they mean the same to this job."""
+    """Returns the weights of the run in `folder`, or of INIT_FROM. `open_target` checks that they suit the job."""
     run, step = RunDirectory(folder), request.step
     if reads_init_from(request, run, job):
         arrays = initial_values.initial_weights(model, job.task.train.random_seed, job.first_weights(model))

@@ -135,7 +135,10 @@ def _default(config: fdl.Buildable[Any], name: str) -> list[Step]:
 
 
 def _assignments(field: tuple[fdl.Buildable[Any], str] | None) -> dict[Key, history.HistoryEntry]:
-    """Returns the assignments to a field in order, with those that gave the config in it another class."""
+    """Returns the assignments to a (config, name) field from Fiddle's history, oldest first.
+
+    If the field holds a config, changes of that config's class count too.
+    """
     if field is None:
         return {}
     config, name = field
@@ -155,7 +158,10 @@ def _assignments(field: tuple[fdl.Buildable[Any], str] | None) -> dict[Key, hist
 
 
 def _knobs_behind(path: str, key: Key, entry: history.HistoryEntry, probe: Probe) -> list[str]:
-    """Returns the knobs for whose other values this assignment would set another value, or not happen."""
+    """Returns the knobs that cause the assignment `entry` to the field at `path`.
+
+    A knob counts if another value of it changes or removes the assignment. `key` finds that in the other job.
+    """
     experiment: BaseExperiment = probe.experiment
     own = _assignments(_field_or_none(probe.baseline, path)).get(key)
     if own is None:  # It was made after the knobs, as for the device.

@@ -1,4 +1,4 @@
-"""The experiments that a sweep's trials train: its own, or those that it gives the name `exp`."""
+"""The experiments that a sweep's trials train: the sweep's own, or those that it lists under the key `exp`."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ _VARIABLE = "REBEC_SWEEP_EXPERIMENTS"
 
 
 class Found(NamedTuple):
-    """An experiment, with its source. That is noted at once, since finding another may execute the file anew."""
+    """An imported experiment and its source, noted at once since a later import may execute the file anew."""
 
     experiment: BaseExperiment
     module: Module | None  # The user's module that defines it.
@@ -72,7 +72,7 @@ class Candidates:
         return name
 
     def check_own_knobs(self, trained: Iterable[BaseExperiment]) -> None:
-        """Refuses knobs beside SWEEP that would reach no trial, since every trial trains another class."""
+        """Raises if the class that sets SWEEP sets other knobs too, but no `trained` experiment inherits from it."""
         cls = type(self.own.found.experiment)
         knobs = [name for name in vars(cls) if is_knob(name) and name not in ("SWEEP", "SWEEP_TRIALS")]
         lineages = {parent.__name__ for experiment in trained for parent in type(experiment).__mro__}

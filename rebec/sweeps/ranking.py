@@ -50,7 +50,7 @@ class Setting:
 
     @property
     def spread(self) -> float | None:
-        """The sample standard deviation of the losses, or None without a mean of at least two."""
+        """The sample standard deviation of the losses, or None unless there are several and all finished."""
         return statistics.stdev(self.losses.values()) if self.loss is not None and len(self.losses) > 1 else None
 
     @property
@@ -75,12 +75,15 @@ class Setting:
 
 
 def varied_seed(trials: Sequence[Trial]) -> str | None:
-    """Returns the name of the seed if the trials differ in it. To rank such trials singly would be to rank luck."""
+    """Returns the name of the seed's knob if the trials differ in it, or None. Seeds are averaged, not ranked."""
     return next((name for name in _SEEDS if len({trial.knobs.get(name) for trial in trials}) > 1), None)
 
 
 def ranked(results: Sequence[Result], average_over: str | None) -> list[Setting]:
-    """Returns the settings, with the best first. Without `average_over`, each trial is a setting."""
+    """Groups the trials that differ only in the knob `average_over`, and returns the groups, best first.
+
+    Without `average_over`, each trial is a group of its own.
+    """
     settings: dict[search.Identity, Setting] = {}
     for result in sorted(results, key=lambda result: _rank(result.outcome)):
         knobs = dict(result.trial.knobs)

@@ -48,7 +48,7 @@ def from_flags(texts: Sequence[str]) -> dict[str, object]:
 
 
 def spaces(declared: Space | Sequence[Space] | None, flags: Space) -> list[Space]:
-    """Returns a space for each dict in SWEEP, with the values from `flags` added to each, or in place of its own."""
+    """Returns a search space for each dict in `declared`, the SWEEP knob, updated with the --vary `flags`."""
     if declared is None or isinstance(declared, Mapping):
         return [{**(declared or {}), **flags}]
 
@@ -63,7 +63,7 @@ def is_range(spec: object) -> bool:
 
 
 def listed(name: str, spec: object) -> list[object]:
-    """Returns the values in one knob's list."""
+    """Returns `spec`, the values to try for the knob `name`, as a list. It raises if that is no usable list."""
     if not isinstance(spec, _LISTS) or not 0 < len(spec) <= _MAX_SAMPLES:
         raise ConfigError(
             f"The sweep gives {name} {spec!r:.60}. Give a list of 1 to {_MAX_SAMPLES:,} values, or a range such as "
@@ -135,7 +135,10 @@ def _distinct(trials: Iterable[Knobs]) -> Iterable[Knobs]:
 
 
 def _samples(space: Space, seed: int, repeated: str | None) -> Iterator[tuple[Knobs, list[Knobs]]]:
-    """Yields random settings without end, each with the values of `repeated`. All spaces get the same numbers."""
+    """Yields random knob values without end, each time with a list of all the values of the knob `repeated`.
+
+    A knob's random numbers depend only on `seed` and its name, so they are the same in every space.
+    """
     options = {name: _options(name, spec) for name, spec in space.items() if name != repeated}
     streams = {name: random.Random(f"{seed} {name}") for name in options}
     repeats = grid({repeated: space[repeated]} if repeated else {})

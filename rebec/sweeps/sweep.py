@@ -166,7 +166,7 @@ def submit(sweep: Sweep, cluster: launch.Cluster, flags: Sequence[str]) -> launc
 
 
 def _commits(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, str]:
-    """Returns the commits on the Hub that these trials share, for the knobs that the sweep does not vary."""
+    """Returns the Hugging Face commits that these trials share, by knob, for knobs that the sweep does not vary."""
     varied = {knob for trial in sweep.trials for knob in trial.knobs}
     shared = set.intersection(*(set(trial.commits.items()) for trial in trials))
     return {knob: commit for knob, commit in sorted(shared) if knob not in varied}

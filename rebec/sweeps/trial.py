@@ -83,13 +83,13 @@ class Trial:
 
     @functools.cached_property
     def standing(self) -> Outcome:
-        """The outcome before this process trains anything. A result of other settings or code counts as waiting."""
+        """The outcome recorded in the trial's folder. It is "waiting" if that is for other settings or code."""
         outcome = outcomes.read(self.run)
         return outcome if self._is_up_to_date() or outcome.status == "failed" else Outcome("waiting")
 
     @property
     def is_settled(self) -> bool:
-        """Whether training again would change nothing. A failure is retried, as its cause may have been fixed."""
+        """Whether the trial has finished or diverged. A failed one is retried, as its cause may be fixed."""
         return self.standing.status in ("finished", "diverged")
 
     def check(self, devices: Devices, will_start: bool, fetches: bool) -> tuple[Job, LossBasis]:

@@ -15,7 +15,7 @@ _HUB_KNOBS = ("INIT_FROM", "TOKENIZER")
 
 
 def pinned(source: str, run: RunDirectory | None) -> str:
-    """Returns `hf:NAME@COMMIT`. A run keeps the commit that it started with."""
+    """Returns the Hugging Face name `source` as `hf:NAME@COMMIT`, with the commit that `run` began with, if any."""
     if run:
         for knob in _HUB_KNOBS:
             for recorded in run.paths_of(knob):
@@ -50,7 +50,7 @@ def check_same_commits(job: Job) -> None:
 
 
 def fetch(job: Job, run: RunDirectory) -> bool:
-    """Puts what the job's start would download in the Hugging Face cache. Returns whether that is anything."""
+    """Downloads the INIT_FROM model into the Hugging Face cache. Returns False if the job needs no such model."""
     source = job.task_config.train.init_from
     if not hub.is_on_hub(source) or has_weights(run):
         return False

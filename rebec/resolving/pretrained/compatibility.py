@@ -18,7 +18,10 @@ _log = logging.getLogger(__name__)
 
 
 def check_start(experiment: BaseExperiment, job: Job, run: RunDirectory, allow_change: bool) -> Provenance | None:
-    """Checks the weights that training will start from, and returns what is known of them."""
+    """Checks that the job suits the weights that training starts from, and returns how they were trained.
+
+    It returns None if there are no such weights. With `allow_change`, changed settings are accepted.
+    """
     if first_weights.has_weights(run):  # The trainer checks the settings of a run that resumes.
         first_weights.refuse_foreign(job, run)
         return provenance.of_run(run)
@@ -55,7 +58,11 @@ def check(
     inputs: Sequence[Config[BaseInput]],
     trains: bool = True,
 ) -> None:
-    """Compares the job with what is known of its weights. `inputs` are those that the model will read."""
+    """Raises if the job's settings or tokenizer differ from `origin`, the record of how its weights were made.
+
+    With `allow_change`, it only logs the differences. `inputs` are those that the model will read. Unless the job
+    `trains`, their rows may not be longer than the learned positions that were trained.
+    """
     if origin.is_lost and not allow_change:
         raise ConfigError(
             f"The run.json or config.json of {origin.source} is missing or damaged, so the settings of its weights "

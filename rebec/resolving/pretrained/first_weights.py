@@ -61,7 +61,7 @@ def _is_same_source(recorded: str, source: str) -> bool:
 
 
 def refuse_foreign(job: Job, run: RunDirectory) -> None:
-    """Refuses an INIT_FROM that the run's own weights would leave unread. No flag lifts this refusal."""
+    """Raises if INIT_FROM names other weights than the run began from, since they would be ignored."""
     source = job.task_config.train.init_from
     if is_foreign(source, run):
         raise ConfigError(

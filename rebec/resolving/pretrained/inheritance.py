@@ -10,9 +10,9 @@ from rebec.runs.directory import RunDirectory
 
 
 def adopt(experiment: BaseExperiment, run: RunDirectory | None) -> None:
-    """Pins the knobs that name the Hub to one commit, and gives the experiment the tokenizer of its INIT_FROM.
+    """Pins Hugging Face names in the knobs to one commit, and gives the experiment its INIT_FROM's tokenizer.
 
-    A run that has started stands in for INIT_FROM, which may have changed or gone since.
+    If `run` has started, both come from its records, since INIT_FROM may have changed or gone.
     """
     attributes = vars(experiment)
     attributes["_run"] = run

@@ -33,7 +33,7 @@ def tokenizer_of(experiment: BaseExperiment, job: Job, origin: Provenance | None
 def mismatch(
     experiment: BaseExperiment, job: Job, origin: Provenance, inputs: Iterable[Config[BaseInput]]
 ) -> str | None:
-    """Says how the job's tokenizer differs from the one that the weights were trained with, if it does."""
+    """Returns text on how the job's tokenizer differs from that of the weights in `origin`, or else None."""
     name = _named_tokenizer(experiment, job)
     if origin.tokenizer is None:
         is_wrong = _is_bytes_by_default(experiment, name) and _rules_out_bytes(origin, job)

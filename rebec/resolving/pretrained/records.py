@@ -11,7 +11,10 @@ from rebec.trainer.job import Job
 
 
 def record(experiment: BaseExperiment, job: Job, run: RunDirectory, origin: Provenance | None) -> dict[str, object]:
-    """Returns what a start adds to the run's record. `origin` is the result of `check_start`."""
+    """Returns entries for the run's record: trained positions, use of raw ids, changed settings, Hub commits.
+
+    `origin` is what is known of the weights that training starts from, as `check_start` returns it.
+    """
     replaced = {}  # The earlier values of the model's settings that this start changes.
     if origin and has_weights(run):
         changes = settings.material_changes(origin.settings, job.settings())
@@ -33,7 +36,10 @@ def as_metadata(experiment: BaseExperiment, job: Job, origin: Provenance | None)
 
 
 def _trained_positions(job: Job, origin: Provenance | None) -> int | None:
-    """Returns how many learned positions this start, or any training before it, has reached."""
+    """Returns how many learned position embeddings have been trained, by this job or before it.
+
+    It is None if the model has no such table, or its batches have no ids.
+    """
     table_size = job.model.position_limit
     if not table_size:
         return None

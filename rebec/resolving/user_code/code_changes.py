@@ -41,7 +41,10 @@ _log = logging.getLogger(__name__)
 
 
 class Code:
-    """The user's code in a job. The model is traced for the shapes of `batch`, which defaults to a sample batch."""
+    """The user's classes and functions that a job depends on, for detecting edits since weights were trained.
+
+    The model is traced for the shapes of `batch`, which defaults to a sample batch.
+    """
 
     def __init__(self, job: Job, batch: Any = None) -> None:
         self._job = job
@@ -58,7 +61,7 @@ class Code:
         self.modules = sorted(module.name for module in map(modules.loaded, names) if module and not module.is_script)
 
     def record(self) -> dict[str, Any]:
-        """Returns the checksums for a start to record. Tracing the user's model also runs the imports within it."""
+        """Returns the checksums of the code for a run to store. Tracing the model also runs the imports in it."""
         traced = {"trace": self._trace, "conditions": self._conditions} if self._roots["model"] else {}
         parts = {part: definitions.checksums(roots) for part, roots in self._roots.items()}
         return {**traced, **parts, "modules": self._module_checksums()}
@@ -66,7 +69,8 @@ class Code:
     def edits(self, origin: Provenance | None, trains: bool = False) -> list[str]:
         """Returns the names of the definitions whose edits change what the weights from `origin` compute.
 
-        `trains` adds the code that matters only for resuming a run, which is that of its input and its optimizer.
+        `origin` is the record of how the weights were trained. `trains` also checks the code that matters only for
+        resuming a run, such as that of its input and its optimizer.
         """
         parts = {part: roots for part, roots in self._roots.items() if roots and (trains or part == "model")}
         if not parts or not origin:
@@ -82,7 +86,7 @@ class Code:
         return [name for name in names if not name.startswith(prefixes)]  # A class stands for its methods.
 
     def check(self, origin: Provenance | None, allow_change: bool, trains: bool = False) -> None:
-        """Refuses the `edits` since the weights from `origin` were trained. With `allow_change`, it only logs them."""
+        """Raises if `edits(origin, trains)` finds any edited code. With `allow_change`, it only logs the edits."""
         names = ", ".join(self.edits(origin, trains))
         if not origin or not names:
             return
@@ -104,7 +108,10 @@ class Code:
             self.check(pretrained.of_first_weights(self._job), allow_change)
 
     def _confirmed_by_trace(self, edited: list[str], earlier: Mapping[str, Any]) -> list[str]:
-        """Returns the model's edits according to its trace, or `edited` itself where traces cannot be compared."""
+        """Returns the names of the model's edited code, or [] if its trace equals that in the `earlier` record.
+
+        `edited` are the definitions whose checksums differ. They are returned as they are if traces cannot be compared.
+        """
         files = _differing(earlier["modules"], self._module_checksums())
         in_notebook = any(not modules.loaded(root.module) for root in self._roots["model"])
         may_differ = edited or files or in_notebook
@@ -121,7 +128,10 @@ class Code:
         return {module.path: definitions.checksum_of_module(module) for module in sources}
 
     def _record_of_copy(self, source: str) -> dict[str, Any] | None:
-        """Computes checksums from the code copied into the run at `source`, which recorded none. No code is run."""
+        """Computes checksums from the code stored in the run at `source`, or returns None if that is no run.
+
+        This is for a run that recorded no checksums. None of its code is executed.
+        """
         if source.startswith(hub.PREFIX) or not holds_a_run(storage.as_path(source)):
             return None
         run = RunDirectory(source)

@@ -92,7 +92,7 @@ def _captured(function: types.FunctionType) -> Iterator[object]:
 
 
 def checksums(start_from: Iterable[Root], locate: Callable[[str], Module | None] = modules.locate) -> dict[str, str]:
-    """Returns a checksum, by name, of each root and of everything that it refers to in the user's modules.
+    """Returns checksums, by name, of the definitions in `start_from` and all the user's code that they use.
 
     `locate` finds a module's source by its name.
     """
@@ -158,7 +158,7 @@ class _Search:
 
 
 def _tree(code: bytes) -> ast.Module:
-    """Parses the code as a run's copy holds it, so that the two agree and a new credential is not an edit."""
+    """Parses the code with its credentials taken out, as in a run's copy, so that the two have equal checksums."""
     return modules.parse(kept_code.without_credentials(code)[0])
 
 

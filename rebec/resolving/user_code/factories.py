@@ -17,7 +17,7 @@ from rebec.trainer import SingleTask
 
 
 class Origin(NamedTuple):
-    """How to make a class again."""
+    """What another process needs to recreate an experiment class that `as_class` has made."""
 
     spec: str  # What `lookup.find` takes.
     modules: Sequence[str]  # The modules that this needs.
@@ -29,7 +29,7 @@ def origin_of(cls: type) -> Origin | None:
 
 
 def call(function: Callable[..., Any], text: str, *first: object) -> Any:
-    """Calls a function with `first` and the literal arguments in `text`, such as "widen(factor=2)"."""
+    """Calls `function` with the arguments `first`, and then the literals in `text`, such as "widen(factor=2)"."""
     from fiddle.absl_flags.utils import CallExpression  # Only a command that calls a function waits for this import.
 
     if redaction.hide(text) != text:  # The run records the text, and a job's command line shows it.

@@ -108,7 +108,10 @@ def without_credentials(code: bytes) -> tuple[bytes, dict[str, str]]:
 
 
 def _rewritten(node: ast.expr | ast.Expr, name: str, variables: dict[str, str]) -> str:
-    """Returns code for the node's value that spells out no credential, and adds the credentials to `variables`."""
+    """Returns code for a literal that reads its credentials from the environment, and adds them to `variables`.
+
+    `name` is what the source calls the literal. The environment variables are named after it.
+    """
     match node:
         case ast.Expr(value=ast.Constant(value=str(docstring))):
             return repr(redaction.hide(docstring))

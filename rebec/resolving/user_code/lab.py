@@ -1,4 +1,7 @@
-"""Imports a lab's modules, so that the experiments that they register have short names."""
+"""Imports the lab's modules, so that the experiments that they register have short names.
+
+The lab's modules are those that the user names with --module, or under `[tool.rebec]` in pyproject.toml.
+"""
 
 import collections
 import sys
@@ -17,7 +20,10 @@ _imported: set[str] = set()  # All of the user's modules that came in with those
 
 
 def start(names: Sequence[str], copy: Path | None) -> None:
-    """Forgets the modules of an earlier command, and imports these. `copy` is the folder of a launched job's code."""
+    """Unloads the user's modules that an earlier command imported, and imports the modules in `names`.
+
+    In a launched job, `copy` is the folder with its copy of the user's code. Otherwise it is None.
+    """
     registry.forget(_imported)
     for name in _imported:
         sys.modules.pop(name, None)
@@ -35,7 +41,10 @@ def import_project() -> None:
 
 
 def _import(name: str, folders: Sequence[Path], source: str) -> None:
-    """Imports a module or a file from the last of the folders that has it."""
+    """Imports a module from `folders`, trying the last first, or a file relative to the last of them.
+
+    `source` says where the user gave the name, for the error message.
+    """
     before, registered = set(sys.modules), registry.registrations()
     try:
         if name.lower().endswith(".py"):
@@ -55,19 +64,22 @@ def _import(name: str, folders: Sequence[Path], source: str) -> None:
 
 
 def named_modules() -> list[str]:
-    """Returns the lab's modules that have been imported, which a launched job imports too."""
+    """Returns the modules imported so far through --module or pyproject.toml. A launched job imports them too."""
     return list(_named)
 
 
 def all_experiments() -> dict[str, type[BaseExperiment]]:
-    """Returns the registered experiments by their shortest names: Rebec's, and then the lab's."""
+    """Returns the registered experiments by their shortest names: Rebec's, and then the user's."""
     import_project()
     classes = sorted(registry.get_all().values(), key=lambda cls: (not is_shipped(cls), cls.__name__))
     return {registry.short_name(cls): cls for cls in classes}
 
 
 def own_experiments() -> dict[str, type[BaseExperiment]]:
-    """Returns the lab's experiments by their shortest names. Rebec's count only if the lab names their module."""
+    """Returns the experiments from the modules that --module or pyproject.toml names, by shortest name.
+
+    Rebec's own experiments are included only if their module is named there.
+    """
     experiments = all_experiments()
     packages = tuple(f"{name}." for name in _named)
     return {

@@ -100,6 +100,6 @@ def spec_of(module: str, member: str) -> str:
 
 
 def single_file(module: str) -> str | None:
-    """Returns the name of the module's file, if it is one of the user's that lies outside any package."""
+    """Returns the file name of a user's module that lies outside any package, and None for any other module."""
     source = modules.loaded(module)
     return source.path if source and "/" not in source.path else None

@@ -105,7 +105,10 @@ def importable_as(cls: type) -> str | None:
 
 
 def name_in_a_job(cls: type) -> str | None:
-    """Returns a name for one of the user's classes that needs neither their project nor their working directory."""
+    """Returns the name that finds `cls` in a launched job's copy of the user's code.
+
+    It is None for one of Rebec's own classes, and for a class that cannot be imported.
+    """
     return None if is_shipped(cls) else importable_as(cls)
 
 

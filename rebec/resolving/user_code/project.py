@@ -1,4 +1,4 @@
-"""Reads a lab's settings from the nearest pyproject.toml."""
+"""Reads `[tool.rebec]` from the nearest pyproject.toml."""
 
 import tomllib
 from pathlib import Path
@@ -8,7 +8,7 @@ from rebec.core.errors import ConfigError, did_you_mean
 
 
 class Project(NamedTuple):
-    """A folder of a lab's code."""
+    """The root folder of the user's code, and the modules that its pyproject.toml lists."""
 
     root: Path
     modules: list[str]  # The modules that register the lab's experiments, by name or as files.

@@ -1,4 +1,4 @@
-"""Configs as Fiddle's JSON, and as a word that holds that JSON, for a command line or a run's record."""
+"""Converts configs to and from Fiddle's JSON, and packs that JSON into a "word": one command-line argument."""
 
 import base64
 import json
@@ -90,10 +90,13 @@ def from_json(text: str) -> Any:
 
 
 def to_word(text: str) -> str:
-    """Packs JSON into capitals and digits. Base64 could by chance look like a credential, and then be hidden."""
+    """Compresses JSON into one command-line argument, which is "saved:" followed by base32.
+
+    Base64 could by chance look like a credential, and then be redacted.
+    """
 
     def without_paths(node: dict[str, Any]) -> dict[str, Any]:
-        """Fiddle notes where each value occurs, which only a person who reads the file needs."""
+        """Drops Fiddle's notes of where each value occurs, which only a person who reads the file needs."""
         return {key: value for key, value in node.items() if key != "paths"} if "type" in node else node
 
     text = json.dumps(json.loads(text, object_hook=without_paths))

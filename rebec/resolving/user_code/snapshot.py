@@ -93,7 +93,10 @@ def _unimported(main: Module, imported: Sequence[Module]) -> list[Module]:
 
 @functools.cache
 def folder() -> Path | None:
-    """Unpacks the job's code, makes it importable, and returns its folder. Outside such a job, it returns None."""
+    """Unpacks the user's code that a launched job carries, makes it importable, and returns its folder.
+
+    It returns None if this process was given no such code.
+    """
     pieces = (os.environ.get(_VARIABLE.format(index), "") for index in itertools.count())
     text = "".join(itertools.takewhile(bool, pieces))
     if not text:
@@ -107,6 +110,6 @@ def folder() -> Path | None:
 
 
 def lab_modules() -> list[str] | None:
-    """Returns the lab's modules as the launcher had imported them, or None outside a job that carries code."""
+    """Returns the modules that --module or pyproject.toml named at launch, or None if no code was packed."""
     copy = folder()
     return json.loads((copy / _INDEX).read_text())[2] if copy else None

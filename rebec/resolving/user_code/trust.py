@@ -17,7 +17,7 @@ ACCOUNT_VARIABLE = "REBEC_ACCOUNT"  # A launcher passes its account to the job, 
 
 
 def account() -> str | None:
-    """Returns a random name for this user account, which each start records, or None if it cannot be stored."""
+    """Returns a random ID for this user account, which runs record, or None if it cannot be stored."""
     if inherited := os.environ.get(ACCOUNT_VARIABLE):
         return inherited
     file = platformdirs.user_config_path("rebec") / "account"
