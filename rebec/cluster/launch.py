@@ -116,7 +116,10 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
 
 
 def _check_size(own: Devices | None, cluster: Cluster) -> None:
-    """Refuses too few devices for the experiment's mesh, before its code can size a batch by them and fail on that."""
+    """Refuses a cluster with fewer devices than `own`, those that the experiment's mesh needs, if it sets one.
+
+    This runs early, since the experiment's code may size its batch by the devices and fail with a less clear error.
+    """
     if own is None or own.count <= cluster.devices.count:
         return
     per_node = cluster.gpus_per_node or cluster.cpu_devices
@@ -155,7 +158,8 @@ def check_kernels(job: Job) -> None:
 def _check_files(request: Request, cluster: Cluster, job: Job, folder: str, resumes: bool) -> dict[str, str]:
     """Checks that the job's data and initial weights exist, and warns of a large corpus that is not tokenised.
 
-    Returns the training data's fingerprints if the run resumes, unless computing them would take long.
+    Returns the training data's fingerprints if the run `resumes`. The result is empty for a new run, and if the data is
+    missing here or would take long to tokenise.
     """
     inputs = [job.open_input(config) for config in (job.train_input, *job.eval_inputs)]
     try:
@@ -234,7 +238,10 @@ def _refuse_credentials(settings: Mapping[str, str]) -> None:
 
 
 def submit(submission: Submission, cluster: Cluster, trials: Sequence[int] = ()) -> Launched:
-    """Submits the job to the cluster, or runs a local job to its end. With `trials`, the job is a Slurm array."""
+    """Submits the job to the cluster, or runs a local job to its end.
+
+    With `trials`, the indices of a sweep's trials, the job is a Slurm array with one task for each.
+    """
     folder = submission.folder
     if cluster.kind == "slurm":
         named = {"--partition": cluster.partition, "--account": cluster.account}

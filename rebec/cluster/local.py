@@ -27,7 +27,7 @@ def commands(job: Submission) -> list[children.Command]:
 
 
 def run(job: Submission) -> tuple[int, str]:
-    """Runs the job. Returns 0 and the leader's standard output, or else the status of the first process to fail."""
+    """Runs the job. Returns 0 and process 0's standard output, or else the first failure's exit status and ""."""
     with (
         children.running(commands(job), stdout=subprocess.PIPE) as (processes, _),
         concurrent.futures.ThreadPoolExecutor(len(processes)) as pool,

@@ -41,7 +41,7 @@ class Member(NamedTuple):
 
 
 def from_flags(address: str | None, count: int | None, number: int | None, env: Mapping[str, str]) -> Member:
-    """Returns the member that --server_addr, --num_hosts and --host_idx describe."""
+    """Returns this process's place in its job, from the values of --server_addr, --num_hosts and --host_idx."""
     if number is None and "JOB_COMPLETION_INDEX" in env:  # Kubernetes sets this in each pod of an Indexed Job.
         number = int(env["JOB_COMPLETION_INDEX"])
     if address is None or count is None or number is None or not re.fullmatch(r".+:\d{1,5}", address):
@@ -52,9 +52,9 @@ def from_flags(address: str | None, count: int | None, number: int | None, env: 
 
 
 def from_slurm(env: Mapping[str, str]) -> Member | None:
-    """Returns the member that Slurm's variables describe, or None unless this is one of several tasks of `srun`.
+    """Returns this process's place in its job from Slurm's variables, or None unless it is one of several tasks.
 
-    JAX's own detection would give each task one GPU, even where the task has a node to itself.
+    This replaces JAX's own detection, which would give each task one GPU even where the task has a node to itself.
     """
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return None
@@ -70,7 +70,8 @@ def from_slurm(env: Mapping[str, str]) -> Member | None:
 def _is_typed_in_a_shell(env: Mapping[str, str]) -> bool:
     """Whether this process was started from the shell of `srun --pty bash`, so that no other task runs it.
 
-    The steps and jobs that are started from that shell inherit SLURM_PTY_PORT, but their tasks have no terminal.
+    SLURM_PTY_PORT alone does not show this, since steps and jobs that are started from that shell inherit it. So the
+    task must also have a terminal.
     """
     task = env.get("SLURM_TASK_PID")
     if "SLURM_PTY_PORT" not in env or task == str(os.getpid()):
@@ -156,9 +157,9 @@ def together() -> Iterator[None]:
 
 
 def end_all(status: int, cause: str) -> int:
-    """Logs the cause of an exit and returns the status, if this process runs alone.
+    """Logs `cause`, and ends every process of the job with the first exit status that any of them reports.
 
-    In a job of several processes, this does not return: they all exit with the first status that any of them reports.
+    A process that runs alone does not exit here: it gets `status` back, to exit with.
     """
     if not jax.distributed.is_initialized():
         if cause:

@@ -124,7 +124,7 @@ def parse_options(texts: Sequence[str]) -> list[Option]:
 
 
 def _checked_name(name: str) -> str:
-    """Returns the option's usual name, or refuses an option that Rebec controls, even under an abbreviated name."""
+    """Returns the usual name of an `sbatch` option. It refuses one that Rebec controls, even if it is abbreviated."""
     is_abbreviation = name.startswith("--") and name != "--gpus"
     for full in (*_REBEC_FLAGS, *_FORBIDDEN):
         if name == full or (is_abbreviation and full.startswith(name)):

@@ -165,7 +165,7 @@ def _named_platforms() -> list[str]:
 
 
 def _has_tpu() -> bool:
-    """Whether a TPU is on the PCI bus. Google's virtual disks and network cards have the same vendor."""
+    """Whether a TPU is on the PCI bus. The device id is checked too, since Google also makes virtual disks."""
     for vendor in _PCI_DEVICES.glob("*/vendor"):
         is_googles = vendor.read_text().strip() == _GOOGLE_VENDOR_ID
         if is_googles and vendor.with_name("device").read_text().strip() in _TPU_DEVICE_IDS:
@@ -261,7 +261,7 @@ def _load_error(plugins: list[str]) -> BaseException | None:
 
 
 def _version_number(version: str) -> float:
-    """Reads 550.54 from "550.54.15". An unknown version counts as new."""
+    """Returns 550.54 for "550.54.15". Text that is no version gives infinity, so it never counts as too old."""
     try:
         return float(".".join(version.split(".")[:2]))
     except ValueError:

@@ -33,7 +33,7 @@ def for_command_line() -> Iterator[None]:
 
 
 def option(flag: str, in_python: str | None = None) -> str:
-    """Returns the flag on the command line, and otherwise its equivalent in Python.
+    """Spells a flag for a message: as it is under the `rebec` command, or as its equivalent for a caller in Python.
 
     For example, `--restore_checkpoint_step=3` becomes `restore_checkpoint_step=3`, and `--fdl.SEED=3` becomes `SEED=3`.
     Give `in_python` where the equivalent depends on the message.

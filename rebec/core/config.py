@@ -1,4 +1,4 @@
-"""Fiddle configs with templates: fields that stay configs when their owner is built, for it to fill in."""
+"""Fiddle configs with templates: fields that stay unbuilt, for the object that gets them to fill in and build."""
 
 import copy
 import dataclasses
@@ -51,7 +51,7 @@ class Config(fdl.Config[T]):
         return config._without_declared_tags() if is_for_codegen else config
 
     def __build__(self, /, *args: Any, **fields: Any) -> T:
-        """`fdl.build` has built the templates too, so this hands their owner the configs instead."""
+        """Builds the object. Template fields are passed as unbuilt configs, even if `fdl.build` has built them."""
         for name in _template_names(self.cls) & self.__arguments__.keys() & fields.keys():
             if fields[name] is not self.__arguments__[name]:
                 fields[name] = adopted(self.__arguments__[name])
@@ -74,7 +74,10 @@ class Config(fdl.Config[T]):
         return config
 
     def _add_tags(self) -> None:
-        """Fiddle by itself reads tags only from a field's last declaration, and only for the config's first class."""
+        """Gives the fields the tags that the class and its parents declare, and drops those of absent fields.
+
+        Fiddle by itself reads tags only from a field's last declaration, and only for the config's first class.
+        """
         fields = self.__signature_info__.parameters
         for name in self.__argument_tags__.keys() - fields.keys():
             del self.__argument_tags__[name]
@@ -143,7 +146,10 @@ class Config(fdl.Config[T]):
         return copy.deepcopy(self)
 
     def copy_fields_from(self, source: fdl.Config[Any], missing_fields_in_self: Sequence[str] = ()) -> None:
-        """Copies every field of `source`, also those at their defaults. Fields that only this config has stay."""
+        """Copies every field of `source`, also those at their defaults. Fields that only this config has stay.
+
+        A field that this config lacks is refused, unless `missing_fields_in_self` lists it.
+        """
         for name, value in config_fields(source).items():
             if name in self.__signature_info__.parameters:
                 setattr(self, name, copy.deepcopy(value))
@@ -194,23 +200,26 @@ def whole_mesh_shape(ici: Sequence[int] | None, dcn: Sequence[int] | None) -> li
 
 
 def template_field(cls: Callable[..., Any] | None) -> Any:
-    """Declares a field that its owner receives as an unbuilt config. It defaults to a config of `cls`, or to None."""
+    """Declares a dataclass field whose config is passed on unbuilt. It defaults to a config of `cls`, or to None."""
     return dataclasses.field(default_factory=lambda: cls and Config(cls), metadata={_IS_TEMPLATE: True})
 
 
 def instance_field(cls: Callable[..., Any]) -> Any:
-    """Declares a field that its owner receives as a built object. It defaults to a config of `cls`."""
+    """Declares a dataclass field whose config is built before it is passed on. It defaults to a config of `cls`."""
     default = functools.partial(Config, cls)
     return dataclasses.field(default_factory=lambda: _build_nested(default(), {}), metadata={_DEFAULT_CONFIG: default})
 
 
 def instantiate(config: fdl.Config[Any], **overrides: object) -> Any:
-    """Builds the configured object, and the configs in all of its fields but templates. `config` is left as it is."""
+    """Builds the configured object, with `overrides` in place of those fields. `config` is left as it is.
+
+    Nested configs are built too, except in template fields, which the object receives as configs.
+    """
     return build_in_place(adopted(copy.deepcopy(config)), **overrides)
 
 
 def build_in_place(config: fdl.Config[Any], built: dict[int, object] | None = None, /, **overrides: object) -> Any:
-    """Builds the configured object as `instantiate` does, except that it shares its templates with `config`.
+    """Like `instantiate`, but without copying `config`, so the object shares its unbuilt sub-configs with it.
 
     `built` maps the id of each config that has been built so far to its object.
     """

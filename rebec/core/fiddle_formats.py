@@ -33,7 +33,7 @@ def register_value(cls: type, arguments_of: Callable[[Any], tuple[object, ...]])
 
 
 def makes_a_value(function: object) -> bool:
-    """Returns whether this is a registered type, or one of its static methods, such as `WeightInit.Gaussian`."""
+    """Returns whether this is a type from `register_value`, or a method of one, such as `WeightInit.Gaussian`."""
     makers = [*_arguments_by_type, *(getattr(cls, name) for cls in _arguments_by_type for name in vars(cls))]
     return any(function is maker for maker in makers)
 
@@ -55,7 +55,7 @@ def register_config(cls: type[fdl.Buildable[Any]], flatten: Callable[..., Any], 
 
 
 def _for_yaml(value: Any) -> object:
-    """Returns a value as YAML's own types. Representers would change what `yaml.safe_dump` does for everyone."""
+    """Converts a value to YAML's own types. Registering representers instead would affect every `yaml.safe_dump`."""
     if type(value) in _arguments_by_type:
         arguments = _for_yaml(_arguments_by_type[type(value)](value))
         assert isinstance(arguments, list)

@@ -35,10 +35,10 @@ def keep_freed_memory() -> None:
 
 
 def _trim_heap_forever(libc: ctypes.CDLL) -> None:
-    """Returns free memory to the kernel when the heap grows, and when a large process outgrows its peak.
+    """Returns free memory to the kernel whenever the heap has grown, or the resident size has passed a limit.
 
-    Now and then a step's buffer lands at a new address, which would otherwise double the memory that the step needs. If
-    trimming keeps happening, the steps lose time to page faults on the same memory, so the limit rises ever faster.
+    Without this, a step's buffer that lands at a new address would double the memory in use. Trimming costs page
+    faults, so the limit rises ever faster if it keeps being passed.
     """
     libc.sbrk.restype = ctypes.c_ssize_t
     libc.sbrk.argtypes = [ctypes.c_ssize_t]

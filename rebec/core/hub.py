@@ -27,7 +27,10 @@ def without_revision(source: str) -> str:
 
 
 def pinned(source: str) -> str:
-    """Returns `hf:NAME@COMMIT`, with the commit that the revision had when first asked for. A path is unchanged."""
+    """Returns `hf:NAME` or `hf:NAME@REVISION` as `hf:NAME@COMMIT`. A local path is returned unchanged.
+
+    The Hub is asked only once, so later calls give the same commit even if the branch has moved.
+    """
     if not is_on_hub(source) or _COMMIT.fullmatch(source.partition("@")[2]):
         return source
     return f"{without_revision(source)}@{_fetched(source, _SMALL_FILES).name}"  # A snapshot is named by its commit.
@@ -44,7 +47,7 @@ def folder(source: str, patterns: tuple[str, ...]) -> Path:
 
 
 def forget_commits() -> None:
-    """Lets the next command of this process ask the Hub again."""
+    """Clears the cached answers of the Hub, so that the next command in this process resolves revisions anew."""
     _fetched.cache_clear()
 
 

@@ -57,7 +57,7 @@ class Lock:
                     self._file.remove()
 
     def is_lost(self) -> bool:
-        """Returns whether another process has taken over the lock, which can happen while this process is frozen."""
+        """Returns whether the lock's file is gone or names another holder, as when this process was frozen."""
         try:
             with self._in_use:
                 content = self._file.read()

@@ -69,7 +69,8 @@ class Devices:
 def _is_each_process_a_node(devices: Sequence[jax.Device]) -> bool:
     """Returns whether each process counts as a node. If not, a node is a TPU slice, or the GPUs of one host.
 
-    `launch` checks a job with each pod as a node, and Kubernetes may then put any number of pods on a host.
+    Each pod that `launch` starts counts as a node even when pods share a host, since `launch` checked the mesh that
+    way.
     """
     if devices[0].platform != "gpu":
         return devices[0].platform == "cpu"
@@ -147,7 +148,10 @@ def abstract(shape: Sequence[int], axis_names: Sequence[str]) -> AbstractMesh:
 
 
 def between_nodes(shape: Sequence[int], nodes: int, wanted: Sequence[int] | None = None) -> list[int]:
-    """Returns how many nodes each mesh axis spans. This follows `wanted` where it fits, then fills the leading axes."""
+    """Returns how many of the `nodes` each axis of a mesh of this shape spans.
+
+    The spans in `wanted` are used where they fit. The remaining nodes go to the leading axes.
+    """
     spans = [1] * len(shape)
     for sizes in (wanted or [], shape):
         for axis, size in enumerate(sizes):
@@ -157,7 +161,10 @@ def between_nodes(shape: Sequence[int], nodes: int, wanted: Sequence[int] | None
 
 
 def create(shape: Sequence[int], axis_names: Sequence[str], dcn_shape: Sequence[int] | None = None) -> Mesh:
-    """Returns a mesh of this job's devices. A single process uses its first devices, if the mesh needs only some."""
+    """Returns a mesh of this job's devices. A single process uses its first devices, if the mesh needs only some.
+
+    `dcn_shape` asks for the number of nodes that each axis spans, and is followed where it fits.
+    """
     at_hand = Devices.at_hand()
     at_hand.check(shape)
     devices = jax.devices()

@@ -59,12 +59,12 @@ def number() -> int:
 
 
 def is_leader() -> bool:
-    """Whether this is the process that writes and prints for all."""
+    """Whether this is process 0, which writes files and prints for the whole job."""
     return number() == 0
 
 
 def holds_coordinator() -> bool:
-    """Whether the coordinator runs in this process. On a TPU pod, that need not be the leader."""
+    """Whether JAX's coordinator service runs in this process. On a TPU pod, that need not be process 0."""
     return distributed_state().service is not None
 
 
@@ -101,7 +101,10 @@ def wait_for_all() -> None:
 
 
 def _absent(turn: int) -> str | None:
-    """Describes the processes that have not reached this `gather`. All but the first waiting process get None."""
+    """Names the processes that have not reached `gather` call number `turn`, for a "Waiting for ..." message.
+
+    Returns None if none is missing, and in all but the lowest waiting process, so that the message is logged once.
+    """
     try:
         coordinator().key_value_set(f"rebec/waiting/{number()}", str(turn), allow_overwrite=True)
         turns = coordinator().key_value_dir_get("rebec/waiting/")

@@ -20,7 +20,10 @@ _STAGE = ".rebec-draft"
 
 
 def write_named_file(file: Path, content: bytes, signature: re.Pattern[bytes], flag: str) -> None:
-    """Writes a file that the user has named in `flag`. An existing file must be empty or hold the `signature`."""
+    """Writes a file that the user has named in the option `flag`, without overwriting another program's file.
+
+    An existing file is refused unless it is empty or has a match for `signature`, which marks this command's output.
+    """
     try:
         old = storage.content_of(file)
         if old and not signature.search(old):
@@ -62,7 +65,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def settle(folder: Path) -> None:
-    """Turns the symlinks that `replacing` has left in `folder` back into files, and removes the draft folder."""
+    """Cleans up after `replacing`, even a killed one: turns its symlinks into files, and removes its draft folder."""
     stage = folder / _STAGE
     if storage.is_remote(folder) or not stage.is_dir():
         return

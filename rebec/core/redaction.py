@@ -146,7 +146,7 @@ def _without_path(address: re.Match[str]) -> str:
 
 
 def may_be_equal(first: object, second: object) -> bool:
-    """Returns whether two JSON values are equal apart from hidden parts, which vary by release and environment."""
+    """Returns whether two JSON values could be equal, given that credentials in either may have been hidden."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(may_be_equal(first[key], second[key]) for key in first)
     if isinstance(first, list) and isinstance(second, list):

@@ -34,9 +34,10 @@ def num_shards(entry: Entry, mesh: Mesh | AbstractMesh) -> int:
 
 
 def to_spec(mapping: SplitDims, shape: Sequence[int], axis_names: Sequence[str], subject: str) -> PartitionSpec:
-    """Returns the partition spec for the mapping of an array of this shape. An error calls the array `subject`.
+    """Converts `mapping`, the mesh axes that shard each dimension of an array, to a partition spec.
 
-    The mapping needs an entry for every dimension, whereas JAX would silently pad a short spec.
+    None replicates the array. Any other mapping needs an entry for every dimension, whereas JAX would silently pad a
+    short spec. `subject` names the array in errors.
     """
     if mapping is None:
         return PartitionSpec(*[None] * len(shape))
@@ -74,9 +75,10 @@ def fit_spec(spec: PartitionSpec, shape: Sequence[int], mesh: Mesh | AbstractMes
 
 
 def fit_weight_spec(spec: PartitionSpec, shape: Sequence[int], mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    """Returns `fit_spec`, except that a large weight moves each dropped axis to the longest dimension that it divides.
+    """Like `fit_spec`, but a large weight moves a mesh axis that does not divide its dimension to one that it does.
 
-    Otherwise 32 experts on an axis of 512 devices, for example, would lie whole on every device.
+    The longest such dimension is chosen. Without this, 32 experts on an axis of 512 devices would lie whole on every
+    device.
     """
     entries = [axes_of(entry) for entry in fit_spec(spec, shape, mesh)]
     # An optimizer's factored state keeps the weight's spec on dimensions of size 1, which ask for no sharding.

@@ -106,7 +106,8 @@ def entries(folder: Path) -> list[Path]:
 def write_whole(path: Path, content: bytes, drafts: Path | None = None, mode: int = 0o666) -> None:
     """Writes a file atomically, so that a kill at any moment leaves either the old file or the new one.
 
-    The temporary file is created in `drafts`, or by default beside `path`.
+    The temporary file is created in the folder `drafts`, or by default beside `path`. `mode` gives a local file's
+    permissions.
     """
     if is_remote(path):  # An object appears whole or not at all.
         path.write_bytes(content)

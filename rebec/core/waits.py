@@ -16,8 +16,8 @@ _log = logging.getLogger(__name__)
 def announced(awaited: Callable[[], str | None]) -> Iterator[None]:
     """While the block runs, logs "Waiting for ..." after 10 seconds, and then ever less often.
 
-    `awaited` completes that sentence, or returns None if another process speaks for this one. It is first called
-    halfway to the first line, and that answer is dropped, so that processes can tell each other that they wait.
+    `awaited` returns the rest of that sentence, or None to log nothing. It is also called once after 5 seconds without
+    logging, which lets processes tell each other that they are waiting.
     """
     is_over = threading.Event()
     started = time.monotonic()

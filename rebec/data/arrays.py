@@ -49,7 +49,7 @@ class ArrayInput(IndexedInput):
 
 
 def _checked(arrays: object) -> dict[tuple[str, ...], np.ndarray]:
-    """Returns the arrays by their names, without copying any that NumPy holds."""
+    """Returns a nested dict of arrays as a flat one, and refuses all but numeric arrays with equally many rows."""
     columns = traverse_util.flatten_dict(dict(arrays)) if isinstance(arrays, Mapping) else {}
     if not columns or not all(isinstance(name, str) for names in columns for name in names):
         raise ConfigError('ArrayInput\'s arrays must be a dict of arrays, such as {"inputs": x, "labels": y}.')

@@ -30,7 +30,7 @@ class Outline(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """What an input has put in the token cache."""
+    """The size of the data that an input has tokenised and cached."""
 
     documents: int
     tokens: int
@@ -47,7 +47,7 @@ class History(NamedTuple):
 
 
 class HeldOut(NamedTuple):
-    """What a training input has settled with the evaluation inputs, for one start of a run."""
+    """The result of keeping evaluation data out of a training input, when a run starts or resumes."""
 
     record: bytes | None = None  # The run stores these bytes, and its next start gets them in a `History`.
     dropped_sets: Sequence[str] = ()  # The names of the evaluation inputs that have nothing to score.
@@ -94,7 +94,7 @@ class BaseInput(Configurable):
 
     @classmethod
     def outline_from_config(cls, config: Config[Self]) -> Outline:
-        """Returns what the config says about the data. Callers use the function `outline`."""
+        """Returns what the config says about the data. Subclasses override this, and callers use `outline(config)`."""
         return Outline()
 
     @classmethod
@@ -110,27 +110,32 @@ class BaseInput(Configurable):
 
     @classmethod
     def applies_its_tokenizer(cls, config: Config[Self]) -> bool:
-        """Returns whether the input makes its ids with the outline's tokenizer, rather than reading ready-made ids."""
+        """Returns whether the input tokenises text itself, rather than reading ready-made ids."""
         return False
 
     def join_job(self, evaluation: Sequence[Config["BaseInput"]], vocab_limit: int | None) -> None:
-        """Tells the input the job's evaluation inputs and the number of ids that its model has, before any batch."""
+        """Tells the input, before any batch, the job's evaluation inputs and the model's vocabulary size, if known."""
 
     def hold_out_for_training(self, evaluation: Mapping[str, "BaseInput"], history: History | None) -> HeldOut:
-        """Keeps the evaluation inputs' data out of this training input, and refuses data that was trained on."""
+        """Keeps the evaluation inputs' data out of this training input, and refuses data that was trained on.
+
+        `history` describes the data that a resumed run has trained on. It is None for a new run.
+        """
         return HeldOut()
 
     def hold_out_for_scoring(self, evaluation: Mapping[str, "BaseInput"], history: History | None) -> list[str]:
         """Makes the evaluation inputs serve what this training input held out, and refuses what it trained on.
 
-        It returns the names of the sets that the run has trained on by the user's own choice.
+        `history` describes the data that the run has trained on, if it has. Returns the names of the evaluation inputs
+        that are not refused because the user has named the training data itself in them.
         """
         return []
 
     def serve_own_rows(self, own_rows: Callable[[tuple[int, ...]], Sequence[int]]) -> int | None:
         """Asks the input to serve only the rows that this process holds, which `own_rows` gives for a batch's shape.
 
-        An input that does so returns the global batch size. With None, each process gives its own share, as in Pax.
+        An input that does so returns the global batch size. One that returns None declines, and the batches of all
+        processes are then concatenated, as in Pax.
         """
         return None
 
@@ -159,11 +164,14 @@ class BaseInput(Configurable):
             self.skip(step - 1)
 
     def last_step_of_epochs(self, step: int = 0, positions: Sequence[str] = ()) -> int | None:
-        """Returns the step at which the outline's epochs end, for a run that starts at this step and position."""
+        """Returns the step at which the input's last epoch ends, or None if it sets no number of epochs.
+
+        A resumed run gives its `step`, and the `positions` that `position_to_save` returned in each process.
+        """
         return None
 
     def fingerprint_of_data(self) -> str:
-        """Returns a string that changes when the batches do. By default only the number of processes is known."""
+        """Returns a string that changes when the batches do. The default reflects only the number of processes."""
         return f"{self.num_infeed_hosts} shares"
 
     def identity_of_whole_pass(self) -> Hashable | None:
@@ -171,11 +179,11 @@ class BaseInput(Configurable):
         return None
 
     def summary_of_data(self) -> str | None:
-        """Returns a line about the data for the start of a run."""
+        """Returns a line about the data to log as a run starts, or None to log nothing."""
         return None
 
     def tokenizer_of_ids(self) -> Tokenizer | None:
-        """Returns the loaded tokenizer that the outline names, or None if it names none."""
+        """Returns the tokenizer that the input's ids belong to, or None if the input has none."""
         return None
 
     def paths_to_mount(self) -> list[str]:
@@ -187,7 +195,10 @@ class BaseInput(Configurable):
         return 0
 
     def fill_token_cache(self, workers: int | None) -> Prepared | None:
-        """Tokenises the data in `workers` threads and checks it. Returns None if the input has no data of its own."""
+        """Tokenises and checks the data in `workers` threads, or in a default number of them for None.
+
+        Returns the size of the data, or None if the input has no data of its own to tokenise.
+        """
         return None
 
 

@@ -75,7 +75,10 @@ class Entry:
         return [group for group, listed in self._chunks.items() if listed is None]
 
     def _grouped(self, files: Sequence[Path]) -> Iterator[_Group]:
-        """Groups small files to share chunks. Their names decide the ends, so a new file changes only one group."""
+        """Yields groups of files to tokenise together. A large file, or one of ids, is a group by itself.
+
+        A hash of the file names decides where a group ends, so a new file changes only one group.
+        """
         group: list[Path] = []
         for file in files:
             is_alone = self._stats[file].st_size > _SMALL_FILE_BYTES or file.suffix.lower() in documents.ID_SUFFIXES
@@ -100,7 +103,7 @@ class Entry:
         return self._root / "lists" / f"{key}.json"
 
     def _read_list(self, group: Sequence[Path]) -> list[Chunk] | None:
-        """Returns a group's chunks, or None if its list is missing or damaged, or a chunk has changed since."""
+        """Returns the cached chunks of a group of files, or None if their list is missing, damaged or out of date."""
         try:
             file = self._list_file(group)
             content = json.loads(file.read_text())
@@ -189,7 +192,7 @@ class _Progress:
         self._log.info("Tokenising %s (%s) into %s", subject, filesize.decimal(total_bytes), folder)
 
     def track(self, pieces: Iterable[Piece], file_bytes: int) -> Iterator[Piece]:
-        """Yields the pieces of one file. For a compressed file, the share that is logged runs ahead of the work."""
+        """Yields the pieces of a file of `file_bytes`, and logs the progress, which runs ahead if it is compressed."""
         text_before = self._text_bytes
         for piece in pieces:
             yield piece

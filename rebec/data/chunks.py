@@ -72,7 +72,10 @@ def mixed(one: str, other: str) -> ConfigError:
 
 
 def make(pieces: Sequence[Piece], reader: DocumentReader, folder: Path) -> tuple[Chunk, bytes | None]:
-    """Returns the chunk of these pieces and the content of its file, or None for content that `folder` holds intact."""
+    """Tokenises the pieces, and returns their chunk and the bytes of its file.
+
+    If `folder` already holds that file intact, nothing is tokenised, and the bytes are None.
+    """
     identity = hashlib.sha256(reader.tokenizer.fingerprint.encode())
     for piece in pieces:
         identity.update(f"{piece.kind} {piece.ends_document} {len(piece.data)} ".encode() + piece.data)

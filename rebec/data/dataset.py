@@ -81,7 +81,10 @@ class Dataset:
 
     @functools.cached_property
     def _excluded_sets(self) -> list["Dataset"]:
-        """The evaluation sets that stay out of training. A set of just the training files is meant to score those."""
+        """The evaluation sets whose data is left out of training.
+
+        A set of exactly the training files is not among them, since it is meant to score the training data.
+        """
         if self.paths is None or self.holds_out_by == "position":
             return []
 
@@ -92,7 +95,10 @@ class Dataset:
         return [other for other in self.evaluated if not has_same_files(other)]
 
     def record_keys(self, cut_to: int | None) -> dict[int, int]:
-        """Maps the key of each distinct record to its key once it is truncated to a row of this length."""
+        """Maps each record's key, a hash of its tokens, to its key when truncated to a row of `cut_to` tokens.
+
+        With None, nothing is truncated, so each key maps to itself.
+        """
         keys: dict[int, int] = {}
         for corpus in self.corpora:
             blocks = self.records(corpus)
@@ -101,7 +107,7 @@ class Dataset:
         return keys
 
     def excluded_keys(self, cut_to: int | None) -> dict[int, int]:
-        """Returns the `record_keys` of the evaluation records, none of which is trained on."""
+        """Returns `record_keys` for the evaluation records that training leaves out, or {} unless `is_training`."""
         keys: dict[int, int] = {}
         if self.is_training:
             for other in self._excluded_sets:
@@ -111,7 +117,7 @@ class Dataset:
 
     @functools.cached_property
     def _evaluation_copies(self) -> list[np.ndarray]:
-        """The blocks of each source that repeat an evaluation record, as the model sees them."""
+        """For each source, the key, start and stop of the records that equal an evaluation record after truncation."""
         keys = sorted(set(self.excluded_keys(self.cut_to).values()))
         copies = [self.records(corpus, keys, self.cut_to) for corpus in self.corpora]
         if count := sum(map(len, copies)):
@@ -142,11 +148,17 @@ class Dataset:
         return self.row_format.split_unit(corpus)
 
     def records(self, corpus: Corpus, keys: Sequence[int] | None = None, cut_to: int | None = None) -> np.ndarray:
-        """Returns the key, start and stop of each record in the corpus, or of those that have these keys."""
+        """Returns the key (a hash of the tokens), start and stop of each record, or only of those with these `keys`.
+
+        With `cut_to`, an example's key covers only the tokens that a row of this length holds.
+        """
         return splits.records(corpus, self._unit(corpus), keys, cut_to)
 
     def keys_among(self, chosen: Sequence[Path], keys: Sequence[int], cut_to: int | None) -> set[int]:
-        """Returns the subset of `keys` whose records are in the chosen files, which must belong to one source."""
+        """Returns those `keys` that records in the `chosen` files have, when truncated to a row of `cut_to` tokens.
+
+        The files must belong to one source of the mixture.
+        """
         corpus = cache.Entry(chosen, self._reader, self.cache_dir).corpus(self.workers)
         return set(self.records(corpus, keys, cut_to)["key"].tolist())
 
@@ -189,14 +201,14 @@ class Dataset:
 
     @functools.cached_property
     def split(self) -> splits.Split:
-        """The keys of the blocks to hold out. To follow a run's record instead, set this before any row is read."""
+        """The choice of data to hold out. To reuse a run's stored choice, set this before any row is read."""
         if self.part == "all" or self.holds_out_by == "position":
             return splits.NOTHING
         return splits.choose(self.corpora, [self._unit(corpus) for corpus in self.corpora])
 
     @functools.cached_property
     def held_out(self) -> list[np.ndarray | None]:
-        """The held-out blocks of each source, or None for each source under the rule "position"."""
+        """The key, start and stop of each source's held-out blocks, or None for each when holding out by position."""
         if self.holds_out_by == "position":
             return [None] * len(self.corpora)
         return [splits.find(corpus, self.split, self._unit(corpus)) for corpus in self.corpora]

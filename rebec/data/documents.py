@@ -191,10 +191,10 @@ def _blocks(file: Path) -> Iterator[str]:
 
 
 def _cut(blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
-    """Cuts one document into pieces, before words, where tokenizers cut too. A blank document gives no piece.
+    """Cuts one document, given as `blocks` of text, into pieces between words. A blank document gives no piece.
 
-    Among the words near a piece's limit, the cut goes before the word that sorts last. After an edit has shifted the
-    text, cuts thus fall where they fell before, and the cache can keep what follows.
+    Among the words near a piece's size limit, the cut goes before the one that sorts last. Cuts thus stay in place when
+    an edit shifts the text, so the token cache can keep what follows.
     """
     text = ""
     is_cut = False
@@ -215,9 +215,10 @@ def _cut(blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
 
 
 def _padding_id(array: np.ndarray, end_id: int | None) -> int | None:
-    """Returns an id that repeats at one edge of the rows far more than within them, or None if there is no such id.
+    """Returns the id with which the rows seem to be padded, or None if they seem unpadded.
 
-    Padding with `end_id` does not count, since encoding drops it.
+    That is an id that repeats at one edge of the rows far more than within them. Padding with `end_id` does not count,
+    since encoding drops it.
     """
     count = min(len(array), max(2, _PIECE_SIZE * 16 // array.shape[1]))
     rows = np.unique(np.linspace(0, len(array) - 1, count).astype(int))

@@ -76,7 +76,10 @@ def are_same(paths: Paths | Mixture | None, others: Paths | Mixture | None) -> b
 
 
 def names_all_of(paths: Paths | Mixture | None, others: Paths | Mixture | None) -> bool:
-    """Returns whether `others` names exactly the files of some entries of `paths`, and no mere part of an entry."""
+    """Returns whether the files of `others` are exactly those of one or more whole entries of `paths`.
+
+    An entry is a file, a folder or a glob. None, the default text, matches only None.
+    """
     if paths is None or others is None:
         return paths == others
     wanted = identities(others)

@@ -97,7 +97,7 @@ class GrainInput(IndexedInput):
 
 
 def _is_batched(dataset: Any) -> bool:
-    """Grain's classes for `batch` are private, so they are known by name."""
+    """Returns whether `.batch()` was applied to the dataset. Grain's classes are private, so it goes by name."""
     return type(dataset).__name__ in ("BatchMapDataset", "BatchIterDataset") or any(map(_is_batched, dataset.parents))
 
 

@@ -46,7 +46,11 @@ class Record(NamedTuple):
 
 
 def for_training(training: Dataset, evaluation: Mapping[str, Dataset], history: History | None) -> HeldOut:
-    """Settles what one start of a run holds out, and which evaluation sets it drops. This tokenises the data."""
+    """Decides what data a run holds out as it starts or resumes. This tokenises the data.
+
+    `history` is None for a new run. Returns the record for the run to store, and the names of the evaluation sets that
+    cannot be scored.
+    """
     for source in (training, *evaluation.values()):
         source.bytes_to_tokenise()  # This reports a wrong path in any set before hours are spent on the first set.
     earlier = _read(history, training)
@@ -73,9 +77,9 @@ def for_training(training: Dataset, evaluation: Mapping[str, Dataset], history: 
 
 
 def for_scoring(training: Dataset, evaluation: Mapping[str, Dataset], history: History | None) -> list[str]:
-    """Makes the sets serve what the run held out, and refuses what it trained on.
+    """Makes the evaluation sets serve the data that the run held out, and refuses data that it trained on.
 
-    It returns the names of the sets that the run has trained on by the user's own choice.
+    Returns the names of the sets that are not refused because the user has named the training data itself in them.
     """
     if not evaluation:
         return []
@@ -104,7 +108,10 @@ def for_scoring(training: Dataset, evaluation: Mapping[str, Dataset], history: H
 
 
 def _updated(earlier: Record | None, training: Dataset) -> tuple[Record, set[int]]:
-    """Returns the record for this start, and the keys of the evaluation records that earlier starts trained on."""
+    """Returns the `earlier` record, which a new run lacks, brought up to date with this training data.
+
+    The second result has the keys of the evaluation records that the run trained on before it resumed.
+    """
     identity = training.held_out_identity if training.part == "kept" else None
     if earlier and training.holds_out_by == "position" and identity != earlier.identity:
         identity = None  # The data no longer ends in what was held out.
@@ -122,7 +129,7 @@ def _updated(earlier: Record | None, training: Dataset) -> tuple[Record, set[int
 
 
 def _read(history: History | None, training: Dataset) -> Record | None:
-    """Returns the run's record, which is inferred if it is missing or damaged. A new run has none."""
+    """Returns the record of what the run has held out, or None for a new run. A missing or damaged one is inferred."""
     if history is None:
         return None
     if history.record is None:
@@ -137,7 +144,10 @@ def _read(history: History | None, training: Dataset) -> Record | None:
 
 
 def _inferred(history: History, training: Dataset) -> Record:
-    """Rebuilds a missing record. It shows held-out data only if today's data is exactly what the run trained on."""
+    """Rebuilds the record of what a run has held out, when the stored one is missing or damaged.
+
+    Data counts as held out only if today's data is exactly what the run trained on.
+    """
     try:
         every_file = _file_hashes(training, training.named_files)
     except ConfigError:  # The training files are not there, so none of them can be scored.
@@ -154,7 +164,7 @@ def _inferred(history: History, training: Dataset) -> Record:
 
 
 def _follow(record: Record, training: Dataset, sources: Iterable[Dataset]) -> None:
-    """Makes both sides of the training data use the split that the run has recorded."""
+    """Gives the run's recorded split to those `sources` that are `training` or its held-out part."""
     for source in sources:
         if source is training or _is_other_side(source, training):
             source.split = record.split
@@ -184,9 +194,10 @@ def _trained_file(source: Dataset, record: Record) -> Path | None:
 
 
 def _trained_records(training: Dataset, keys: Mapping[int, int], record: Record) -> set[int]:
-    """Returns the keys whose records occur in files that the run has trained on, as far as those are still there.
+    """Returns the keys of the evaluation records that also occur in files that the run has trained on.
 
-    `keys` maps the key of each record to its key under the run's truncation, which is what is compared.
+    `keys` maps each evaluation record's key to its key under the run's truncation, which is what is compared. Training
+    files that no longer exist are not checked.
     """
     unknown = {key: cut_key for key, cut_key in keys.items() if key not in record.spared}
     if not unknown or training.holds_out_by == "position":

@@ -74,7 +74,7 @@ class IndexedInput(BaseInput):
         raise NotImplementedError
 
     def read(self, indices: np.ndarray, epochs: np.ndarray) -> NestedMap:
-        """Returns the examples at these indices as a batch. Each is read for the epoch at the same place."""
+        """Returns the examples at `indices` as a batch. `epochs` gives each one's epoch, for random augmentation."""
         raise NotImplementedError
 
     def get_next(self) -> NestedMap:
@@ -112,7 +112,7 @@ class IndexedInput(BaseInput):
         return round(self.num_epochs * len(self._served), 6) if self.num_epochs else math.inf
 
     def _checksums_of(self, indices: np.ndarray) -> np.ndarray:
-        """Returns 64 bits for the content of each example, as the model would get it."""
+        """Returns a 64-bit hash of each of these examples, in the dtypes that the model would get."""
         columns = []
         for entry in jax.tree.leaves(as_arrays(self.read(indices, np.zeros_like(indices)))):
             entry = np.ascontiguousarray(entry, jax.dtypes.canonicalize_dtype(entry.dtype))

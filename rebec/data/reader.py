@@ -29,7 +29,7 @@ class Reader:
         self._global_rows = source.serve_own_rows(self._own_rows)
 
     def _own_rows(self, shape: tuple[int, ...]) -> list[int]:
-        """Returns this process's rows of the next batch. An input asks again for a batch of another size."""
+        """Returns the indices of this process's rows in a global batch of this shape, and notes that batch's size."""
         self._global_rows = shape[0]
         return _rows_by_process(self._placement(shape), shape)[processes.number()]
 
@@ -81,9 +81,10 @@ class Reader:
                 collections.deque(self.one_pass(), maxlen=0)
 
     def _pooled(self, share: NestedMap | None) -> tuple[NestedMap | None, int]:
-        """Returns the data that this process places on the mesh, and the number of rows in the whole batch.
+        """Returns the data that this process places on the mesh and the global batch size, or (None, 0) at the end.
 
-        As in Pax, a user's input gives each process a share, and the batch is all of the shares in order.
+        `share` is the batch that this process's input gave, or None if it has ended. As in Pax, the global batch is the
+        shares of all processes, in order.
         """
         sizes = processes.gather(None if share is None else num_rows(share))
         rows = sum(sizes.values())

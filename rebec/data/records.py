@@ -66,7 +66,7 @@ def checked_text(value: object, record: Record, what: str) -> str:
 
 
 def utf8(text: str, record: Record, what: str) -> bytes:
-    """Returns a record's text as UTF-8. It refuses half of a surrogate pair, which JSON can spell."""
+    """Returns a record's text as UTF-8. A lone surrogate, which JSON can spell, is refused in an error about `what`."""
     try:
         return text.encode()
     except UnicodeEncodeError as error:

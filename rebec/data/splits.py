@@ -49,7 +49,7 @@ NO_BLOCKS = np.zeros(0, _BLOCK)
 
 
 class Unit(NamedTuple):
-    """How a kind of data is held out."""
+    """How a kind of data is held out: in whole documents or in parts of them, and what fraction of it."""
 
     is_whole: bool  # Whether each document is one block, however long it is.
     share: float
@@ -69,7 +69,7 @@ class Selection(NamedTuple):
 
 
 def rules(rule: Rule) -> dict[str, dict[str, str | float]]:
-    """Returns how each kind of data is split, for a run's record."""
+    """Returns a description of how `rule` holds out text, examples and labelled texts, for a run to store."""
     text: dict[str, str | float] = {"rule": "lowest_keys"}
     examples = text
     if rule == "position":
@@ -94,7 +94,10 @@ def choose(corpora: Sequence[Corpus], units: Sequence[Unit]) -> Split:
 
 
 def _keys_to_hold_out(corpus: Corpus, unit: Unit, block_length: int) -> list[int]:
-    """Returns the lowest keys whose blocks make up the unit's share, which counts whole documents or else tokens."""
+    """Returns the keys of the blocks to hold out: the lowest ones, until they make up `unit.share` of the corpus.
+
+    The share counts documents if `unit.is_whole`, and otherwise tokens, in blocks of `block_length`.
+    """
     blocks = _lowest(corpus, None if unit.is_whole else block_length)
     keys, key_indices = np.unique(blocks["key"], return_inverse=True)
     if unit.is_whole:
@@ -143,7 +146,7 @@ def records(corpus: Corpus, unit: Unit, keys: Sequence[int] | None = None, cut_t
 
 
 def keys_when_cut(corpus: Corpus, unit: Unit, blocks: np.ndarray, cut_to: int | None) -> list[int]:
-    """Returns the key that `records` gives to each of these blocks under `cut_to`."""
+    """Returns each block's key, a hash of its tokens, once examples are truncated to a row of `cut_to` tokens."""
     limit = _token_limit(corpus, unit, cut_to)
     keys = []
     for key, start, stop in blocks.tolist():
@@ -155,7 +158,7 @@ def keys_when_cut(corpus: Corpus, unit: Unit, blocks: np.ndarray, cut_to: int | 
 
 
 def spans(corpus: Corpus, selection: Selection) -> list[range]:
-    """Returns the positions of the text that is selected."""
+    """Returns the ranges of token positions that belong to the selected part: all, kept for training, or held out."""
     part, unit, held_out = selection
     if part == "all":
         return [range(corpus.size)]
@@ -198,7 +201,7 @@ def _token_limit(corpus: Corpus, unit: Unit, cut_to: int | None) -> int | None:
 
 
 def _lowest(corpus: Corpus, length: int | None) -> np.ndarray:
-    """Returns the blocks that have the lowest keys, which are the candidates for holding out."""
+    """Returns the candidates for holding out: the lowest-keyed blocks of `length` tokens, or documents for None."""
 
     def lowest(blocks: np.ndarray) -> np.ndarray:
         return blocks[blocks["key"] <= np.unique(blocks["key"])[:_CANDIDATES][-1]]
@@ -213,9 +216,9 @@ def _scan(
     purpose: object,
     limit: int | None = None,
 ) -> np.ndarray:
-    """Returns the blocks that `select` keeps, sorted by key.
+    """Returns the blocks that `select` keeps, sorted by key. `length` and `limit` are as in `_blocks`.
 
-    Finding them reads every token, so the result is stored in the token cache, where `purpose` stands for `select`.
+    Finding them reads every token, so the result is cached on disk. `purpose` identifies `select` in the cache's key.
     """
     identity = [chunk.name for chunk in corpus.chunks], length, purpose, limit
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
@@ -235,7 +238,11 @@ def _scan(
 
 
 def _blocks(corpus: Corpus, length: int | None, limit: int | None) -> Iterator[np.ndarray]:
-    """Yields all blocks, a few at a time. Without a `length`, a block is a document. A key covers `limit` tokens."""
+    """Yields the key, start and stop of every block of the corpus, in arrays of a few million tokens' worth.
+
+    Documents are cut into blocks of `length` tokens, or stay whole for None. With `limit`, a key hashes only that many
+    of a block's first tokens.
+    """
     pending: list[tuple[int, int, int]] = []
     for place in _places(corpus, length):
         pending.append(place)
@@ -263,5 +270,5 @@ def _places(corpus: Corpus, length: int | None) -> Iterator[tuple[int, int, int]
 
 
 def _key(number: int, tokens: np.ndarray) -> int:
-    """Returns a block's key. It includes the block's number, so a document that repeats itself has distinct keys."""
+    """Hashes a block's tokens and its `number` within its document, so that repeats in a document get distinct keys."""
     return int.from_bytes(hashlib.sha256(number.to_bytes(8) + tokens.tobytes()).digest()[:8])

@@ -96,7 +96,7 @@ class TextInput(BaseInput):
         return batch
 
     def _check_ids(self, batch: NestedMap) -> None:
-        """Refuses an id that a row format has added and the model lacks. A look-up would silently take another."""
+        """Refuses an id outside the model's vocabulary, for which an embedding would silently use another."""
         limit = self.dataset.id_limit
         ids = np.asarray(batch.get("ids", ()))
         if limit is not None and ids.size and not 0 <= ids.min() <= ids.max() < limit:
@@ -106,7 +106,7 @@ class TextInput(BaseInput):
             )
 
     def _batch_of(self, rows: Sequence[object]) -> NestedMap:
-        """Returns the arrays for these rows. As in Pax, `eval_sample_weights` is 0 for a row that only fills it up."""
+        """Returns the batch of these rows. A row that is None becomes padding, with `eval_sample_weights` of 0."""
         is_real = np.array([row is not None for row in rows], np.float32)
         return NestedMap({"eval_sample_weights": is_real, **self.dataset.row_format.batch(rows, self.seq_len)})
 

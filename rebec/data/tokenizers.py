@@ -155,7 +155,7 @@ class Tokenizer:
 
     @functools.cached_property
     def needed_ids(self) -> int:
-        """The smallest vocabulary that a model may have. It may lack special tokens at the end, such as for padding."""
+        """The smallest vocabulary size for a model, which may lack trailing special tokens such as padding."""
         optional = set(self._vocabulary.special.values()) - {self.start_id, self.end_id}
         return 1 + next(index for index in reversed(range(self.vocab_size)) if index not in optional)
 
@@ -203,7 +203,7 @@ def load(name: str | os.PathLike[str]) -> Tokenizer:
 
 
 def is_in(model: str) -> bool:
-    """Returns whether `hf:NAME` has a tokenizer that `load` can read. This downloads the tokenizer's files."""
+    """Returns whether `model`, given as `hf:NAME`, has a tokenizer that `load` can read. This downloads its files."""
     folder = hub.folder(model, _ALL_FILES)
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
@@ -278,7 +278,10 @@ def _chat_template(
 def _named_tokens(
     vocabulary: vocabularies.Vocabulary, settings: Mapping[str, Any], model: Mapping[str, Any]
 ) -> dict[str, str]:
-    """Returns the special token for each role. The settings win over the model's ids, and both over the vocabulary."""
+    """Returns the special token for each role, such as "eos_token".
+
+    The tokenizer's `settings` win over the ids in `model`, the content of config.json, and both over the vocabulary.
+    """
     tokens = {"eos_token": "<|endoftext|>"}
     for role, names in _USUAL_NAMES.items():
         if present := [name for name in names if name in vocabulary.special]:

@@ -111,7 +111,7 @@ class TokenizerJson(Vocabulary):
         return str(self._library.id_to_token(index))
 
     def add_special(self, token: str) -> None:
-        """A token that the vocabulary lacks gets the next id, as in Transformers."""
+        """Marks a token as special. One that the vocabulary lacks gets the next id, as in Transformers."""
         if token not in self.special:
             self._editable.add_special_tokens([token])
             self._compile()

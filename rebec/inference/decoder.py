@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 def position_limit(model: BaseModel, trained: int | None = None) -> int:
-    """Returns how many positions the model can read. Position embeddings beyond the `trained` length are noise."""
+    """Returns the most tokens that the model can read: its position embeddings, or `trained` if fewer were trained."""
     size = model.position_limit
     return MAX_POSITIONS if size is None else min(size, trained or size)
 
@@ -52,12 +52,19 @@ class Decoder:
         )
 
     def logits(self, ids: Sequence[int], at: Sequence[int], prefix: int = 0) -> Float[np.ndarray, "at V"]:
-        """Returns the logits at the positions `at`, with no cache. A prefix model sees `prefix` ids at once."""
+        """Returns the logits of `ids` at the positions `at`, with no cache.
+
+        A prefix language model attends in both directions within the first `prefix` ids.
+        """
         row = np.pad(np.array(ids, np.int32), (0, self._row_length(len(ids)) - len(ids)))
         return np.asarray(self.whole_pass(self._variables, row, len(ids), np.array(at, np.int32), prefix))
 
     def reader(self, prompt_length: int, positions: int) -> Callable[[Sequence[int]], Float[np.ndarray, " V"]]:
-        """Returns a function from a growing text, of up to `positions` ids, to the logits of its next token."""
+        """Returns a function from a growing text, of up to `positions` ids, to the logits of its next token.
+
+        The text starts as a prompt of `prompt_length` ids. The function keeps a key/value cache if the model allows
+        one.
+        """
         if obstacle := self.model.cache_obstacle:
             _log.warning("Decoding reads the whole text again for each token, because %s", obstacle)
             return lambda ids: self.logits(ids, [len(ids) - 1], prompt_length)[0]

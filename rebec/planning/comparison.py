@@ -103,9 +103,10 @@ class _Runner:
 
 @jax.default_matmul_precision("highest")
 def compare_meshes(job: Job, shapes: Sequence[Sequence[int]], add_more: bool) -> list[Verdict]:
-    """Returns a verdict for one device, and then for each mesh shape against it.
+    """Trains a few steps on one device and on each mesh shape, and returns how each compares with the one device.
 
-    With `add_more`, several more meshes that fit the devices at hand are compared.
+    The first verdict is that of the one device itself. With `add_more`, several more meshes that fit the devices at
+    hand are compared.
     """
     job = _in_float32(job)
     batches = list(map(as_arrays, itertools.islice(job.open_input(job.train_input), NUM_STEPS)))
@@ -178,8 +179,8 @@ def _gaps(actual: Table, expected: Table) -> dict[str, float]:
 def _sensitivity(reference: _Runner, state: TrainState, batch: Batch, grads: Table) -> Callable[[], dict[str, float]]:
     """Returns a function that measures how far each gradient moves on one device when the weights are nudged.
 
-    Rounding can tip a ReLU's input over zero, which moves gradients by far more than rounding. One of two opposite
-    nudges tips the same unit.
+    This shows how large a gap rounding can explain: it can tip a ReLU's input over zero, which moves gradients by far
+    more than the rounding error. Each nudge is tried with both signs, so that one of them tips the same unit.
     """
 
     def nudged(seed: int, sign: int) -> dict[str, float]:

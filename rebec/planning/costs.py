@@ -23,7 +23,7 @@ _LAUNCH_S = 5e-6  # The time to launch one kernel.
 
 
 class Estimate(NamedTuple):
-    """The cost of one step with a mesh and a recipe: the bytes that each device holds and sends, and the time."""
+    """The cost of one training step on one mesh: the bytes that each device holds and sends, and the time."""
 
     mesh: list[int]
     recipe: Recipe
@@ -61,7 +61,7 @@ def kernel(attention: Attention, hardware: Hardware) -> str:
 
 
 def estimate(work: Workload, hardware: Hardware, mesh: Placement, recipe: Recipe) -> Estimate:
-    """Returns what a training step costs with this mesh and recipe."""
+    """Returns what a training step costs on this mesh, with the checkpoint policy and microbatches of `recipe`."""
     step = _Step(work, hardware, mesh, recipe)
     for matrix, copies in work.matrices.items():
         step.add_weight(matrix, copies)
@@ -92,7 +92,7 @@ def estimate(work: Workload, hardware: Hardware, mesh: Placement, recipe: Recipe
 
 
 class _Site(NamedTuple):
-    """How the layers in the stack, or those around it, are run."""
+    """How often, and on how many rows, a layer runs. This differs inside and outside the stack of repeated layers."""
 
     rows: float  # The rows that run at one time, over all devices.
     # How often a device runs each layer in a step. A pipeline's idle ticks count, and other devices' stages do not.
@@ -128,7 +128,7 @@ class _Step:
         self._inside = _Site(self._outside.rows / recipe.microbatches, runs, recomputations)
 
     def add_weight(self, matrix: Matrix, copies: int) -> None:
-        """Adds the cost of gathering a weight, and of summing its gradient over all the axes that shard the rows."""
+        """Adds the cost of all-gathering `copies` weights like `matrix`, and of all-reducing their gradients."""
         mesh = self.mesh
         runs = copies * self._site(matrix).runs
         gathered = [axis for axis in self._axes(matrix, "input", "output") if axis in matrix.row_axes]
@@ -143,10 +143,10 @@ class _Step:
         self.copy_bytes += cast_bytes + 2 * (whole - shard)
 
     def add_matmul(self, matrix: Matrix, copies: int) -> None:
-        """Adds the cost of a weight's matmul.
+        """Adds the time, traffic and activation memory of the matmuls of `copies` weights like `matrix`.
 
-        The weight's axes that do not shard the rows share the work. An axis on the input side sums the output, and an
-        axis on the output side gathers the input.
+        Mesh axes that shard the weight but not the batch divide the work. Those on its input side need a sum of the
+        output, and those on its output side a gather of the input.
         """
         mesh = self.mesh
         site = self._site(matrix)
@@ -181,7 +181,7 @@ class _Step:
         self._hold(matrix.in_stack, copies * (inputs + outputs), copies * outputs if is_kept else 0)
 
     def add_attention(self, attention: Attention, copies: int) -> None:
-        """Adds the cost of an attention kernel. The projections around it are matmuls."""
+        """Adds the cost of `copies` calls of an attention kernel. `add_matmul` counts the projections around it."""
         site = self._site(attention)
         case = attention.case
         name = kernel(attention, self.hardware)
@@ -209,7 +209,7 @@ class _Step:
         self._hold(attention.in_stack, copies * scores, copies * kept)
 
     def add_stack(self) -> None:
-        """Adds what the stack holds as the backward pass starts, and what its pipeline stages send each other."""
+        """Adds the activations that the repeated layers hold for the backward pass, and a pipeline's traffic."""
         stack, mesh, recipe = self.work.stack, self.mesh, self.recipe
         if recipe.policy is None:
             self.activation_bytes += self._stack_bytes

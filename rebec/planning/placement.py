@@ -57,7 +57,10 @@ class Traffic:
         self.within_nodes = self.between_nodes = self.waiting_s = 0.0
 
     def gather(self, times: float, nbytes: float, axes: Collection[str], of_weights: bool = False) -> None:
-        """Adds `times` all-gathers of `nbytes`. A reduce-scatter costs the same."""
+        """Adds `times` all-gathers of `nbytes`. A reduce-scatter costs the same.
+
+        `of_weights` marks a gather of weights, part of whose time overlaps with computation.
+        """
         self._ring(times * nbytes, axes, _HIDDEN_SHARE if of_weights else 0)
         if self._mesh.ways(axes) > 1:
             self.waiting_s += times * (_START_S + (self._mesh.nodes(axes) - 1) * _NETWORK_HOP_S)

@@ -23,7 +23,7 @@ _POLICIES = (
 
 
 class Recipe(NamedTuple):
-    """What the planner may choose beside the mesh."""
+    """The settings that trade a step's memory against its speed: the checkpoint policy and the microbatches."""
 
     policy: Policy | None  # With None, nothing is recomputed.
     accumulation: int  # The number of parts of a batch, which run in turn.
@@ -36,7 +36,7 @@ def divisors(number: int) -> list[int]:
 
 
 def own(work: Workload, accumulation: int | None = None) -> Recipe:
-    """Returns the experiment's own recipe, with another `accumulation` if one is given."""
+    """Returns the checkpoint policy and microbatches that the experiment sets, with another `accumulation` if given."""
     pipeline = work.stack.pipeline
     accumulation = accumulation or work.accumulation
     microbatches = 1
@@ -46,7 +46,10 @@ def own(work: Workload, accumulation: int | None = None) -> Recipe:
 
 
 def policies(work: Workload, free: Collection[str]) -> list[Policy | None]:
-    """Returns the policies to try. The experiment's comes first, and so wins a tie. The last needs the least memory."""
+    """Returns the checkpoint policies to try, which are only the experiment's unless "policy" is in `free`.
+
+    The experiment's comes first, and so wins a tie. The last needs the least memory. None means no recomputation.
+    """
     if "policy" not in free:
         return [work.stack.policy]
     if work.stack.is_a_loop:
@@ -57,7 +60,8 @@ def policies(work: Workload, free: Collection[str]) -> list[Policy | None]:
 def microbatchings(work: Workload, free: Collection[str], ways: int) -> Iterator[list[tuple[int, int]]]:
     """Yields the (accumulation, microbatches) pairs that would run with the rows sharded `ways` ways.
 
-    Each list holds the pairs of one accumulation, and the lists come in order of rising accumulation.
+    Each list holds the pairs of one accumulation, in rising order of accumulation. Either number stays the experiment's
+    own unless `free` names it.
     """
     pipeline = work.stack.pipeline
     least = pipeline.num_stages if pipeline and pipeline.circular_repeat > 1 else 1
@@ -79,7 +83,8 @@ def microbatchings(work: Workload, free: Collection[str], ways: int) -> Iterator
 def keeps(policy: Policy | None, names: tuple[str, ...], is_batched: bool) -> bool:
     """Returns whether the policy keeps the output of a matmul with these checkpoint names for the backward pass.
 
-    It asks JAX, by tracing a tiny matmul under the policy.
+    `is_batched` says whether the matmul has a batch dimension. A policy of None keeps everything. For any other, this
+    asks JAX by tracing a tiny matmul.
     """
     if policy is None:
         return True

@@ -1,4 +1,4 @@
-"""Tries every mesh that would run, each with its best recipe."""
+"""Searches meshes, checkpoint policies and microbatches for the fastest training step that fits in memory."""
 
 import bisect
 import functools
@@ -20,7 +20,11 @@ MOST_DEVICES = 2**16  # The search for enough devices gives up at this number.
 
 
 def first_choice(work: Workload, hardware: Hardware, devices: Devices) -> list[int]:
-    """Returns the best mesh for the experiment's own recipe. It leaves devices idle only if no full mesh would run."""
+    """Returns the shape of the fastest mesh that fits in memory, or else of the one that needs the least memory.
+
+    The experiment's checkpoint policy and microbatches stay as they are. Devices are left idle only if no mesh of all
+    of them would run.
+    """
     for count in range(devices.count, 1, -1):
         if ranking := rank(work, hardware, Devices(count, math.gcd(count, devices.nodes))):
             return ranking[0].mesh
@@ -30,9 +34,10 @@ def first_choice(work: Workload, hardware: Hardware, devices: Devices) -> list[i
 def rank(
     work: Workload, hardware: Hardware, devices: Devices, free: Collection[str] = (), only: Sequence[int] = ()
 ) -> list[Estimate]:
-    """Returns the best estimate for each mesh: those that fit, fastest first, and then the rest, smallest first.
+    """Returns one estimate for each mesh: those that fit in memory, fastest first, then the rest, smallest first.
 
-    `free` names the parts of a recipe that the planner may choose. With `only`, no other mesh shape is tried.
+    `free` names the settings that the planner may vary, among "policy", "accumulation" and "microbatches". With `only`,
+    no other mesh shape is tried.
     """
     best_of_each = (_best(work, hardware, mesh, free) for mesh in meshes(work, devices, only))
     estimates = [estimate for estimate in best_of_each if estimate]
@@ -51,9 +56,10 @@ def rank(
 def fewest_devices(
     work_on: Callable[[Devices], Workload], hardware: Hardware, node_size: int, free: Collection[str]
 ) -> Estimate | None:
-    """Returns the best estimate on the fewest devices that the job fits on, or None if it fits on no number of them.
+    """Returns the fastest estimate on the fewest devices whose memory holds the job, or None if no number does.
 
-    `work_on` gives the workload for some devices, since the batch may grow with them.
+    `work_on` gives the workload for some devices, since the batch may grow with them. `node_size` is the number of
+    devices in a node, and `free` names the settings that may vary, as in `rank`.
     """
     within_a_node = (Devices(count) for count in _ladder(node_size - 1))
     whole_nodes = (Devices(nodes * node_size, nodes) for nodes in _ladder(MOST_DEVICES // node_size))
@@ -77,7 +83,7 @@ def meshes(work: Workload, devices: Devices, only: Sequence[int] = ()) -> Iterat
 
 
 def obstacle(work: Workload, mesh: Placement) -> str | None:
-    """Returns why the trainer would refuse this mesh whatever the recipe, or None if it would not."""
+    """Returns why the trainer would refuse this mesh however the batch is microbatched, or None if it would not."""
     ways = mesh.ways(work.batch_axes)
     if work.rows % ways or not work.rows:
         return f"a batch of {work.rows:,} rows cannot be split {ways:,} ways, over {' and '.join(work.batch_axes)}"
@@ -97,7 +103,10 @@ def obstacle(work: Workload, mesh: Placement) -> str | None:
 
 
 def _best(work: Workload, hardware: Hardware, mesh: Placement, free: Collection[str]) -> Estimate | None:
-    """Returns the estimate of the mesh's best recipe, or None if no recipe gives every device whole rows."""
+    """Returns this mesh's fastest estimate that fits, or else its smallest, varying the settings in `free`.
+
+    Returns None if no choice gives every device whole rows.
+    """
     tried = (_estimates(work, hardware, mesh, free, policy) for policy in recipes.policies(work, free))
     return min(itertools.chain(*tried), key=_merit, default=None)
 
@@ -105,9 +114,10 @@ def _best(work: Workload, hardware: Hardware, mesh: Placement, free: Collection[
 def _estimates(
     work: Workload, hardware: Hardware, mesh: Placement, free: Collection[str], policy: Policy | None
 ) -> list[Estimate]:
-    """Returns estimates for one policy: with the least accumulation, and with the least that fits, or else the most.
+    """Returns estimates for one mesh and checkpoint policy, varying the settings in `free`.
 
-    More accumulation than is needed to fit is only slower.
+    They cover the least gradient accumulation, and the least that fits in memory (or the most, if none fits), since any
+    more is only slower. The list is empty if no choice gives every device whole rows.
     """
     groups = list(recipes.microbatchings(work, free, _row_ways(work, mesh)))
 
@@ -127,7 +137,10 @@ def _estimates(
 
 
 def _row_ways(work: Workload, mesh: Placement) -> int:
-    """Returns the number that must divide a microbatch's rows. In 3D, each axis of a weight shards the rows in turn."""
+    """Returns the number that must divide a microbatch's rows on this mesh.
+
+    With 3D sharding, each mesh axis of a weight also shards the rows at some point, so those axes count too.
+    """
     groups = {tuple(axis for axis in work.batch_axes if axis not in work.stack.stage_axes)}
     for matrix in (matrix for matrix in work.matrices if matrix.is_3d):
         groups |= {(*matrix.row_axes, axis) for axis in matrix.array.axes}
@@ -135,7 +148,7 @@ def _row_ways(work: Workload, mesh: Placement) -> int:
 
 
 def _merit(estimate: Estimate) -> tuple[bool, float]:
-    """Returns a key that sorts the best estimate first."""
+    """Returns a sort key: estimates that fit in memory come first, by time, and then the rest, by memory."""
     if estimate.fits:
         return False, estimate.step_s
     return True, estimate.total_bytes

@@ -40,7 +40,7 @@ _CHECKPOINT_NAMES = {
 
 
 def measure(job: Job, batch: Batch) -> Workload:
-    """Returns what the planner works from, at the cost of one trace of the model."""
+    """Traces the model once, and returns the shapes and shardings from which the planner estimates a step's cost."""
     alone = job.on_one_device()  # Axes of size 1 divide everything, so every spec stays as it was written.
     task, mesh = alone.task, alone.abstract_mesh
     trace = _Trace(task, mesh, batch)
@@ -198,9 +198,10 @@ class _Trace:
 
 
 def _roles(shape: tuple[int, ...], dim_names: Sequence[str], is_output_projection: bool) -> list[str]:
-    """Returns "input" or "output" for each dimension of a weight.
+    """Returns for each dimension of a weight whether it belongs to its matmul's "input" or "output".
 
-    One dimension stands alone on its side of the matmul, as "model" does in [model, heads, head].
+    One side is taken to have a single dimension, and the other side all the rest. That one is the dimension named
+    "model", as in [model, heads, head], or else the larger of the first and the last.
     """
     last = len(shape) - 1
     larger_end = 0 if shape[0] >= shape[-1] else last

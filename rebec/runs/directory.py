@@ -99,7 +99,7 @@ class RunDirectory:
         return bool(self.starts)
 
     def require_run(self, advice: str) -> None:
-        """Refuses a folder without a run, with `advice` as the way out. A run with a lost record gets its own error."""
+        """Refuses a folder without a run, in an error that ends with `advice`, and a run whose run.json is unusable."""
         if self.has_run or checkpoints.saved(self.checkpoints):
             self._read(records.RUN)
         elif self.began_in_pax:
@@ -109,13 +109,13 @@ class RunDirectory:
 
     @property
     def starts(self) -> list[Start]:
-        """The record of each start of the run, oldest first."""
+        """A record of each time that the run was started or resumed, oldest first."""
         record = records.read(self.path, records.RUN)
         return record["starts"] if record else []
 
     @property
     def chosen(self) -> dict[str, Any]:
-        """The settings that the latest start chose for its device. They are empty before the first start."""
+        """The settings that Rebec chose to suit the device when the run last started. They are empty for a new run."""
         starts = self.starts
         return starts[-1]["chosen"] if starts else {}
 
@@ -126,7 +126,7 @@ class RunDirectory:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings of the latest start, by config path."""
+        """The settings with which the run was last started or resumed, by config path."""
         return self._read(records.CONFIG)["settings"]
 
     @property
@@ -145,7 +145,10 @@ class RunDirectory:
         return os.path.abspath(self.kept / "tokenizer" / file) if file else tokenizers.BYTES
 
     def paths_of(self, knob: str) -> list[str]:
-        """Returns the path that INIT_FROM or TOKENIZER named at each start since step 0, newest first."""
+        """Returns the paths that `knob`, "INIT_FROM" or "TOKENIZER", has named since the run last began at step 0.
+
+        There is one for each start or resumption that set it, newest first.
+        """
         starts = self.starts
         first = max((index for index, start in enumerate(starts) if start["step"] == 0), default=0)
         return [ast.literal_eval(start["paths"][knob]) for start in reversed(starts[first:]) if knob in start["paths"]]
@@ -208,9 +211,10 @@ class RunDirectory:
                 raise
 
     def _take_locks(self, log_file: IO[str], stack: contextlib.ExitStack) -> None:
-        """Takes a `flock` on the log and, in the leader, the run's lock file.
+        """Takes a `flock` on the log and, in process 0, the run's lock file, which `stack` releases.
 
-        Where `flock` works, it answers at once, and it also protects a job that is suspended.
+        The lock file works on any storage. The `flock`, where it works, refuses a second job at once, and also protects
+        a job that is suspended.
         """
         try:
             fcntl.flock(log_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -237,9 +241,10 @@ class RunDirectory:
             )
 
     def record_start(self, start: Mapping[str, Any], kept: Mapping[str, bytes], table: Mapping[str, Any]) -> None:
-        """Adds `start` to the records, stores the `kept` files, and makes `table` the run's settings.
+        """Records that the run starts or resumes: appends `start` to run.json, and stores `table` as its settings.
 
-        All files change atomically, so that a kill cannot mix the files of two starts.
+        `kept` has the files to store under `experiment/`, such as the code and the tokenizer. All files change
+        atomically, so that a kill cannot mix the files of two starts.
         """
         starts = self.starts
         files = {}

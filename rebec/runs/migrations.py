@@ -80,7 +80,7 @@ def _with_row_formats(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _settings_of_format_1(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings as `plain_values` writes them now.
+    """Converts the values of settings that were stored in format 1 to the form that `plain_values` writes now.
 
     Format 1 held credentials, data and captured strings in full, and its checksums of code counted comments.
     """

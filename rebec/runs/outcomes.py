@@ -25,7 +25,7 @@ class Outcome:
 
 
 def read(run: RunDirectory) -> Outcome:
-    """Returns how the run's latest start ended, according to its record."""
+    """Returns how the sweep's trial in `run` ended. Its status is "waiting" if no up-to-date outcome is stored."""
     try:
         record = json.loads((run.path / _RECORD).read_text(encoding="utf-8"))
     except (FileNotFoundError, ValueError):  # Training the trial again rewrites the record.

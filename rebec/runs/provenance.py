@@ -64,17 +64,17 @@ def read(source: str) -> Provenance | None:
 
 @functools.cache
 def _remote_run(source: str) -> RunDirectory:
-    """The run is cached, because the local copy of its tokenizer lasts only as long as the object."""
+    """Opens a run in a bucket. It is cached, as the local copy of its tokenizer lasts only as long as the object."""
     return RunDirectory(source)
 
 
 def of_run(run: RunDirectory) -> Provenance:
-    """Returns the provenance that the run's latest start gives its weights."""
+    """Returns the settings and the tokenizer with which the run was last started or resumed."""
     return _before(run, math.inf)
 
 
 def of_checkpoint(run: RunDirectory, step: int | None) -> Provenance:
-    """Returns the provenance of one checkpoint, the newest if `step` is None. A later start may have other settings."""
+    """Returns how the checkpoint of `step` was trained, or the newest for None. The run may have changed since."""
     if run.has_only_pax_weights and not run.has_run:
         return Provenance(str(run.path))
     newest = max((checkpoint.step for checkpoint in checkpoints.saved(run.checkpoints)), default=math.inf)
@@ -82,7 +82,7 @@ def of_checkpoint(run: RunDirectory, step: int | None) -> Provenance:
 
 
 def _before(run: RunDirectory, step: float) -> Provenance:
-    """Returns the provenance as of the last start that began before `step`, which is the start that trained it."""
+    """Returns the settings and the tokenizer that trained `step`: those of the run's last start before that step."""
     try:
         table, tokenizer, starts = dict(run.settings), run.tokenizer, run.starts
     except ConfigError:  # The weights outlive damaged records.
@@ -154,7 +154,7 @@ def changes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[Change]:
 
 
 def unrolled(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the model's settings, with the innermost stack in place of each loop and pipeline."""
+    """Returns the model's settings as if its layers were not scanned or pipelined, so that both forms compare equal."""
     table = {path: value for path, value in table.items() if path.partition(".")[0] == "model"}
     for inner, sibling in _INNER_STACKS.items():
         owners = [path for path in table if f"{path}.{inner}" in table and f"{path}.{sibling}" in table]

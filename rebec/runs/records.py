@@ -39,7 +39,7 @@ def as_files(run: Mapping[str, object], config: Mapping[str, object]) -> dict[st
 
 
 def read(folder: Path, name: str) -> dict[str, Any] | None:
-    """Returns the record `name` in the current format, or None if neither it nor its spare is intact.
+    """Returns a run's JSON file `name` in the current format, or None if both it and its spare copy are unusable.
 
     An I/O error is raised, and is not taken for damage.
     """
@@ -71,7 +71,7 @@ def _spare(folder: Path, name: str) -> bytes:
 
 @functools.lru_cache(maxsize=64)  # A record is read many times, and is compared with its spare only once.
 def _refuse_flipped_bit(folder: Path, name: str, stored: bytes) -> None:
-    """Refuses a record that differs from its spare in exactly one bit.
+    """Refuses `stored`, the content of the run's file `name`, if it differs from its spare copy in exactly one bit.
 
     Any greater difference in a well-formed record is an edit. One bit may be damage or an edit, as from 2 to 3, so the
     user has to decide.

@@ -31,10 +31,10 @@ _log = logging.getLogger(__name__)
 
 
 def own_settings(run: RunDirectory, new: Mapping[str, Any], start: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the stored retention settings that a resumed run keeps in place of the `new` ones.
+    """Returns the stored settings for keeping checkpoints that a resumed run uses in place of the `new` ones.
 
-    A stored value stays if it keeps more checkpoints, and `start` has merely left the setting out. So a forgotten flag
-    deletes nothing.
+    `start` is the record of the command that resumes it. A stored value stays if it keeps more checkpoints and that
+    command has merely left the setting out, so a forgotten flag deletes nothing.
     """
     # If its record is lost, the run may have been keeping everything.
     stored = run.settings if run.has_settings else {"train.save_max_to_keep": None}
@@ -89,7 +89,7 @@ class Pruner:
             _log.warning("An old checkpoint could not be removed, and the next save will try again: %s", error)
 
     def _surplus(self, older: list[checkpoints.Checkpoint]) -> list[checkpoints.Checkpoint]:
-        """Returns the checkpoints among `older` that nothing asks to keep."""
+        """Returns the checkpoints among `older` to remove. Symlinks stay, as does one for each period, if set."""
         surplus = []
         last_kept = None
         for checkpoint in older:
@@ -108,7 +108,7 @@ class Pruner:
         return surplus
 
     def _holds_users_files(self, checkpoint: checkpoints.Checkpoint, newest: checkpoints.Checkpoint) -> bool:
-        """Returns whether a checkpoint has files that the `newest` lacks, which shows what this Orbax writes."""
+        """Returns whether a user has added files to a checkpoint, judged by names that the `newest` one lacks."""
         if checkpoint.step in self._with_users_files:
             return True
         added = _layout(checkpoint.folder) - _layout(newest.folder)

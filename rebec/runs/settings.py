@@ -65,7 +65,7 @@ def as_text(table: Mapping[str, object], with_none: bool = False) -> str:
 
 
 def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    """Returns the changes that would make a resumed run a different run.
+    """Returns the differences between two `flatten` results that would alter what a resumed run computes.
 
     A path that only `new` has is not listed, since it came with another class or with a newer Rebec.
     """
@@ -77,7 +77,10 @@ def material_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Cha
 
 
 def _fitted_paths(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
-    """Returns the schedule's fields that follow the run's length in both tables, and so may change with the length."""
+    """Returns the paths of the schedule's fields that both `old` and `new` derive from the run's length.
+
+    A resumed run may change its length, and so these fields too.
+    """
     before, now = (set(table.get(f"{SCHEDULE}.fitted", ())) for table in (old, new))
     return {f"{SCHEDULE}.{field}" for field in ("fitted", *(before & now))}
 
@@ -95,9 +98,10 @@ def bears_on_predictions(table: Mapping[str, object], path: str) -> bool:
 
 
 def tags_in(table: Mapping[str, object], path: str) -> set[type[fdl.Tag]]:
-    """Returns the tags of a setting in a table, including those of the fields that enclose it.
+    """Returns the Fiddle tags of the setting at `path` and of the fields that enclose it.
 
-    A table holds only the names of classes. A class that is not defined here gets the tags of all known layers.
+    `table`, a result of `flatten`, names classes only as text. A class that has not been imported is given the tags of
+    all known layers.
     """
     known = list(descendants(HasConfig))
     any_layer = [cls for cls in known if BaseLayer in cls.__mro__]
@@ -132,18 +136,27 @@ def tags_at(path: str, classes_at: Callable[[str], Iterable[Any]]) -> set[type[f
 
 
 def _differ(old: object, new: object) -> bool:
-    """A function may have been stored without a checksum of its code. The run's copy of that code then decides."""
+    """Returns whether a stored setting differs from the new one, apart from hidden credentials.
+
+    A function that was stored without a checksum of its code is compared without one.
+    """
     return not redaction.may_be_equal(old, new) and json.dumps(old) != CODE_CHECKSUM.sub("", json.dumps(new))
 
 
 def _is_gone(path: str, old: Mapping[str, object], new: Mapping[str, object]) -> bool:
-    """Returns whether a class has lost this field. A fingerprint is no field: it is absent until the data is read."""
+    """Returns whether `old` has a field at `path` that the same class no longer has in `new`.
+
+    The data's fingerprint does not count, since it is only absent until the data is read.
+    """
     owner, _, field = path.rpartition(".")
     return path not in new and field != "fingerprint" and old.get(owner) == new.get(owner)
 
 
 def _with_decay_end(table: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Fills in a `decay_end` that means the end of the run, since another length then gives another schedule."""
+    """Returns the settings with the run's length in place of a `decay_end` of None, which means the run's end.
+
+    A change of length then shows as the change of schedule that it is.
+    """
     follows_length = f"{SCHEDULE}.decay_start" in table and table.get(f"{SCHEDULE}.decay_end", 0) is None
     if not follows_length:
         return table

@@ -22,9 +22,9 @@ _APPEARS_WITHIN_S = 10  # On a network file system, one host's new file may take
 
 
 def run(folder: Path) -> None:
-    """Refuses a `folder` that cannot hold checkpoints. Every process writes a shard, and reads back the whole array.
+    """Saves and restores a tiny checkpoint in `folder`, and raises an error if that fails in any process.
 
-    `folder` is the run's `checkpoints`, and the caller must have claimed the run.
+    `folder` is the run's `checkpoints`, and the caller must hold the run's lock (`RunDirectory.claimed`).
     """
     storage.for_orbax(folder)  # This refuses a path that Orbax would misread, before anything is written.
     trial = folder / processes.gather(f"{_PREFIX}{uuid.uuid4().hex[:8]}")[0]

@@ -1,4 +1,4 @@
-"""A model on a mesh, with the record of each weight. Evaluation, decoding and export need nothing more."""
+"""A model on a mesh, with each weight's shape and sharding. Evaluation, decoding and export need nothing more."""
 
 import contextlib
 import dataclasses
@@ -61,7 +61,7 @@ class BoundModel:
 
     @property
     def weights(self) -> dict[str, Weight]:
-        """The record of each weight, by path."""
+        """The description of each weight (its shape, sharding and role, but no values), by path."""
         return self.inventory.weights
 
     @functools.cached_property
@@ -74,7 +74,7 @@ class BoundModel:
         return abstract
 
     def freeze(self, paths: Container[str]) -> None:
-        """Gives the parameters at these paths the role FROZEN. Variables with the role STATE keep it."""
+        """Marks the trained weights at these paths as frozen. State, such as batch statistics, is unaffected."""
         for path, weight in self.weights.items():
             if path in paths and weight.role == Role.TRAINED:
                 self.weights[path] = dataclasses.replace(weight, role=Role.FROZEN)
@@ -94,9 +94,10 @@ class BoundModel:
     def training_pass(
         self, weights: Arrays, batch: Batch, key: PRNGKeyArray, rows: Array | None, loss_name: str
     ) -> tuple[Metrics, Arrays]:
-        """Returns the metrics, with auxiliary losses added to `loss_name`, and the new values of the state.
+        """Runs the forward pass for training, and returns the metrics and the new values of non-parameter variables.
 
-        For a microbatch, `rows` gives the indices of its rows in the whole batch.
+        Auxiliary losses are added to the metric `loss_name`. For a microbatch, `rows` gives the indices of its rows in
+        the whole batch.
         """
         variables = self.variables(weights)
         mutable = [collection for collection in variables if collection != "params"]
@@ -171,9 +172,9 @@ class BoundModel:
 
 
 def _streams(key: PRNGKeyArray, rows: Array | None) -> dict[str, PRNGKeyArray]:
-    """Returns random keys for plain Linen modules, which do not read the context. They differ by microbatch.
+    """Returns the `rngs` for plain Linen modules. `rows`, a microbatch's row indices, makes them differ for each.
 
-    Linen takes a stream of any other name from "params".
+    A module that asks for a stream of another name gets its key from "params".
     """
     if rows is not None:
         key = fold_in(key, rows[0])

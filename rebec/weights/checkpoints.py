@@ -94,7 +94,10 @@ def cause_of(error: BaseException) -> str:
 
 
 def _store_failure(error: BaseException | None) -> str | None:
-    """Returns why the store failed, or None if it did not. A missing file is not a failure of the store."""
+    """Returns the I/O failure behind an error, such as a denied permission, or None if there is none.
+
+    A missing file does not count, since it means that the checkpoint is damaged.
+    """
     if error is None:
         return None
     if isinstance(error, OSError) and not isinstance(error, storage.ABSENT):
@@ -108,7 +111,7 @@ def _store_failure(error: BaseException | None) -> str | None:
 
 
 def _open_all(path: Path) -> None:
-    """Raises if the store withholds a file, which Orbax would report as missing."""
+    """Opens every file under `path`, to raise the OSError of an unreadable one, which Orbax would report as missing."""
     if os.path.islink(path) and not path.exists():
         raise OSError(f"{path} is a link to {os.readlink(path)}, which is not there")
     if path.is_dir():
@@ -273,7 +276,10 @@ def _is_finished(path: Path) -> bool:
 
 
 def _candidates(run: Path, step: int | None, *series: Sequence[S]) -> list[S]:
-    """Returns the checkpoint of `step`, or all if `step` is None, from the first series that has any, or raises."""
+    """Returns the checkpoints of `step`, or of any step for None, from the first list in `series` that has any.
+
+    If none has, it raises a ConfigError that lists the steps of `run`.
+    """
     for checkpoints in series:
         if candidates := [checkpoint for checkpoint in checkpoints if step in (None, checkpoint.step)]:
             return candidates
@@ -286,8 +292,8 @@ def _candidates(run: Path, step: int | None, *series: Sequence[S]) -> list[S]:
 def read_newest(folder: Path, step: int | None, read: Callable[[SavedStep], T]) -> tuple[SavedStep, T]:
     """Calls `read` on the checkpoint of `step`, or else on the newest, and returns the checkpoint and the result.
 
-    In a run that Pax began, Rebec's checkpoints come before Pax's, whichever of their two folders is given. If the
-    checkpoint is damaged, no older checkpoint stands in for it, since that would be another model.
+    `folder` is a run's folder of checkpoints. In a run that Pax began, Rebec's checkpoints are preferred to Pax's. A
+    damaged checkpoint is an error: an older one is not read instead, since that would be another model.
     """
     run = folder.parent
     series: list[Sequence[SavedStep]] = [saved(folder_in(run)), saved_by_pax(run)]
@@ -338,7 +344,7 @@ class Saver:
         self._writing: concurrent.futures.Future[None] | None = None
 
     def save(self, state: TrainState, progress: Progress, then: Callable[[], None] | None = None) -> None:
-        """Starts to write a checkpoint. The leading process calls `then` once the checkpoint is complete."""
+        """Starts to write a checkpoint in the background. Process 0 calls `then` once the checkpoint is complete."""
         items = _items(state)
         sums = jax.device_get(jax.tree.map(checksum, items))
         arrays = jax.tree.map(_manifest_entry, items, sums)

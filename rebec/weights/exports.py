@@ -18,9 +18,10 @@ _BLOCK_BYTES = 2**24
 
 
 def check(to: Path, source: str, rivals: Sequence[str]) -> dict[str, int]:
-    """Refuses a folder that holds another model, and returns the checksums of the files that may be replaced.
+    """Refuses to export to a folder with another model, and returns the checksums of the files it may replace.
 
-    `source` says whose weights these are, and in which format. `rivals` are patterns of the files of such a model.
+    `source` identifies the run and the format, and only an earlier export of the same source may be replaced. `rivals`
+    are globs for the files that would show another model to be there.
     """
     if any((folder / "_CHECKPOINT_METADATA").exists() for folder in (to.resolve(), *to.resolve().parents)):
         raise ConfigError(f"{to} lies in a checkpoint, which its run may remove. Choose another --to.")
@@ -39,7 +40,10 @@ def check(to: Path, source: str, rivals: Sequence[str]) -> dict[str, int]:
 
 @contextlib.contextmanager
 def drafted(to: Path, source: str, rivals: Sequence[str]) -> Iterator[Path]:
-    """Yields a folder to write in. Its files then take the place of the earlier export's, all in one move."""
+    """Yields a draft folder, whose files atomically replace the earlier export in `to` when the block ends.
+
+    `source` and `rivals` are as in `check`.
+    """
 
     def refuse() -> None:
         raise ConfigError(f"Another process is exporting to {to}. Wait for it, or choose another --to.")
@@ -61,7 +65,7 @@ def drafted(to: Path, source: str, rivals: Sequence[str]) -> Iterator[Path]:
 
 
 def _listed(file: Path) -> tuple[str | None, dict[str, int]]:
-    """Returns the source of the earlier export, if there is one, and the checksums of its files."""
+    """Reads an export's list of files. Returns the hash of its source and their checksums, or (None, {}) if absent."""
     content = storage.content_of(file)
     if not content:
         return None, {}

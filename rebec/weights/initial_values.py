@@ -63,7 +63,10 @@ def _key_data(seed: int, names: Sequence[str]) -> dict[str, np.ndarray]:
 def _initializer(
     init: WeightInit, fans: Fans, dtype: DTypeLike, sharding: NamedSharding
 ) -> Callable[[np.ndarray], Array]:
-    """Returns a function that initializes one slice for each key. Weights that are alike share its compilation."""
+    """Returns a jitted function that initializes a weight from key data, with one key for each stacked layer.
+
+    It is cached, so that weights that are alike share one compilation.
+    """
 
     def draw(key_data: Array) -> Array:
         if key_data.ndim > 1:

@@ -1,4 +1,4 @@
-"""Traces a model on abstract shapes, to find the record of each weight and the FLOPs of a token."""
+"""Traces a model on abstract shapes, to find each weight's shape and sharding, and the FLOPs of a token."""
 
 import dataclasses
 import math
@@ -42,7 +42,7 @@ def take(
     mesh: AbstractMesh,
     rules: ShardingRules | None = None,
 ) -> Inventory:
-    """Returns the inventory of the model whose variables `init(key, batch)` gives. It allocates no array."""
+    """Traces `init(key, batch)`, and returns the model's weights, their shardings and its FLOPs. It makes no array."""
     rules = rules or ShardingRules(mesh)
     report = ModelReport()
     with context.enter(report=report):

@@ -86,7 +86,7 @@ class PaxCheckpoint(SavedStep):
             return jax.make_array_from_callback(wanted.shape, wanted.sharding, shard)
 
     def refusal(self, cause: str) -> ConfigError:
-        """Returns the error for a state that the experiment cannot take over as it is."""
+        """Returns the error which says that this checkpoint does not fit the experiment, because of `cause`."""
         return ConfigError(
             f"The Pax checkpoint {self.folder} does not fit this experiment: {cause}. Give the experiment that Pax "
             "trained. To take the weights alone, name the checkpoint in INIT_FROM, and choose another folder."
@@ -147,7 +147,7 @@ def _path_of(name: str) -> str:
 
 
 def _children(node: ast.expr) -> dict[str, ast.expr]:
-    """Returns the children of a node in JAX's text for a tree, by what each adds to the name of a zarr array."""
+    """Returns the children of a node of a parsed `PyTreeDef`, by the suffix that each adds to an array's name."""
     match node:
         case ast.Dict(keys, values):
             return {f".{ast.literal_eval(key)}": value for key, value in zip(keys, values, strict=True) if key}
@@ -178,7 +178,7 @@ def _has_item(step: Path, item: str) -> bool:
 
 
 def is_run(run: Path) -> bool:
-    """Returns whether Pax wrote the checkpoints of this run. The first step that shows its writer decides."""
+    """Returns whether Pax wrote this run's checkpoints, which then hold `state` where Rebec's hold `manifest`."""
     for step in _steps_in(run / "checkpoints"):
         if _has_item(step, "manifest"):
             return False

@@ -20,7 +20,10 @@ def key(seed: int, purpose: str, index: int | np.integer | Array) -> PRNGKeyArra
 
 
 def row_checksums(batch: Batch) -> Array | None:
-    """Returns a checksum of each row's integer entries, or of its other entries if the batch has no integers."""
+    """Returns a checksum of each row's integer entries, or of its other entries if the batch has no integers.
+
+    Returns None if no entry of the batch has rows.
+    """
     rows = num_rows(batch)
     entries = [entry.reshape(rows, -1) for entry in jax.tree.leaves(batch) if entry.shape[:1] == (rows,)]
     integers = [entry.astype(jnp.uint32) for entry in entries if jnp.issubdtype(entry.dtype, jnp.integer)]

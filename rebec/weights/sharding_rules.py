@@ -18,7 +18,7 @@ AxisRules = Mapping[str, MeshAxes] | Sequence[tuple[str, MeshAxes]]
 
 
 class ShardingRules:
-    """Gives weights their mappings on one mesh.
+    """Decides which mesh axes shard each dimension of a weight, from WEIGHT_SHARDING and AXIS_RULES.
 
     With `weight_sharding=None`, plain Flax weights get "fsdp", and those of Rebec's layers stay whole, as in Pax.
     """
@@ -38,7 +38,10 @@ class ShardingRules:
                 )
 
     def of_annotation(self, names: Sequence[Any], box: nn.Partitioned, shape: Sequence[int], path: str) -> SplitDims:
-        """Returns the mapping for Flax's annotation, or None if it has logical names and no rule is for any of them."""
+        """Returns the mesh axes for each dimension of a weight that Flax's `box` annotates with these axis `names`.
+
+        Returns None if the names are logical and no rule covers any of them. `path` names the weight in errors.
+        """
         if not isinstance(box, nn.LogicallyPartitioned):
             first_rules = dict(reversed(self.axis_rules))
             mapping = [first_rules.get(name, name) if isinstance(name, str) else name for name in names]
@@ -56,7 +59,10 @@ class ShardingRules:
             raise ConfigError(f"The weight {path} has a logical axis twice, in {names}. Rename one.") from None
 
     def of_unannotated(self, path: str, hparams: WeightHParams, role: Role, taken: Collection[str]) -> SplitDims:
-        """Returns the mapping of a weight that has none. `taken` are the mesh axes that shard its stack."""
+        """Returns the mesh axes for each dimension of a weight without an annotation, or None to replicate it.
+
+        `taken` are the mesh axes that already shard the dimensions along which its layers are stacked.
+        """
         for pattern, mapping in self._patterns.items():
             if _is_found(pattern, path):
                 return mapping
@@ -71,14 +77,21 @@ class ShardingRules:
             return sharding.fit_spec(PartitionSpec(axes), shape[dim : dim + 1], self._mesh)[0]
 
         def merit(dim: int) -> tuple[int, int, int]:
-            """Ties go to the largest power of two, so that the planner, which traces on one device, agrees."""
+            """Ranks a dimension by its number of shards, then by the largest power of two in its size, then by size.
+
+            The power of two makes the planner, which traces on one device, choose the same dimension.
+            """
             return sharding.num_shards(fitted(dim), self._mesh), shape[dim] & -shape[dim], shape[dim]
 
         best = max(range(len(shape)), key=merit)
         return [fitted(dim) if dim == best else None for dim in range(len(shape))]
 
     def check_used(self, unannotated: Collection[str], axis_names: Collection[str]) -> None:
-        """Refuses a rule without effect, given the paths without annotations and the names in all annotations."""
+        """Refuses an entry of WEIGHT_SHARDING or AXIS_RULES that has no effect.
+
+        `unannotated` has the paths of the weights without a sharding annotation, and `axis_names` the names that the
+        other weights' annotations use.
+        """
         if self._choice and not unannotated:
             raise ConfigError("WEIGHT_SHARDING has no effect: every weight has an annotation. Leave it out.")
         for pattern in self._patterns:

@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
 
 def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...]) -> np.ndarray:
-    """Returns a copy of the shard at `index` of a weight, and reads only that part of its layers' slices."""
+    """Returns a copy of a weight's shard at `index`, reading only that part of `slices`, each layer's stored array."""
     stack_rank = len(weight.stack)
     layers = np.arange(len(slices)).reshape(weight.stack_shape)[index[:stack_rank]]
     parts = [slices[layer][index[stack_rank:]] for layer in np.ravel(layers).tolist()]
@@ -39,7 +39,7 @@ def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...
 def matched_slices(
     stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight], skip: Sequence[str]
 ) -> dict[str, list[np.ndarray]]:
-    """Returns the stored slice of each layer of each weight, except for the weights that a pattern in `skip` names.
+    """Maps each weight's path to its stored arrays, one per stacked layer, unless a regex in `skip` matches it.
 
     It refuses weights that are missing, left over or of another shape, and names them.
     """
@@ -77,7 +77,10 @@ def matched_slices(
 
 
 def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
-    """Returns each layer's slice of the stored arrays, by unrolled path. The model's weights give a slice's rank."""
+    """Splits stacked stored arrays into one per layer, under the paths that a model without stacking would have.
+
+    The model's `weights` give the rank of one layer's array.
+    """
     standard = {path: weight.standard_path or path for path, weight in weights.items()}
     stored = {standard.get(path, path): array for path, array in stored.items()}
     rank_at = {without_layer_index(standard[path]): len(weight.hparams.shape) for path, weight in weights.items()}

@@ -20,7 +20,10 @@ SAMPLE_TOKENS = 2**14
 
 
 class Source(NamedTuple):
-    """One source of a mixture, as a row format gets it. Rows may use only what `spans` or `documents` returns."""
+    """One source of a data mixture, from which a `RowFormat` makes rows.
+
+    Rows may use only what `spans` or `documents` returns, since the rest is on the other side of the held-out split.
+    """
 
     corpus: Corpus
     row_length: int
@@ -82,9 +85,12 @@ class RowFormat(Settings):
         return math.ceil(SAMPLE_TOKENS / row_length)
 
     def find_files(self, paths: files.Paths | None) -> list[Path]:
-        """Returns the files of one source. Without paths, they are those of the stand-in text."""
+        """Returns the data files that `paths` names. None stands for the default text, Python's standard library."""
         return files.find(paths)
 
     def annotate(self, paths: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray | None:
-        """Returns what rows need besides tokens, such as each document's label. It becomes part of the fingerprint."""
+        """Returns what rows need besides tokens, such as each document's label, or None if they need nothing.
+
+        `rows` gets the result as `source.annotations`, and it becomes part of the data's fingerprint.
+        """
         return None

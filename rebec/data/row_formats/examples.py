@@ -48,7 +48,10 @@ class PackedExamples(Rows):
         self.summary = f"{len(chosen):,} examples of {self.tokens:,} tokens in {len(self):,} rows"
 
     def _with_answers(self, chosen: np.ndarray, cut: np.ndarray, length: int) -> np.ndarray:
-        """Returns the chosen examples, without any in `cut` whose whole answer lies past the end of a row."""
+        """Returns the indices in `chosen`, without the examples that truncation to `length` leaves no answer.
+
+        `cut` has the indices of the examples that are longer than a row.
+        """
         lost = [i for i in cut if not self._corpus.read(self._starts[i], self._starts[i] + length).is_scored.any()]
         if len(cut):
             left_out = f", and {len(lost):,} of those are left out, having lost their whole answer" if lost else ""
@@ -68,7 +71,7 @@ class PackedExamples(Rows):
 
 
 def _best_fit(sizes: Sequence[int], length: int) -> np.ndarray:
-    """Returns the row of each example, which goes into the fullest row that has room for it."""
+    """Packs examples of these sizes into rows of `length`, and returns each one's row: the fullest that had room."""
     rooms: list[int] = []  # The distinct amounts of room that rows have left, sorted.
     rows_with_room = collections.defaultdict[int, list[int]](list)
     rows = []

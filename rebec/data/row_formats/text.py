@@ -42,7 +42,10 @@ class Windows(Rows):
         return read_row(self._corpus, self.spans(index, seed))
 
     def spans(self, index: int, seed: Sequence[int] = ()) -> list[range]:
-        """Returns where a row lies in the corpus. With a seed, the text is a ring that is cut from a random offset."""
+        """Returns the ranges of the corpus that make up a row. A `seed` shifts all rows by a random offset.
+
+        The shifted text wraps around, so an epoch still covers every token.
+        """
         offset = int(np.random.default_rng(seed).integers(self.tokens)) if seed else 0
         position = offset + index * self._length
         missing = min(self._length, self.tokens - index * self._length)
