@@ -35,9 +35,9 @@ TASK_KNOBS = (*TRAIN_FIELDS, "WARMUP_STEPS", "OPTIMIZER", "LR_SCHEDULE", "DECAY_
 
 
 def apply(experiment: BaseExperiment, task: Config[SingleTask]) -> Config[SingleTask]:
-    """Writes the added knobs into `task` and returns it.
+    """Writes the knobs that Rebec adds to Pax's, such as SEED and OPTIMIZER, into `task`, and returns it.
 
-    Every shipped `task()` ends with this call, so that a subclass's edits come after the knobs.
+    Every built-in experiment's `task()` ends with this call, so that a subclass's edits override the knobs.
     """
     schedule_fitting.mark_defaults(task.train.learner.optimizer.lr_schedule)
     # Pax's files have an LR_SCHEDULE of their own. If nothing reads the knob, `apply_remaining` refuses it.
@@ -82,7 +82,7 @@ def _write_to_learner(experiment: BaseExperiment, learner: Config[Any], knobs: S
 
 
 def _start_learner(experiment: BaseExperiment, learner: Config[Any]) -> None:
-    """Gives a learner that `task()` left empty what an optimizer's name does not say: a rate, a decay and a loss."""
+    """Gives a learner without an optimizer a default Adam and loss, whose settings OPTIMIZER then inherits."""
     rate = values.convert(getattr(experiment, "LEARNING_RATE", 1e-3), Amount, "LEARNING_RATE")
     decay = values.convert(getattr(experiment, "WEIGHT_DECAY", 0.0), Amount | None, "WEIGHT_DECAY")
     schedule = optimization.chosen("LR_SCHEDULE", "constant")

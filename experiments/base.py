@@ -151,7 +151,7 @@ class BaseExperiment:
         return values.convert(raw_knob(self, name), declarations(BaseExperiment)[name][1], name)
 
     def _inputs(self, train_data: Any) -> list[Config[BaseInput]]:
-        """Returns the inputs for this training data and the other data knobs."""
+        """Returns the configs of the inputs, with `train_data` as TRAIN_DATA and the other data knobs as set."""
         if self._added("PERCORE_BATCH_SIZE") is None:
             rows = self._added("BATCH_SIZE")
         else:

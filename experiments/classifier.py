@@ -90,7 +90,7 @@ class BertClassifier(TinyBert):
 
 
 def _knobs_of(origin: Provenance) -> dict[str, Any]:
-    """Returns the knobs that rebuild a stored BERT. It reads the stored settings, so that no stored code is run."""
+    """Returns the knobs that rebuild the BERT of an earlier run, from its stored settings and not its code."""
     stored_settings = origin.settings
     unrolled = provenance.unrolled(stored_settings)
     lm = {path.removeprefix("model.lm_tpl."): value for path, value in unrolled.items()}
@@ -113,10 +113,10 @@ def _knobs_of(origin: Provenance) -> dict[str, Any]:
 
 
 def _copy_settings(stored_settings: Mapping[str, Any], config: Config[Any], path: str) -> None:
-    """Gives a part of the encoder the stored settings that no knob sets, such as rotary positions or another norm.
+    """Copies into `config` the settings stored under `path` that no knob sets, such as rotary positions.
 
-    A part that cannot be rebuilt from its name, such as a user's layer, is left alone. The check of the weights then
-    reports it.
+    A layer that cannot be rebuilt from its name, such as a user's, is left alone. Loading the weights then reports the
+    mismatch.
     """
     if "x_times" in config_fields(config):
         config = config.block

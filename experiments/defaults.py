@@ -27,7 +27,10 @@ def set_sharding_annotations_v1(
     ici_mesh_shape: Sequence[int],
     dcn_mesh_shape: Sequence[int] | None = None,
 ) -> None:
-    """Puts the task on a replica/data/mdl mesh, and gives a transformer Pax's two-dimensional layout."""
+    """Puts the task on a replica/data/mdl mesh, and gives a transformer Pax's two-dimensional layout.
+
+    With `training_optimized`, the residual stream is sharded on `mdl` too.
+    """
     if dcn_mesh_shape is not None:
         task_p.model.dcn_mesh_shape = dcn_mesh_shape
     task_p.model.ici_mesh_shape = ici_mesh_shape
@@ -35,7 +38,10 @@ def set_sharding_annotations_v1(
 
 
 def annotate(task: Config[SingleTask], training_optimized: bool, axis_names: list[str]) -> None:
-    """Names the mesh's axes, shards the batch on all of them but `mdl`, and gives a transformer Pax's 2d layout."""
+    """Names the mesh's axes, shards the batch on all of them but `mdl`, and gives a transformer Pax's 2d layout.
+
+    With `training_optimized`, the residual stream is sharded on `mdl` too.
+    """
     model = task.model
     batch_axes = tuple(axis_names[:-1])
     for name, shape in {"ICI_MESH_SHAPE": model.ici_mesh_shape, "DCN_MESH_SHAPE": model.dcn_mesh_shape}.items():

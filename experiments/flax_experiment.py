@@ -73,7 +73,7 @@ class FlaxExperiment(BaseExperiment):
         return self._inputs(self._added("TRAIN_DATA") or Config(ArrayInput))
 
     def _was_lost(self, knob: str) -> bool:
-        """Returns whether the run that is being opened had a value for this knob that it could not keep."""
+        """Returns whether the run being loaded could not save this knob's value, and the user has not set it anew."""
         run = vars(self).get("_run")
         unsaved = run.starts[-1]["unsaved"] if run else ()
         return f"the knob {knob}" in unsaved and not is_set_by_user(self, knob)

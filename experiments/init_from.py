@@ -28,7 +28,10 @@ def path_in(experiment: BaseExperiment, knob: str) -> str | None:
 
 
 def origin_of(experiment: BaseExperiment) -> Provenance | None:
-    """Returns what is known of the weights in INIT_FROM, or of the run that has started from them, or else None."""
+    """Returns what is known of the weights in INIT_FROM, such as their tokenizer, or None if nothing is.
+
+    For an existing run that started from such weights, it describes that run instead.
+    """
     source = path_in(experiment, "INIT_FROM")
     run = vars(experiment).get("_run")
     if run and (source or run.paths_of("INIT_FROM")):
@@ -42,7 +45,10 @@ def origin_of(experiment: BaseExperiment) -> Provenance | None:
 
 
 def without_skipped(origin: Provenance, skip: str | Sequence[str]) -> Provenance:
-    """Returns `origin` without its class names or trained positions, if INIT_SKIP initializes those weights anew."""
+    """Returns `origin` without its facts about weights that the patterns in `skip` (INIT_SKIP) leave unloaded.
+
+    Those facts are a classifier's class names and the number of trained positions.
+    """
     patterns = [skip] if isinstance(skip, str) else skip
 
     def is_skipped(path: str) -> bool:
@@ -58,7 +64,7 @@ def without_skipped(origin: Provenance, skip: str | Sequence[str]) -> Provenance
 
 
 def source(name: str | None) -> warm_start.Source | None:
-    """Returns the source that a value of INIT_FROM names. It reads nothing yet."""
+    """Returns a lazy reader of the weights that a value of INIT_FROM names, or None if `name` is None."""
     if name is None:
         return None
     if name.startswith(hub.PREFIX):

@@ -50,7 +50,7 @@ class DataKnobs(NamedTuple):
         return [train.set(part="kept"), held_out.set(name="held_out", part="held_out", num_epochs=None)]
 
     def _input(self, data: Any, holder: str, name: str, is_training: bool = False) -> Config[Any]:
-        """Returns the input for the files or the config in the knob `holder`."""
+        """Returns the config of an input called `name` for `data`: the paths or config in the knob `holder`."""
         if isinstance(data, Config):
             return self._filled_in(adopted(data), holder, name, is_training)
         config: Config[Any] = Config(
@@ -70,7 +70,10 @@ class DataKnobs(NamedTuple):
         return config.set(reads_sample=reads_sample, eval_loop_num_batches=None if reads_sample else batches)
 
     def _filled_in(self, config: Config[Any], holder: str, name: str, is_training: bool) -> Config[Any]:
-        """Gives the user's config the values of the knobs, where it sets none or a later knob wins over it."""
+        """Fills in the user's input config, from the knob `holder`, with knobs such as BATCH_SIZE.
+
+        A field that the config sets itself is replaced only by a knob that takes precedence over `holder`.
+        """
         if not (inspect.isclass(config.cls) and issubclass(config.cls, BaseInput)):
             raise ConfigError(f"{holder} must be the config of an input, such as rebec.Config(rebec.ArrayInput).")
         fields: dict[str, Any] = {"batch_size": self.batch_size}
@@ -99,7 +102,7 @@ def holds_configs(data: object) -> bool:
 
 
 def checked(datasets: Any) -> Iterable[Any]:
-    """Returns what `datasets()` has returned, unless that is or holds a bare dataset, such as one of Grain's."""
+    """Returns the result of an experiment's `datasets()` as a list, or raises unless all are inputs or configs."""
     items = list(datasets) if isinstance(datasets, list | tuple | Iterator) else [None]
     if not all(isinstance(item, fdl.Buildable | BaseInput) for item in items):
         raise ConfigError(

@@ -33,7 +33,10 @@ def knob_declarations(experiment: Any) -> dict[str, tuple[type, Any]]:
 
 
 def raw_knob(experiment: object, name: str) -> Any:
-    """Returns a knob's value without validating it or recording the read. The instance wins even over a property."""
+    """Returns a knob's value, without validating it or recording the read.
+
+    A value that is set on the instance wins, even if the class defines the knob as a property.
+    """
     attributes = vars(experiment)
     if name in attributes:
         return attributes[name]
@@ -50,17 +53,17 @@ def knob_owner(experiment: object, name: str) -> type | None:
 
 
 def own_knobs(experiment: object, cls: type) -> dict[str, Any]:
-    """Returns the knobs that `cls` itself sets, or those that `replace_own_knobs` has pinned for it."""
+    """Returns the knobs that `cls` itself sets, or their replacement from `replace_own_knobs`."""
     return {name: value for name, value in _members(experiment, cls).items() if is_knob(name)}
 
 
 def replace_own_knobs(experiment: object, tables: Mapping[type, Mapping[str, Any]]) -> None:
-    """Pins knobs for this experiment alone: each class in `tables` then sets the knobs in its table and no others."""
+    """Makes each class in `tables` set the knobs in its table and no others, for this experiment alone."""
     vars(experiment)["_pinned"] = tables
 
 
 def replace_value(experiment: object, name: str, value: object) -> None:
-    """Gives a knob another value for this experiment alone, and leaves its precedence as it is."""
+    """Gives a knob another value for this experiment alone, as if the class or flag that set it had said so."""
     owner = knob_owner(experiment, name)
     if owner is None:
         vars(experiment)[name] = value
@@ -95,7 +98,10 @@ def is_set_by_user(experiment: object, name: str) -> bool:
 
 
 def lost_to_defaults(experiment: object) -> dict[tuple[type, type], list[str]]:
-    """Returns the knobs of each of the user's classes that lose to one of Rebec's, which comes earlier in the MRO."""
+    """Returns the knobs that a user's class sets in vain, because a class of Rebec's is earlier in the MRO.
+
+    The keys are (the user's class, Rebec's class).
+    """
     lost: dict[tuple[type, type], list[str]] = {}
     for cls in type(experiment).__mro__:
         if is_shipped(cls):
@@ -108,7 +114,7 @@ def lost_to_defaults(experiment: object) -> dict[tuple[type, type], list[str]]:
 
 
 def reads(experiment: object) -> Reads:
-    """Returns the experiment's record of reads, which callers add to in place."""
+    """Returns the record of which of the experiment's attributes have been read. Callers add to it in place."""
     return vars(experiment).setdefault("_reads", Reads(set(), set()))
 
 

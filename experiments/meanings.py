@@ -38,9 +38,10 @@ def declared_in(cls: type) -> dict[str, Declaration]:
 
 
 def of(cls: type) -> dict[str, str]:
-    """Returns the meaning of each of an experiment's knobs that has one.
+    """Returns the comment that describes each of an experiment's knobs, by name, for the knobs that have one.
 
-    A subclass's comment usually gives the reason for its value, so it counts only if it declares the knob's type too.
+    A knob keeps its first comment, since a subclass's usually explains only its value. The exception is a class of
+    Rebec's that annotates the knob again.
     """
     meanings: dict[str, str] = {}
     for owner in reversed(cls.__mro__[:-1]):

@@ -10,7 +10,11 @@ from rebec.trainer import SingleTask
 
 
 def write(experiment: BaseExperiment, task: Config[SingleTask], placeholder: list[int] | None) -> list[int] | None:
-    """Writes the two knobs, and returns `placeholder` if that still stands in for a mesh that Rebec is to choose."""
+    """Writes the user's ICI_MESH_SHAPE and DCN_MESH_SHAPE into `task`, unless `task()` has the last word.
+
+    `placeholder` is a temporary ICI shape that stands for a mesh that Rebec is yet to choose. It is returned as it is,
+    or None once the user's shape is written.
+    """
     owner = task.model if any_model.holds_mesh(task.model) else task.train
     task_rank = next(rank for rank, cls in enumerate(type(experiment).__mro__) if "task" in vars(cls))
     for knob in ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE"):

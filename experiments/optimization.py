@@ -37,7 +37,10 @@ def is_unknown_name(knob: str, value: Any) -> bool:
 
 
 def optimizer(choice: Choice, old: Config[Any] | None, rank: Rank) -> Config[Any]:
-    """Returns the chosen optimizer, with the old rate, schedule, clipping and weight decay wherever it sets none."""
+    """Returns the config for a value of OPTIMIZER, with the rate, schedule, clipping and decay of the `old` one.
+
+    A field that `choice` sets itself is kept, unless `rank` gives that field's knob precedence over OPTIMIZER.
+    """
     new = chosen("OPTIMIZER", choice)
     if not _is_a(new, optimizers.BaseOptimizer):
         new = _wrap_optax_rule(new)
@@ -56,9 +59,9 @@ def optimizer(choice: Choice, old: Config[Any] | None, rank: Rank) -> Config[Any
 
 
 def schedule(choice: Choice, old: Config[Any] | None, steps: Mapping[str, int], rank: Rank) -> Config[Any]:
-    """Returns the chosen schedule. A schedule that is chosen by name keeps the old one's warm-up.
+    """Returns the config for a value of LR_SCHEDULE. One chosen by name keeps the warm-up of the `old` schedule.
 
-    `steps` holds the WARMUP_STEPS and DECAY_END that the user set, by the name of the schedule's field.
+    `steps` holds the user's WARMUP_STEPS and DECAY_END, by field name. `rank` decides whether they override a config.
     """
     new = chosen("LR_SCHEDULE", choice)
     if not _is_a(new, schedules.BaseSchedule):
@@ -94,7 +97,7 @@ def chosen(knob: str, choice: Choice) -> Any:
 
 
 def _takes_the_step(config: fdl.Buildable[Any]) -> bool:
-    """Returns whether this is a Partial that lacks an argument, and so is itself the function of the step."""
+    """Returns whether a schedule's config is a Partial with an argument left unset, which is taken as the step."""
     unset = fdl.ordered_arguments(config, include_defaults=True, include_unset=True).values()
     return isinstance(config, fdl.Partial) and any(value is fdl.NO_VALUE for value in unset)
 
@@ -131,7 +134,11 @@ def _wrap_optax_rule(rule: Config[Any]) -> Config[Any]:
 
 
 def winning_values(values: Mapping[str, Any], config: Config[Any], holder: str, rank: Rank) -> dict[str, Any]:
-    """Returns the values that `config`, from the knob `holder`, leaves unset, or whose knob outranks `holder`."""
+    """Returns those of `values` that should be written into `config`, which the knob named `holder` holds.
+
+    A value is written if `config` leaves its field unset, or if the knob of the same name in upper case has a lower
+    `rank` than `holder`. It raises if one class sets the two differently.
+    """
     arguments = fdl.ordered_arguments(config)
     for name in values.keys() & arguments.keys():
         if rank(name.upper()) == rank(holder) < math.inf and values[name] != arguments[name]:

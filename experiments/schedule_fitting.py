@@ -14,14 +14,17 @@ _FITTABLE = (schedules.RampAndDecay, schedules.LinearRampupConstant)
 
 
 class Default(int):
-    """A step that came from a knob or a default. Any later edit of the field replaces it with a plain number."""
+    """A step count that the user did not write into the schedule, so that it may be fitted to the run's length.
+
+    Any later edit of the field replaces it with a plain int.
+    """
 
 
 fiddle_formats.register_value(Default, lambda step: (int(step),))
 
 
 def mark_defaults(schedule: Config[Any]) -> None:
-    """Marks the steps of a schedule that a shipped `task()` has just built as defaults, so that they can be fitted."""
+    """Wraps a schedule's `warmup_steps` and `decay_end` in `Default`, so that they may follow the run's length."""
     for field in _KNOB_OF_FIELD:
         step = getattr(schedule, field, None)
         if step is not None:
@@ -29,7 +32,7 @@ def mark_defaults(schedule: Config[Any]) -> None:
 
 
 def reopen(schedule: Config[Any]) -> None:
-    """Marks the steps of a schedule that has been fitted as defaults again, so that they follow a new length."""
+    """Marks the steps that were fitted to a run's length as `Default` again, so that they follow a new length."""
     fitted = getattr(schedule, "fitted", ())
     for field in _KNOB_OF_FIELD.keys() & set(fitted):
         setattr(schedule, field, Default(getattr(schedule, field)))
@@ -38,7 +41,10 @@ def reopen(schedule: Config[Any]) -> None:
 
 
 def open_fields(experiment: object, task: Config[SingleTask]) -> list[str]:
-    """Returns the fields of the schedule that the user has left open. Call it right after the last edit of the task."""
+    """Returns the schedule's fields that the user has not set, and that may so be fitted to the run's length.
+
+    Call it right after the last edit of the task.
+    """
     schedule: Any = getattr(task.train.learner.optimizer, "lr_schedule", None)
     cls = getattr(schedule, "cls", None)
     if not isinstance(cls, type) or not issubclass(cls, _FITTABLE):
@@ -55,7 +61,10 @@ def open_fields(experiment: object, task: Config[SingleTask]) -> list[str]:
 
 
 def fit(experiment: BaseExperiment, task: Config[SingleTask], fields: list[str], train_input: Config[Any]) -> None:
-    """Fits these fields to the run, if FIT_SCHEDULE says so. Under epochs, the job refits them to the data."""
+    """Fits these fields of the task's learning-rate schedule to the run's length, if FIT_SCHEDULE says so.
+
+    If `train_input` counts epochs, the length is not known yet, and the trainer fits them again once it is.
+    """
     fits = experiment._added("FIT_SCHEDULE")
     if fits is None:
         fits = bool(outline(train_input).num_epochs)

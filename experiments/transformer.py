@@ -36,7 +36,10 @@ class TransformerExperiment(BaseExperiment):
         return self._added("SHARDING") != "2d" or self.TRAINING_OPTIMIZED_SHARDING
 
     def _lm(self, model: Config[Any], **attention: Any) -> tuple[Config[Any], Config[Any]]:
-        """Fills in the model's `lm_tpl`, and returns that config and its unrolled stack of layers."""
+        """Fills in the model's `lm_tpl` from the knobs, and returns that config and its unrolled stack of layers.
+
+        `attention` holds fields to set on the attention layers.
+        """
         lm = model.lm_tpl.set(model_dims=self.MODEL_DIMS, vocab_size=self.VOCAB_SIZE)
         lm.softmax_tpl.set(params_init=WeightInit.Gaussian(self.MODEL_DIMS**-0.5), scale_sqrt_depth=True)
         stack = lm.stacked_transformer_tpl.set(

@@ -48,7 +48,7 @@ def language_model(model: ModelConfig) -> Config[Any] | None:
 
 
 def mesh_fields(model: ModelConfig, train: Config[Any]) -> MeshFields:
-    """Returns the names and sizes of the mesh axes that a task asks for, in its `train` or else in its model."""
+    """Returns the mesh that a task asks for. Shapes in its `train` config win over those in its model."""
     fields = _fields(model)
     ici = train.ici_mesh_shape or fields.get("ici_mesh_shape")
     dcn = train.dcn_mesh_shape or fields.get("dcn_mesh_shape")

@@ -155,7 +155,10 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
     @nn.nowrap
     def _collection_of(self, name: str) -> str:
-        """Returns a non-trainable variable's collection. That is "params" for the single tree from `rebec.load`."""
+        """Returns the Linen collection that holds a non-trainable variable.
+
+        That is "params" if the variables come from `rebec.load`, which puts all of them in one tree.
+        """
         return "params" if self.has_variable("params", name) else NON_TRAINABLE
 
     @nn.nowrap
@@ -195,8 +198,8 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
     def next_prng_key(self, by_row: bool = False) -> PRNGKeyArray:
         """Returns a fresh random key. In the trainer, it depends only on the seed, the step and the layer's place.
 
-        Each microbatch gets a different key. A caller that folds each row's index into the key itself passes `by_row`,
-        and then all microbatches get the same key.
+        Each microbatch gets a different key. With `by_row`, all get the same one, and the caller must fold in each
+        row's index.
         """
         current = context.current()
         if current.key is None:

@@ -75,7 +75,7 @@ def evaluating() -> contextlib.AbstractContextManager[Notes]:
 
 
 def deeper(index: int | Array, count: int) -> int | Array:
-    """Returns the depth of part `index` when the current stack is divided into `count` parts."""
+    """Returns the layer index, in the whole stack, of part `index` of the current block's `count` parts."""
     return current().depth * count + index
 
 
@@ -86,7 +86,10 @@ def indices(length: int) -> Int[Array, " T"]:
 
 
 def hand_up(notes: Notes) -> None:
-    """Adds notes to the enclosing context's. Over stacked layers, losses are summed and summaries are averaged."""
+    """Adds the auxiliary losses and summaries in `notes` to the current context's.
+
+    Over stacked layers, losses are summed and summaries are averaged.
+    """
     current().notes.aux_losses.extend(map(jnp.sum, notes.aux_losses))
     current().notes.summaries.update(jax.tree.map(jnp.mean, notes.summaries))
 

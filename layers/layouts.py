@@ -79,7 +79,7 @@ def three_d(replica: str, data: str, mdl: str) -> Layout:
 
 
 def annotate(lm: Config[Any], layout: Layout) -> None:
-    """Writes a layout into the split mappings of a TransformerLm's config. Templates that are set later miss it."""
+    """Writes a layout's sharding into a TransformerLm's config. Sub-configs that are set later do not get it."""
     mdl, weight_d, residual = layout.mdl, layout.weight_d, layout.residual
     wide = [layout.batch, layout.seq, mdl]  # This shards [B, T, F], [B, T, V] and [B, T, N].
     lm.matmul_3d = layout.matmul_3d

@@ -291,7 +291,7 @@ def _scalars(metrics: Mapping[str, object], summaries: Mapping[str, Array]) -> M
 
 
 def _with_aux_losses(metrics: Metrics, loss_name: str, aux_losses: Sequence[Array]) -> Metrics:
-    """Adds the auxiliary losses that remain. A TransformerLm has already added those of the layers within it."""
+    """Returns the metrics with the sum of `aux_losses` added to the metric `loss_name` and to "aux_loss"."""
     aux_loss = sum(map(jnp.sum, aux_losses))
     loss, weight = metrics[loss_name]
     earlier, aux_weight = metrics.get("aux_loss", (0, weight))

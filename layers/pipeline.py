@@ -71,9 +71,10 @@ class Pipeline(BaseLayer):
         return queue.swapaxes(1, 2).reshape(inputs.shape)
 
     def _run(self, queue: Array, side: PyTree, mesh_axis: str | None) -> Array:
-        """Runs all ticks, and returns the queue with the outputs in place of the inputs.
+        """Runs the whole pipeline on a `queue` of microbatches, and returns it with outputs in place of inputs.
 
-        The queue has one slot for each microbatch, which also holds that microbatch's activations between rounds.
+        `side` holds each microbatch's other arguments and row indices. `mesh_axis` shards the stages, unless it is
+        None.
         """
         stages = jnp.arange(self.num_stages)
         groups, slots = queue.shape[:2]
@@ -125,7 +126,10 @@ class Pipeline(BaseLayer):
     def _run_stages(
         self, body: nn.Module, x: Array, side: PyTree, rounds: Array, mesh_axis: str | None
     ) -> tuple[Array, context.Notes]:
-        """Runs all stages at once. `x`, `side` and `rounds` have one entry for each stage."""
+        """Runs all stages at once, each on its own entry of the inputs `x` and the other arguments `side`.
+
+        `rounds` says which pass through a circular pipeline each stage is in, and so which weights it uses.
+        """
         is_circular = self.circular_repeat > 1
         batch_axes = tuple(axis for axis in context.current().batch_axes if axis != mesh_axis)
 
@@ -169,7 +173,7 @@ class Pipeline(BaseLayer):
 
     @nn.nowrap
     def _refuse_state(self) -> None:
-        """All ticks read the same variables, so an update, such as one of BatchNorm's statistics, would be lost."""
+        """Raises if the stages have mutable state, such as BatchNorm's, whose updates a pipeline would drop."""
         for collection in self.variables:
             if collection != "params" and self.is_mutable_collection(collection):
                 raise ConfigError(

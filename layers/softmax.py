@@ -51,7 +51,7 @@ class BaseSoftmax(BaseLayer):
         raise NotImplementedError
 
     def _logits_and_cap(self, inputs: Float[Array, "... D"]) -> tuple[Float[Array, "... V"], float | None]:
-        """Returns the logits, and the soft cap that they still need. The loss applies the cap as it reads them."""
+        """Returns the logits, and the soft cap that the caller must still apply to them, or None if there is none."""
         return self.get_logits(inputs), None
 
     def smoothed_off_label(self) -> float:

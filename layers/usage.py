@@ -33,7 +33,7 @@ class Usage:
 
 
 def object_to(message: str) -> None:
-    """Reports a field that is read but has no effect. A new run is refused, but an existing run can still resume."""
+    """Reports that a config's field has no effect. `message` refuses a new run, but not one that resumes."""
     _OBJECTIONS.get([]).append(message)
 
 

@@ -41,7 +41,7 @@ def in_collections(variables: VariableDict, init: Callable[[], VariableDict]) ->
 
 
 def apply_to_one_tree(module: nn.Module, variables: VariableDict, *args: Any, **kwargs: Any) -> Any:
-    """Calls the module's `apply`. Its state, such as a batch norm's statistics, may be among the "params"."""
+    """Calls the module's `apply`, even if `variables` holds state such as batch statistics under "params"."""
     apply = type(module).apply
     is_one_tree = set(variables) == {"params"}
     if not (is_one_tree and kwargs.get("mutable")):  # A mutable collection that is missing would start afresh.

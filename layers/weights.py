@@ -99,7 +99,7 @@ class ModelReport:
     positions: dict[Path, Position] = dataclasses.field(default_factory=dict)  # Where each layer is in its block.
 
     def add_block(self, block: Path, length: int) -> None:
-        """Records that a block has `length` layers, so that each slice of their weights can be named."""
+        """Records that the stack at `block` has `length` layers, so that stacked weights can be named by layer."""
         self.positions |= {(*block, f"{LAYERS}_{index}"): Position(index, length) for index in range(length)}
 
     def standard_path(self, path: Path) -> str:
@@ -175,7 +175,7 @@ def without_layer_index(path: str) -> str:
 
 
 class StoredPaths:
-    """Names the slices of the arrays in a file. No model reports how they are stacked, so their paths must show it."""
+    """Works out, from a file's weight paths alone, what each layer of a stacked array is called when unrolled."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         layers = set()

@@ -73,7 +73,7 @@ def _pooled(name: str, means: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _merged(values: Array) -> Array:
-    """Combines the values that the microbatches gave a variable that is not trained.
+    """Merges the values that the microbatches gave an untrained variable: the mean of floats, or else the last.
 
     Every microbatch starts from the same variables, so that a running mean or a counter moves once in a step.
     """

@@ -74,7 +74,7 @@ def is_of_a_flag(location: history.Location) -> bool:
 def made_by_user(task: Config[Any], flags: Collection[str] = ()) -> list[Edit]:
     """Returns the edits of the model and the learner that flags or the user's code have made.
 
-    The paths in `flags` count as set by a flag, whoever wrote them.
+    `flags` holds more paths to treat as set by a flag, even where Rebec's own code assigned them.
     """
     configs = dict(configs_with_paths(task))
     edits: list[Edit] = []
@@ -87,14 +87,14 @@ def made_by_user(task: Config[Any], flags: Collection[str] = ()) -> list[Edit]:
 
 
 def made_by_knob(task: Config[Any], knob: str, paths: Collection[str]) -> list[Edit]:
-    """Returns the edits at the paths that a knob sets, or none if the knob also sets a path that cannot be checked."""
+    """Returns an edit for each of the `paths` that `knob` sets, or an empty list if one cannot be checked."""
     edits = [edit for edit in made_by_user(task, paths) if edit.path in paths and edit.must_be_built]
     is_whole = {edit.path for edit in edits} == set(paths)
     return [edit._replace(place=f"from {knob}", knob=knob) for edit in edits] if is_whole else []
 
 
 def _edits_of(config_path: str, configs: Configs, flags: Collection[str]) -> Iterator[Edit]:
-    """Yields the user's edits of one config."""
+    """Yields the user's edits of the config at `config_path`. The paths in `flags` count as set by a flag."""
     config = configs[config_path]
     cls = fdl.get_callable(config)
     for name, value in {CLASS: cls, **config.__arguments__}.items():
@@ -180,7 +180,7 @@ def _lost(edits: Sequence[Edit], seen: Usage) -> list[Edit]:
 
 
 def _problem(edit: Edit, seen: Usage) -> str | None:
-    """Returns the error message for an edit that has no effect, or None if the edit is accepted."""
+    """Returns the error message for an edit that had no effect in the traces `seen`, or None if it is accepted."""
     if edit.number in seen.consulted:
         return None
     subject = f"{edit.path}={_shown(edit.value)} ({edit.place}) has no effect"
@@ -199,7 +199,10 @@ def _problem(edit: Edit, seen: Usage) -> str | None:
 
 
 def _source(edit: Edit, built: object) -> str | None:
-    """Returns the outermost field that hands this value down. An edit of one in between would be overwritten too."""
+    """Returns the path of the enclosing field that overwrote the edit with `built`, or None if that is unclear.
+
+    It picks the outermost such field, since an edit of one in between would be overwritten too.
+    """
     names = {path: path.rpartition(".")[2] for path in edit.above}
     holding = [path for path, value in edit.above.items() if _is_kept(value, built)]
     for path, name in names.items():
@@ -217,7 +220,10 @@ def _is_overwritten(edit: Edit, seen: Usage) -> bool:
 
 
 def _is_kept(value: object, built: object) -> bool:
-    """Returns whether a layer was built with `value`. Parents fill templates in, so only a config's class counts."""
+    """Returns whether `built`, the value that a layer was built with, is still `value`.
+
+    Parents fill in the fields of a child's config, so two configs are compared only by class.
+    """
     if isinstance(value, fdl.Buildable) and isinstance(built, fdl.Buildable):
         return fdl.get_callable(value) == fdl.get_callable(built)
     return bool(configs_in(value) and configs_in(built)) or are_same(value, built)

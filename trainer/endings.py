@@ -20,7 +20,10 @@ class InputEndedError(RuntimeError):
 
 
 class SkippedSteps:
-    """The latest steps that made no good update. A checkpoint keeps them, so a restart does not forget them."""
+    """Tracks the recent steps that were skipped or had a non-finite gradient, to detect divergence.
+
+    `earlier` holds such steps from the checkpoint, so that a restart does not forget them.
+    """
 
     def __init__(self, earlier: Sequence[int]) -> None:
         self.steps = list(earlier)
@@ -39,7 +42,10 @@ class SkippedSteps:
             self.are_too_many |= len(self.steps) >= MAX_SKIPPED
 
     def check(self, step: int, is_finished: bool, saved_steps: Sequence[int]) -> None:
-        """Raises `DivergedError` if too many steps were skipped, or if a finished run skipped most of its last ones."""
+        """Raises `DivergedError` if too many steps were skipped, or if a finished run skipped most of its last ones.
+
+        `saved_steps` are the steps that have checkpoints, from which the error suggests one to go back to.
+        """
         for window in (_WINDOW, _LAST_STEPS):
             skipped = self._among_last(window, step)
             num_steps = min(window, step)

@@ -52,7 +52,7 @@ def evaluate(
 
     `run` is the run that trained them, if any, and says which data it held out. With `refit_kernels`, an attention
     kernel that the job names is replaced by another if it cannot run on this machine. `allow_change` accepts a run
-    that has lost its record of the data.
+    whose record of its training data is missing or damaged.
     """
     if not job.eval_inputs:
         raise ConfigError(f"{job.name} has no evaluation input. Add one with is_training=False to its datasets().")
@@ -77,14 +77,20 @@ def evaluate(
 
 
 def must_end(config: Config[BaseInput]) -> bool:
-    """Returns whether an input declares that it is finite. As in Pax, `reset_for_eval` without a limit does so."""
+    """Returns whether an input declares that it is finite.
+
+    It does if its batch limit is None or -1 or, as in Pax, if it sets `reset_for_eval` and no limit of its own.
+    """
     limit = config.eval_loop_num_batches
     has_own_limit = "eval_loop_num_batches" in config.__arguments__ or limit != BaseInput.eval_loop_num_batches
     return limit in (None, -1) or (config.reset_for_eval and not has_own_limit)
 
 
 def whole_input(job: Job, config: Config[BaseInput]) -> BaseInput:
-    """Opens an evaluation input so that one pass reads all of it. If its end is not found, it keeps its batch limit."""
+    """Opens an evaluation input without its batch limit, so that one pass reads all of it.
+
+    An input that seems endless keeps its limit, or is refused if it declares that it is finite.
+    """
     config = config.cls.config_for_whole_pass(config)
     whole = config.clone().set(eval_loop_num_batches=None)
     if config.eval_loop_num_batches in (None, -1):
@@ -111,7 +117,7 @@ def pooled_loss(scores: Iterable[Score]) -> float:
 
 
 def unknown_label(where: str) -> ConfigError:
-    """Returns the error for an infinite loss, which a softmax gives for a label that is none of its classes."""
+    """Returns the error for an infinite loss in the data that `where` names, most likely from a bad label."""
     return ConfigError(
         f"{where} has a label out of range, or an infinite loss for another reason. Labels must be from 0 to one below "
         "the number of classes: the module's outputs, the softmax's num_classes or VOCAB_SIZE. Renumber them, raise "

@@ -1,4 +1,4 @@
-"""Lets a job's training input keep evaluation data apart, and keeps its record of that in the run."""
+"""Keeps evaluation data out of training, using the run's record of which data it has trained on."""
 
 import logging
 import zlib
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
-    """The opened inputs of one start of a run."""
+    """A job's opened training and evaluation inputs, and the files that record what was held out."""
 
     training: BaseInput
     evaluation: dict[str, BaseInput]  # The evaluation inputs that have something to score, by name.
@@ -28,7 +28,10 @@ class Inputs(NamedTuple):
 
 
 def for_training(job: Job, run: RunDirectory | None = None, allow_change: bool = False) -> Inputs:
-    """Opens the inputs of a start of the run, and tokenises their data."""
+    """Opens and tokenises the job's inputs, with the evaluation data kept out of training.
+
+    `run` says what was trained on before. `allow_change` accepts a run whose record of that is missing or damaged.
+    """
     training = job.open_input(job.train_input)
     evaluation = {config.name: job.open_input(config) for config in job.eval_inputs}
     record, dropped_sets = training.hold_out_for_training(evaluation, _history(job, run, allow_change))
@@ -39,9 +42,10 @@ def for_training(job: Job, run: RunDirectory | None = None, allow_change: bool =
 def for_scoring(
     job: Job, run: RunDirectory | None, evaluation: Mapping[str, BaseInput], allow_change: bool
 ) -> list[str]:
-    """Makes the inputs serve what the run held out, and refuses what it trained on.
+    """Makes the `evaluation` inputs serve the data that the run held out, and refuses data that it trained on.
 
-    It returns the names of the sets that the run has trained on by the user's own choice.
+    Returns the names of the sets that the run has trained on by the user's own choice. `allow_change` accepts a run
+    whose record of its training data is missing or damaged.
     """
     if outline(job.train_input).holds_out_by is None:  # The input holds nothing out, so it need not be built.
         return []
@@ -49,7 +53,7 @@ def for_scoring(
 
 
 def checksum(kept: Mapping[str, bytes]) -> int | None:
-    """Returns the checksum of the record among these files, or None if there is no record."""
+    """Returns the checksum of the held-out record among the files `kept`, or None if they include no such record."""
     return zlib.crc32(kept[FILE]) if FILE in kept else None
 
 
@@ -68,7 +72,10 @@ def _history(job: Job, run: RunDirectory | None, allow_change: bool) -> History 
 
 
 def _read_record(run: RunDirectory, allow_change: bool) -> bytes | None:
-    """Returns the run's record, or None if it has none. To go on after a record was lost needs `allow_change`."""
+    """Returns the run's record of which data it has trained on, or None if it has none.
+
+    A record that is missing or damaged raises a ConfigError or, with `allow_change`, gives None.
+    """
     file = run.path / "experiment" / FILE
     record = storage.content_of(file)
     expected = run.starts[-1].get(CHECKSUM) if run.has_run else None

@@ -85,7 +85,7 @@ class Job:
         return self.on_mesh([1] * len(self.axis_names))
 
     def attention_cases(self) -> list[tuple[Case, str]]:
-        """Returns the options of the attention layers, each with the kernel that it asks for. No mesh changes them."""
+        """Returns the distinct options of the attention layers, each with the name of the kernel asked for."""
         alone = self.on_one_device()
         return alone.task.bind(alone.abstract_mesh, self.sample_batch()).inventory.attention_cases
 
@@ -143,7 +143,7 @@ class Job:
         )
 
     def check(self, devices: meshes.Devices) -> Program:
-        """Checks the job against devices that need not be at hand, and returns its program on an abstract mesh."""
+        """Refuses a job that cannot run on `devices`, which may be elsewhere, and returns its abstract program."""
         devices.check(self.mesh_shape)
         _warn_of_idle_devices(self.abstract_mesh.size, devices.count)
         batch = self.sample_batch()

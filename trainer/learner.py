@@ -99,7 +99,8 @@ class Learner(Configurable):
     ) -> tuple[Arrays, optax.OptState, Arrays]:
         """Returns the new parameters, the new optimizer state, and metrics to log.
 
-        The step is skipped if its gradient is bad or `is_allowed` is false. Parameters and state then do not change.
+        `weights` describes the weights, and `params` holds their values. A skipped step changes neither parameters nor
+        state. That happens if `is_allowed` is false or, by default, if the gradient's norm is not finite or too large.
         """
         assert self.optimizer is not None
         grads = jax.tree.map(jnp.float32, grads)

@@ -50,7 +50,7 @@ class ReasonToStop(NamedTuple):
 
 @dataclasses.dataclass
 class Window:
-    """The steps since the last row of metrics."""
+    """The totals of the steps since the last row of metrics was written."""
 
     started: float = dataclasses.field(default_factory=time.perf_counter)
     steps: int = 0
@@ -70,7 +70,10 @@ class Window:
 
 @dataclasses.dataclass
 class Loop:
-    """One start of a run. Every process runs its own loop, and all take the same branches at the same steps."""
+    """Trains a run from where it starts or resumes until it stops.
+
+    Every process runs its own loop, and all take the same branches at the same steps.
+    """
 
     program: Program
     state: TrainState
@@ -147,7 +150,7 @@ class Loop:
             self._window = Window()
 
     def _skip_earlier_evaluations(self) -> None:
-        """Moves each evaluation input past the batches that earlier starts have scored."""
+        """Moves each evaluation input past the batches that were scored before the run resumed."""
         interval = self._train.eval_interval_steps
         for reader in self.eval_inputs.values():
             reader.skip_passes(self.progress.step // interval if interval else 0)
@@ -168,7 +171,7 @@ class Loop:
             self.feed.advance()
 
     def _finish_step(self) -> dict[str, float]:
-        """Waits for the oldest step in flight, counts it, and returns its metrics."""
+        """Waits for the oldest unread step, adds it to the run's totals, and returns its metrics."""
         step, position, on_device = self._in_flight.popleft()
         metrics = {name: float(np.asarray(value)) for name, value in on_device.items()}  # JAX's own `float` is slower.
         if metrics.pop("halted"):
@@ -263,7 +266,10 @@ class Loop:
         self.callbacks.on_metrics(self._snapshot(), row)
 
     def _save(self, prunes: bool) -> None:
-        """Starts to write a checkpoint. With `prunes`, older checkpoints may be removed once it is complete."""
+        """Starts to write a checkpoint, or raises if the weights are not finite.
+
+        With `prunes`, older checkpoints may be removed once this one is complete.
+        """
         if not _are_finite(self.program.model.trained_of(self.state.weights)):
             raise DivergedError(
                 f"The weights are not finite at step {self.progress.step}, so they are not saved. Lower LEARNING_RATE, "
@@ -311,7 +317,7 @@ class Loop:
         )
 
     def _check_ending(self, last_step: int) -> None:
-        """Raises if the run has stopped without learning, or before it should have."""
+        """Raises if the run has diverged, or if its input ended before `last_step` and was not meant to."""
         step = self.progress.step
         run = self.run_directory
         saved_steps = [checkpoint.step for checkpoint in (*run.pax_checkpoints, *saved(run.checkpoints))]
@@ -328,8 +334,8 @@ class Loop:
     def _saving_on_failure(self, can_tell_others: bool = True) -> Iterator[None]:
         """Saves the run if the block raises, so that the error does not cost the steps before it.
 
-        Processes can only save together. `can_tell_others` says that the others will next wait for this one in
-        `processes.gather`, at this same step, and not on a device.
+        Processes can only save together, so with several it saves only if `can_tell_others`: the others will next wait
+        in `processes.gather` at this step, not on a device.
         """
         try:
             yield
@@ -352,7 +358,8 @@ class Loop:
     def _halt(self, step: int, position: str) -> NoReturn:
         """Saves the steps before `step`, whose batch had a label out of range, and raises.
 
-        The state is still that of the step before, since a step that halts the run stops all updates.
+        `position` is the input's position before that batch. The state needs no rollback, since the compiled step makes
+        no update from that batch on.
         """
         self._is_last_step = True
         self._in_flight.clear()

@@ -16,7 +16,10 @@ _log = logging.getLogger(__name__)
 
 
 def checkpoint_to_resume(run: RunDirectory, own_steps: Sequence[int], step: int | None) -> PaxCheckpoint | None:
-    """Returns Pax's checkpoint of `step`, or else its newest. It returns None where one of Rebec's own comes first."""
+    """Returns the Pax checkpoint to resume from, or None if there is none or one of Rebec's is to be used.
+
+    `own_steps` are the steps of Rebec's checkpoints. `step` is the step that was asked for, or None for the latest.
+    """
     by_step = {checkpoint.step: checkpoint for checkpoint in run.pax_checkpoints}
     seen = processes.gather(list(by_step))
     for process, steps in seen.items():
@@ -37,7 +40,10 @@ def checkpoint_to_resume(run: RunDirectory, own_steps: Sequence[int], step: int 
 
 
 def progress_at(step: int, source: BaseInput) -> Progress:
-    """Returns the progress of a run whose input has served `step` batches. An input with no position replays."""
+    """Returns the progress of a run that resumes from Pax's `step`, with the input's position if it is known.
+
+    Only a TextInput's position follows from the step. Any other input has to replay its batches.
+    """
     counts_rows = isinstance(source, TextInput) and type(source).get_state is TextInput.get_state
     if counts_rows and source.batch_size:
         return Progress(step, input_positions=[repr(step * source.batch_size)])

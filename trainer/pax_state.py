@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 
 class PaxState:
-    """The state in a Pax checkpoint, as the state of a program.
+    """Reads a Pax checkpoint's step, weights and optimizer state as the training state of `program`.
 
     Creating it reads only shapes and counts, and refuses a state that the program cannot carry on faithfully.
     """
@@ -80,14 +80,17 @@ class PaxState:
         return TrainState(_filled(abstract.step, self._checkpoint.step), weights, optimizer)
 
     def _bias_of(self, field: str) -> float | None:
-        """Returns the factor that undoes a bias correction. Pax stores Adam's moments corrected, and Optax does not."""
+        """Returns the factor that undoes the bias correction of Adam's "mu" or "nu", or None for other optimizers.
+
+        Pax stores the moments corrected, and Optax does not.
+        """
         if not isinstance(self._optimizer, Adam):
             return None
         beta = self._optimizer.beta1 if field == "mu" else self._optimizer.beta2
         return 1 - float(np.float32(beta)) ** self._count
 
     def _open_slots(self) -> int:
-        """Opens the optimizer's slots, and returns its count of updates."""
+        """Opens the stored optimizer's arrays for each weight, and returns the number of updates it has made."""
         counts = []
         for name, array in self._checkpoint.arrays("opt_states").items():
             leaf = _LEAF.fullmatch(name)
@@ -122,7 +125,7 @@ class PaxState:
         return slots
 
     def _source(self, keys: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> "TensorStore | None":
-        """Returns the stored array for a leaf of Rebec's state, with the leaf's rank. A counter has none."""
+        """Returns Pax's array for a leaf of the optimizer's state, with the leaf's rank, or None for a counter."""
         field, path = _field_and_path(keys)
         if field in _COUNTERS:
             return None
@@ -155,7 +158,10 @@ class PaxState:
 
 
 def _fits(stored: int, wanted: int, of_weight: int, padded: int) -> bool:
-    """Returns whether a stored axis has the wanted size, or that size with the padding of its weight."""
+    """Returns whether an axis of size `stored` is the `wanted` one, perhaps padded by Pax.
+
+    `of_weight` is the weight's size on that axis, and `padded` is that size in the checkpoint.
+    """
     return stored == wanted or (wanted, stored) == (of_weight, padded)
 
 

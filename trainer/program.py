@@ -48,8 +48,8 @@ class Program:
     def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
         """Returns the state after one step on the batch, and the step's metrics.
 
-        A label out of range gives an infinite loss with a finite gradient, and halts the run. The next step is already
-        under way when the loop finds out, so no step changes a halted state.
+        A label out of range gives an infinite loss with a finite gradient. That sets `state.step` to HALTED, after
+        which no step updates the state, since the next one is already under way when the loop finds out.
         """
         grads, updated, metrics = self.gradients(state, batch)
         was_halted = state.step == HALTED
@@ -84,7 +84,10 @@ class Program:
     def update(
         self, state: TrainState, grads: Arrays, updated: Arrays, is_allowed: ArrayLike = True
     ) -> tuple[TrainState, Arrays]:
-        """Applies the results of `gradients`, and returns the next state and the learner's metrics."""
+        """Applies the results of `gradients`, and returns the next state and the learner's metrics.
+
+        If `is_allowed` is false, only the step count advances.
+        """
         params = self.model.trained_of(state.weights)
         params, optimizer, metrics = self.learner.update(self.weights, params, grads, state.optimizer, is_allowed)
         updated = {path: jnp.where(metrics["skipped"], state.weights[path], new) for path, new in updated.items()}

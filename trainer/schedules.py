@@ -67,7 +67,10 @@ class BaseSchedule(Configurable):
 
 
 def fit_config(schedule: Any, num_train_steps: int) -> None:
-    """Sets the `fitted` fields of a schedule's config: warm-up takes at most a tenth, and decay ends with the run."""
+    """Fits the fields that a schedule's config lists in `fitted` to a run of `num_train_steps`.
+
+    The warm-up then takes at most a tenth of the run, and the decay ends with it.
+    """
     fitted = getattr(schedule, "fitted", ())
     if "warmup_steps" in fitted:
         chosen_end = None if "decay_end" in fitted else getattr(schedule, "decay_end", None)

@@ -27,7 +27,7 @@ class Score(NamedTuple):
 
 
 class Scorer:
-    """The compiled evaluation step of a model. From `train` it takes the microbatches and the name of the loss."""
+    """Evaluates a model with a jitted step. `train` gives the number of microbatches and the loss's name."""
 
     def __init__(self, model: BoundModel, train: Train) -> None:
         self._model = model

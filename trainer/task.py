@@ -94,7 +94,7 @@ class SingleTask(Configurable):
             raise ConfigError("The task has no model. Set task.model to the config of one.")
 
     def bind(self, mesh: Mesh | AbstractMesh, batch: Batch) -> BoundModel:
-        """Returns the model on this mesh, for batches of these shapes, with the role of each weight set."""
+        """Returns the model on this mesh, for batches of these shapes, with its frozen weights marked."""
         train = self.train
         rules = ShardingRules(mesh.abstract_mesh, train.weight_sharding, train.axis_rules)
         model = BoundModel(as_model(self.model), mesh, batch, rules, train.inputs_split_mapping, self.summary_verbosity)

@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The options of one start of a run. Unlike the job's settings, they may differ from start to start."""
+    """The options of one call to `train`. Unlike the job's settings, they may change when the run resumes."""
 
     stop_after: int | None = None
     restore_step: int | None = None
@@ -59,7 +59,7 @@ class Result:
 
 
 class ResumePoint(NamedTuple):
-    """What a start finds in the run directory to resume from."""
+    """The checkpoints that a run can resume from, and which one it is to use."""
 
     saved_steps: list[int]
     rollback_step: int | None  # The step to go back to. With None, the run resumes from its newest checkpoint.
@@ -88,8 +88,8 @@ def train(
 ) -> Result:
     """Starts or resumes the run, and trains it.
 
-    The run directory keeps `record` and `files`, from which the job can be rebuilt. `review_code` refuses edited code,
-    and returns more of both for the user's code.
+    The run directory keeps `record` and `files`, from which the job can be rebuilt. `review_code(program)` raises if
+    the user's code was edited, and otherwise returns the entries and files that describe that code, to keep too.
     """
     accelerators.check()
     runtime.use_compilation_cache()
@@ -194,7 +194,7 @@ def train(
 
 
 def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dict[str, str]:
-    """Returns the fingerprint of each input's data, by its path in the run's settings."""
+    """Returns a fingerprint of the data of the training input `source` and of each evaluation input, by setting."""
     inputs = {"train_input": source}
     for index, eval_input in enumerate(eval_inputs.values()):
         inputs[f"eval_inputs[{index}]"] = eval_input
@@ -219,7 +219,10 @@ def _with_train_settings(job: Job, values: Mapping[str, Any]) -> Job:
 
 
 def _step_to_roll_back_to(run: RunDirectory, record: Mapping[str, Any], settings: Mapping[str, Any]) -> int | None:
-    """Returns the step that was asked for, unless the same command has gone back already, as before a preemption."""
+    """Returns the earlier step that `record` asks to restore, or None to resume from the newest checkpoint.
+
+    It is also None if the same command has gone back already, so that a restart does not discard the steps since.
+    """
     step = record["restore_step"]
     if step is None or not run.has_run or run.changes(settings):
         return step
@@ -279,7 +282,10 @@ def _restore(program: Program, run: RunDirectory, step: int | None) -> tuple[Tra
 
 
 def _choose_kernels(job: Job, program: Program, earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the record of the kernels and knobs chosen for the device. `earlier` is the previous start's record."""
+    """Chooses the attention kernels, and returns a record of them and of the knobs chosen for the device.
+
+    `earlier` is that record from before a restart. On the same kind of device, its kernels are kept if they work.
+    """
     device = jax.local_devices()[0].device_kind
     earlier_kernels = earlier["attention"] if earlier.get("device") == device else {}
     kernels = selection.choose(program.model, job.task.train.deterministic, earlier_kernels)

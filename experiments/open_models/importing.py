@@ -33,9 +33,9 @@ class OpenModel:
         self.knobs = self.family.read_config(config)
 
     def settings(self, is_untied: bool) -> dict[str, Any]:
-        """Returns the settings under which the weights give Transformers' logits.
+        """Returns the task's settings, by path, under which the weights give the same logits as in Transformers.
 
-        With `is_untied`, they describe a model whose embedding and softmax each get a copy of a tied table.
+        With `is_untied`, the embedding and the softmax have separate weights, even if the original model ties them.
         """
         knobs = self.knobs | {"SEPARATE_EMBEDDING": self.knobs["SEPARATE_EMBEDDING"] or is_untied}
         return settings.flatten(self.family.task(knobs))
@@ -52,7 +52,7 @@ class OpenModel:
         return weights
 
     def _tie(self, weights: dict[str, np.ndarray]) -> None:
-        """Puts the tied table under both of its paths. A file may hold it under either name, or under both."""
+        """Stores a tied embedding in `weights` as both the embedding and the output weight, whichever it had."""
         if EMBEDDING in weights and OUTPUT in weights:
             if not np.array_equal(weights[EMBEDDING], weights[OUTPUT].T):
                 raise ConfigError(

@@ -23,9 +23,10 @@ class Match(NamedTuple):
 
 
 def match(model: Config[layers.BaseModel], row_length: int, trained_positions: int | None = None) -> Match:
-    """Describes a model as Transformers would, or refuses it with the settings that Transformers cannot express.
+    """Returns the family and config.json that describe a model to Transformers, or raises if none can.
 
-    Each family's own experiment is built from the knobs that its config.json holds. The model must equal one of them.
+    The model must equal what a family builds from that config.json. `row_length` is the least context length to
+    declare, and `trained_positions` limits how many learned positions are exported.
     """
     _check_layers(model)
     table = unrolled_settings(model.lm_tpl)
@@ -65,12 +66,15 @@ def _check_layers(model: Config[layers.BaseModel]) -> None:
 
 
 def _must_match(table: Mapping[str, object], path: str) -> bool:
-    """Returns whether a setting affects the logits. Experts' settings are skipped: `moe_layers` already differs."""
+    """Returns whether the setting at `path` affects the logits, and so must be equal in an exported model.
+
+    The experts' settings are skipped, since a model that uses them is already refused for its `moe_layers`.
+    """
     return "moe_layer_tpl" not in path and settings.bears_on_predictions(table, path)
 
 
 def _differences(table: Mapping[str, object], knobs: Knobs, family: Family) -> list[str]:
-    """Returns a line for each setting in which the model differs from the nearest one that this family has."""
+    """Returns a line for each setting in `table` that differs from what `family` builds from the same `knobs`."""
     expressible = family.read_config(ConfigJson(family.model_type, {}))
     reference = family.task({knob: knobs[knob] for knob in expressible if knobs[knob] is not None})
     needed = unrolled_settings(reference.model.lm_tpl)

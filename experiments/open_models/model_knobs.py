@@ -44,7 +44,10 @@ KNOB_PATHS = {
 
 
 def unrolled_settings(lm: Config[TransformerLm]) -> dict[str, Any]:
-    """Returns the settings of a model's `lm_tpl` by path, with its layers unrolled and equal meanings spelt alike."""
+    """Returns a language model's settings by path, in a standard form so that equivalent models compare equal.
+
+    Repeated and pipelined layers are unrolled, and implied sizes such as the width of a head are filled in.
+    """
     lm = lm.clone()
     stack = lm.stacked_transformer_tpl
     copies = 1

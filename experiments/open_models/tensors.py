@@ -27,7 +27,7 @@ class Tensor(NamedTuple):
 
 
 def norm(name: str, path: str) -> dict[str, Tensor]:
-    """Returns the rows of a tensor table for the norm that Transformers calls `name`."""
+    """Returns the Tensors, by name, of the norm that Transformers calls `name` and Rebec keeps at `path`."""
     return {
         f"{name}.weight": Tensor((f"{path}/scale",)),
         f"{name}.bias": Tensor((f"{path}/bias",)),
@@ -35,7 +35,7 @@ def norm(name: str, path: str) -> dict[str, Tensor]:
 
 
 def feed_forward(name: str, child: str, is_transposed: bool = False) -> dict[str, Tensor]:
-    """Returns the rows for one dense layer of a feed-forward block."""
+    """Returns the Tensors, by name, of the dense layer that Transformers calls `name` and Rebec `child`."""
     path = f"{LAYER}/ff_layer/{child}"
     return {
         f"{name}.weight": Tensor((f"{path}/linear/w",), is_transposed),
@@ -44,7 +44,7 @@ def feed_forward(name: str, child: str, is_transposed: bool = False) -> dict[str
 
 
 def attention(name: str, *children: str, is_transposed: bool = False) -> dict[str, Tensor]:
-    """Returns the rows for one projection of attention, or for several that Transformers fuses."""
+    """Returns the Tensors, by name, of Transformers' projection `name`, which joins Rebec's `children`."""
     paths = [f"{LAYER}/self_attention/{child}" for child in children]
     is_output = children == ("post",)  # Its bias is added after the heads are summed.
     return {
@@ -56,7 +56,10 @@ def attention(name: str, *children: str, is_transposed: bool = False) -> dict[st
 def as_weights(
     source: str, stored: Mapping[str, np.ndarray], table: Mapping[str, Tensor], base_prefix: str, head_dims: int
 ) -> dict[str, np.ndarray]:
-    """Returns views of the stored tensors, by the paths of Rebec's weights."""
+    """Converts Transformers' `stored` tensors to views by the paths of Rebec's weights, as `table` maps them.
+
+    A stored name may lack `base_prefix`. `source` names the model in errors.
+    """
     weights: dict[str, np.ndarray] = {}
     for name, array in stored.items():
         pattern = _LAYER_INDEX.sub("{}", name)

@@ -18,7 +18,7 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 
 
 def build(template: Config[Any], mode: Mode) -> Any:
-    """Builds the module, with the flags of the mode and NNX's `rngs` for each constructor that takes them."""
+    """Builds a Flax module from its config, passing `rngs` and flags such as `train` to constructors with them."""
     root = adopted(template)
     for index, config in enumerate(_configs(root)):
         name = config.cls.__name__
@@ -42,7 +42,10 @@ def build(template: Config[Any], mode: Mode) -> Any:
 
 
 def with_visible_defaults(model: T) -> T:
-    """Returns a copy in which NNX's configs set their plain defaults, so that flags and records reach those too."""
+    """Returns a copy of a model's config in which NNX modules' plain default arguments are set explicitly.
+
+    Fiddle cannot see those defaults, so flags could not otherwise change them, nor a run record them.
+    """
     model = adopted(model)
     for config in filter(_hides_its_signature, _configs(model)):
         for field, parameter in _unset_parameters(config).items():
@@ -52,12 +55,12 @@ def with_visible_defaults(model: T) -> T:
 
 
 def _configs(root: object) -> list[Config[Any]]:
-    """Returns the configs that Rebec builds. A Partial gets its other arguments from the module that calls it."""
+    """Returns the configs within `root`, without Partials, whose other arguments come from their caller."""
     return [config for config in configs_in(root) if isinstance(config, Config)]
 
 
 def _hides_its_signature(config: Config[Any]) -> bool:
-    """NNX's metaclass makes every constructor look to Fiddle as if it took `*args` and `**kwargs`."""
+    """Returns whether Fiddle sees `**kwargs` in the class's constructor, as it does for every NNX module."""
     return inspect.isclass(config.cls) and config.__signature_info__.has_var_keyword
 
 

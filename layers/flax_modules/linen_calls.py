@@ -1,4 +1,4 @@
-"""Calls a Linen module in a mode."""
+"""Calls a Linen module for training or for evaluation."""
 
 import functools
 import inspect
@@ -22,7 +22,10 @@ _FLAG_OF_LAYER = {
 
 
 def call(module: nn.Module, variables: VariableDict | None, inputs: Any, mode: Mode) -> tuple[Any, VariableDict]:
-    """Returns the module's outputs, and its new state and sown values. Without `variables`, it initializes them."""
+    """Returns the module's outputs, and its new state and sown values.
+
+    If `variables` is None, it returns the outputs and the initial variables instead.
+    """
     arguments = mode.arguments_for(module)
     rngs = {name: mode.stream(name) for name in ("params", "dropout")}  # Linen takes other streams from "params".
     with nn.intercept_methods(functools.partial(_in_mode, mode)):
@@ -35,7 +38,10 @@ def call(module: nn.Module, variables: VariableDict | None, inputs: Any, mode: M
 def _in_mode(
     mode: Mode, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], method: InterceptorContext
 ) -> Any:
-    """Gives Flax's own layers their flag where it is missing, and always in an evaluation, as NNX's `eval` does."""
+    """Intercepts a Linen method to set flags such as `deterministic` on Flax's own layers, as `mode` asks.
+
+    In training, a flag that the user gave is kept, and dropout gets a key for each row.
+    """
     layer = method.module
     flag = next((flag for cls, flag in _FLAG_OF_LAYER.items() if isinstance(layer, cls)), None)
     if flag is None or method.method_name != "__call__":

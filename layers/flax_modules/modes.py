@@ -18,18 +18,18 @@ FLAGS = {
 
 
 class Mode(NamedTuple):
-    """The circumstances of one call of a module."""
+    """Whether one call of a module trains or evaluates, and what its random keys are derived from."""
 
     is_training: bool
     key: PRNGKeyArray  # All microbatches of a step have the same key.
     rows: Array  # A number for each row, which is the same in any microbatch.
 
     def flag(self, name: str) -> bool:
-        """Returns the value of one of the `FLAGS`."""
+        """Returns the value that a flag such as `train` or `deterministic` should have in this mode."""
         return FLAGS[name] == self.is_training
 
     def stream(self, name: str) -> PRNGKeyArray:
-        """Returns the key of a random stream. Microbatches share that of dropout, which `drop_by_row` then varies."""
+        """Returns the key of the named random stream. Only that of "dropout" is the same in every microbatch."""
         key = fold_in(self.key, name_hash(name))
         return key if name == "dropout" else fold_in(key, self.rows[0])
 

@@ -21,12 +21,15 @@ from rebec.layers.weights import fold_in, name_hash
 
 
 def rngs(mode: Mode) -> nnx.Rngs:
-    """Returns the streams for a constructor. NNX takes any other stream from the default one."""
+    """Returns the `nnx.Rngs` for a module: a "dropout" stream, and a default stream for everything else."""
     return nnx.Rngs(mode.stream("params"), dropout=mode.stream("dropout"))
 
 
 def call(module: Any, variables: VariableDict | None, inputs: Any, mode: Mode) -> tuple[Any, VariableDict]:
-    """Returns the module's outputs, and its new state and sown values. Without `variables`, it initializes them."""
+    """Returns the module's outputs, and its new state and sown values.
+
+    If `variables` is None, it returns the outputs and the initial variables instead.
+    """
     if not isinstance(module, nnx.Module):
         raise ConfigError(f"MODEL must be the config of a Linen or NNX module, and gives a {type(module).__name__}.")
     initial = {key: leaf for key, leaf in _variables(module).items() if key[0] not in SOWN}
@@ -63,7 +66,10 @@ def _variables(module: nnx.Module) -> dict[tuple[Any, ...], Any]:
 
 
 def _bare_arrays(module: nnx.Module) -> dict[tuple[Any, ...], tuple[nnx.Module, str]]:
-    """Returns the owner and the name of each JAX array outside a variable. In a trace, `nnx.state` misses those."""
+    """Returns the module and attribute name of each JAX array that is not in an `nnx.Variable`, by path.
+
+    In a trace, `nnx.state` misses those arrays.
+    """
     return {
         ("arrays", *names, name): (layer, name)
         for names, layer in nnx.iter_modules(module)
@@ -91,7 +97,7 @@ def _boxed(leaf: Any) -> Any:
 
 
 def _enter(module: nnx.Module, mode: Mode) -> None:
-    """Puts the module in the mode, and gives each of its streams a key for this step, however it was seeded."""
+    """Switches the module to training or evaluation, reseeds its streams, and makes dropout use a key per row."""
     switch: Callable[[nnx.Module], None] = getattr(type(module), "train" if mode.is_training else "eval")
     switch(module)
     for names, leaf in nnx.iter_graph(module):

@@ -54,10 +54,10 @@ def attend(
 
 
 def _choose(asked: KernelName, case: Case) -> str:
-    """Returns the name of the kernel to run, and records the case for the trainer.
+    """Returns the name of the attention kernel to run, and records the layer's options for the trainer.
 
-    A fused kernel runs only if it was asked for or has passed its trial. If the kernel that was asked for cannot run
-    this case, the trainer raises the error, in `selection.choose`.
+    A fused kernel runs only if it was `asked` for or has passed its test on this device. If the one asked for cannot
+    run, another stands in, and `selection.choose` raises the error.
     """
     current = context.current()
     device = hardware.current()
@@ -70,7 +70,7 @@ def _choose(asked: KernelName, case: Case) -> str:
 
 
 def _with_named_results(run: Callable[[Operands], Array]) -> Callable[[Operands], Array]:
-    """Lets a checkpoint policy keep all that a library's backward pass needs, so that its forward pass runs once."""
+    """Wraps a kernel so that a `jax.checkpoint` policy can save its output and residuals by name."""
     named = jax.custom_vjp(lambda operands: run(operands))
 
     def forward(operands: Operands) -> tuple[Array, PyTree]:
@@ -83,7 +83,10 @@ def _with_named_results(run: Callable[[Operands], Array]) -> Callable[[Operands]
 
 
 def _with_stages_as_rows(run: Callable[[Operands], Array]) -> Callable[[Operands], Array]:
-    """Folds a pipeline's `vmap` over stages into the batch, so that a kernel runs as in its trial and skips work."""
+    """Wraps a kernel so that a pipeline's `vmap` over stages becomes a larger batch.
+
+    The kernel then runs as it did when it was tested, and can still skip masked blocks.
+    """
     mappable = jax.custom_batching.custom_vmap(run)
 
     @mappable.def_vmap

@@ -63,13 +63,13 @@ def obstacle_here(name: str, case: Case, device: Hardware) -> str | None:
 
 
 def portable(case: Case, device: Hardware) -> str:
-    """Returns the name of the kernel to use when no fused kernel has passed its trial."""
+    """Returns "plain" or "blockwise", whichever pure-JAX attention kernel suits this length and device."""
     is_short = device.platform == "cpu" and case.length <= _LONGEST_PLAIN_ON_A_CPU
     return "plain" if is_short else "blockwise"
 
 
 def expected(asked: str, case: Case, device: Hardware) -> str:
-    """Returns the kernel that a planned run is likely to get, if everything is installed and every trial passes."""
+    """Predicts the attention kernel that a run gets for `asked`, if all are installed and pass their tests."""
     names = FUSED if asked == "auto" else [asked]
     for name in names:
         if not obstacle(name, case, device):

@@ -39,7 +39,7 @@ def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
 
 
 def _takes_offsets(case: Case, device: Hardware) -> bool:
-    """Returns whether cuDNN can take segments as offsets. That needs Hopper, and any window must only look back."""
+    """Returns whether cuDNN can take packed segments as start offsets, instead of as a dense mask."""
     return device.generation == 9 and (case.causal or not case.window)
 
 

@@ -44,10 +44,11 @@ def matmul(x: Array, w: Array, *, dims: int = 1, flip: bool = False) -> Array:
 
 
 def gathered_for_rows(w: Array, spec: PartitionSpec, rows: str | Sequence[str] | None) -> Array:
-    """Gathers a weight over the mesh axes that also shard the rows of its matmul, where XLA cannot be left to do so.
+    """Returns the weight `w`, gathered over the mesh axes `rows` if XLA would otherwise miscompile its matmul.
 
-    XLA's partitioner can return rows in the wrong order, in the result or in the gradient, if one axis shards only the
-    rows, another only the weight, and a third both. It does so on a mesh of 2 x 2 x 2 when each device has few rows.
+    `spec` shards the weight, and `rows` shards the input's rows. XLA's partitioner can return rows in the wrong order,
+    in the result or in the gradient, if one axis shards only the rows, another only the weight, and a third both. It
+    does so on a mesh of 2 x 2 x 2 when each device has few rows.
     """
     mesh = sharding.current_mesh()
     row_axes = {axis for axis in sharding.axes_of(rows) if mesh.shape[axis] > 1}

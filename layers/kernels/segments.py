@@ -49,9 +49,9 @@ def visible_keys(mask: AttentionMask) -> tuple[Int[Array, "B T"], Int[Array, "B 
 def by_runs(
     kernel: Callable[[Operands], Array], operands: Operands, case: Case, most_runs: int | None = None
 ) -> Float[Array, "B T N H"]:
-    """Calls a kernel that treats each run of equal ids as a segment, and handles at most `most_runs` runs in a row.
+    """Returns `kernel(operands)`, for an attention kernel that needs each segment's tokens to be contiguous.
 
-    The blockwise kernel takes over for a batch with too many runs, or with an id that comes back after a gap.
+    If a segment is not contiguous, or a row has more than `most_runs` of them, the blockwise kernel runs instead.
     """
     ids = operands.mask.segments
     runs = run_starts(ids).sum(axis=1)

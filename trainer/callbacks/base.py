@@ -68,10 +68,10 @@ class Callback(Configurable):
         """Called just before the checkpoint of `run.step` is written."""
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
-        """Called when this start ends, after its last checkpoint is written. `error` is what made it fail, if any."""
+        """Called when training stops, after the last checkpoint is written. `error` is None unless it failed."""
 
     def get_state(self) -> object:
-        """Returns what each checkpoint should keep of this callback, as Python literals. Process 0's is kept."""
+        """Returns this callback's state as Python literals, or None if it has none. Checkpoints keep process 0's."""
         return None
 
     def set_state(self, state: Any) -> None:
@@ -90,7 +90,7 @@ def check_configs(configs: object, name: str) -> None:
 
 
 def _check_hooks(cls: type) -> None:
-    """Refuses a method that is named like a hook but is none, unless the class mentions it elsewhere."""
+    """Refuses a callback's method that looks like a misspelt hook, unless one of its methods refers to it."""
     methods = dict(inspect.getmembers(cls, inspect.isfunction))
     hooks = [name for name in vars(Callback) if name.startswith(("on_", "before_", "add_"))]
     mentioned = {name for method in methods.values() for name in method.__code__.co_names}

@@ -98,7 +98,10 @@ class CallbackGroup:
                 callback.on_metrics(run, types.MappingProxyType(row))
 
     def on_save(self, run: Run) -> dict[str, str]:
-        """Returns the states for the checkpoint to keep. A callback that fails here keeps its last saved state."""
+        """Calls each callback's `on_save`, and returns their states as text, by name, for the checkpoint.
+
+        A callback that fails here keeps its last saved state.
+        """
         for name, callback in self._callbacks.items():
             with self._guarding(name, run):
                 callback.on_save(run)

@@ -17,9 +17,10 @@ T = TypeVar("T")
 
 
 def try_kernels(find_cases: Callable[[], tuple[Cases, Machine]], gpu: int | None = None) -> None:
-    """Runs the trials of the cases that `find_cases` returns, and caches the verdicts for `selection.choose`.
+    """Tests and times the attention kernels in child processes, and caches the results for `selection.choose`.
 
-    This does nothing on a CPU, or if this process has already opened the devices.
+    `find_cases` returns the model's attention options and the machine. `gpu` is the index of the GPU to use. This does
+    nothing on a CPU, or if this process has already opened the devices.
     """
     if not _has_unopened_accelerator():
         return
@@ -31,9 +32,10 @@ def try_kernels(find_cases: Callable[[], tuple[Cases, Machine]], gpu: int | None
 
 
 def apart(function: Callable[[], T], gpu: int | None = None) -> T:
-    """Returns the result of a function that opens the devices, called in a child process that then frees them.
+    """Returns `function()`, called in a child process so that this one does not take hold of the accelerator.
 
-    The child is forked, because a fresh process would lack an experiment that was defined in a script or a notebook.
+    The child sees only the GPU of index `gpu`. It is forked, to keep an experiment that was defined in a script or a
+    notebook. On a CPU, or if the devices are open already, the function runs in this process.
     """
     if not _has_unopened_accelerator():
         return function()

@@ -26,7 +26,10 @@ _VARIABLES = ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "XLA_FLAGS", "XLA_CLIENT_
 
 
 def examine(find_cases: Callable[[], tuple[Cases, Machine]] | None = None) -> dict[str, Any]:
-    """Returns the report as a JSON document. `find_cases` returns an experiment's cases, to replace the defaults."""
+    """Returns the report of `rebec doctor` as a JSON document: devices, versions, kernel tests and advice.
+
+    `find_cases` returns an experiment's attention options and the machine. Without it, default options are tested.
+    """
     problem, machine = ahead.apart(_open_devices)
     advice = [problem] if problem else []
     kernels: list[dict[str, object]] = []
@@ -64,7 +67,7 @@ def _kernel_row(name: str, case: Case, verdict: Verdict) -> dict[str, object]:
 
 
 def _open_devices() -> tuple[str | None, Machine | None]:
-    """Returns why JAX cannot use the accelerator, or None, and the machine that JAX opened, or None."""
+    """Opens the devices, and returns (why the accelerator is unusable or None, the machine or None on failure)."""
     problem = accelerators.problem()
     try:
         return problem, Machine.at_hand(deterministic=False)
@@ -80,7 +83,7 @@ def _default_cases(machine: Machine) -> list[Case]:
 
 
 def _try_every_kernel(case: Case, machine: Machine) -> dict[str, Verdict]:
-    """Tries every kernel again, so that a new verdict replaces a cached one that a transient failure spoiled."""
+    """Tests every attention kernel on `case`, and returns the results by name. They replace any cached ones."""
     return {name: verdicts.get(name, case, machine, afresh=True) for name in (*choice.PORTABLE, *choice.FUSED)}
 
 
@@ -91,7 +94,7 @@ def _taken_by_auto(case: Case, by_kernel: Mapping[str, Verdict], machine: Machin
 
 
 def _advice(case: Case, asked: str, by_kernel: Mapping[str, Verdict], machine: Machine) -> Iterator[str]:
-    """Yields each problem that keeps a run from the best kernel for this device, with a way out."""
+    """Yields a message for each problem that keeps `case` from the best kernel, given each kernel's test result."""
     fused = [name for name in selection.candidates(case, "auto", machine.device) if name in choice.FUSED]
     if cause := selection.refusal(case, asked, {name: by_kernel[name] for name in fused}, machine.device):
         yield cause

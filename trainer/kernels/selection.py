@@ -19,7 +19,10 @@ _log = logging.getLogger(__name__)
 
 
 def candidates(case: Case, asked: str, device: Hardware) -> list[str]:
-    """Returns the names of the kernels to try. There are none if no fused kernel could run the case, as on a CPU."""
+    """Returns the attention kernels to test for a layer's options, where `asked` is a kernel's name or "auto".
+
+    The list is empty if no fused kernel was asked for or could run, as on a CPU.
+    """
     if asked != "auto":
         needs_trial = asked in choice.FUSED and not choice.obstacle(asked, case, device)
         return [asked] if needs_trial else []
@@ -28,7 +31,7 @@ def candidates(case: Case, asked: str, device: Hardware) -> list[str]:
 
 
 def try_all(cases: Cases, machine: Machine, gpu: int | None = None) -> Verdicts:
-    """Returns this process's verdict on every candidate for every case, from the cache or from a new trial."""
+    """Returns the result of testing each candidate kernel on each case in this process, cached if possible."""
     results = {}
     for case, asked in cases:
         for name in candidates(case, asked, machine.device):
@@ -39,7 +42,7 @@ def try_all(cases: Cases, machine: Machine, gpu: int | None = None) -> Verdicts:
 def choose(
     model: BoundModel, deterministic: bool, earlier: Mapping[str, str] | None = None, refit: bool = False
 ) -> dict[str, str]:
-    """Sets and logs a model's attention kernels, and returns the names chosen for its "auto" cases, by `str(case)`.
+    """Chooses, sets and logs a model's attention kernels. Returns those chosen for "auto", by `str(case)`.
 
     `earlier` is what this function returned before a restart. A kernel that was asked for and cannot run here raises
     ConfigError, unless `refit` is set, which treats that case as "auto".
@@ -71,9 +74,10 @@ def choose(
 def best(
     case: Case, tried: Mapping[str, Verdict], device: Hardware, deterministic: bool, earlier: str | None = None
 ) -> tuple[str, str]:
-    """Returns the kernel for an "auto" case, and a clause for the log that says why it was chosen.
+    """Returns the attention kernel that "auto" picks, given the test results `tried`, and the reason for the log.
 
-    `earlier`, the kernel from before a restart, is kept if it still works, so that the run's numbers do not change.
+    `earlier`, the kernel from before a restart, is kept if it still works. With `deterministic`, the first kernel that
+    passed is taken instead of the fastest, since timings vary.
     """
     passed = [name for name, verdict in tried.items() if verdict.ok]
     is_usable_portable = earlier in choice.PORTABLE and not _has_failed(tried.get(earlier))
@@ -101,9 +105,9 @@ def _has_failed(verdict: Verdict | None) -> bool:
 
 
 def refusal(case: Case, asked: str, tried: Mapping[str, Verdict], device: Hardware) -> str | None:
-    """Returns why the kernel that was asked for cannot be used, or None if it can.
+    """Returns why the attention kernel named `asked` cannot be used, or None if it can or `asked` is "auto".
 
-    Such a kernel must pass its trial too, unless the trial could not open the device.
+    A failed test in `tried` is such a reason, unless the test could not open the device.
     """
     if asked == "auto":
         return None
@@ -118,7 +122,7 @@ def refusal(case: Case, asked: str, tried: Mapping[str, Verdict], device: Hardwa
 
 
 def _job_verdicts(cases: Cases, device: Hardware, deterministic: bool) -> dict[tuple[Case, str], dict[str, Verdict]]:
-    """Returns the verdict on each case's candidates, combined over all the processes of the job."""
+    """Tests the candidate kernels of each case, and returns each kernel's worst result in any process of the job."""
     names_by_case = {(case, asked): candidates(case, asked, device) for case, asked in cases}
     local: Verdicts = {}
     if any(names_by_case.values()):
@@ -133,7 +137,7 @@ def _job_verdicts(cases: Cases, device: Hardware, deterministic: bool) -> dict[t
 
 
 def _worst_verdict(by_process: list[Verdicts], case: Case, name: str) -> Verdict:
-    """Returns the kernel's first failure in any process, or else its slowest pass."""
+    """Returns the named kernel's test result on `case`: its first failure in any process, or its slowest pass."""
     untried = Verdict(reason="another process has a device that it cannot serve")
     results = [process_verdicts.get((case, name), untried) for process_verdicts in by_process]
     for verdict in results:
@@ -143,7 +147,7 @@ def _worst_verdict(by_process: list[Verdicts], case: Case, name: str) -> Verdict
 
 
 def _log_failures(tried: Mapping[str, Verdict], chosen: str) -> None:
-    """Logs each failed trial, as a warning unless the chosen kernel is fused and has passed its own trial."""
+    """Logs each kernel that failed its test, as a warning unless `chosen` is a fused kernel that passed."""
     is_served = chosen in choice.FUSED and tried[chosen].ok
     for name, verdict in tried.items():
         if not verdict.ok:

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 class Machine(NamedTuple):
-    """Everything that a verdict depends on, besides the kernel and the case."""
+    """The hardware, versions and compiler settings that the result of a kernel's test depends on."""
 
     device: Hardware
     device_kind: str
@@ -68,7 +68,7 @@ def installed_versions() -> dict[str, str]:
 
 
 class Verdict(NamedTuple):
-    """The outcome of one kernel's trial on one case."""
+    """The result of checking and timing one attention kernel on one layer's options."""
 
     seconds: float | None = None  # The time of a forward and a backward pass, if the kernel passed.
     reason: str | None = None  # Why the kernel failed.
@@ -84,7 +84,7 @@ _known: dict[str, Verdict] = {}  # This process's verdicts, transient failures i
 
 
 def get(name: str, case: Case, machine: Machine, gpu: int | None = None, afresh: bool = False) -> Verdict:
-    """Returns the cached verdict on a kernel, or runs its trial if there is none or if `afresh` is set.
+    """Returns the result of testing the named attention kernel on `case`, from the cache unless `afresh` is set.
 
     `gpu` is the index of this process's GPU among the visible GPUs.
     """
@@ -114,7 +114,7 @@ def _key(name: str, case: Case, machine: Machine) -> str:
 
 
 def _try_apart(name: str, case: Case, machine: Machine, gpu: int | None) -> Verdict:
-    """Runs a trial in a child process, which starts at `main`, and turns a crash or a timeout into a verdict."""
+    """Tests a kernel in a child process, which starts at `main`. A crash or a timeout counts as a failure."""
     request = {
         "module": (choice.PORTABLE | choice.FUSED)[name],
         "case": case._asdict(),

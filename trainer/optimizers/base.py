@@ -57,7 +57,7 @@ class BaseOptimizer(Configurable):
         return self.learning_rate * self.lr_schedule.value_at(step)
 
     def exempting(self, paths: Collection[str]) -> Self:
-        """Returns a copy under which these weights neither decay nor are penalised."""
+        """Returns a copy of the optimizer that applies no weight decay or L1/L2 penalty to these weights."""
         optimizer = copy.copy(self)
         vars(optimizer)["_undecayed"] = paths
         return optimizer
@@ -70,11 +70,11 @@ class BaseOptimizer(Configurable):
         return False
 
     def gradient_point(self, params: dict[str, Array], state: optax.OptState) -> dict[str, Array]:
-        """Converts the weights that are evaluated and saved to the weights at which the gradient is taken."""
+        """Returns the weights at which to take the gradient: `params`, except in a schedule-free optimizer."""
         return params
 
     def evaluation_point(self, params: dict[str, Array], state: optax.OptState) -> dict[str, Array]:
-        """Converts the weights at which the gradient is taken back to the weights that are evaluated and saved."""
+        """Undoes `gradient_point`, and so returns the weights that are evaluated and saved."""
         return params
 
     def descent(self) -> optax.GradientTransformation:

@@ -25,7 +25,7 @@ Masks = Mapping[str, Mapping[str, bool]]  # The keys are the rule's argument, an
 
 
 def link_with_rate(rule: Config[Any]) -> Config[Any]:
-    """Returns the config within a rule that takes the learning rate, or the rule itself if none does."""
+    """Returns the part of an Optax optimizer's config that takes `learning_rate`, or all of it if none does."""
     links = [link for link in configs_in(rule) if "learning_rate" in link.__signature_info__.parameters]
     if len(links) > 1 and links[0] is not rule:
         raise ConfigError("Several parts of the optimizer take a learning_rate. Write a function that passes it on.")
@@ -104,7 +104,10 @@ class FromOptax(BaseOptimizer):
         return optax.chain(scheduled, optax.scale(-1), decay)
 
     def _rule_at(self, learning_rate: ArrayLike, masks: Masks) -> optax.GradientTransformation:
-        """Builds the rule at one rate, over flat dicts. A user's decay mask overrides the exemptions from decay."""
+        """Builds the Optax optimizer with a fixed learning rate, as a transformation of flat dicts of weights.
+
+        `masks` holds the user's mask arguments. A decay mask among them overrides the exemptions from weight decay.
+        """
         mask_arguments = {name: _mask_function(mask.__getitem__) for name, mask in masks.items()}
 
         def build(**arguments: object) -> optax.GradientTransformation:
@@ -129,7 +132,10 @@ class FromOptax(BaseOptimizer):
         return trees.except_for(self._undecayed, build(weight_decay=strength), build(weight_decay=0.0))
 
     def _masks(self, weights: Mapping[str, Weight]) -> Masks:
-        """Evaluates the user's masks once on the whole tree, since each call of the rule may see only a part of it."""
+        """Returns each mask argument of the Optax optimizer as a flag for each weight's path.
+
+        Masks are evaluated once on the whole tree, since each call of the optimizer may see only a part of it.
+        """
         if not self.follows_optax:
             return {}
         tree = trees.as_tree(_shapes(weights))
@@ -147,7 +153,7 @@ class FromOptax(BaseOptimizer):
         return masks
 
     def _check_state(self, weights: Mapping[str, Weight]) -> None:
-        """Traces one update, to check that the rule needs no other arguments and that its state can be saved."""
+        """Raises if the Optax optimizer needs more than gradients and weights, or has state that cannot be saved."""
         masks = self._masks(weights)
 
         def first_step(params: PyTree) -> tuple[PyTree, PyTree]:
@@ -181,10 +187,10 @@ class FromOptax(BaseOptimizer):
     def _against_base_iterate(
         self, params: dict[str, Array], state: optax.OptState, convert: Callable[[Array, Array, Array], Array]
     ) -> dict[str, Array]:
-        """Returns `convert(weight, z, b1)` for each weight under a schedule-free rule, and other weights unchanged.
+        """Returns `convert(weight, z, b1)` for each weight of a schedule-free optimizer, and others unchanged.
 
-        Such a rule takes its gradient between the averaged weights and its base iterate z. The run keeps the average
-        as its weights, so evaluation, export and INIT_FROM all get the average.
+        Such an optimizer keeps a base iterate z, and takes its gradient at b1 · average + (1 - b1) · z. The run stores
+        the average as its weights, so it converts to that point and back in each step.
         """
 
         def is_schedule_free(node: object) -> bool:

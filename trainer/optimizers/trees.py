@@ -48,7 +48,10 @@ def on_trees(rule: optax.GradientTransformation) -> optax.GradientTransformation
 def except_for(
     paths: Container[str], rule: optax.GradientTransformation, other: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    """Runs `other` for these weights and `rule` for the rest. Unlike in `optax.partition`, they share one state."""
+    """Returns an optimizer that uses `other` for the weights in `paths`, and `rule` for the rest.
+
+    Unlike in `optax.partition`, the two share one state, so their states must have the same structure.
+    """
 
     def pick(keys: KeyPath, by_rule: PyTree, by_other: PyTree) -> PyTree:
         return by_other if weight_at(keys, paths) else by_rule

@@ -26,9 +26,9 @@ class Behaviour(NamedTuple):
 def behaviour_of(
     rule_at: Callable[[ArrayLike], optax.GradientTransformation], weights: Mapping[str, Weight]
 ) -> Behaviour:
-    """Returns how a rule behaves, by changing its rates and gradients and seeing which updates change.
+    """Returns how an Optax optimizer behaves, by changing its rates and gradients and comparing the updates.
 
-    `rule_at(learning_rate)` must return the rule as a transformation of flat dicts.
+    `rule_at(learning_rate)` must return that optimizer, as a transformation of flat dicts.
     """
 
     @jax.jit

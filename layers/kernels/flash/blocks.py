@@ -26,9 +26,10 @@ class Bounds(NamedTuple):
 
 
 def block_bounds(segment_ids: Int[Array, "B T"], block: int, *, causal: bool, strips_are_keys: bool) -> Bounds:
-    """Returns the blocks, of `block` tokens each, that each strip must visit and that need no mask.
+    """For each strip of 64 tokens, returns which blocks of `block` tokens it sees, and which need no mask.
 
-    The bounds are safe for any ids, and tight for ids that rise along the row and end in padding.
+    Strips are queries and blocks are keys, or the reverse with `strips_are_keys`. The bounds are safe for any ids, and
+    tight for ids that rise along the row and end in padding.
     """
     batch, length = segment_ids.shape
     strip_ids = segment_ids.reshape(batch, -1, 1, STRIP)

@@ -141,7 +141,10 @@ class _Kernel:
             plgpu.wait_smem_to_gmem(0)
 
     def post(self, counter: Ref, number: Array) -> None:
-        """Takes the next ticket once its slot is free, and shows it to every warpgroup."""
+        """Takes this multiprocessor's `number`-th job from the shared `counter`, and tells every warpgroup.
+
+        It first waits until the job before last has released the buffers that this one reuses.
+        """
         slot = number & 1
         pl.when(number >= 2)(lambda: plgpu.barrier_wait(self.buffers.held_free.at[slot]))
         # Every multiprocessor ends by taking one ticket too many.
@@ -165,7 +168,7 @@ class _Kernel:
         lax.while_loop(lambda state: state[0] < self.num_jobs, advance, (receive(zero), zero, zero))
 
     def job(self, ticket: Array, number: Array, streamed_before: Array) -> TileJob:
-        """Returns the job that a ticket stands for."""
+        """Returns the job at position `ticket` of the queue, which is this multiprocessor's `number`-th."""
         group_size = math.gcd(self.num_heads, HEADS_TOGETHER)
         place = quotient(ticket, group_size)
         head = quotient(place, self.num_tiles) * group_size + remainder(ticket, group_size)

@@ -161,7 +161,10 @@ class Strip:
             plgpu.copy_smem_to_gmem(buffer, self.of_matrix(result))
 
     def free_previous_job(self) -> None:
-        """Frees the previous job's slot. Call this once, a step into the job, when the slot's results have left."""
+        """Lets the loader reuse the previous job's buffers, once that job's results are copied out of them.
+
+        Call this once in each job, after its first block.
+        """
 
         @pl.when(self.job.number > 0)
         def _() -> None:
