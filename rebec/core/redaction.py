@@ -101,7 +101,8 @@ def learn(values: Mapping[str, object]) -> None:
         if isinstance(value, Mapping):
             learn({key: item for key, item in value.items() if isinstance(key, str)})
         elif isinstance(value, list | tuple):
-            learn(dict(zip(_names_of_items(name, len(value)), value, strict=True)))
+            for item_name, item in zip(_names_of_items(name, len(value)), value, strict=True):
+                learn({item_name: item})
         elif isinstance(value, str) and is_credential(name, value):
             _learned.add(value)
 

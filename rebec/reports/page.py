@@ -13,6 +13,7 @@ import jinja2
 
 from rebec.core import publishing, storage, terminal
 from rebec.core.errors import ConfigError
+from rebec.core.mesh import AXIS_NAMES
 from rebec.reports import by_knob, charts, history
 from rebec.resolving import differences
 from rebec.runs.directory import RunDirectory, holds_a_run
@@ -119,9 +120,9 @@ def _runs_by_mesh(runs: Sequence[_Run]) -> dict[_Mesh, list[int]]:
     """Returns the indices of the runs that were trained on each mesh."""
     meshes: dict[_Mesh, list[int]] = {}
     for index, run in enumerate(runs):
-        names = run.settings.get("model.mesh_axis_names") or ()
-        sizes = run.settings.get("model.ici_mesh_shape") or ()
-        if mesh := tuple(zip(names, sizes, strict=True)):
+        names = run.settings.get("model.mesh_axis_names") or AXIS_NAMES
+        sizes = run.settings.get("model.ici_mesh_shape") or run.settings.get("train.ici_mesh_shape") or ()
+        if mesh := tuple(zip(names, sizes, strict=False)):
             meshes.setdefault(mesh, []).append(index)
     return meshes
 

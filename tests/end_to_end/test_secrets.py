@@ -101,6 +101,11 @@ def test_a_credential_is_told_from_the_tokens_and_keys_of_a_model(name, value, i
     assert (settings.flatten(value, name) != {name: value}) == is_hidden
 
 
+def test_each_credential_in_a_list_is_hidden_wherever_else_it_appears():
+    redaction.learn({"API_KEY": ["first-1234-abcd", "second-1234-abcd"]})
+    assert redaction.hide("first-1234-abcd, second-1234-abcd") == "<hidden>, <hidden>"
+
+
 def test_a_credential_of_the_environment_is_hidden_under_any_name(monkeypatch):
     monkeypatch.setenv("HOOK", "https://example.com/abc")
     assert redaction.hide("POST https://example.com/abc failed") == "POST <hidden> failed"
