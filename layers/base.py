@@ -230,7 +230,10 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
 
     @nn.nowrap
     def shard(self, x: Array, mapping: SplitDims) -> Array:
-        """Returns the activation `x` with a sharding constraint. A mapping for [B, T, D] also applies to [B, D]."""
+        """Returns `x` sharded by `mapping`, which names the mesh axes of each dimension.
+
+        A mapping for [B, T, D] also applies to [B, D].
+        """
         if mapping is not None and (len(mapping), x.ndim) == (3, 2):
             mapping = mapping[0], mapping[2]
         axis_names = self.mesh_axis_names or sharding.current_mesh().axis_names

@@ -27,7 +27,7 @@ def missing() -> str | None:
 
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
-    """Returns the attention output. Without a TPU, Pallas interprets the kernel, which is how tests run it."""
+    """Returns attention as JAX's Splash kernel for TPUs computes it. Without a TPU, Pallas interprets that kernel."""
     return _attend(operands, case, hardware.current().platform != "tpu")
 
 

@@ -143,10 +143,10 @@ class _Step:
         self.copy_bytes += cast_bytes + 2 * (whole - shard)
 
     def add_matmul(self, matrix: Matrix, copies: int) -> None:
-        """Adds the time, traffic and activation memory of the matmuls of `copies` weights like `matrix`.
+        """Adds to the step's time, traffic and activation memory those of `copies` matmuls with `matrix`.
 
-        Mesh axes that shard the weight but not the batch divide the work. Those on its input side need a sum of the
-        output, and those on its output side a gather of the input.
+        Mesh axes that shard the weight but not the batch divide the work. Sharding its input dimension needs a sum of
+        partial outputs, and sharding its output dimension needs a gather of the input.
         """
         mesh = self.mesh
         site = self._site(matrix)

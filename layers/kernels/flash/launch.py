@@ -33,7 +33,7 @@ HEADS_TOGETHER = 4
 
 
 class Inputs(NamedTuple):
-    """The inputs in global memory that the shared skeleton reads."""
+    """The arrays in the GPU's global memory that all three attention kernels load."""
 
     tile_order: Ref
     bounds: Bounds
