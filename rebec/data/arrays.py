@@ -10,7 +10,7 @@ from flax import traverse_util
 
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
-from rebec.data.indexed import DataInMemory, IndexedInput
+from rebec.data.indexed import DataInMemory, IndexedInput, refuse_negative_weights
 from rebec.layers.nested_map import NestedMap
 
 
@@ -55,9 +55,12 @@ def _checked(arrays: object) -> dict[tuple[str, ...], np.ndarray]:
         raise ConfigError('ArrayInput\'s arrays must be a dict of arrays, such as {"inputs": x, "labels": y}.')
     for names, value in columns.items():
         array = columns[names] = np.asarray(value if hasattr(value, "shape") else None)
+        if array.dtype.kind == "O" and hasattr(value, "to_numpy"):
+            raise ConfigError(f'{".".join(names)} has mixed or non-numeric dtypes. Try its .to_numpy("float32").')
         if not array.ndim or not array.size or array.dtype.kind in "USOMm":
             raise ConfigError(f"{'.'.join(names)} must be a NumPy array of numbers, with a row for each example.")
     if len({len(array) for array in columns.values()}) > 1:
         lengths = ", ".join(f"{'.'.join(names)} has {len(array):,}" for names, array in columns.items())
         raise ConfigError(f"ArrayInput's arrays must have equally many rows, but {lengths}.")
+    refuse_negative_weights(columns.get(("weights",)))
     return columns

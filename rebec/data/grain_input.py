@@ -11,10 +11,12 @@ import numpy as np
 
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
-from rebec.data.indexed import DataInMemory, IndexedInput
+from rebec.data import copies
+from rebec.data.indexed import DataInMemory, IndexedInput, refuse_negative_weights
 from rebec.layers.nested_map import NestedMap
 
 MOST_COMPARED = 100_000  # A larger dataset is not read ahead, so it holds nothing out and is compared with no other.
+_READ_TWICE = 32  # So many examples are read twice, to find random numbers that have no seed.
 
 
 class GrainInput(IndexedInput):
@@ -31,16 +33,24 @@ class GrainInput(IndexedInput):
     def __post_init__(self) -> None:
         import grain  # The import takes a second, so commands that read no data should not pay for it.
 
+        from rebec.data import grain_pipelines
+
         super().__post_init__()
         self._source = self.dataset.value if isinstance(self.dataset, DataInMemory) else self.dataset
         if not isinstance(self._source, grain.MapDataset | grain.IterDataset):
             raise ConfigError(f"GrainInput's dataset must be one of Grain's, not a {type(self._source).__name__}.")
-        if _is_batched(self._source):
+        if grain_pipelines.is_batched(self._source):
             raise ConfigError("GrainInput makes the batches itself. Leave .batch() out, and set BATCH_SIZE.")
         is_endless = isinstance(self._source, grain.MapDataset) and len(self._source) == sys.maxsize
         self._is_stream = is_endless or isinstance(self._source, grain.IterDataset)
         if self._is_stream and self.num_epochs:
             raise ConfigError("NUM_EPOCHS needs a MapDataset without .repeat(). For a stream, set NUM_TRAIN_STEPS.")
+        if self.is_training and grain_pipelines.repeats_a_shuffled_slice(self._source):
+            raise ConfigError(
+                "Grain shuffles anew beneath a slice for each .repeat(), so training would reach the examples outside "
+                "the slice. Leave .repeat() out, or give it reseed_each_epoch=False."
+            )
+        self._in_epoch = functools.lru_cache(maxsize=2)(functools.partial(grain_pipelines.in_epoch, self._source))
         if is_endless and not self.is_training and self.part == "all":
             raise ConfigError(f"The evaluation input {self.name} never ends. Leave .repeat() out.")
         if not self._is_stream and not len(self._source):
@@ -59,13 +69,26 @@ class GrainInput(IndexedInput):
 
     @functools.cached_property
     def checksums(self) -> np.ndarray | None:
+        if (copies.checksums(self._first(_READ_TWICE)) != copies.checksums(self._first(_READ_TWICE))).any():
+            raise ConfigError(
+                f"The dataset of the input {self.name} gives other examples each time it is read, so a run could "
+                "neither hold any out nor resume. Draw random numbers from the rng of .random_map(f, seed=0)."
+            )
         return super().checksums if 0 < self.num_examples <= MOST_COMPARED else None
+
+    def _first(self, count: int) -> NestedMap:
+        if not self._is_stream:
+            return self._in_first_epoch(np.arange(min(count, self.num_examples)))
+        examples = list(itertools.islice(self._source, count))
+        if not examples:
+            raise ConfigError(f"The dataset of the input {self.name} is empty.")
+        return _stacked(examples)
 
     def read(self, indices: np.ndarray, epochs: np.ndarray) -> NestedMap:
         if self._is_stream:  # Only the first example is ever read by index, for its shapes and the fingerprint.
-            return _stacked([next(iter(self._source), None)])
-        repeated = self._source.repeat()  # Grain's random maps then draw anew in each epoch.
-        return _stacked([repeated[position] for position in (epochs * self.num_examples + indices).tolist()])
+            return self._first(1)
+        places = zip(epochs.tolist(), indices.tolist(), strict=True)
+        return _stacked([self._in_epoch(epoch)[index] for epoch, index in places])
 
     @functools.cached_property
     def _stream(self) -> Any:
@@ -96,11 +119,6 @@ class GrainInput(IndexedInput):
         return f"Data: a stream, in batches of {self._batch_size}" if self._is_stream else super().summary_of_data()
 
 
-def _is_batched(dataset: Any) -> bool:
-    """Returns whether `.batch()` was applied to the dataset. Grain's classes are private, so it goes by name."""
-    return type(dataset).__name__ in ("BatchMapDataset", "BatchIterDataset") or any(map(_is_batched, dataset.parents))
-
-
 def _stacked(examples: Sequence[Any]) -> NestedMap:
     def stack(values: Sequence[Any]) -> Any:
         if isinstance(values[0], Mapping):
@@ -112,6 +130,8 @@ def _stacked(examples: Sequence[Any]) -> NestedMap:
     if not isinstance(examples[0], Mapping):
         raise ConfigError('Each element of a Grain dataset must be a dict, such as {"inputs": x, "labels": y}.')
     try:
-        return stack(examples)
+        batch = stack(examples)
     except (ValueError, KeyError):
         raise ConfigError("The examples of a Grain dataset must have equal entries and shapes. Pad them.") from None
+    refuse_negative_weights(batch.get("weights"))
+    return batch

@@ -16,12 +16,12 @@ from rebec.core.config import Config, are_same, instantiate
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
 from rebec.core.tags import Bookkeeping, TrainingOnly
-from rebec.data import splits
+from rebec.data import copies, splits
 from rebec.data.base import BaseInput, HeldOut, History, Outline, as_arrays
 from rebec.data.text import MAX_EPOCHS
 from rebec.layers.nested_map import NestedMap
 
-_ONE_IN = 10  # An example is held out if this number divides its checksum. Stored runs rely on it.
+_ONE_IN = 10  # An example is held out if this number divides its key. Stored runs rely on it.
 _FEWEST_TO_HOLD_OUT = 20  # With fewer distinct examples, all are trained on.
 _BYTES_AT_ONCE = 2**22
 
@@ -55,6 +55,8 @@ class IndexedInput(BaseInput):
     part: splits.Part = "all"  # The part of the examples to serve.
     # The number of training epochs, or None for no limit.
     num_epochs: Annotated[Amount | None, Bookkeeping, TrainingOnly] = None
+    # Whether equal examples are separate observations (True) or copies (False). With None, the data decides.
+    equal_by_chance: bool | None = None
     reset_for_eval: bool = True
     eval_loop_num_batches: int | None = None
 
@@ -111,57 +113,84 @@ class IndexedInput(BaseInput):
             return len(self._served)
         return round(self.num_epochs * len(self._served), 6) if self.num_epochs else math.inf
 
-    def _checksums_of(self, indices: np.ndarray) -> np.ndarray:
-        """Returns a 64-bit hash of each of these examples, in the dtypes that the model would get."""
-        columns = []
-        for entry in jax.tree.leaves(as_arrays(self.read(indices, np.zeros_like(indices)))):
-            entry = np.ascontiguousarray(entry, jax.dtypes.canonicalize_dtype(entry.dtype))
-            columns.append(entry.reshape(len(indices), -1).view(np.uint8))
-        digests = [hashlib.blake2b(row, digest_size=8).digest() for row in np.concatenate(columns, axis=1)]
-        return np.frombuffer(b"".join(digests), "<u8")
+    @functools.cached_property
+    def _parts(self) -> int:
+        """The number of parts in which to read all examples, so that each fits in memory."""
+        example_bytes = sum(entry[0].nbytes for entry in jax.tree.leaves(self.batch_for_shapes()))
+        return min(self.num_examples, 1 + self.num_examples * example_bytes // _BYTES_AT_ONCE)
+
+    def _in_first_epoch(self, indices: np.ndarray) -> NestedMap:
+        return self.read(indices, np.zeros_like(indices))
+
+    @functools.cached_property
+    def _hashes(self) -> np.ndarray:
+        parts = np.array_split(np.arange(self.num_examples), self._parts)
+        return np.concatenate([copies.checksums(self._in_first_epoch(part)) for part in parts])
 
     @functools.cached_property
     def checksums(self) -> np.ndarray | None:
-        """The checksum of each example, or None if there are too many examples to read them all."""
-        example_bytes = sum(entry[0].nbytes for entry in jax.tree.leaves(self.batch_for_shapes()))
-        parts = min(self.num_examples, 1 + self.num_examples * example_bytes // _BYTES_AT_ONCE)
-        return np.concatenate(
-            [self._checksums_of(part) for part in np.array_split(np.arange(self.num_examples), parts)]
-        )
+        """The checksum of each example, whatever its weight, or None if there are too many examples to read all."""
+        return self._hashes[:, 0]
+
+    @functools.cached_property
+    def _by_chance(self) -> bool:
+        """Whether equal examples are separate observations, and so may be on both sides of a split."""
+        if self.equal_by_chance is not None or self.checksums is None:
+            return bool(self.equal_by_chance)
+        sample = np.arange(0, self.num_examples, self._parts)
+        return copies.are_chance(self.checksums, lambda: self._in_first_epoch(sample))
+
+    def _keys(self, by_chance: bool) -> np.ndarray:
+        """Returns the numbers that decide which examples are held out. Only copies of one example share a key."""
+        assert self.checksums is not None
+        return copies.numbered(self.checksums) if by_chance else self.checksums
 
     @functools.cached_property
     def _holds_out(self) -> bool:
         if self.part == "all" or self.checksums is None:
             return False
-        is_held_out = np.unique(self.checksums) % _ONE_IN == 0
+        is_held_out = np.unique(self._keys(self._by_chance)) % _ONE_IN == 0
         return len(is_held_out) >= _FEWEST_TO_HOLD_OUT and 0 < int(is_held_out.sum()) < len(is_held_out)
 
     @functools.cached_property
     def _left_out(self) -> np.ndarray:
-        """The checksums of this training input's examples that an evaluation input has too."""
+        """The checksums of this training input's examples that are copies of an evaluation input's."""
         left_out = np.array([], np.uint64)
         for config in self._evaluation:
             if self.checksums is not None and issubclass(config.cls, IndexedInput) and config.part == "all":
-                other = instantiate(config)
-                if other.checksums is not None and not self._is_same_data(other):
-                    left_out = np.union1d(left_out, np.intersect1d(self.checksums, other.checksums))
+                left_out = np.union1d(left_out, self._copies_in(instantiate(config)))
         return left_out
+
+    def _copies_in(self, other: "IndexedInput") -> np.ndarray:
+        """Returns the checksums of the examples that an evaluation input has too, other than by chance."""
+        nothing = np.array([], np.uint64)
+        if self.checksums is None or other.checksums is None or self._is_same_data(other):
+            return nothing
+        shared = np.intersect1d(self.checksums, other.checksums)
+        if not shared.size or not self._by_chance:
+            return shared
+        if self.equal_by_chance is None:
+            copies.refuse_more_than_chance(self.checksums, other.checksums, other.name)
+        return nothing
 
     def _is_same_data(self, other: "IndexedInput") -> bool:
         return self.part == other.part and are_same(self.checksums, other.checksums)
 
-    def _is_trained(self, holds_out: bool, left_out: np.ndarray) -> np.ndarray:
+    def _is_trained(self, holds_out: bool, by_chance: bool, left_out: np.ndarray) -> np.ndarray:
         assert self.checksums is not None
-        return ~(np.isin(self.checksums, left_out) | (holds_out & (self.checksums % _ONE_IN == 0)))
+        return ~(np.isin(self.checksums, left_out) | (holds_out & (self._keys(by_chance) % _ONE_IN == 0)))
 
     @functools.cached_property
     def _served(self) -> np.ndarray:
         """The indices of the examples in this input's part."""
         if self.checksums is None:
             return np.arange(0 if self.part == "held_out" else self.num_examples)
-        is_trained = self._is_trained(self._holds_out, self._left_out)
+        is_trained = self._is_trained(self._holds_out, self._holds_out and self._by_chance, self._left_out)
         if not is_trained.any():
-            raise ConfigError("TRAIN_DATA has only copies of what is in EVAL_DATA. Evaluate on other examples.")
+            raise ConfigError(
+                "TRAIN_DATA has only copies of what is in EVAL_DATA. Evaluate on other examples or, if the data is "
+                "discrete, set equal_by_chance=True in TRAIN_DATA's config."
+            )
         return np.flatnonzero(~is_trained if self.part == "held_out" else is_trained)
 
     def join_job(self, evaluation: Sequence[Config[BaseInput]], vocab_limit: int | None) -> None:
@@ -173,31 +202,39 @@ class IndexedInput(BaseInput):
             _log.info("Nothing is evaluated, since TRAIN_DATA can hold nothing out. To evaluate, set EVAL_DATA.")
         self.hold_out_for_scoring({name: other for name, other in evaluation.items() if name not in empty}, history)
         holds_out, left_out = self._holds_out, self._left_out
+        by_chance = holds_out and self._by_chance
         if history and self.checksums is not None:  # What an earlier start has trained on stays trained on.
-            holds_out &= json.loads(history.record or "{}").get("holds_out", False)
-            left_out = np.setdiff1d(left_out, self._trained_before(history))
-        return HeldOut(json.dumps({"holds_out": holds_out, "left_out": left_out.tolist()}).encode(), empty)
+            earlier = json.loads(history.record or "{}")
+            holds_out &= earlier.get("holds_out", False) and earlier.get("by_chance", False) == by_chance
+            left_out = np.setdiff1d(left_out, self.checksums[self._trained_before(history)])
+        record = {"holds_out": holds_out, "by_chance": by_chance, "left_out": left_out.tolist()}
+        return HeldOut(json.dumps(record).encode(), empty)
 
     def _trained_before(self, history: History) -> np.ndarray:
-        """Returns the checksums of the examples that the run has not kept out of training."""
-        assert self.checksums is not None
+        """Returns a mask of the examples that the run has not kept out of training."""
         record = json.loads(history.record or "{}")
         left_out = np.array(record.get("left_out", []), np.uint64)
-        return self.checksums[self._is_trained(record.get("holds_out", False), left_out)]
+        return self._is_trained(record.get("holds_out", False), record.get("by_chance", False), left_out)
 
     def hold_out_for_scoring(self, evaluation: Mapping[str, BaseInput], history: History | None) -> list[str]:
         if _empty_sets(evaluation):
             raise ConfigError("TRAIN_DATA can hold nothing out, so there is nothing to score. Set EVAL_DATA.")
         if history is None or self.checksums is None:
             return []
-        trained = self._trained_before(history)
+        is_trained = self._trained_before(history)
         trained_sets = []
         for name, other in evaluation.items():
             if not isinstance(other, IndexedInput) or other.checksums is None:
                 continue
             if self._is_same_data(other):
                 trained_sets.append(name)
-            elif count := np.isin(other.checksums[other._served], trained).sum():
+                continue
+            if other.part == "all":
+                is_seen = np.isin(other.checksums, np.intersect1d(self._copies_in(other), self.checksums[is_trained]))
+            else:
+                keys = other._keys(self._by_chance)[other._served]
+                is_seen = np.isin(keys, self._keys(self._by_chance)[is_trained])
+            if count := is_seen.sum():
                 raise ConfigError(
                     f"The run has trained on {count:,} examples of the set {name}. Give other examples in EVAL_DATA."
                 )
@@ -231,8 +268,11 @@ class IndexedInput(BaseInput):
         return step + max(0, math.ceil((self._last_row - row) / self._batch_size))
 
     def fingerprint_of_data(self) -> str:
-        checksums = self._checksums_of(np.zeros(1, int)) if self.checksums is None else self.checksums[self._served]
-        return hashlib.sha256(str(self.num_examples).encode() + checksums.tobytes()).hexdigest()
+        if self.checksums is None:
+            hashes = copies.checksums(self._in_first_epoch(np.zeros(1, int)))
+        else:
+            hashes = self._hashes[self._served]
+        return hashlib.sha256(str(self.num_examples).encode() + hashes.tobytes()).hexdigest()
 
     def identity_of_whole_pass(self) -> Hashable:
         return self.fingerprint_of_data()
@@ -241,6 +281,12 @@ class IndexedInput(BaseInput):
         others = self.num_examples - len(self._served)
         ending = f", and {others:,} more that are left to evaluation" if others else ""
         return f"Data: {len(self._served):,} examples in batches of {self._batch_size}{ending}"
+
+
+def refuse_negative_weights(weights: object) -> None:
+    """Refuses the `weights` of a batch or a dataset if any is below 0, since they would give no weighted mean."""
+    if isinstance(weights, np.ndarray) and weights.dtype.kind in "if" and (weights < 0).any():
+        raise ConfigError("The data's weights must be 0 or more. Give other factors another name, for a LOSS to read.")
 
 
 def _empty_sets(evaluation: Mapping[str, BaseInput]) -> list[str]:
