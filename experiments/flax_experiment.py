@@ -29,6 +29,9 @@ class FlaxExperiment(BaseExperiment):
     LOSS: Loss = "cross_entropy"  # "cross_entropy" or "mse" against the batch's "labels", or a function of both.
     LEARNING_RATE: Amount = 1e-3  # The peak learning rate.
     WEIGHT_DECAY: Amount | None = 0.0  # The weight decay, which is multiplied by the learning rate.
+    # The global norm to which gradients are clipped. 0 turns clipping off.
+    CLIP_GRADIENT_NORM_TO_VALUE: Amount | None = 0.0
+    TRAIN_DATA: Any  # The config of the training input, such as an ArrayInput or a GrainInput.
     OPTIMIZER = "adamw"
     DECAY_NORMS_AND_BIASES = False
     FIT_SCHEDULE = True
@@ -58,7 +61,7 @@ class FlaxExperiment(BaseExperiment):
             loss = loss.__func__
         task = Config(SingleTask, name="flax_task", model=Config(FlaxModel, module=adopted(self.MODEL), loss=loss))
         defaults.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY)
-        task.train.learner.optimizer.clip_gradient_norm_to_value = 0.0
+        task.train.learner.optimizer.clip_gradient_norm_to_value = self.CLIP_GRADIENT_NORM_TO_VALUE
         return added_knobs.apply(self, task)
 
     def datasets(self) -> list[Config[BaseInput]]:

@@ -58,10 +58,10 @@ def evaluate(
         raise ConfigError(f"{job.name} has no evaluation input. Add one with is_training=False to its datasets().")
     sources = {config.name: whole_input(job, config) for config in job.eval_inputs}
     trained_sets = held_out.for_scoring(job, run, sources, allow_change)
-    passes = {}
+    passes, firsts = {}, {}
     for name, source in sources.items():
         batches = job.reader(source).one_pass()
-        first = next(batches)
+        first = firsts[name] = next(batches)
         passes[name] = terminal.counted(itertools.chain([first], batches), name)
     processes.wait_for_all()  # Another process may still be tokenising.
     model = job.bound_model(first)
@@ -69,6 +69,8 @@ def evaluate(
     scorer = Scorer(model, job.task.train)
     with out_of_memory.explained(model):
         weights = read_weights(model)
+        for name, batch in firsts.items():
+            scorer.check(name, batch)
         scores = {name: scorer.score(weights.arrays, batches) for name, batches in passes.items()}
     loss = pooled_loss(scores.values())
     limits = {name: source.eval_loop_num_batches for name, source in sources.items()}

@@ -241,6 +241,10 @@ class Cosine(BaseSchedule):
     final_value: float = 0.0
     total_steps: Count = 0
 
+    def __post_init__(self) -> None:
+        if not self.total_steps:
+            raise ConfigError("The schedule Cosine needs total_steps. Set it to the number of steps to decay over.")
+
     def value_at(self, step: ArrayLike) -> Array:
         drop = self.initial_value - self.final_value
         return self.final_value + drop * _half_cosine(_progress(step, 0, self.total_steps))

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from rebec.core import runtime
+from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays, Batch
 from rebec.data.base import num_rows
 from rebec.layers.models import Metrics
@@ -50,12 +51,33 @@ class Scorer:
         loss_name = "avg_xent" if "avg_xent" in means else self._train.learner.loss_name_in(means)
         return Score(means[loss_name], sum(weight for _, weight in pairs[loss_name]), means)
 
+    def check(self, name: str, batch: Batch) -> None:
+        """Refuses the evaluation set `name` if the model cannot score batches like this one. It needs only shapes."""
+        shapes, expected = _example_shapes(batch), _example_shapes(self._model.abstract_batch)
+        if shapes == expected:
+            return
+        try:
+            self.eval_step.trace(self._model.abstract_weights, batch)
+        except Exception as error:  # The model is the user's code, and may fail in any way.
+            reason = str(error).partition("\n")[0]
+            raise ConfigError(
+                f"The model takes examples with {expected}, and cannot score the set {name}, which has {shapes}. "
+                f"Give EVAL_DATA the same entries and shapes. The error was: {reason}"
+            ) from None
+
     def _eval_step(self, weights: Arrays, batch: Batch) -> Metrics:
         def run(microbatch: Batch, _: Array | None) -> Pass:
             return Pass(self._model.scoring_pass(weights, microbatch), updated={}, grads={})
 
         count = math.gcd(self._train.grad_accum_steps, num_rows(batch))  # Evaluation may use another batch size.
         return in_microbatches(run, batch, count, zeros={}).metrics
+
+
+def _example_shapes(batch: Batch) -> str:
+    entries = jax.tree.leaves_with_path(batch)
+    return ", ".join(
+        f"{jax.tree_util.keystr(path, simple=True, separator='.')} {list(entry.shape[1:])}" for path, entry in entries
+    )
 
 
 def weighted_mean(pairs: Sequence[tuple[float, float]]) -> float:

@@ -17,6 +17,7 @@ from rebec.core.hints import Arrays
 from rebec.core.signals import StopRequest
 from rebec.data.base import BaseInput, outline
 from rebec.data.feed import Feed
+from rebec.data.indexed import IndexedInput
 from rebec.runs import retention, trial_save
 from rebec.runs.directory import RunDirectory
 from rebec.runs.metrics import MetricsLog
@@ -124,6 +125,9 @@ def train(
 
     # Build the step on shapes alone, and make the remaining checks.
     program = job.program(feed.first)
+    for name, eval_input in eval_inputs.items():
+        if isinstance(eval_input, IndexedInput):  # Another input would use up a batch to show its shapes.
+            program.scorer.check(name, eval_input.batch_for_shapes())
     pax_state = PaxState(pax.folder, program) if pax else None
     callbacks = group.for_task(program.task, list(eval_inputs), options.write_summaries)
     code_record, code_files = review_code(program)

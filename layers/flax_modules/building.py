@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -17,9 +17,18 @@ T = TypeVar("T")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def build(template: Config[Any], mode: Mode) -> Any:
+class Built(NamedTuple):
+    """A module, and what its config says about its mode."""
+
+    module: Any
+    held: list[tuple[Any, str]]  # Each module whose config sets a flag such as `deterministic`, with that flag.
+    has_flag: bool  # Whether a config sets a flag, or the outermost module takes one.
+
+
+def build(template: Config[Any], mode: Mode) -> Built:
     """Builds a Flax module from its config, passing `rngs` and flags such as `train` to constructors with them."""
     root = adopted(template)
+    given = [(config, flag) for config in _configs(root) for flag in FLAGS.keys() & config.__arguments__.keys()]
     for index, config in enumerate(_configs(root)):
         name = config.cls.__name__
         unset = _unset_parameters(config)
@@ -37,8 +46,12 @@ def build(template: Config[Any], mode: Mode) -> Any:
             if parameter.default is parameter.empty:
                 raise ConfigError(f"{name} needs a value for {field}. Give it one in MODEL's config.")
     nnx = sys.modules.get("flax.nnx")
+    built: dict[int, object] = {}
     with nnx.use_eager_sharding(False) if nnx else contextlib.nullcontext():  # The trainer shards the weights.
-        return build_in_place(root)
+        module = built[id(root)] = build_in_place(root, built)
+    parameters = inspect.signature(module.__call__).parameters if callable(module) else {}
+    has_flag = bool(given or FLAGS.keys() & {*root.__arguments__, *parameters})
+    return Built(module, [(built[id(config)], flag) for config, flag in given if id(config) in built], has_flag)
 
 
 def with_visible_defaults(model: T) -> T:

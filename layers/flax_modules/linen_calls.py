@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from flax import errors
 from flax import linen as nn
 from flax.linen.module import InterceptorContext
 from flax.typing import VariableDict
 
-from rebec.layers.flax_modules.modes import Mode
+from rebec.layers.flax_modules.modes import FLAGS, Mode
 
 SOWN = ("losses", "metrics", "intermediates")  # The collections whose sown values are collected. They are never state.
 
@@ -31,8 +32,17 @@ def call(module: nn.Module, variables: VariableDict | None, inputs: Any, mode: M
     with nn.intercept_methods(functools.partial(_in_mode, mode)):
         if variables is None:
             return module.init_with_output(rngs, inputs, mutable=nn.DenyList((*SOWN, "perturbations")), **arguments)
-        state = [collection for collection in variables if collection != "params"] if mode.is_training else []
-        return module.apply(variables, inputs, rngs=rngs, mutable=[*state, *SOWN], **arguments)
+        state = variables.keys() - {"params"}
+        # Modules may tell their mode by what is mutable, so an evaluation opens only the collections that they write.
+        mutable = {*SOWN, *state} if mode.is_training else set(SOWN)
+        while True:
+            try:
+                return module.apply(variables, inputs, rngs=rngs, mutable=sorted(mutable), **arguments)
+            except errors.ModifyScopeVariableError as error:
+                written = {name for name in state - mutable if f'collection "{name}"' in str(error)}
+                if not written:
+                    raise
+                mutable |= written
 
 
 def _in_mode(
@@ -56,8 +66,10 @@ def _in_mode(
     if not has_field and (bound.arguments.get(flag) is None or not mode.is_training):
         bound.arguments[flag] = mode.flag(flag)
 
-    is_off = getattr(layer, flag) if has_field else bound.arguments[flag]
-    if type(layer) is not nn.Dropout or is_off or bound.arguments.get("rng") is not None:
+    value = getattr(layer, flag) if has_field else bound.arguments[flag]
+    if getattr(layer, "rate", getattr(layer, "dropout_rate", 1)):  # At a rate of 0, the two modes are alike.
+        mode.layers_train.append(bool(value) == FLAGS[flag])
+    if type(layer) is not nn.Dropout or value or bound.arguments.get("rng") is not None:
         return call(*bound.args, **bound.kwargs)
 
     def drop(x: Any, key: Any) -> Any:

@@ -1,5 +1,6 @@
 """Scores a module's outputs against a batch: by cross-entropy, by squared error, or by the user's function."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any, Literal
@@ -79,15 +80,52 @@ def _own_loss(function: Callable[..., Any], outputs: Any, batch: Batch, rows: in
         takes_batch = list(signature.bind("outputs", "labels").arguments)[-1] == "batch"
     except TypeError:
         raise ConfigError(f"LOSS must take (outputs, labels) or (outputs, batch), not {signature}.") from None
-    losses = function(outputs, batch if takes_batch else entry_of(batch, "labels"))
+    targets = batch if takes_batch else entry_of(batch, "labels")
+    _refuse_broadcast(function, outputs, targets, batch.get("labels"))
+    losses = function(outputs, targets)
     if not isinstance(losses, jax.Array) or losses.shape[:1] not in ((), (rows,)):
         raise ConfigError(f"LOSS must return an array with the losses of the {rows} examples, or their mean.")
+    if rows in losses.shape[1:] and _scores_pairs(function, outputs, targets, rows):
+        raise ConfigError(
+            f"LOSS returns the shape {list(losses.shape)}, which pairs each example with every other. Give the outputs "
+            "and the labels the same shape in it, and return a loss for each example."
+        )
     weights = batch.get("weights")
     if losses.ndim:
         return _mean(losses, weights, rows)
     if weights is not None and not takes_batch:
         raise ConfigError("The batch has weights, which a mean from LOSS would ignore. Return each example's loss.")
     return losses, rows if weights is None else weights.sum()
+
+
+def _refuse_broadcast(function: Callable[..., Any], outputs: Any, targets: Any, labels: Any) -> None:
+    """Refuses a loss that combines outputs [B, 1] with labels [B], or the reverse, even if it returns a mean."""
+    shapes = [getattr(array, "shape", ()) for array in (outputs, labels)]
+    shorter, longer = sorted(shapes, key=len)
+    if not shorter or longer != (*shorter, 1):
+        return
+    try:
+        with jax.numpy_rank_promotion("raise"):
+            jax.eval_shape(function, outputs, targets)
+    except ValueError as error:
+        if "rank_promotion" in str(error) and all(str(shape) in str(error) for shape in shapes):
+            raise ConfigError(
+                f"LOSS broadcasts outputs of shape {list(shapes[0])} against labels of shape {list(shapes[1])}, which "
+                "pairs each example with every other. Drop the last dimension with [..., 0], or write both out."
+            ) from None
+
+
+def _scores_pairs(function: Callable[..., Any], outputs: Any, targets: Any, rows: int) -> bool:
+    """Returns whether a later dimension of the function's result follows the batch size too."""
+
+    def with_one_more_row(array: Any) -> Any:
+        has_rows = jnp.shape(array)[:1] == (rows,)
+        return jax.ShapeDtypeStruct((rows + 1, *array.shape[1:]), array.dtype) if has_rows else array
+
+    with contextlib.suppress(TypeError, ValueError):  # The function may work for one batch size only.
+        larger = jax.eval_shape(function, *jax.tree.map(with_one_more_row, (outputs, targets)))
+        return larger.shape[1:] != jax.eval_shape(function, outputs, targets).shape[1:]
+    return False
 
 
 def _mean(values: Array, weights: Any, rows: int) -> tuple[Any, Any]:

@@ -86,15 +86,23 @@ class FlaxModel(BaseModel):
         self, variables: VariableDict | None, inputs: Any, is_training: bool, key: PRNGKeyArray
     ) -> tuple[Any, VariableDict]:
         rows = context.current().rows
-        mode = Mode(is_training, key, jnp.arange(_num_rows(inputs)) if rows is None else rows)
+        mode = Mode(is_training, key, jnp.arange(_num_rows(inputs)) if rows is None else rows, [])
         # Once there are variables, whatever else a constructor draws must be the same in every step.
-        fixed = Mode(is_training, jax.random.key(0), jnp.zeros(1, int))
-        module = building.build(self.module, mode if variables is None else fixed)
+        fixed = Mode(is_training, jax.random.key(0), jnp.zeros(1, int), [])
+        module, held, has_flag = building.build(self.module, mode if variables is None else fixed)
         if isinstance(module, nn.Module):
-            return linen_calls.call(module, variables, inputs, mode)
-        from rebec.layers.flax_modules import nnx_calls  # Only a model that uses NNX waits for its import.
+            result = linen_calls.call(module, variables, inputs, mode)
+        else:
+            from rebec.layers.flax_modules import nnx_calls  # Only a model that uses NNX waits for its import.
 
-        return nnx_calls.call(module, variables, inputs, mode)
+            result = nnx_calls.call(module, variables, inputs, mode, held)
+        never_trains = mode.layers_train and not any(mode.layers_train)
+        if is_training and variables is not None and never_trains and not has_flag:
+            raise ConfigError(
+                f"{type(module).__name__} would train with every Dropout and BatchNorm in evaluation mode. Give its "
+                "__call__ an argument named train, and pass that on to them, or ignore it to keep them as they are."
+            )
+        return result
 
 
 def _num_rows(inputs: Any) -> int:

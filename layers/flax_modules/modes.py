@@ -12,8 +12,8 @@ from rebec.layers.weights import fold_in, name_hash
 
 # The arguments and fields that select a module's mode, each with its value in training.
 FLAGS = {
-    **dict.fromkeys(("train", "training", "is_training", "update_stats"), True),
-    **dict.fromkeys(("deterministic", "use_running_average"), False),
+    **dict.fromkeys(("train", "training", "is_train", "is_training", "train_mode", "update_stats"), True),
+    **dict.fromkeys(("deterministic", "use_running_average", "is_eval", "eval_mode", "is_test"), False),
 }
 
 
@@ -23,6 +23,7 @@ class Mode(NamedTuple):
     is_training: bool
     key: PRNGKeyArray  # All microbatches of a step have the same key.
     rows: Array  # A number for each row, which is the same in any microbatch.
+    layers_train: list[bool]  # Each layer with two modes, such as Dropout, notes here whether it was called to train.
 
     def flag(self, name: str) -> bool:
         """Returns the value that a flag such as `train` or `deterministic` should have in this mode."""
@@ -52,8 +53,8 @@ class Mode(NamedTuple):
         signature = inspect.signature(module.__call__)
         arguments = {key: value for key, value in offered.items() if key in signature.parameters}
         for flag in FLAGS.keys() & signature.parameters.keys():
-            is_left_to_field = signature.parameters[flag].default is None and getattr(module, flag, None) is not None
-            if not is_left_to_field:
+            has_field = isinstance(getattr(module, flag, None), int)  # An NNX module's `train` is a method.
+            if signature.parameters[flag].default is not None or not has_field:
                 arguments[flag] = self.flag(flag)
         try:
             signature.bind("inputs", **arguments)

@@ -3,7 +3,7 @@
 The module is built anew for each trace, and then given the stored values. The compiler drops its initializers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,10 +25,13 @@ def rngs(mode: Mode) -> nnx.Rngs:
     return nnx.Rngs(mode.stream("params"), dropout=mode.stream("dropout"))
 
 
-def call(module: Any, variables: VariableDict | None, inputs: Any, mode: Mode) -> tuple[Any, VariableDict]:
+def call(
+    module: Any, variables: VariableDict | None, inputs: Any, mode: Mode, held: Sequence[tuple[Any, str]]
+) -> tuple[Any, VariableDict]:
     """Returns the module's outputs, and its new state and sown values.
 
-    If `variables` is None, it returns the outputs and the initial variables instead.
+    If `variables` is None, it returns the outputs and the initial variables instead. `held` has the modules that keep
+    a flag as their config set it, each with that flag.
     """
     if not isinstance(module, nnx.Module):
         raise ConfigError(f"MODEL must be the config of a Linen or NNX module, and gives a {type(module).__name__}.")
@@ -41,6 +44,7 @@ def call(module: Any, variables: VariableDict | None, inputs: Any, mode: Mode) -
         for key, (layer, name) in _bare_arrays(module).items():
             object.__setattr__(layer, name, values.pop(key))
         nnx.update(module, traverse_util.unflatten_dict({key[1:]: value for key, value in values.items()}))
+    _switch(module, mode, held)
     _enter(module, mode)
     call_time_rngs = rngs(mode._replace(key=fold_in(mode.key, name_hash("call"))))
     outputs = module(inputs, **mode.arguments_for(module, rngs=call_time_rngs))
@@ -57,7 +61,7 @@ def _variables(module: nnx.Module) -> dict[tuple[Any, ...], Any]:
         if isinstance(leaf, nnx.Param):
             leaves["params", *names] = leaf
         elif isinstance(leaf, nnx.Intermediate):
-            leaves["intermediates", *names] = leaf
+            leaves["losses" if names[-1] == "losses" else "intermediates", *names] = leaf
         elif isinstance(leaf, nnx.Variable) and not isinstance(leaf, nnx.RngState):
             leaves[type(leaf).__name__, *names] = leaf
     for key, (layer, name) in _bare_arrays(module).items():
@@ -96,10 +100,23 @@ def _boxed(leaf: Any) -> Any:
     return nn.Partitioned(_value(leaf), tuple(spec)) if spec else _value(leaf)
 
 
-def _enter(module: nnx.Module, mode: Mode) -> None:
-    """Switches the module to training or evaluation, reseeds its streams, and makes dropout use a key per row."""
+def _switch(module: nnx.Module, mode: Mode, held: Sequence[tuple[Any, str]]) -> None:
+    """Calls the module's `train` or `eval`. In training, the flags that are `held` stay as they were built."""
+    kept = [
+        (layer, flag, vars(layer)[flag])
+        for holder, flag in held
+        if mode.is_training and isinstance(holder, nnx.Module)
+        for _, layer in nnx.iter_modules(holder)
+        if vars(layer).get(flag) is not None
+    ]
     switch: Callable[[nnx.Module], None] = getattr(type(module), "train" if mode.is_training else "eval")
     switch(module)
+    for layer, flag, value in kept:
+        setattr(layer, flag, value)
+
+
+def _enter(module: nnx.Module, mode: Mode) -> None:
+    """Reseeds the module's streams, makes dropout use a key per row, and keeps an evaluation in its mode."""
     for names, leaf in nnx.iter_graph(module):
         if not isinstance(leaf, nnx.RngKey):
             continue
@@ -111,6 +128,8 @@ def _enter(module: nnx.Module, mode: Mode) -> None:
             source = self.rngs if rngs is None else rngs
             stream = source[self.rng_collection] if isinstance(source, nnx.Rngs) else source
             is_off = self.deterministic if deterministic is None else deterministic
+            if self.rate:
+                mode.layers_train.append(not is_off)
             if is_off or not mode.is_training:
                 return inputs
             if not isinstance(stream, nnx.RngStream):
@@ -121,6 +140,13 @@ def _enter(module: nnx.Module, mode: Mode) -> None:
 
             return mode.drop_by_row(drop, inputs, stream(), self.broadcast_dims)
 
+    class BatchNorm(nnx.BatchNorm):
+        def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> jax.Array:
+            is_off = self.use_running_average if use_running_average is None else use_running_average
+            mode.layers_train.append(not is_off)
+            return super().__call__(x, is_off or not mode.is_training, mask=mask)
+
+    hooked: dict[type, type] = {nnx.Dropout: Dropout, nnx.BatchNorm: BatchNorm}
     for _, layer in nnx.iter_modules(module):
-        if type(layer) is nnx.Dropout:
-            object.__setattr__(layer, "__class__", Dropout)  # NNX has no hook for the calls of a layer.
+        if type(layer) in hooked:
+            object.__setattr__(layer, "__class__", hooked[type(layer)])  # NNX has no hook for the calls of a layer.

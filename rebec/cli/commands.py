@@ -78,7 +78,7 @@ def _run(invocation: Invocation) -> int:
         jax.config.update("jax_platforms", "cpu")
     if computes and accelerators.expected_platform() == "cpu":
         heap.keep_freed_memory()
-    if flags.cpu_devices or command == "check":
+    if flags.cpu_devices or (command == "check" and not _has_devices_to_compare()):
         runtime.use_cpu_devices(flags.cpu_devices or _CHECK_DEVICES)
     runtime.use_compilation_cache()
     pax.install()
@@ -99,6 +99,11 @@ def _run(invocation: Invocation) -> int:
         if text and processes.is_leader():
             _print(text)
     return output.status
+
+
+def _has_devices_to_compare() -> bool:
+    """Returns whether the program that runs the command has opened JAX's backend already, with several devices."""
+    return accelerators.are_devices_open() and jax.device_count() > 1
 
 
 def _print(result: str) -> None:

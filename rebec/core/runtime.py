@@ -5,7 +5,8 @@ import os
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from rebec.core import hardware, storage
+from rebec.core import accelerators, hardware, storage
+from rebec.core.errors import ConfigError
 
 SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
 
@@ -51,6 +52,13 @@ def use_cpu_devices(count: int) -> None:
 
     A collective blocks a thread on each device, so with one thread per device, two collectives at once can deadlock.
     """
+    if accelerators.are_devices_open():
+        if jax.device_count() != count:
+            raise ConfigError(
+                f"The command needs {count} CPU devices, and JAX has already opened {jax.device_count()} in this "
+                "process. Run the command in a new process."
+            )
+        return
     jax.config.update("jax_num_cpu_devices", count)
     if count > 1:
         os.environ.setdefault("PJRT_NPROC", str(max(4 * count, os.cpu_count() or 1)))

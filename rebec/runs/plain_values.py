@@ -165,6 +165,22 @@ def _code_of(function: types.FunctionType) -> str:
     return "".join(map(ast.unparse, lambdas))
 
 
+def body_of_lambda(function: types.FunctionType) -> str:
+    """Returns the normalized code of just this lambda, or a checksum of its bytecode if it has no source."""
+    code = function.__code__
+    # An instruction that the compiler has added has an empty span.
+    spans = [span for span in code.co_positions() if None not in span and span[2] != span[3]]
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        start = min((line, column) for line, _, column, _ in spans)
+        end = max((line, column) for _, line, _, column in spans)
+        nodes = ast.walk(ast.parse("".join(inspect.findsource(code)[0])))
+        for body in reversed([node.body for node in nodes if isinstance(node, ast.Lambda)]):  # The innermost first.
+            if (body.lineno, body.col_offset) <= start and end <= (body.end_lineno, body.end_col_offset):
+                return ast.unparse(body)
+    constants = [plain(constant) for constant in code.co_consts if not isinstance(constant, types.CodeType)]
+    return checksum(repr([code.co_code, code.co_names, constants]))
+
+
 def _captured(value: object, depth: int) -> Iterator[str]:
     """Yields the numbers and strings in a closure, also within lists and inner functions, as in Optax's schedules."""
     if isinstance(value, int | float | str):

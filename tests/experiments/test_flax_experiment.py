@@ -15,8 +15,9 @@ from flax import nnx
 
 import rebec
 from rebec import ArrayInput, Config, ConfigError, trainer
-from rebec.experiments import FlaxExperiment
+from rebec.experiments import FlaxExperiment, meanings
 from rebec.resolving.resolve import resolve
+from rebec.resolving.user_code import definitions
 from support import ROOT, command, flat
 
 X = np.random.default_rng(0).normal(size=(100, 4)).astype(np.float32)
@@ -228,6 +229,97 @@ def test_an_nnx_module_keeps_its_state_and_its_random_constants():
     np.testing.assert_allclose(jax.jit(model.predict)(params, X), 2 * X[:, :3])
 
 
+class Counting(nn.Module):
+    @nn.compact
+    def __call__(self, x, is_train=False):
+        calls = self.variable("counter", "calls", lambda: jnp.zeros(()))
+        calls.value += 1
+        nn.BatchNorm(use_running_average=not is_train, momentum=0, name="norm")(x)
+        return calls.value * x[:, :3]
+
+
+class Sowing(nnx.Module):
+    def __call__(self, x):
+        self.sow(nnx.Intermediate, "losses", jnp.float32(100))
+        return 0 * x[:, :3]
+
+
+def one_training_pass(module):
+    """Returns the metrics and the new state after a pass with weights that are all 0."""
+    job = resolve(flax(module)).job
+    model = job.task.bind(job.abstract_mesh, BATCH)
+    weights = {path: np.zeros(weight.shape, np.float32) for path, weight in model.weights.items()}
+    return jax.jit(model.training_pass, static_argnums=4)(weights, BATCH, jax.random.key(0), None, "total_loss")
+
+
+def test_is_train_is_a_flag_and_an_evaluation_may_write_state():
+    _, state = one_training_pass(Config(Counting))
+    np.testing.assert_allclose(state["norm/mean"], X[:8].mean(axis=0), atol=1e-6)
+    params = {"calls": 1.0, "norm": dict.fromkeys(["mean", "var", "scale", "bias"], X[0])}
+    np.testing.assert_allclose(jax.jit(resolve(flax(Config(Counting))).job.task.model.predict)(params, X), 2 * X[:, :3])
+
+
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+def test_a_flag_in_a_nested_nnx_config_holds_in_training_and_a_sown_loss_counts():
+    held, free = Config(nnx.BatchNorm, 4, use_running_average=True), Config(nnx.BatchNorm, 4)
+    metrics, state = one_training_pass(Config(nnx.Sequential, free, Config(Sowing)))
+    assert state["layers/0/mean"].all() and metrics["total_loss"][0] == pytest.approx(100 + np.log(3))
+    assert not one_training_pass(Config(nnx.Sequential, held))[1]["layers/0/mean"].any()
+
+
+class UnknownFlag(nn.Module):
+    @nn.compact
+    def __call__(self, x, **kwargs):
+        return nn.BatchNorm(use_running_average=not kwargs.get("train"))(x)
+
+
+class UnknownFlagNnx(Nnx):
+    def __call__(self, x, learns=False):
+        return self.norm(self.hidden(x), use_running_average=not learns)
+
+
+@pytest.mark.parametrize("module", [UnknownFlag, UnknownFlagNnx])
+def test_a_module_whose_layers_would_never_train_is_refused(module):
+    with pytest.raises(ConfigError, match="every Dropout and BatchNorm in evaluation mode"):
+        one_training_pass(Config(module))
+
+
+def test_a_loss_may_have_as_many_columns_as_the_batch_has_rows():
+    experiment = flax(Config(nn.Dense, 8), LOSS=lambda outputs, labels: outputs - labels[:, None])
+    assert program_of(experiment).weights["kernel"].shape == (4, 8)
+
+
+@pytest.mark.parametrize(
+    ("evaluation", "message"),
+    [
+        (data(X[:9, :3], Y[:9]), r"cannot score the set odd, which has inputs \[3\]"),
+        (Config(rebec.GrainInput, dataset=grain.MapDataset.range(1).filter(bool).to_iter_dataset()), "odd is empty"),
+    ],
+)
+def test_an_evaluation_set_that_cannot_be_scored_is_refused_before_training(evaluation, message):
+    with pytest.raises(ConfigError, match=message):
+        rebec.train(flax(Config(nn.Dense, 3), EVAL_DATA={"odd": evaluation}), "run")
+    assert not Path("run").exists()
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    functions = [lambda x, y: abs(x - y), lambda x, y: 100 * abs(x - y), lambda x, y: abs(x - y)]
+    first, changed, same = (definitions.checksums(definitions.roots(function)) for function in functions)
+    assert first == same != changed and first.keys() == changed.keys()
+
+
+def test_a_command_cannot_change_the_number_of_open_devices():
+    assert jax.device_count() == 8
+    outcome = command("check", "--exp=TinyLm", "--cpu_devices=4")
+    assert outcome.status == 2 and "already opened 8 in this process" in outcome.err
+
+
+def test_the_knobs_clip_gradients_and_describe_this_experiments_data():
+    task = rebec.resolve(flax(Config(nn.Dense, 3), CLIP_GRADIENT_NORM_TO_VALUE=2.0)).task
+    assert task.train.learner.optimizer.clip_gradient_norm_to_value == 2
+    assert "ArrayInput" in meanings.of(FlaxExperiment)["TRAIN_DATA"]
+
+
 def absolute_error(outputs, labels):
     return abs(outputs[:, 0] - labels)
 
@@ -276,6 +368,9 @@ class FromGrain(FlaxExperiment):
         (flax(Config(nn.Dense, 1)), "For regression, set LOSS=mse"),
         (flax(Config(nn.Dense, 3), LOSS="mse"), r"outputs of shape \[8, 3\] against labels of shape \[8\]"),
         (flax(Config(Linen), LOSS="l1"), "LOSS='l1' must be one of 'cross_entropy', 'mse'"),
+        (flax(Config(nn.Dense, 1), LOSS=lambda x, y: ((x - y) ** 2).mean()), r"broadcasts outputs of shape \[8, 1\]"),
+        (flax(Config(nn.Dense, 2), LOSS=lambda x, y: x[:, :1] - y), r"LOSS returns the shape \[8, 8\]"),
+        (flax(Config(Linen), LR_SCHEDULE=Config(trainer.schedules.Cosine)), "Cosine needs total_steps"),
         (flax(Config(Linen), TRAIN_DATA=None), "There is no data"),
         (flax(Config(Linen), TRAIN_DATA=BATCH), "TRAIN_DATA must be the config of an input"),
         (flax(Config(Linen), TRAIN_DATA=Config(ArrayInput, arrays={"x": X})), "no entry 'inputs', but only x"),

@@ -58,6 +58,8 @@ def roots(value: object) -> set[Root]:
             case types.FunctionType():
                 if root := _root_of_function(value):
                     result.add(root)
+                    if value.__code__.co_name == "<lambda>":  # Its name also fits the other lambdas in its scope.
+                        result.add(Root(root.module, f"{root.name}.body", plain_values.body_of_lambda(value)))
                 waiting += filter(callable, _captured(value))
             case functools.partial():
                 waiting += [value.func, value.args, value.keywords]
