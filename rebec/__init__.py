@@ -7,6 +7,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from rebec.core import nvidia_package
+
 if TYPE_CHECKING:
     from rebec import experiments, layers, pax, trainer
     from rebec.api import load, load_tokenizer, resolve, train
@@ -21,6 +23,8 @@ __version__ = "1.0.0"
 # A copy of the source may have lost the links to layers/, trainer/ and experiments/, which lie beside this folder.
 if not os.path.isdir(os.path.join(__path__[0], "layers")):
     __path__.append(os.path.dirname(__path__[0]))
+
+nvidia_package.reserve()
 
 # The names that `rebec` exports, by the module that defines them. The rest of `__all__` are subpackages.
 _EXPORTS = {
