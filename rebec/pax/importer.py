@@ -5,6 +5,8 @@ import dis
 import functools
 import importlib.abc
 import importlib.machinery
+import importlib.util
+import logging
 import sys
 import traceback
 import types
@@ -13,13 +15,13 @@ from typing import Any
 
 from rebec.core import storage
 from rebec.core.errors import did_you_mean
-from rebec.pax import params
+from rebec.pax import checkout, params
 from rebec.pax.aliases import ALIASES
 from rebec.pax.stand_ins import StandIn
 
-_PAX = ("paxml", "praxis")
+_DATASETS = "paxml.contrib.gpu.scripts_gpu.tasks"
 _USE_TRAIN_DATA = "name text files in TRAIN_DATA, or write a BaseInput"
-_COPY_IT = "copy that class into your own file. `rebec list --tag=pax` shows the classes that Rebec has"
+_COPY_IT = "copy that class or function into your own file. `rebec list --tag=pax` shows the classes that Rebec has"
 _DATA_LIBRARIES = ("seqio", "t5", "t5x", "lingvo", "tensorflow", "tensorflow_datasets", "tensorflow_text")
 # The libraries that Pax's files import beside Pax, with advice for code that uses one that is not installed.
 _LIBRARIES = dict.fromkeys(_DATA_LIBRARIES, _USE_TRAIN_DATA) | {
@@ -43,6 +45,8 @@ _INSTEAD = {
     "": "use JAX or Flax directly; docs/pax.md lists the names that exist",
 }
 
+_log = logging.getLogger(__name__)
+
 
 def _submodules(package: str) -> set[str]:
     within = [name for name in (*ALIASES, *params.MODULES) if name.startswith(f"{package}.")]
@@ -54,7 +58,7 @@ def _members(module: str) -> dict[str, object]:
 
 
 def _is_module(name: str) -> bool:
-    return name in ALIASES or name in params.MODULES or bool(_submodules(name))
+    return name in ALIASES or name in params.MODULES or bool(_submodules(name) or checkout.find(name))
 
 
 def _stand_in(name: str) -> StandIn:
@@ -71,8 +75,11 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name.split(".")[0] not in _PAX:
+        if not checkout.is_paxs(name):
             return None
+        if (file := checkout.find(name)) and file.is_file():
+            loader = _DatasetsLoader(name, str(file)) if name == _DATASETS else None
+            return importlib.util.spec_from_file_location(name, file, loader=loader)
         if not _is_module(name):
             raise _stand_in(name)._error()
         return importlib.machinery.ModuleSpec(name, self, is_package=True)
@@ -85,6 +92,19 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return importlib.import_module(path) if _is_module(path) else _stand_in(path)
 
         vars(module).update(_members(module.__name__), __getattr__=member)
+
+
+class _DatasetsLoader(importlib.machinery.SourceFileLoader):
+    """Runs the user's file of SeqIO mix-ins, which may need a vocabulary or a library that TRAIN_DATA does without."""
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        try:
+            super().exec_module(module)
+        except (AssertionError, ImportError, KeyError, OSError) as error:
+            _log.warning("%s cannot be imported (%r), so Rebec's own dataset mix-ins replace it.", self.path, error)
+            for name in [name for name in vars(module) if name == "__file__" or not name.startswith("__")]:
+                delattr(module, name)
+            _Importer().exec_module(module)
 
 
 def _import(
@@ -101,18 +121,19 @@ def _import(
     see it.
     """
     top = name.partition(".")[0]
-    if level or (top not in _PAX and top not in _LIBRARIES):
+    is_paxs = checkout.is_paxs(name)
+    if level or not (is_paxs or top in _LIBRARIES):
         return real_import(name, globals, locals, fromlist, level)
     try:
         module = real_import(name, globals, locals, fromlist, level)
     except ImportError as error:
-        is_absent = not _is_module(name) if top in _PAX else error.name == top and top not in sys.modules
+        is_absent = not _is_module(name) if is_paxs else error.name == top and top not in sys.modules
         if not is_absent or not _takes_stand_ins(globals):
             raise
         if fromlist:
             return _stand_in(name)
-        return importlib.import_module(top) if top in _PAX else _stand_in(top)
-    if top in _PAX:
+        return importlib.import_module(top) if is_paxs else _stand_in(top)
+    if is_paxs:
         for member in (getattr(module, each, None) for each in fromlist or () if each != "*"):
             if isinstance(member, StandIn) and not _takes_stand_ins(globals):
                 raise member._error()
@@ -131,12 +152,13 @@ def _takes_stand_ins(namespace: Mapping[str, Any] | None) -> bool:
     handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
     if any(handler.start <= frame.f_lasti < handler.end for handler in handlers):
         return False
-    imports_pax = any(name.partition(".")[0] in _PAX for name in frame.f_code.co_names)
+    imports_pax = any(map(checkout.is_paxs, frame.f_code.co_names))
     return imports_pax or not storage.is_installed(frame.f_code.co_filename)
 
 
 def install() -> None:
     """Makes Pax's module names import Rebec's objects, even if Pax is installed. The command line calls this."""
     if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Importer())
+        # A run's copy of the user's code has a finder too, which must come first.
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _Importer())
         builtins.__import__ = functools.partial(_import, builtins.__import__)

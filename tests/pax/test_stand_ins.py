@@ -44,7 +44,7 @@ def test_an_import_with_a_fallback_gets_its_error():
         ("Works", "subclass", "gpu_fast_attention.GpuTritonFusedDotProductAttention: keep DotProductAttention"),
         ("Works", "decorated", "Rebec has no praxis.base_layer.registered"),
         ("Works", "number", "t5 is not installed. Install it, or name text files in TRAIN_DATA"),
-        ("LacksParent", "nothing", "optimal_scaling.OptimalScalingC4: copy that class"),
+        ("LacksParent", "nothing", "optimal_scaling.OptimalScalingC4: copy that class or"),
     ],
 )
 def test_a_use_gives_one_line_with_the_name_and_a_way_out(name, edit, message):

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from rebec.core.errors import ConfigError, did_you_mean
+from rebec.pax import checkout
 from rebec.resolving.user_code import importer, modules
 
 
@@ -47,6 +48,7 @@ def import_all(names: Iterable[str]) -> None:
 
 def _search_first(folder: Path) -> None:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    checkout.forget_hidden_aliases()
 
 
 def import_module(name: str, *folders: Path) -> ModuleType | None:
@@ -55,6 +57,9 @@ def import_module(name: str, *folders: Path) -> ModuleType | None:
         return None
     for folder in folders:
         _search_first(folder)
+    if name in sys.modules and not modules.loaded(name):  # A library has the name, as NVIDIA's has that of nvidia.py.
+        for file in filter(Path.is_file, (folder / f"{name}.py" for folder in reversed(folders))):
+            return _execute(file, reuse=True)
     with blaming_users_code():
         try:
             return importlib.import_module(name)
@@ -69,13 +74,32 @@ def import_file(file: Path, reuse: bool = False) -> ModuleType:
     if not file.is_file():
         advice = did_you_mean(file.name, [other.name for other in file.parent.glob("*.py")])
         raise ConfigError(f"There is no file {file}.{advice}")
+    return _import_from_package(file) or _execute(file, reuse)
+
+
+def _import_from_package(file: Path) -> ModuleType | None:
+    """Imports a file by its full name, which its relative imports need. Returns None if no such name leads to it."""
     root = file.parent
     while (root / "__init__.py").exists():
         root = root.parent
-    if root != file.parent:  # The file is in a package, so its relative imports need its full name.
-        full_name = ".".join(file.relative_to(root).with_suffix("").parts)
-        if module := import_module(full_name, root):
-            return module
+    if (pax_root := checkout.root_of(file)) and checkout.find(_name_in(pax_root, file), [pax_root]):
+        root = pax_root  # Pax's folders need no __init__.py.
+    name = _name_in(root, file)
+    if root == file.parent or (checkout.is_paxs(name) and not checkout.find(name, [root])):
+        return None
+    module = import_module(name, root)
+    members = vars(module) if module else {}
+    sources = [members.get("__file__"), getattr(members.get("__spec__"), "origin", None)]  # They differ in a copy.
+    is_the_file = "__file__" in members and file.resolve() in [Path(path).resolve() for path in sources if path]
+    return module if is_the_file else None
+
+
+def _name_in(root: Path, file: Path) -> str:
+    return ".".join(file.relative_to(root).with_suffix("").parts)
+
+
+def _execute(file: Path, reuse: bool) -> ModuleType:
+    """Executes the file as a module outside any package."""
     name = file.stem.replace(".", "_")
     is_taken = name in sys.modules and not _is_imported_from(name, file)
     if name in sys.stdlib_module_names or is_taken:
@@ -95,7 +119,9 @@ def import_file(file: Path, reuse: bool = False) -> ModuleType:
 
 def spec_of(module: str, member: str) -> str:
     """Returns the text that names a member of an imported module, also in a copy of the user's code."""
-    file = single_file(module)
+    source = modules.loaded(module)
+    # In a checkout of Pax, the dotted name is also that of Rebec's own module.
+    file = source.path if source and checkout.is_paxs(module) else single_file(module)
     return f"{file}:{member}" if file else f"{module}.{member}"
 
 

@@ -14,12 +14,13 @@ from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import registry
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.open_models.importing import open_model
-from rebec.pax import params
+from rebec.pax import checkout, params
 from rebec.resolving.user_code import factories, lab, loading, modules, project, serialized
 from rebec.resolving.user_code.factories import Origin
 from rebec.resolving.user_code.loading import blaming_users_code
 
 _CALL = re.compile(r"(?P<name>(.+?\.py:)?[\w.]+)(?P<arguments>\(.*\))", re.DOTALL)
+_IN_A_COPY = "To run a class that Rebec lacks, name it in a copy of Pax's file, as file.py:Class."
 
 
 def find(spec: str, copy: Path | None = None) -> type[BaseExperiment]:
@@ -56,20 +57,31 @@ def _find_member(spec: str, copy: Path | None) -> tuple[_Home, Any]:
         module = loading.import_file(folder / Path(file or spec).expanduser(), reuse=bool(lab.named_modules()))
         return _Home(module.__name__, name), _member(module, name if has_file else "")
     module_name, _, name = spec.rpartition(".")
-    module = loading.import_module(module_name, *project.search_folders(copy)) if module_name else None
+    folders = project.search_folders(copy)
+    in_pax = f"paxml.{module_name}"  # As in Pax, a name may leave out that package.
+    if checkout.find(in_pax, folders):
+        module_name = in_pax
+    module = loading.import_module(module_name, *folders) if module_name else None
     if module:
         return _Home(module.__name__, name), _member(module, name)
     if not copy:
         lab.import_project()
     if cls := params.get(spec):
+        if (shipped_in := params.module_of(cls)) and checkout.find(shipped_in, folders):
+            return _find_member(f"{shipped_in}.{cls.__name__}", copy)
         return _Home(cls.__module__, cls.__name__), cls
-    advice = did_you_mean(name, [cls.__name__ for cls in (registry.get_all() | params.experiments()).values()])
+    if in_pax in params.MODULES:
+        raise ConfigError(f"Rebec's {in_pax} has no experiment {name}.{_advice_for(name)} {_IN_A_COPY}")
     missing = f", and no module {module_name} is in {folder} or installed" if module_name else ""
     raise ConfigError(
-        f"No experiment is named {spec}{missing}.{advice} "
+        f"No experiment is named {spec}{missing}.{_advice_for(name)} "
         "`rebec list` shows the names; give your own as file.py:Class, an open model as hf:NAME, or a run in "
         "--job_log_dir."
     )
+
+
+def _advice_for(name: str) -> str:
+    return did_you_mean(name, [cls.__name__ for cls in (registry.get_all() | params.experiments()).values()])
 
 
 def _saved(word: str, copy: Path | None) -> type[BaseExperiment]:

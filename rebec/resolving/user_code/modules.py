@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rebec.core import storage
+from rebec.pax import checkout
 from rebec.resolving.user_code import importer
 
 # Even in a checkout of their source, these packages are never the user's.
@@ -73,6 +74,9 @@ def locate(name: str) -> Module | None:
     for copy in importer.installed():
         if file := importer.file_in(copy.folder, name):
             return Module(name, file, copy.original_of(file))
+    if checkout.is_paxs(name):
+        file = checkout.find(name)
+        return Module(name, file, file) if file and file.is_file() else None
     try:
         spec = importlib.util.find_spec(top)
     except (ImportError, ValueError):

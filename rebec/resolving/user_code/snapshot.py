@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rebec.core.errors import ConfigError
+from rebec.pax import checkout
 from rebec.resolving.user_code import importer, kept_code, lab, loading, lookup, modules
 from rebec.resolving.user_code.modules import Module
 
@@ -82,6 +83,8 @@ def _unimported(main: Module, imported: Sequence[Module]) -> list[Module]:
     known = {module.path for module in imported}
     rest = []
     for package in sorted(packages):
+        if checkout.is_paxs(package):  # A copy of Pax's framework would hide the aliases.
+            continue
         for file in sorted((root / package).rglob("*.py")):
             path = file.relative_to(root)
             parts = path.with_suffix("").parts
