@@ -10,7 +10,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.hints import Count, Natural
 from rebec.data import tokenizers
 from rebec.experiments import added_knobs, defaults
-from rebec.experiments.knobs import is_set_by_user
+from rebec.experiments.knobs import is_set_by_user, knob_rank
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
 from rebec.layers import AutodiffCheckpointType, Config
@@ -98,13 +98,15 @@ class TransformerBertSpmdAdafactor(BertExperiment):
     CHECKPOINT_EVERY_N_STEPS = 500
     # How many of the newest checkpoints are kept, besides one for every 12 hours.
     CHECKPOINT_SAVE_MAX_TO_KEEP: Count | None = 10
+    CHECKPOINT_MAX_TO_KEEP: Count | None  # The language models' name for it, which a subclass may set instead.
     # The number of devices on the replica, data and mdl axes. None chooses a shape that fits.
     MESH_SHAPE: Sequence[int] | None = None
     TRAINING_OPTIMIZED_SHARDING = True
 
     def task(self) -> Config[SingleTask]:
         task = self._bert_task(self._model(), combine_qkv=True)
-        task.train.save_max_to_keep = self.CHECKPOINT_SAVE_MAX_TO_KEEP
+        knob = min("CHECKPOINT_SAVE_MAX_TO_KEEP", "CHECKPOINT_MAX_TO_KEEP", key=lambda name: knob_rank(self, name))
+        task.train.save_max_to_keep = getattr(self, knob)
         defaults.set_default_adafactor(task, self.LEARNING_RATE, self.WEIGHT_DECAY, decay_end=self.DECAY_END)
         defaults.set_sharding_annotations_v1(task, self._splits_residuals(), self.MESH_SHAPE or [1, 1, 1])
         return added_knobs.apply(self, task)

@@ -8,7 +8,7 @@ from typing import Any
 
 from rebec.core.classes import is_shipped
 from rebec.core.config import Config, adopted, configs_in
-from rebec.core.errors import ConfigError
+from rebec.core.errors import ConfigError, UnknownFieldError
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import knob_rank, raw_knob, reads
 from rebec.layers import any_model
@@ -53,10 +53,13 @@ def _datasets(experiment: BaseExperiment, task: Config[SingleTask], overrides: O
     try:
         declared = [experiment.training_dataset(), *experiment.eval_datasets()]
         stand_ins.refuse_within(declared)
-    except stand_ins.MissingName as missing:
-        if not _reads_text(task):
+    except (stand_ins.MissingName, UnknownFieldError) as error:
+        is_missing = isinstance(error, stand_ins.MissingName)
+        if hasattr(experiment, "_text_inputs") and (is_missing or absent_data.is_for_seqio(error)):
+            return experiment._text_inputs()
+        if not (is_missing and _reads_text(task)):
             raise
-        return absent_data.text_in_place_of(f"data through {missing.name}", experiment)
+        return absent_data.text_in_place_of(f"data through {error.name}", experiment)
     is_replaced = may_be_replaced and "TRAIN_DATA" not in reads(experiment).by_anyone
     return BaseExperiment.datasets(experiment) if is_replaced else declared
 
@@ -92,7 +95,7 @@ def _may_read_train_data(cls: type) -> bool:
             continue
         seen.add(function)
         names = set(_names_in(function.__code__))
-        if names & {"TRAIN_DATA", "datasets"}:
+        if names & {"TRAIN_DATA", "datasets"} or ("_dataset_common" in names and hasattr(cls, "_text_inputs")):
             return True
         named = list(map(function.__globals__.get, names))
         holders = [value for value in named if inspect.ismodule(value) or inspect.isclass(value)]

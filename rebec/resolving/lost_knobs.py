@@ -43,6 +43,23 @@ _SWITCHES = {
     "TRAINABLE_PE_MAX_SEQ_LEN": "max_seq_length",
     "WARMUP_STEPS": "warmup_steps",
 }
+# For each knob that is True or False, the fields of which one is set if the job has the part that it turns on.
+_PARTS = {
+    "USE_REPEATED_LAYER": ("x_times",),
+    "SEPARATE_EMBEDDING": ("separate_embedding_tpl",),
+    "USE_ROTARY_POSITION_EMB": ("use_rotary_position_emb", "rope_min_max_timescales"),
+    "TRAINABLE_POSITION_EMB": ("max_seq_length",),
+    "RELATIVE_BIAS": ("relative_bias_tpl",),
+    "ENABLE_DCONV": ("dconv_qkv",),
+}
+# The field of each other knob that is not named after it.
+_FIELDS = _SWITCHES | {
+    "SOFTMAX_CAP_LOGITS": "soft_cap_logits",
+    "CHECKPOINT_MAX_TO_KEEP": "save_max_to_keep",
+    "CHECKPOINT_EVERY_N_STEPS": "save_interval_steps",
+    "ADAM_BETA1": "beta1",
+    "ADAM_BETA2": "beta2",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -173,6 +190,8 @@ def _is_harmless(probe: Probe, name: str, owner: type | None, fields: Fields) ->
     """Returns whether the job is what the user asked for, although a knob of class `owner` has no effect."""
     if name in _LAYOUT_LOST_BY_PAX or _switches_off_what_is_absent(probe.experiment, name, fields):
         return True
+    if name == "ADAM_CLIP_THRESHOLD" and not is_shipped(type(probe.experiment).task):
+        return True  # Files in the style of Pax's nvidia.py build on c4's classes, and then make an Adam of their own.
     return name not in probe.overrides.settings and probe.is_replaced_later(name, owner)
 
 
@@ -221,11 +240,13 @@ def _known_knobs() -> set[str]:
 
 
 def _is_held(knob: str, value: object, set_fields: Fields, fields: Fields) -> bool:
-    """Returns whether the fields that are named after a knob hold its value.
+    """Returns whether the job has what a knob asks for: its part, or its value in the fields named after it.
 
     `set_fields` are the fields that were set explicitly. `fields` include defaults, and count only if none of those
     matches the name.
     """
+    if knob in _PARTS:
+        return value is any(field_value for field, field_value in fields if field in _PARTS[knob])
     for candidates in (set_fields, fields):
         if field_values := [field_value for field, field_value in candidates if _is_named(field, knob)]:
             return all(_holds(field_value, value) for field_value in field_values)
@@ -241,8 +262,8 @@ def _holds(field_value: object, value: object) -> bool:
 
 def _is_named(field: str, knob: str) -> bool:
     """Returns whether a field is named after a knob: `seq_len` for MAX_SEQ_LEN, `dim_per_head` for DIMS_PER_HEAD."""
-    if knob in _SWITCHES:
-        return field == _SWITCHES[knob]
+    if knob in _FIELDS:
+        return field == _FIELDS[knob]
     return field == knob.lower() or ("_" in field and knob.lower().replace("s_", "_").endswith(field))
 
 

@@ -12,7 +12,7 @@ from rebec.core.classes import is_shipped
 from rebec.experiments.knobs import is_knob
 
 # Pax's own experiment files hold these, so files that were copied from them may too.
-_IN_PAXS_FILES = ("MAX_STEPS", "MICROBATCH_SIAZE", "R_COS_MIN_RATIO")
+_IN_PAXS_FILES = ("CHECKPOINT_MAX_TO_KEEP", "MAX_STEPS", "MICROBATCH_SIAZE", "R_COS_MIN_RATIO")
 _ALIKE = 0.85  # Two names that are at least this similar differ by a typo.
 # A name means the same with or without these words.
 _FILLERS = {"NUM", "N", "MAX", "TOTAL", "RANDOM", "RATE", "PROB", "STEPS"}

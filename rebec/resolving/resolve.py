@@ -34,7 +34,7 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import forget_reads, knob_rank, own_knobs, raw_knob, reads
 from rebec.experiments.parameterized import ParameterizedExperiment
 from rebec.layers import any_model
-from rebec.pax import device_counts, refused
+from rebec.pax import absent_data, device_counts, refused
 from rebec.planning import search, tracing
 from rebec.resolving import (
     added_knobs,
@@ -231,6 +231,7 @@ def build_task(
     forget_reads(experiment)
     overriding.set_knobs(experiment, overrides)
     pretrained.adopt(experiment, overrides.run)
+    absent_data.fill_in_answers(experiment)
     with blaming_users_code():
         task, placeholder = _call_task(experiment)
         added_knobs.apply_remaining(experiment, task, overrides)

@@ -64,7 +64,9 @@ def describe(resolved: Resolved) -> dict[str, Any]:
 def _shown_knobs(experiment: BaseExperiment) -> list[str]:
     """Returns the knobs to show. For an experiment made from ready configs, only those that the user set."""
     has_configs = isinstance(experiment, ParameterizedExperiment)
-    return [name for name in knob_names(experiment) if not has_configs or is_set_by_user(experiment, name)]
+    replaced = () if raw_knob(experiment, "PERCORE_BATCH_SIZE") is None else ("BATCH_SIZE",)
+    names = knob_names(experiment)
+    return [name for name in names if is_set_by_user(experiment, name) or not (has_configs or name in replaced)]
 
 
 def origins(target: Target, flags: Overrides) -> dict[str, str]:

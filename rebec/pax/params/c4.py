@@ -32,7 +32,10 @@ class C4UnsupervisedDataset(BaseExperiment):
     TRAIN_MIXTURE: str = "c4_lm_v301_gpt"  # The SeqIO mixture that TRAIN_DATA replaces.
     EVAL_MIXTURE: str = "c4_lm_v301_gpt_eval_tokenized"  # The SeqIO mixture that the evaluation data replaces.
 
-    def datasets(self) -> list[Config[BaseInput]]:
+    datasets = absent_data.datasets
+    _dataset_common = absent_data.dataset_common
+
+    def _text_inputs(self) -> list[Config[BaseInput]]:
         original = f"SeqIO's {self.TRAIN_MIXTURE} and {self.EVAL_MIXTURE}"
         train, *evaluation = absent_data.text_in_place_of(original, self)
         train.input_random_seed = self.TRAINING_SEED

@@ -1,7 +1,6 @@
 """The dataset mix-ins of Pax's GPU configs. Here they read TRAIN_DATA."""
 
 from rebec.core.hints import Seed
-from rebec.data import tokenizers
 from rebec.experiments.base import BaseExperiment
 from rebec.layers import Config
 from rebec.pax import absent_data
@@ -15,7 +14,10 @@ class PileUnsupervisedDataset(BaseExperiment):
     MAX_SEQ_LEN = 2048
     TRAIN_INPUT_RANDOM_SEED: Seed | None = None  # The seed for the order of the training data. None takes SEED.
 
-    def datasets(self) -> list[Config[BaseInput]]:
+    datasets = absent_data.datasets
+    _dataset_common = absent_data.dataset_common
+
+    def _text_inputs(self) -> list[Config[BaseInput]]:
         train, *evaluation = absent_data.text_in_place_of("the Pile", self)
         return [train.set(input_random_seed=self.TRAIN_INPUT_RANDOM_SEED), *evaluation]
 
@@ -26,7 +28,10 @@ class LambadaDataset(BaseExperiment):
     PERCORE_BATCH_SIZE = 1
     MAX_SEQ_LEN = 2048
 
-    def datasets(self) -> list[Config[BaseInput]]:
+    datasets = absent_data.datasets
+    _dataset_common = absent_data.dataset_common
+
+    def _text_inputs(self) -> list[Config[BaseInput]]:
         return absent_data.text_in_place_of("LAMBADA", self)
 
 
@@ -37,11 +42,13 @@ class BoolQDataset(BaseExperiment):
     MAX_SEQ_LEN = 4096
     BOS_ID = 1  # Nothing reads this, since the tokenizer has its own start token.
     EOS_ID = 2  # Nothing reads this, since the tokenizer has its own end token.
-    TRUE_TOKEN = property(lambda self: self._first_id("yes"))  # The id of "yes", by default the tokenizer's.
-    FALSE_TOKEN = property(lambda self: self._first_id("no"))  # The id of "no", by default the tokenizer's.
+    TRUE_TOKEN = property(
+        lambda self: absent_data.first_id(self, "yes")
+    )  # The id of "yes", by default the tokenizer's.
+    FALSE_TOKEN = property(lambda self: absent_data.first_id(self, "no"))  # The id of "no", by default the tokenizer's.
 
-    def _first_id(self, word: str) -> int:
-        return int(tokenizers.load(self._added("TOKENIZER")).encode(word)[0])
+    datasets = absent_data.datasets
+    _dataset_common = absent_data.dataset_common
 
-    def datasets(self) -> list[Config[BaseInput]]:
+    def _text_inputs(self) -> list[Config[BaseInput]]:
         return absent_data.text_in_place_of("BoolQ", self)
