@@ -84,6 +84,6 @@ def first_id(experiment: BaseExperiment, word: str) -> int:
 
 def fill_in_answers(experiment: BaseExperiment) -> None:
     """Takes the ids of BoolQ's answers from TOKENIZER, where the user's file asks a SeqIO vocabulary for them."""
-    for knob, word in _ANSWERS.items():
-        if isinstance(getattr(type(experiment), knob, None), StandIn) and knob not in vars(experiment):
-            replace_value(experiment, knob, first_id(experiment, word))
+    if all(isinstance(getattr(type(experiment), knob, None), StandIn) for knob in _ANSWERS):
+        for knob in _ANSWERS.keys() - vars(experiment).keys():
+            replace_value(experiment, knob, first_id(experiment, _ANSWERS[knob]))

@@ -30,8 +30,7 @@ def find(module: str, folders: Iterable[Path] = ()) -> Path | None:
     is_framework = (has_aliases and module not in params.MODULES) or not module.startswith(_EXPERIMENTS)
     if is_framework or module.startswith(_TFDS_BUILDERS):
         return None
-    for entry in (*folders, *sys.path):
-        folder = Path(entry).absolute()
+    for folder in map(Path.absolute, [*folders, *map(Path, sys.path)]):
         for root in filter(None, (folder, root_of(folder))):
             path = root.joinpath(*module.split("."))
             found = next(filter(Path.exists, (path / "__init__.py", path.with_suffix(".py"), path)), None)
