@@ -98,7 +98,7 @@ class TransformerBertSpmdAdafactor(BertExperiment):
     CHECKPOINT_EVERY_N_STEPS = 500
     # How many of the newest checkpoints are kept, besides one for every 12 hours.
     CHECKPOINT_SAVE_MAX_TO_KEEP: Count | None = 10
-    CHECKPOINT_MAX_TO_KEEP: Count | None  # The language models' name for it, which a subclass may set instead.
+    CHECKPOINT_MAX_TO_KEEP: Count | None  # A subclass may set this in place of CHECKPOINT_SAVE_MAX_TO_KEEP.
     # The number of devices on the replica, data and mdl axes. None chooses a shape that fits.
     MESH_SHAPE: Sequence[int] | None = None
     TRAINING_OPTIMIZED_SHARDING = True
