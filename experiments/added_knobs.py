@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rebec.core.config import Config, adopted, configs_in
+from rebec.core.config import Config, adopted
+from rebec.core.config_trees import configs_in
 from rebec.core.hints import Amount, Natural
 from rebec.core.mesh import AXIS_NAMES
 from rebec.experiments import optimization, schedule_fitting, values

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rebec.core.classes import descendants, is_shipped
-from rebec.core.config import config_fields
+from rebec.core.config_trees import config_fields
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
 from rebec.data.row_formats import labels

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rebec.core.classes import is_shipped
-from rebec.core.config import are_same, declarations
+from rebec.core.config import declarations
+from rebec.core.config_trees import are_same
 
 
 class Reads(NamedTuple):

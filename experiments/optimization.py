@@ -7,7 +7,8 @@ from typing import Any
 
 import fiddle as fdl
 
-from rebec.core.config import Config, adopted, config_fields
+from rebec.core.config import Config, adopted
+from rebec.core.config_trees import config_fields
 from rebec.core.errors import ConfigError
 from rebec.trainer import optimizers, schedules
 from rebec.trainer.optimizers.from_optax import FILLED_IN, PLAIN_RULES, link_with_rate

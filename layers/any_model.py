@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import fiddle as fdl
 from flax import linen as nn
 
-from rebec.core.config import Config, config_fields, configs_in
+from rebec.core.config import Config
+from rebec.core.config_trees import config_fields, configs_in
 from rebec.core.errors import ConfigError
 from rebec.layers.flax_modules import FlaxModel
 from rebec.layers.models import BaseModel

@@ -12,7 +12,8 @@ from flax import linen as nn
 from flax.typing import VariableDict
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from rebec.core.config import Config, Settings, configs_in, template_field
+from rebec.core.config import Config, Settings, template_field
+from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch, Fraction, Natural
 from rebec.core.tags import Inert, TrainingOnly

@@ -16,16 +16,8 @@ from fiddle import history
 import rebec
 from rebec.core import tags
 from rebec.core.classes import is_shipped
-from rebec.core.config import (
-    Config,
-    HasConfig,
-    are_same,
-    config_fields,
-    configs_in,
-    configs_with_paths,
-    declarations,
-    joined,
-)
+from rebec.core.config import Config, HasConfig, declarations
+from rebec.core.config_trees import are_same, config_fields, configs_in, configs_with_paths, joined
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
 from rebec.layers import usage

@@ -12,7 +12,8 @@ from jax.sharding import AbstractMesh, Mesh
 from rebec.core import mesh as meshes
 from rebec.core import processes, sharding
 from rebec.core.advice import option
-from rebec.core.config import Config, configs_in, instantiate
+from rebec.core.config import Config, instantiate
+from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
 from rebec.data.base import BaseInput, num_rows, outline
@@ -139,7 +140,7 @@ class Job:
             return None
         return (
             f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
-            f"Set BATCH_SIZE={rows + -rows % ways}, or use {option('--mesh=auto')}."
+            f"Set BATCH_SIZE={rows + -rows % ways}, or use {option('--mesh=auto')}. With PERCORE_BATCH_SIZE, raise that."
         )
 
     def check(self, devices: meshes.Devices) -> Program:

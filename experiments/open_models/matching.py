@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from rebec import layers
 from rebec.core.classes import is_shipped
-from rebec.core.config import Config, configs_with_paths
+from rebec.core.config import Config
+from rebec.core.config_trees import configs_with_paths
 from rebec.core.errors import ConfigError
 from rebec.experiments.families import FAMILIES
 from rebec.experiments.open_models.config_json import EXPORT_ADVICE, ConfigJson, Knobs

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from rebec.core.config import Config, adopted, build_in_place, configs_in
+from rebec.core.config import Config, adopted, build_in_place
+from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.layers.flax_modules.modes import FLAGS, Mode
 

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from rebec.core import processes
-from rebec.core.config import Config, are_same, instantiate
+from rebec.core.config import Config, instantiate
+from rebec.core.config_trees import are_same
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
 from rebec.core.tags import Bookkeeping, TrainingOnly

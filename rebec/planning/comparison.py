@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rebec.core import mesh as meshes
-from rebec.core.config import configs_in
+from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch
 from rebec.data.base import as_arrays

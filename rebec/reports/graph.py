@@ -8,7 +8,7 @@ from pathlib import Path
 import fiddle as fdl
 
 from rebec.core import publishing
-from rebec.core.config import configs_in
+from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.layers import Config
 from rebec.runs import settings

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import NamedTuple
 
-from rebec.core.config import configs_with_paths
+from rebec.core.config_trees import configs_with_paths
 from rebec.resolving import differences
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.target import Request, open_target

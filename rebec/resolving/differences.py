@@ -12,7 +12,8 @@ from fiddle import diffing
 
 from rebec.core import tags
 from rebec.core.classes import descendants
-from rebec.core.config import Settings, config_fields
+from rebec.core.config import Settings
+from rebec.core.config_trees import config_fields
 from rebec.experiments import inputs
 from rebec.layers import BaseLayer, Config
 from rebec.runs import settings

@@ -10,7 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from rebec.core.config import Config, adopted, are_same, configs_in
+from rebec.core.config import Config, adopted
+from rebec.core.config_trees import are_same, configs_in
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.resolving.paths import SET
 from rebec.resolving.user_code import factories, loading, modules, project, snapshot

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import fiddle as fdl
 
 from rebec.core import tags
-from rebec.core.config import Config, are_same, config_fields
+from rebec.core.config import Config
+from rebec.core.config_trees import are_same, config_fields
 from rebec.core.errors import ConfigError
 from rebec.data.base import BaseInput
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rebec.core.classes import is_shipped
-from rebec.core.config import Config, adopted, configs_in
+from rebec.core.config import Config, adopted
+from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError, UnknownFieldError
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import knob_rank, raw_knob, reads

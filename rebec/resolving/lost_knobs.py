@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from rebec.core.advice import option
 from rebec.core.classes import is_shipped
-from rebec.core.config import Config, are_same, config_fields, configs_in
+from rebec.core.config import Config
+from rebec.core.config_trees import are_same, config_fields, configs_in
 from rebec.core.errors import ConfigError
 from rebec.experiments import registry, values
 from rebec.experiments.base import BaseExperiment

@@ -11,7 +11,8 @@ from fiddle import history
 
 from rebec.core import redaction
 from rebec.core.classes import is_shipped
-from rebec.core.config import adopted, configs_with_paths, declarations
+from rebec.core.config import adopted, declarations
+from rebec.core.config_trees import configs_with_paths
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment

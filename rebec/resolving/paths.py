@@ -10,7 +10,8 @@ from typing import Any
 import fiddle as fdl
 from fiddle import history, tagging
 
-from rebec.core.config import Config, config_fields, configs_with_paths, declarations, joined
+from rebec.core.config import Config, declarations
+from rebec.core.config_trees import config_fields, configs_with_paths, joined
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import values
 from rebec.experiments.knobs import is_knob

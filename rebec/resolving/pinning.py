@@ -11,7 +11,8 @@ from typing import Any
 
 import fiddle as fdl
 
-from rebec.core.config import config_fields, configs_in, declarations
+from rebec.core.config import declarations
+from rebec.core.config_trees import config_fields, configs_in
 from rebec.experiments import knobs, values
 
 # Defaults by class and then by name, as the text of a flag. None stands for a value without one, such as a property.

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rebec.core.config import are_same
+from rebec.core.config_trees import are_same
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, knob_declarations, raw_knob, reads
 from rebec.resolving.overrides import Overrides

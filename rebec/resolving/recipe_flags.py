@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 
-from rebec.core.config import configs_with_paths
+from rebec.core.config_trees import configs_with_paths
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import knob_names
 from rebec.planning import recipes

@@ -24,7 +24,8 @@ from fiddle.experimental import yaml_serialization
 from flax import linen as nn
 
 from rebec.core import publishing, storage, tags
-from rebec.core.config import Config, HasConfig, adopted, configs_in
+from rebec.core.config import Config, HasConfig, adopted
+from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.experiments import BaseExperiment
 from rebec.experiments.parameterized import SavedExperiment

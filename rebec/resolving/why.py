@@ -13,7 +13,8 @@ import fiddle as fdl
 from fiddle import history
 
 import rebec
-from rebec.core.config import Config, are_same, config_fields, configs_in
+from rebec.core.config import Config
+from rebec.core.config_trees import are_same, config_fields, configs_in
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.core.mesh import Devices
 from rebec.experiments import meanings

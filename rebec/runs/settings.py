@@ -9,7 +9,8 @@ import fiddle as fdl
 
 from rebec.core import redaction, tags
 from rebec.core.classes import descendants, is_shipped
-from rebec.core.config import HasConfig, config_fields, field_tags, joined
+from rebec.core.config import HasConfig, field_tags
+from rebec.core.config_trees import config_fields, joined
 from rebec.layers import BaseLayer
 from rebec.runs.plain_values import CODE_CHECKSUM, plain, shortened
 

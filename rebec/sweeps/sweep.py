@@ -13,7 +13,7 @@ from rebec import api
 from rebec.cluster import children, launch
 from rebec.cluster.submission import setting_flags
 from rebec.core import signals, storage
-from rebec.core.config import are_same
+from rebec.core.config_trees import are_same
 from rebec.core.errors import INTERRUPTED, PREEMPTED, ConfigError, did_you_mean
 from rebec.core.mesh import Devices
 from rebec.resolving import fiddlers

@@ -9,7 +9,7 @@ import pytest
 
 import rebec
 from rebec.core import mesh as meshes
-from rebec.core.config import config_fields, configs_with_paths
+from rebec.core.config_trees import config_fields, configs_with_paths
 from rebec.trainer.program import Program
 from support import REFERENCE, Case, assert_close, cases, flat, nested, task_config
 

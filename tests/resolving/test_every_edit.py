@@ -19,7 +19,8 @@ from jax.extend import core
 
 from rebec import Config, ConfigError, experiments, layers
 from rebec.core import tags
-from rebec.core.config import are_same, config_fields, configs_with_paths, declarations
+from rebec.core.config import declarations
+from rebec.core.config_trees import are_same, config_fields, configs_with_paths
 from rebec.core.mesh import Devices
 from rebec.experiments import values
 from rebec.experiments.knobs import knob_declarations, knob_names, raw_knob

@@ -23,7 +23,8 @@ from rebec import Config, ConfigError, layers
 from rebec.cli.invocation import parse
 from rebec.core import tags
 from rebec.core.classes import is_shipped
-from rebec.core.config import adopted, are_same
+from rebec.core.config import adopted
+from rebec.core.config_trees import are_same
 from rebec.experiments import TinyLm, TinyMlp, registry
 from rebec.reports import finals
 from rebec.resolving import saved_config

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from rebec.core.config import Config, adopted, build_in_place, configs_in, instantiate, template_field
+from rebec.core.config import Config, adopted, build_in_place, instantiate, template_field
+from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount
 from rebec.layers.weights import Weight

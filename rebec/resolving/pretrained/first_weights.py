@@ -4,7 +4,7 @@ import os
 
 from rebec.core import hub, storage
 from rebec.core.advice import option
-from rebec.core.config import config_fields
+from rebec.core.config_trees import config_fields
 from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.experiments import inputs

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import fiddle as fdl
 
 from rebec.core.classes import is_shipped
-from rebec.core.config import config_fields
+from rebec.core.config_trees import config_fields
 from rebec.resolving.user_code import kept_code, modules
 from rebec.resolving.user_code.modules import Module
 from rebec.runs import plain_values

@@ -13,7 +13,8 @@ from fiddle import daglish
 from fiddle.experimental import serialization
 
 from rebec.core import redaction
-from rebec.core.config import adopted, config_fields, configs_in, configs_with_paths, joined
+from rebec.core.config import adopted
+from rebec.core.config_trees import config_fields, configs_in, configs_with_paths, joined
 from rebec.core.errors import ConfigError
 from rebec.runs.plain_values import plain
 
