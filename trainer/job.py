@@ -140,7 +140,7 @@ class Job:
             return None
         return (
             f"A batch of {rows} rows cannot be split {ways} ways, over the mesh's {' and '.join(axes)} axes. "
-            f"Set BATCH_SIZE={rows + -rows % ways}, or use {option('--mesh=auto')}. With PERCORE_BATCH_SIZE, raise that."
+            f"Set BATCH_SIZE={rows + -rows % ways}, or use {option('--mesh=auto')}. Or raise PERCORE_BATCH_SIZE."
         )
 
     def check(self, devices: meshes.Devices) -> Program:
