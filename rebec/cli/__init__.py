@@ -19,6 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     >>> status = main(["show", "--exp=TinyLm"])
     """
+    is_the_program = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or _HELP & set(arguments) or arguments[0] == "help":
         command = next((word for word in arguments if word in flags.COMMANDS), None)
@@ -46,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         gc.disable()  # The next line imports JAX, and garbage collection would take a quarter of that time.
         from rebec.cli import commands
 
+        if is_the_program:
+            gc.freeze()  # Later collections then skip all that has been imported.
         gc.enable()
         return commands.run(invocation)
     except KeyboardInterrupt:
