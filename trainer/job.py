@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from rebec.core import mesh as meshes
 from rebec.core import processes, sharding
 from rebec.core.advice import option
-from rebec.core.config import Config, instantiate
+from rebec.core.config import Config, adopted, instantiate
 from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
@@ -63,7 +63,7 @@ class Job:
 
     def on_mesh(self, shape: Sequence[int]) -> "Job":
         """Returns the same job on a mesh of this shape, with the mesh fields of its layers set to match."""
-        task = self.task_config.clone()
+        task = adopted(self.task_config)
         ici = None if any_model.holds_mesh(task.model) else list(shape)
         if ici or task.train.ici_mesh_shape or task.train.dcn_mesh_shape:
             task.train.set(ici_mesh_shape=ici, dcn_mesh_shape=None)

@@ -5,6 +5,7 @@ A credential is recognised by its form, or by the name of the knob, field, key o
 
 import ast
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -49,7 +50,12 @@ _learned: set[str] = set()
 
 def is_credential(name: str, value: object) -> bool:
     """Returns whether the value called `name` is a credential. In ML, most "tokens", "keys" and "passes" are not."""
-    if not isinstance(value, str) or not value or value == HIDDEN or _FILE_NAME.search(value):
+    return isinstance(value, str) and _is_credential(name, value)
+
+
+@functools.lru_cache(maxsize=4096)  # The configs of many experiments hold mostly the same paths and values.
+def _is_credential(name: str, value: str) -> bool:
+    if not value or value == HIDDEN or _FILE_NAME.search(value):
         return False
     name = _in_snake_case(name)
     if _CERTAIN_NAME.search(name):
@@ -85,14 +91,15 @@ def _names_of_items(name: str, count: int) -> list[str]:
     return ["user", "password"] if count == 2 and is_login(name) else [name] * count
 
 
-def spans_of_known_forms(text: str) -> list[tuple[int, int]]:
+@functools.lru_cache(maxsize=4096)
+def spans_of_known_forms(text: str) -> tuple[tuple[int, int], ...]:
     """Returns the start and the end of each credential in the text that is known by its form."""
     spans = []
     for match in _FORMS.finditer(text):
         start = match.end(match.lastindex) if match.lastindex else match.start()
         if not _PLACEHOLDER.fullmatch(text[start : match.end()]):
             spans.append((start, match.end()))
-    return spans
+    return tuple(spans)
 
 
 def learn(values: Mapping[str, object]) -> None:

@@ -91,8 +91,8 @@ _NOT_CALLED_IN_DECODING: Table = {
 def check_job(experiment: BaseExperiment, job: Job) -> None:
     """Refuses a job that holds a stand-in, or a class with a method of Pax's that would have no effect."""
     configs = [job.task_config, job.train_input, *job.eval_inputs]
-    stand_ins.refuse_within(configs)
     for node in [experiment, *(node for node, _ in daglish.iterate(configs))]:
+        stand_ins.refuse(node)
         cls: Any = fdl.get_callable(node) if isinstance(node, fdl.Buildable) else type(node)
         if isinstance(cls, type) and (problem := _problem(cls, is_decoding=False)):
             raise ConfigError(problem)

@@ -142,8 +142,13 @@ def _is_importing() -> bool:
 def refuse_within(root: object) -> None:
     """Refuses a stand-in, or a class that derives from one, anywhere within these configs."""
     for node, _ in daglish.iterate(root):
-        value = fdl.get_callable(node) if isinstance(node, fdl.Buildable) else node
-        if isinstance(value, _Derived):
-            value = value._stand_in
-        if isinstance(value, StandIn):
-            raise value._error()
+        refuse(node)
+
+
+def refuse(node: object) -> None:
+    """Refuses a stand-in, a class that derives from one, or a config of either."""
+    value = fdl.get_callable(node) if isinstance(node, fdl.Buildable) else node
+    if isinstance(value, _Derived):
+        value = value._stand_in
+    if isinstance(value, StandIn):
+        raise value._error()

@@ -16,9 +16,9 @@ from rebec.experiments.base import BaseExperiment
 from rebec.experiments.init_from import path_in
 from rebec.experiments.knobs import raw_knob
 from rebec.pax import device_counts
-from rebec.resolving import own_devices
+from rebec.resolving import lost_knobs, own_devices
 from rebec.resolving.overrides import Overrides
-from rebec.resolving.resolve import draft
+from rebec.resolving.resolve import probe_of
 from rebec.resolving.user_code import loading, project
 from rebec.runs import settings
 
@@ -76,11 +76,13 @@ def text_of(cls: type[BaseExperiment]) -> str:
             vars(experiment)["INIT_FROM"] = None
         devices = own_devices.of(experiment, Overrides()) or Devices(1)
         with device_counts.assumed(devices):
-            resolved, job = draft(experiment, Overrides(), None, refit=False, devices=devices)
+            probe = probe_of(experiment, Overrides(), None, refit=False, devices=devices)
+            lost_knobs.check(probe)
+    resolved, job = probe.experiment, probe.job
     table: dict[str, object] = {"mesh": list(job.mesh_shape) or "auto"}
     for knob in ("SWEEP", "SWEEP_TRIALS"):
         table |= settings.flatten(raw_knob(resolved, knob), knob)
-    table |= job.on_mesh(job.mesh_shape or [1] * len(job.axis_names)).settings()
+    table |= job.settings()
     if source:
         table["train.init_from"] = settings.flatten(source)[""]
     text = settings.as_text(table)
