@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from rebec.core import processes
 from rebec.core.advice import option
 from rebec.data.base import BaseInput
-from rebec.data.text import TextInput
 from rebec.runs import trial_save
 from rebec.runs.directory import RunDirectory
 from rebec.weights.checkpoints import Progress
@@ -40,11 +39,6 @@ def checkpoint_to_resume(run: RunDirectory, own_steps: Sequence[int], step: int 
 
 
 def progress_at(step: int, source: BaseInput) -> Progress:
-    """Returns the progress of a run that resumes from Pax's `step`, with the input's position if it is known.
-
-    Only a TextInput's position follows from the step. Any other input has to replay its batches.
-    """
-    counts_rows = isinstance(source, TextInput) and type(source).get_state is TextInput.get_state
-    if counts_rows and source.batch_size:
-        return Progress(step, input_positions=[repr(step * source.batch_size)])
-    return Progress(step)
+    """Returns the progress of a run that resumes from Pax's `step`, with the input's position if it is known."""
+    state = source.state_after_batches(step)
+    return Progress(step) if state is None else Progress(step, input_positions=[repr(state)])

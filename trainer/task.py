@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, Mesh
 from rebec.core.config import Config, Configurable, instance_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Batch, Count, Lacking, Natural, Seed, SplitDims
-from rebec.core.tags import Bookkeeping, FilledIn, Inert, Layout
+from rebec.core.tags import Bookkeeping, FilledIn, Inert, Layout, NamesFiles
 from rebec.layers.any_model import as_model
 from rebec.runs import retention
 from rebec.trainer import freezing
@@ -32,7 +32,7 @@ class Train(Configurable):
     # How weights without annotations are sharded. None is "fsdp" for plain Flax weights, and leaves the others whole.
     weight_sharding: Annotated[WeightSharding | None, Layout] = None
     axis_rules: Annotated[AxisRules | None, Layout] = None  # The mesh axes for each of Flax's logical axes.
-    init_from: Annotated[str | None, Bookkeeping] = None  # Where initial weights come from.
+    init_from: Annotated[str | None, Bookkeeping, NamesFiles] = None  # Where initial weights come from.
     init_skip: Annotated[str | Sequence[str], Bookkeeping] = ()  # Patterns of weights that keep their random values.
     freeze: str | Sequence[str] = ()  # Patterns of weights that are not trained.
     # The number of microbatches in a step. It changes the step's memory, and not its result.

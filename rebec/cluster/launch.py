@@ -104,7 +104,7 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
             PaxState(pax.folder, program)  # This refuses a state that cannot carry on.
         elif resumes or step is not None:
             checkpoints.read_to_resume(run.checkpoints, step, lambda saved: saved.check_fit(program.abstract_state))
-        paths = absolute_paths(experiment, job, overrides)
+        paths = absolute_paths(experiment, job)
         pinned = {
             knob: path for knob, path in paths.items() if not is_knob(knob) or path != repr(raw_knob(experiment, knob))
         }

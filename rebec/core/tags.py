@@ -32,3 +32,7 @@ class Shape(fdl.Tag):
 
 class FilledIn(fdl.Tag):
     """Rebec fills the field in from the model's mesh or from the machine, so a diff of two configs leaves it out."""
+
+
+class NamesFiles(fdl.Tag):
+    """The field holds paths. If a flag or a saved config gives relative ones, a run keeps them as absolute paths."""

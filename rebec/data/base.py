@@ -85,6 +85,10 @@ class BaseInput(Configurable):
         for _ in itertools.islice(self, num_batches):
             pass
 
+    def state_after_batches(self, count: int) -> object:
+        """Returns what `get_state` would give after this many batches, or None if they have to be read to find out."""
+        return None
+
     def __iter__(self) -> Iterator[NestedMap]:
         while True:
             try:

@@ -11,7 +11,7 @@ import numpy as np
 from rebec.core.config import Config, instantiate
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count
-from rebec.core.tags import Bookkeeping, EvaluationOnly, FilledIn, TrainingOnly
+from rebec.core.tags import Bookkeeping, EvaluationOnly, FilledIn, NamesFiles, TrainingOnly
 from rebec.data import files, held_out, order, splits, tokenizers
 from rebec.data.base import BaseInput, HeldOut, History, Outline, Prepared
 from rebec.data.dataset import Dataset
@@ -34,11 +34,11 @@ class TextInput(BaseInput):
     """
 
     # The files, folders or globs to read, or a mixture of them. None stands for Python's standard library.
-    paths: Annotated[files.Paths | files.Mixture | None, Bookkeeping] = None
+    paths: Annotated[files.Paths | files.Mixture | None, Bookkeeping, NamesFiles] = None
     part: splits.Part = "all"  # The part of the data to serve.
     holds_out_by: splits.Rule = "content"  # The rule that divides the data into the parts "kept" and "held_out".
     seq_len: Count = 128  # The number of tokens in a row.
-    tokenizer: Annotated[str | os.PathLike[str], Bookkeeping] = tokenizers.BYTES
+    tokenizer: Annotated[str | os.PathLike[str], Bookkeeping, NamesFiles] = tokenizers.BYTES
     row_format: RowFormat | None = None  # With None, each source gives text or examples, whichever it holds.
     text_field: str = "text"  # The field of a record that holds its text.
     truncate: bool = False  # Whether an example that is longer than a row is cut, instead of refused.
@@ -116,6 +116,10 @@ class TextInput(BaseInput):
     def get_state(self) -> int:
         """Returns the index of the next row, alike in every process. It counts rows, since a batch size may change."""
         return self._next_row
+
+    def state_after_batches(self, count: int) -> int | None:
+        has_own_state = type(self).get_state is not TextInput.get_state
+        return None if has_own_state or not self.batch_size else count * self.batch_size
 
     def set_state(self, state: int) -> None:
         self._next_row = state

@@ -16,7 +16,11 @@ from rebec.runs.directory import RunDirectory
 from rebec.runs.outcomes import Outcome
 from rebec.weights import checkpoints
 
-_PATH_OF_KNOB = {"SEED": "train.random_seed", "LEARNING_RATE": "train.learner.optimizer.learning_rate"}
+_PATH_OF_KNOB = {
+    "SEED": "train.random_seed",
+    "MAX_SEQ_LEN": "train_input.seq_len",
+    "LEARNING_RATE": "train.learner.optimizer.learning_rate",
+}
 
 
 class Basis(NamedTuple):
@@ -57,8 +61,9 @@ def _held_by_fields(table: Mapping[str, Any]) -> dict[str, Any]:
     A fiddler or a flag may have changed such a field, so it is more reliable than the knob's recorded value.
     """
     held = {knob: table[path] for knob, path in _PATH_OF_KNOB.items() if path in table}
-    if table.get("train_input") == "TextInput":
-        held |= {"BATCH_SIZE": table["train_input.batch_size"], "MAX_SEQ_LEN": table["train_input.seq_len"]}
+    # With several processes, an input's batch may be that of one.
+    if table.get("train_input.num_infeed_hosts") == 1 and table["train_input.batch_size"]:
+        held["BATCH_SIZE"] = table["train_input.batch_size"]
     for knob, start in MERGED_KNOBS.items():
         for path in sorted(table, key=len, reverse=True):  # The outermost field of a name wins, as for a flag.
             if path.startswith(f"{start}.") and "lr_schedule" not in path.removeprefix(start):

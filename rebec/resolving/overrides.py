@@ -9,20 +9,20 @@ from typing import Any
 import fiddle as fdl
 from fiddle import history
 
-from rebec.core import redaction
+from rebec.core import redaction, tags
 from rebec.core.classes import is_shipped
 from rebec.core.config import adopted, declarations
 from rebec.core.config_trees import configs_with_paths
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.inputs import PATH_KNOBS, TrainData, absolute
+from rebec.experiments.inputs import PATH_KNOBS, absolute
 from rebec.experiments.knobs import is_knob, knob_declarations, knob_names, raw_knob, reads, replace_value
 from rebec.experiments.parameterized import ParameterizedExperiment
 from rebec.resolving import paths, pinning
 from rebec.runs import settings as tables
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import TextInput
+from rebec.trainer.edits import FLAG
 from rebec.trainer.job import Job
 
 _KNOB_OF_FIELD = {"paths": "TRAIN_DATA", "tokenizer": "TOKENIZER"}
@@ -121,21 +121,22 @@ def check_fields(root: fdl.Config[Any], prefix: str = "") -> None:
                     setattr(config, str(name), converted)
 
 
-def absolute_paths(experiment: BaseExperiment, job: Job, overrides: Overrides) -> dict[str, str]:
-    """Returns the knobs and the flags that name files, as overrides that mean the same from any working directory."""
+def absolute_paths(experiment: BaseExperiment, job: Job) -> dict[str, str]:
+    """Returns the knobs and the fields that name files, as overrides that mean the same from any working directory."""
     used = [name for name in PATH_KNOBS if name in reads(experiment).by_rebec and raw_knob(experiment, name)]
-    named = {name: raw_knob(experiment, name) for name in used}
-    if isinstance(experiment, ParameterizedExperiment) and "TRAIN_DATA" not in reads(experiment).by_rebec:
-        for prefix, config in configs_with_paths({"train_input": job.train_input, "eval_inputs": job.eval_inputs}):
-            if fdl.get_callable(config) is TextInput:
-                named |= {f"{prefix}.paths": config.paths, f"{prefix}.tokenizer": config.tokenizer}
-        named["train.init_from"] = job.task_config.train.init_from
-    for name, text in overrides.settings.items():
-        is_of_text = paths.first_step(name) in paths.INPUTS and job.train_input.cls is TextInput
-        if name == "train.init_from" or (is_of_text and name.rpartition(".")[2] in _KNOB_OF_FIELD):
-            named[name] = values.parse(text, TrainData | None, name)
-    return {
-        name: repr(absolute(_KNOB_OF_FIELD.get(name.rpartition(".")[2], name), value))
-        for name, value in named.items()
-        if value
-    }
+    texts = {name: repr(absolute(name, raw_knob(experiment, name))) for name in used}
+    has_no_knobs = isinstance(experiment, ParameterizedExperiment) and "TRAIN_DATA" not in reads(experiment).by_rebec
+    owners = {"train": job.task_config.train, "train_input": job.train_input}
+    owners |= {f"eval_inputs[{index}]": config for index, config in enumerate(job.eval_inputs)}
+    for prefix, config in owners.items():
+        for field, value in fdl.ordered_arguments(config).items():
+            if tags.NamesFiles not in fdl.get_tags(config, field) or not value:
+                continue
+            text = repr(absolute(_KNOB_OF_FIELD.get(field, "INIT_FROM"), value))
+            entries = config.__argument_history__.get(field)
+            place = entries[-1].location.filename if entries else ""
+            if place.startswith(FLAG):
+                texts[place.removeprefix(FLAG)] = text
+            elif has_no_knobs:
+                texts[f"{prefix}.{field}"] = text
+    return texts

@@ -43,7 +43,7 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
     cls, knobs = _class_and_knobs(experiment)
     used = reads(experiment).by_anyone
     knob_texts = {name: values.to_text(value) for name, value in knobs.items() if name in used and hasattr(cls, name)}
-    paths = absolute_paths(experiment, job, overrides)
+    paths = absolute_paths(experiment, job)
     texts = {name: paths.get(name, text) for name, text in {**knob_texts, **overrides.settings}.items()}
     configs_of_knobs, unsaved = _as_words({name: knobs[name] for name, text in texts.items() if text is None})
     spec = lookup.importable_as(cls)

@@ -28,7 +28,7 @@ from rebec.core.config_trees import are_same
 from rebec.experiments import TinyLm, TinyMlp, registry
 from rebec.reports import finals
 from rebec.resolving import saved_config
-from rebec.resolving.overrides import Overrides
+from rebec.resolving.overrides import Overrides, absolute_paths
 from rebec.resolving.resolve import resolve
 from rebec.resolving.target import open_target
 from rebec.resolving.user_code import trust
@@ -267,6 +267,12 @@ def test_a_run_finds_the_files_of_a_saved_config_from_another_folder(text_file, 
     monkeypatch.chdir("run")
     assert command("eval", "--job_log_dir=.", "--json").json["step"] == 1
     assert finals.known_values(RunDirectory("."))["BATCH_SIZE"] == 4
+
+
+def test_a_flags_relative_path_is_kept_as_an_absolute_one():
+    flags = {"train_input.paths": "a.txt", "eval_inputs.paths": "b.txt"}
+    kept = absolute_paths(*resolve(TinyMlp(), Overrides(flags, "1,1,1")))
+    assert {name: kept[name] for name in flags} == {name: repr(os.path.abspath(file)) for name, file in flags.items()}
 
 
 def test_a_later_flag_wins_on_a_resume_and_a_new_fiddler_keeps_the_earlier_paths():
