@@ -305,6 +305,8 @@ def _requested_mesh(
     `flag` is the value of --mesh. A model whose shape is still `placeholder` counts as asking for none.
     """
     ici, dcn = fields.ici_shape, fields.dcn_shape
+    if dcn is not None and len(dcn) != len(ici or axis_names):
+        raise ConfigError(f"The DCN mesh shape {list(dcn)} needs a size for each of {', '.join(axis_names)}.")
     if flag:
         return None if flag == "auto" else meshes.parse_shape(flag, axis_names, devices.count)
     if ici is None or (list(ici) == placeholder and math.prod(dcn or ()) == 1):
