@@ -194,7 +194,7 @@ def start(request: target.Request, options: StartOptions) -> tuple[training.Resu
         run = RunDirectory(folder)
         overrides = stored_experiment.with_kept_tokenizer(experiment, overrides, run)
         experiment, job = resolve_job(experiment, overrides, request.cache_dir)
-        stand_in_data.check(job, overrides, request.tfds_data_dir)
+        stand_in_data.check(experiment, job, overrides, request.tfds_data_dir)
         if options.profile:
             job.task_config.train.profiler_capture_step = _FIRST_PROFILED_STEP
         if not options.evaluate:

@@ -85,7 +85,7 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
         with device_counts.assumed(devices):
             _check_size(own_devices.of(experiment, overrides), cluster)
         experiment, job = resolve(experiment, overrides, request.cache_dir, devices=devices)
-        stand_in_data.check(job, overrides, request.tfds_data_dir)
+        stand_in_data.check(experiment, job, overrides, request.tfds_data_dir)
         with device_counts.assumed(devices):
             program = job.check(devices)
             check_kernels(job)

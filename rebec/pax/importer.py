@@ -14,12 +14,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rebec.core import storage
-from rebec.core.errors import did_you_mean
+from rebec.core.errors import ConfigError, did_you_mean
 from rebec.pax import checkout, params
 from rebec.pax.aliases import ALIASES
 from rebec.pax.stand_ins import StandIn
 
 _DATASETS = "paxml.contrib.gpu.scripts_gpu.tasks"
+_FAILURE = "__failure__"  # In that module, this says why the user's own file was replaced.
 _USE_TRAIN_DATA = "name text files in TRAIN_DATA, or write a BaseInput"
 _COPY_IT = "copy that class or function into your own file. `rebec list --tag=pax` shows the classes that Rebec has"
 _DATA_LIBRARIES = ("seqio", "t5", "t5x", "lingvo", "tensorflow", "tensorflow_datasets", "tensorflow_text")
@@ -105,6 +106,17 @@ class _DatasetsLoader(importlib.machinery.SourceFileLoader):
             for name in [name for name in vars(module) if name == "__file__" or not name.startswith("__")]:
                 delattr(module, name)
             _Importer().exec_module(module)
+            vars(module)[_FAILURE] = f"{self.path} cannot be imported ({error!r})"
+
+
+def refuse_replaced_mix_ins(cls: type) -> None:
+    """Raises if the experiment has one of Rebec's dataset mix-ins in place of the user's, whose knobs may differ."""
+    members = getattr(sys.modules.get(_DATASETS), "__dict__", {})
+    if _FAILURE in members and any(member is base for member in members.values() for base in cls.__mro__):
+        raise ConfigError(
+            f"{members[_FAILURE]}, so its knobs would not reach the run. Mend it, or move it away to train with "
+            "Rebec's dataset mix-ins."
+        )
 
 
 def _import(

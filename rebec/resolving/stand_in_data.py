@@ -4,16 +4,18 @@ from rebec.core import hub
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data.base import outline
-from rebec.pax import absent_data
+from rebec.experiments.base import BaseExperiment
+from rebec.pax import absent_data, importer
 from rebec.resolving.overrides import Overrides
 from rebec.trainer.job import Job
 
 
-def check(job: Job, overrides: Overrides, tfds_data_dir: str | None = None) -> None:
-    """Raises if the job would train on the built-in sample text although it implies real data.
+def check(experiment: BaseExperiment, job: Job, overrides: Overrides, tfds_data_dir: str | None = None) -> None:
+    """Raises if the job would train on the built-in sample text, or on Rebec's mix-ins, in place of the user's data.
 
     A run that began on that text may still resume.
     """
+    importer.refuse_replaced_mix_ins(type(experiment))
     if job.train_input.cls is absent_data.AbsentData:
         raise ConfigError(absent_data.request_for(job.train_input.original))
     if overrides.run is not None or not outline(job.train_input).is_stand_in:

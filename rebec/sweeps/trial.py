@@ -178,7 +178,7 @@ class Trial:
         overrides = dataclasses.replace(self.request.overrides, mesh=mesh)
         overrides = stored_experiment.with_pinned_defaults(overrides, self.run)
         resolved = resolve(self.candidate.found.experiment, overrides, self.sweep.cache_dir, devices=devices)
-        stand_in_data.check(resolved.job, overrides, self.sweep.tfds_data_dir)
+        stand_in_data.check(resolved.experiment, resolved.job, overrides, self.sweep.tfds_data_dir)
         return resolved
 
 

@@ -86,6 +86,15 @@ def test_a_run_keeps_the_local_file():
     assert command("show", "--job_log_dir=run", "--json").json["config"]["train.random_seed"] == 7
 
 
+def test_a_class_does_not_train_with_mix_ins_that_replace_the_users(text_file):
+    Path("own.py").write_text(
+        "from paxml.contrib.gpu.scripts_gpu import configs, tasks\n"
+        "class Own(configs.GPT126MBase, tasks.PileUnsupervisedDataset): pass\n"
+    )
+    outcome = command("--exp=own.py:Own", f"--fdl.TRAIN_DATA={text_file}", "--mesh=1,1,1")
+    assert outcome.status == 2 and "its knobs would not reach the run" in outcome.err and not Path("runs").exists()
+
+
 def test_a_job_carries_the_local_files_and_not_the_framework(monkeypatch):
     outcome = command("show", f"--exp={PARAMS}/nvidia.py:Own")
     assert outcome.status == 0 and "tasks.py cannot be imported" in outcome.err

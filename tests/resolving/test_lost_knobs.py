@@ -174,11 +174,11 @@ def test_train_data_wins_over_constant_batches_unless_a_run_began_with_those():
 def test_the_stand_in_text_is_only_for_those_who_name_no_data_and_no_open_model():
     outcome = command("--exp=TinyLm", "--tfds_data_dir=tfds", "--mesh=1,1,1")
     assert outcome.status == 2 and "--fdl.TRAIN_DATA=" in outcome.err
-    stand_in_data.check(job := job_of(experiments.TinyLm()), Overrides())
+    stand_in_data.check(experiments.TinyLm(), job := job_of(experiments.TinyLm()), Overrides())
     job.task_config.train.init_from = "hf:folder"
     with pytest.raises(ConfigError, match="no data to fine-tune"):
-        stand_in_data.check(job, Overrides())
-    stand_in_data.check(job, Overrides(run=run_of()))
+        stand_in_data.check(experiments.TinyLm(), job, Overrides())
+    stand_in_data.check(experiments.TinyLm(), job, Overrides(run=run_of()))
 
 
 def test_a_zero_reaches_c4s_adam_except_in_a_run_of_the_first_release():
