@@ -11,6 +11,7 @@ from rebec.core.errors import ConfigError
 from rebec.data import tokenizers
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
+from rebec.experiments.open_models import reading
 from rebec.experiments.open_models.importing import OpenModel
 from rebec.experiments.open_models.tensors import POSITIONS
 from rebec.runs import provenance
@@ -68,7 +69,7 @@ def source(name: str | None) -> warm_start.Source | None:
     if name is None:
         return None
     if name.startswith(hub.PREFIX):
-        return warm_start.Source(name, lambda weights: OpenModel(name).read(weights))
+        return warm_start.Source(name, lambda weights: reading.weights(OpenModel(name), weights))
     return warm_start.Source(name, lambda _: read(name))
 
 

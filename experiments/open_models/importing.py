@@ -2,20 +2,15 @@
 
 import os
 import re
-from collections.abc import Container
 from typing import Any
-
-import numpy as np
 
 from rebec.core import hub
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.families import FAMILIES
-from rebec.experiments.open_models import shards, tensors
 from rebec.experiments.open_models.config_json import ConfigJson, read_json
 from rebec.experiments.open_models.family import Family
-from rebec.experiments.open_models.tensors import EMBEDDING, OUTPUT
 from rebec.runs import settings
 
 _ROW_LENGTH = 512  # The default MAX_SEQ_LEN for fine-tuning, unless the model's context is shorter.
@@ -39,29 +34,6 @@ class OpenModel:
         """
         knobs = self.knobs | {"SEPARATE_EMBEDDING": self.knobs["SEPARATE_EMBEDDING"] or is_untied}
         return settings.flatten(self.family.task(knobs))
-
-    def read(self, paths: Container[str]) -> dict[str, np.ndarray]:
-        """Returns the weights as views of their files. `paths` holds the weight paths of the model to fill."""
-        head_dims = self.knobs.get("DIMS_PER_HEAD") or self.knobs["MODEL_DIMS"] // self.knobs["NUM_HEADS"]
-        stored = shards.read(self.source)
-        weights = tensors.as_weights(self.source, stored, self.family.tensors, self.family.base_prefix, head_dims)
-        if not self.knobs["SEPARATE_EMBEDDING"]:
-            self._tie(weights)
-            if EMBEDDING not in paths:  # A tied model keeps the table in its softmax.
-                weights.pop(EMBEDDING, None)
-        return weights
-
-    def _tie(self, weights: dict[str, np.ndarray]) -> None:
-        """Stores a tied embedding in `weights` as both the embedding and the output weight, whichever it had."""
-        if EMBEDDING in weights and OUTPUT in weights:
-            if not np.array_equal(weights[EMBEDDING], weights[OUTPUT].T):
-                raise ConfigError(
-                    f"{self.source} has an lm_head of its own. Set tie_word_embeddings to false in its config.json."
-                )
-        elif EMBEDDING in weights:
-            weights[OUTPUT] = weights[EMBEDDING].T
-        elif OUTPUT in weights:
-            weights[EMBEDDING] = weights[OUTPUT].T
 
 
 def open_model(name: str | os.PathLike[str]) -> type[BaseExperiment]:
