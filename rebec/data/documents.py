@@ -1,28 +1,24 @@
 """What a data file holds, as a stream of pieces that are small enough to tokenise one by one."""
 
-import contextlib
 import dataclasses
+import hashlib
 import json
-import operator
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from rebec.core.errors import ConfigError
-from rebec.data import chat, records
+from rebec.data import cutting, records, shapes
 from rebec.data.records import Record
 from rebec.data.tokenizers import Tokenizer
 
 ID_SUFFIXES = (".npy", ".bin", ".u16", ".uint16")
-ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_MESSAGES = 1000
 MAX_EXAMPLE_BYTES = 2**23
 
 _PIECE_SIZE = 2**16  # The most characters or ids in one piece.
-_WORD = re.compile(r"(?<=\S)\s\S+")
 # If tables or records were read as prose, the model would learn their syntax without anyone noticing.
 _TABLES = (".csv", ".tsv")
 _RECORD = re.compile(r'\{ ?"\w+" ?:')
@@ -30,10 +26,10 @@ _OR_WHOLE = "or name it .txt to learn it whole."
 
 
 class Piece(NamedTuple):
-    """A document, a part of a long one, or a whole example."""
+    """A document, a part of a long one, a whole example, or the note that a record is left out."""
 
-    kind: Literal["text", "ids", "pair", "chat"]
-    data: bytes  # Text is UTF-8, ids are int32, and both kinds of example are JSON.
+    kind: Literal["text", "ids", "pair", "chat", "left_out"]
+    data: bytes  # Text is UTF-8, ids are int32, and examples are JSON. A record that is left out gives a short reason.
     ends_document: bool
     origin: Record | Path
 
@@ -61,11 +57,18 @@ class DocumentReader:
     tokenizer: Tokenizer
     text_field: str = "text"
     refuses_padding: bool = True
+    token_dtype: str | None = None  # The type of the ids in a file that has no header.
+
+    @property
+    def identity(self) -> str:
+        """A hash of every setting that decides which tokens a file gives."""
+        settings = [self.tokenizer.fingerprint, self.text_field, self.refuses_padding, self.token_dtype]
+        return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
 
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the fields that are read from a record."""
-        return self.text_field, "prompt", "completion", "messages", "system", "tools"
+        return self.text_field, *shapes.FIELDS
 
     def pieces(self, file: Path) -> Iterator[Piece]:
         """Yields the pieces of a file, whose suffix gives its format."""
@@ -91,7 +94,7 @@ class DocumentReader:
             return _cut([record.text(self.text_field)], place)
         if "messages" in present:
             try:
-                return [_example("chat", [_messages(record), _tools(record)], place)]
+                return [_chat(shapes.conversation_of(record), place)]
             except RecursionError:
                 raise _too_deep(place.where) from None
         pair = [records.checked_text(record.field(name), record, repr(name)) for name in ("prompt", "completion")]
@@ -124,6 +127,26 @@ class DocumentReader:
         return Encoded(ids, [len(ids)], is_answer)
 
 
+def companions(file: Path) -> list[Path]:
+    """Returns the other files on which the tokens of a data file depend, such as the index of a Megatron file."""
+    index = file.with_suffix(".idx")
+    return [index] if file.suffix.lower() == ".bin" and index.is_file() else []
+
+
+def _cut(blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
+    for text, is_last in cutting.cut(blocks):
+        yield Piece("text", text.encode(), is_last, origin)
+
+
+def _chat(conversation: shapes.Conversation, place: Record) -> Piece:
+    messages, tools, _ = conversation
+    if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
+        raise ConfigError(
+            f"{place.where} has no message with the role 'assistant', or only with weight 0, so no answer to learn."
+        )
+    return _example("chat", [messages, tools], place)
+
+
 def _example(kind: Literal["pair", "chat"], content: object, place: Record) -> Piece:
     data = records.utf8(json.dumps(content, ensure_ascii=False, default=str), place, "the example")
     if len(data) > MAX_EXAMPLE_BYTES:
@@ -135,45 +158,6 @@ def _example(kind: Literal["pair", "chat"], content: object, place: Record) -> P
 
 def _too_deep(where: str) -> ConfigError:
     return ConfigError(f"{where} has messages or tools that are nested too deeply to read. Flatten them.")
-
-
-def _messages(record: Record) -> list[dict[str, Any]]:
-    """Returns the checked messages of a conversation, with the record's `system` field as the first message."""
-    messages = record.fields["messages"]
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise ConfigError(f"{record.where}: 'messages' must be a list of objects, each with a role and a content.")
-    if len(messages) > MAX_MESSAGES:
-        raise ConfigError(f"{record.where} is over the limit of {MAX_MESSAGES:,} messages. Split the conversation.")
-    messages = [{name: value for name, value in message.items() if value is not None} for message in messages]
-    for number, message in enumerate(messages, 1):
-        if message.get("tool_calls"):
-            message.setdefault("content", "")
-        if message.get("weight", 1) not in (0, 1):
-            raise ConfigError(f"{record.where}: message {number} has the weight {message['weight']!r:.40}. Use 0 or 1.")
-        for name in ("role", "content"):
-            records.checked_text(message.get(name), record, f"the {name} of message {number}")
-        if message["role"] not in ROLES:  # An answer under another name would silently go unlearned.
-            raise ConfigError(
-                f"{record.where}: message {number} has the role {message['role']!r:.40}. Use {', '.join(ROLES)}."
-            )
-    if not chat.answers(messages):
-        raise ConfigError(
-            f"{record.where} has no message with the role 'assistant', or only with weight 0, so no answer to learn."
-        )
-    system = record.fields.get("system")
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": records.checked_text(system, record, "'system'")})
-    return messages
-
-
-def _tools(record: Record) -> list[object] | None:
-    tools = record.fields.get("tools")
-    if isinstance(tools, str):  # Tables often hold the tools as JSON text.
-        with contextlib.suppress(ValueError):
-            tools = json.loads(tools)
-    if tools and not isinstance(tools, list):
-        raise ConfigError(f"{record.where}: 'tools' must be a JSON list, not {tools!r:.60}. Mend it, or leave it out.")
-    return tools or None
 
 
 def _blocks(file: Path) -> Iterator[str]:
@@ -188,30 +172,6 @@ def _blocks(file: Path) -> Iterator[str]:
                 raise ConfigError(f"{file} starts with a JSON record. Rename it to .jsonl, {_OR_WHOLE}")
             line += block.count("\n")
             yield block
-
-
-def _cut(blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
-    """Cuts one document, given as `blocks` of text, into pieces between words. A blank document gives no piece.
-
-    Among the words near a piece's size limit, the cut goes before the one that sorts last. Cuts thus stay in place when
-    an edit shifts the text, so the token cache can keep what follows.
-    """
-    text = ""
-    is_cut = False
-    for block in blocks:
-        text += block
-        start = 0
-        while start + _PIECE_SIZE < len(text):
-            limit = start + _PIECE_SIZE
-            words = _WORD.finditer(text, limit - _PIECE_SIZE // 64, limit)
-            word = max(words, key=operator.itemgetter(0), default=None)
-            stop = word.start() if word else limit
-            yield Piece("text", text[start:stop].encode(), False, origin)
-            start = stop
-            is_cut = True
-        text = text[start:]
-    if is_cut or text.strip():
-        yield Piece("text", text.encode(), True, origin)
 
 
 def _padding_id(array: np.ndarray, end_id: int | None) -> int | None:
