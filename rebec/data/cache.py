@@ -55,6 +55,7 @@ class Entry:
         # A shared cache may be read by other accounts only if they can read all of the files too.
         read_bits = functools.reduce(operator.and_, (stat.st_mode for stat in self._stats.values()), 0o044)
         self._mode = 0o600 | (read_bits if cache_dir else 0)
+        self._left_out: dict[_Group, collections.Counter[str]] = {}
         self._chunks = {group: self._read_list(group) for group in self._grouped(files)}
 
     def untokenised_bytes(self) -> int:
@@ -69,7 +70,8 @@ class Entry:
                 if self._missing_groups():
                     self._build(workers or min(_num_cores(), _MAX_DEFAULT_WORKERS))
         groups = [(group, listed or []) for group, listed in self._chunks.items()]
-        return Corpus(self._root / "chunks", groups, self._reader)
+        left_out = sum(self._left_out.values(), collections.Counter[str]())
+        return Corpus(self._root / "chunks", groups, self._reader, left_out)
 
     def _missing_groups(self) -> list[_Group]:
         return [group for group, listed in self._chunks.items() if listed is None]
@@ -108,6 +110,7 @@ class Entry:
             file = self._list_file(group)
             content = json.loads(file.read_text())
             listed = [Chunk(**fields) for fields in content["chunks"]]
+            self._left_out[tuple(group)] = collections.Counter(content.get("left_out", {}))
             written_at = file.stat().st_mtime_ns
             stats = [(self._root / "chunks" / chunk.name).stat() for chunk in listed]
             is_intact = content["checksum"] == self._key([listed, [stat.st_size for stat in stats]])
@@ -149,8 +152,13 @@ class Entry:
                 finish()
 
     def _pieces(self, group: Sequence[Path], progress: "_Progress") -> Iterator[Piece]:
+        left_out = self._left_out[tuple(group)] = collections.Counter()
         for file in group:
-            yield from progress.track(self._reader.pieces(file), self._stats[file].st_size)
+            for piece in progress.track(self._reader.pieces(file), self._stats[file].st_size):
+                if str(piece.kind) == "left_out":
+                    left_out[piece.data.decode()] += 1
+                else:
+                    yield piece
 
     def _make_chunk(self, pieces: Sequence[Piece]) -> Chunk:
         chunk, content = chunks.make(pieces, self._reader, self._root / "chunks")
@@ -170,7 +178,7 @@ class Entry:
         with contextlib.suppress(OSError):  # A read-only cache that has all the chunks still serves.
             sizes = [(self._root / "chunks" / chunk.name).stat().st_size for chunk in listed]
             content = {"chunks": [chunk._asdict() for chunk in listed], "checksum": self._key([listed, sizes])}
-            self._write(self._list_file(group), json.dumps(content).encode())
+            self._write(self._list_file(group), json.dumps(content | {"left_out": self._left_out[group]}).encode())
 
     def _write(self, path: Path, content: bytes) -> None:
         storage.write_whole(path, content, self._drafts, self._mode)

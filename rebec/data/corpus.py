@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +30,13 @@ class Corpus:
     """The tokens of a list of files, laid end to end. `groups` pairs each group of files with its chunks."""
 
     def __init__(
-        self, folder: Path, groups: Sequence[tuple[Sequence[Path], Sequence[Chunk]]], reader: DocumentReader
+        self,
+        folder: Path,
+        groups: Sequence[tuple[Sequence[Path], Sequence[Chunk]]],
+        reader: DocumentReader,
+        left_out: Mapping[str, int],
     ) -> None:
+        self.left_out = left_out  # The number of records that were left out, by reason.
         self.folder = folder
         self.reader = reader
         self._groups = groups
@@ -47,6 +52,8 @@ class Corpus:
         self._starts = [0, *itertools.accumulate(chunk.tokens for chunk in self.chunks)]
         self.size = self._starts[-1]
         self.documents = sum(chunk.documents for chunk in self.chunks)
+        self.digest = chunks.digest(self.chunks)  # A checksum of the tokens.
+        self.highest_id = max(chunk.highest_id for chunk in self.chunks)
         self._opened = functools.lru_cache(_MAPPED_CHUNKS)(self._open)
 
     def _open(self, index: int) -> tuple[safetensors.safe_open, np.ndarray]:
@@ -82,6 +89,10 @@ class Corpus:
             position = chunk_start + high
         return stretch
 
+    def where_highest_id(self) -> str:
+        """Returns the file or the record that holds `highest_id`, for a message."""
+        return max(self.chunks, key=lambda chunk: chunk.highest_id).where
+
     def where(self, document: int) -> str:
         """Returns the file and line of the document with this index, for a message.
 
@@ -91,7 +102,8 @@ class Corpus:
             count = sum(chunk.documents for chunk in group_chunks)
             if document < count:
                 pieces = itertools.chain.from_iterable(map(self.reader.pieces, files))
-                last_pieces = (piece for piece in pieces if piece.ends_document)
-                return next(itertools.islice(last_pieces, document, None)).where
+                last_pieces = (piece for piece in pieces if piece.ends_document and str(piece.kind) != "left_out")
+                piece = next(itertools.islice(last_pieces, document, None), None)
+                return piece.where if piece else str(files[0])  # One piece of ids may hold many documents.
             document -= count
         raise IndexError(document)

@@ -28,7 +28,7 @@ class PackedExamples(Rows):
         corpus, length = source.corpus, source.row_length
         if not corpus.holds_examples:
             raise ConfigError(
-                f"{corpus.chunks[0].where} is plain text, and this row format takes examples with answers. "
+                f"{corpus.where(0)} is plain text, and this row format takes examples with answers. "
                 "Name other data, or leave the input's row_format unset."
             )
         self._corpus = corpus

@@ -25,7 +25,7 @@ class Windows(Rows):
     def __init__(self, source: Source) -> None:
         if source.corpus.holds_examples:
             raise ConfigError(
-                f"{source.corpus.chunks[0].where} is an example with an answer, and this row format takes plain text. "
+                f"{source.corpus.where(0)} is an example with an answer, and this row format takes plain text. "
                 "Name other data, or leave the input's row_format unset."
             )
         self._corpus = source.corpus
