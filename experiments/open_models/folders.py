@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rebec import __version__
+from rebec.data import chat
 from rebec.data.tokenizers import Tokenizer
 from rebec.experiments.open_models import sentencepieces, shards, tensors
 from rebec.experiments.open_models.matching import Match
@@ -33,7 +34,7 @@ def write(folder: Path, model: Match, weights: Mapping[str, np.ndarray], tokeniz
     files = _tokenizer_files(tokenizer) if tokenizer else {}
     start_id = tokenizer.start_id if tokenizer else None
     end_id = tokenizer.end_id if tokenizer else None
-    stop_ids = tokenizer.stop_ids(in_chat=True) if tokenizer else None
+    stop_ids = chat.stop_ids(tokenizer, in_chat=True) if tokenizer else None
 
     added = {"bos_token_id": start_id, "eos_token_id": end_id, "dtype": "float32", "rebec_version": __version__}
     files["config.json"] = _as_json(model.config | added)

@@ -96,7 +96,7 @@ def make(pieces: Sequence[Piece], reader: DocumentReader, folder: Path) -> tuple
 def _encode(pieces: Sequence[Piece], reader: DocumentReader) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     tokens, is_scored, checksums = bytearray(), bytearray(), bytearray()
     ends: list[int] = []
-    for encoded in map(reader.encode, pieces):
+    for encoded in reader.encode_all(pieces):
         ids = encoded.ids.astype("<u4").tobytes()
         mask = encoded.is_scored.tobytes()
         ends += (len(tokens) // 4 + end for end in encoded.ends)

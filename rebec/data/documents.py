@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rebec.core.errors import ConfigError
-from rebec.data import cutting, records, shapes
+from rebec.data import chat, cutting, records, shapes
 from rebec.data.records import Record
 from rebec.data.tokenizers import Tokenizer
 
@@ -102,29 +103,42 @@ class DocumentReader:
 
     def encode(self, piece: Piece) -> Encoded:
         """Returns the tokens of a piece. A document of text ends with the end token."""
-        tokenizer = self.tokenizer
-        if piece.kind == "text":
-            ids = tokenizer.encode(piece.data.decode())
-            if not piece.ends_document:
-                return Encoded(ids, [])
-            return Encoded(np.append(ids, tokenizer.end_id), [len(ids) + 1])
-        if piece.kind == "ids":
-            ids = np.frombuffer(piece.data, "<i4")
-            # The byte tokenizer is only the default, so its end token says nothing about ready-made ids.
-            is_last = (ids == tokenizer.end_id) & (not tokenizer.is_bytes)
-            # Repeated end tokens are blank documents, as in rows that are padded with that token.
-            is_kept = ~(is_last & np.append(False, is_last[:-1]))
-            ids, is_last = ids[is_kept], is_last[is_kept]
-            is_last[-1] |= piece.ends_document
-            return Encoded(ids, (np.flatnonzero(is_last) + 1).tolist())
-        encode_example = tokenizer.encode_pair if piece.kind == "pair" else tokenizer.encode_answers
-        try:
-            ids, is_answer = encode_example(*json.loads(piece.data))
-        except ConfigError as error:
-            raise ConfigError(f"{piece.where}: {error}") from None
-        except RecursionError:
-            raise _too_deep(piece.where) from None
-        return Encoded(ids, [len(ids)], is_answer)
+        return next(self.encode_all([piece]))
+
+    def encode_all(self, pieces: Iterable[Piece]) -> Iterator[Encoded]:
+        """Yields the tokens of each piece. Texts and chats are tokenised in batches, which is faster."""
+        for kind, group in itertools.groupby(pieces, lambda piece: piece.kind):
+            alike = list(group)
+            if kind == "text":
+                texts = ((piece.data.decode(), piece.ends_document) for piece in alike)
+                for piece, ids in zip(alike, chat.encode_texts(self.tokenizer, texts), strict=True):
+                    yield Encoded(ids, [len(ids)] if piece.ends_document else [])
+            elif kind == "ids":
+                yield from map(self._encode_ids, alike)
+            else:
+                yield from self._encode_examples(alike)
+
+    def _encode_ids(self, piece: Piece) -> Encoded:
+        ids = np.frombuffer(piece.data, "<i4")
+        # The byte tokenizer is only the default, so its end token says nothing about ready-made ids.
+        is_last = (ids == self.tokenizer.end_id) & (not self.tokenizer.is_bytes)
+        # Repeated end tokens are blank documents, as in rows that are padded with that token.
+        is_kept = ~(is_last & np.append(False, is_last[:-1]))
+        ids, is_last = ids[is_kept], is_last[is_kept]
+        is_last[-1] |= piece.ends_document
+        return Encoded(ids, (np.flatnonzero(is_last) + 1).tolist())
+
+    def _encode_examples(self, pieces: list[Piece]) -> Iterator[Encoded]:
+        encode = chat.encode_pairs if pieces[0].kind == "pair" else chat.encode_chats
+        examples = encode(self.tokenizer, (json.loads(piece.data) for piece in pieces))
+        for piece in pieces:
+            try:
+                ids, is_answer = next(examples)  # An example's error is raised in its own turn.
+            except ConfigError as error:
+                raise ConfigError(f"{piece.where}: {error}") from None
+            except RecursionError:
+                raise _too_deep(piece.where) from None
+            yield Encoded(ids, [len(ids)], is_answer)
 
 
 def companions(file: Path) -> list[Path]:

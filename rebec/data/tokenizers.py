@@ -1,7 +1,6 @@
 """Tokenizers: a vocabulary, the roles of its special tokens, and its chat template."""
 
 import base64
-import contextlib
 import functools
 import hashlib
 import json
@@ -36,7 +35,7 @@ _USUAL_NAMES = {
 
 
 class Tokenizer:
-    """Turns text, pairs and conversations into token ids, and ids back into text. `load` returns one.
+    """Turns text into token ids, and ids back into text. `load` returns one.
 
         tokenizer = tokenizers.load("bytes")
         tokenizer.decode(tokenizer.encode("Hello"))  # "Hello"
@@ -48,47 +47,48 @@ class Tokenizer:
     end_id: int
 
     def __init__(self, vocabulary: vocabularies.Vocabulary, side_files: Mapping[str, bytes]) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         side_files = {name: _without_credentials(name, content) for name, content in side_files.items()}
         special_tokens, config, model, generation = (
             _settings(name, side_files.get(name, b"{}")) for name in _SETTINGS_FILES
         )
         settings = special_tokens | config
-        self._tokens = _named_tokens(vocabulary, settings, model)
+        self.named_tokens = _named_tokens(vocabulary, settings, model)
         for role in _USUAL_NAMES:
-            if role in self._tokens:
-                vocabulary.add_special(self._tokens[role])
+            if role in self.named_tokens:
+                vocabulary.add_special(self.named_tokens[role])
 
         self.vocab_size = vocabulary.size
         self.is_bytes = isinstance(vocabulary, vocabularies.Bytes)
-        self.end_id = vocabulary.special[self._tokens["eos_token"]]
+        self.end_id = vocabulary.special[self.named_tokens["eos_token"]]
         listed = generation.get("eos_token_id")  # A model may list several end tokens. Training uses `end_id`.
-        self._end_ids = [self.end_id, *map(int, np.ravel([] if listed is None else listed))]
-        self.start_id: int = vocabulary.special[self._tokens.get("bos_token", self._tokens["eos_token"])]
-        self.mask_id: int | None = vocabulary.special.get(self._tokens.get("mask_token", ""))
+        self.end_ids = [self.end_id, *map(int, np.ravel([] if listed is None else listed))]
+        self.start_id: int = vocabulary.special[self.named_tokens.get("bos_token", self.named_tokens["eos_token"])]
+        self.mask_id: int | None = vocabulary.special.get(self.named_tokens.get("mask_token", ""))
 
-        self._template = _chat_template(vocabulary, settings.pop("chat_template", None), side_files)
+        template = _chat_template(vocabulary, settings.pop("chat_template", None), side_files)
+        self.chat_templates: Mapping[str, str] = {"default": template}
 
         # Without a `tokenizer_class`, Transformers would rebuild the tokenizer as the class that goes with the model.
         kind = "PreTrainedTokenizerFast" if vocabulary.file_name.endswith(".json") else "LlamaTokenizer"
-        settings = {"tokenizer_class": kind} | settings | self._tokens
+        settings = {"tokenizer_class": kind} | settings | self.named_tokens
         self.main_file = vocabulary.file_name
         self.files: dict[str, bytes] = {
             vocabulary.file_name: vocabulary.content,
             "tokenizer_config.json": json.dumps(settings, indent=1, sort_keys=True).encode(),
-            _TEMPLATE_FILE: self._template.encode(),
+            _TEMPLATE_FILE: template.encode(),
             **{name: content for name, content in side_files.items() if name == "generation_config.json"},
         }
-        identity = json.dumps([self._tokens, self._template], sort_keys=True).encode()
+        identity = json.dumps([self.named_tokens, template], sort_keys=True).encode()
         self.fingerprint = hashlib.sha256(vocabulary.content + identity).hexdigest()
 
     def encode(self, text: str) -> np.ndarray:
         """Returns the ids of a text, without adding any special token."""
-        return self._vocabulary.encode(text)
+        return self.vocabulary.encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of some ids. It skips special tokens, and the ids that only pad a model's vocabulary."""
-        return self._vocabulary.decode([int(index) for index in ids if index < self.vocab_size])
+        return self.vocabulary.decode([int(index) for index in ids if index < self.vocab_size])
 
     def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
         """Returns the text that `ids` add after `before`. Decoded alone, they could lose a leading space."""
@@ -99,69 +99,13 @@ class Tokenizer:
     def prompt(self, text: str) -> np.ndarray:
         """Returns the ids that precede a completion, in training and in decoding. They are never empty."""
         ids = self.encode(text)
-        return np.insert(ids, 0, self.start_id) if self._vocabulary.starts_texts or not len(ids) else ids
-
-    def encode_pair(self, prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the ids of a prompt, its completion and the end token, and a mask that is true after the prompt.
-
-        Wherever the tokenizer allows it, the prompt has the same ids as it has in decoding.
-        """
-        prompt_ids = self.prompt(prompt)
-        together = self.prompt(prompt + completion)
-        ids = np.append(prompt_ids, self.encode(completion))
-        if not np.array_equal(ids, together) and self.decode(ids) != self.decode(together):
-            ids = together  # Some tokenizers put a space before each text.
-        return np.append(ids, self.end_id), np.arange(len(ids) + 1) >= _common_length(ids, prompt_ids)
-
-    def encode_chat(self, messages: chat.Messages, add_generation_prompt: bool = False) -> np.ndarray:
-        """Returns the ids of a conversation. `add_generation_prompt` appends the start of the assistant's turn."""
-        text = chat.render(self._template, self._tokens, messages, add_generation_prompt)
-        return self._vocabulary.encode_marked(text)
-
-    def encode_answers(
-        self, messages: chat.Messages, tools: Sequence[object] | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a conversation's ids up to the end of its last answer, and a mask of the answers with their ends."""
-        variables = {**self._tokens, "tools": tools}
-        encode = self._vocabulary.encode_marked
-        text = chat.render(self._template, variables, messages)
-        ids = encode(text)
-        is_answer = np.zeros(len(ids), bool)
-        stop = 0
-        closing = None  # The special token that follows the latest answer, if the template writes one.
-        for turn in chat.answers(messages):
-            before, after = chat.around(self._template, variables, messages, turn)
-            if not text.endswith(after):
-                raise ConfigError(f"The tokenizer's chat template does not show where message {turn + 1} ends.")
-            closing = self._leading_special_token.match(after)
-            end = len(text) - len(after) + (closing.end() if closing else 0)
-            start = _common_length(ids, encode(before))
-            stop = _common_length(ids, encode(text[:end]))
-            is_answer[start:stop] = True
-        if closing:
-            return ids[:stop], is_answer[:stop]
-        # Without an end token after its answer, the model would never learn to stop.
-        return np.append(ids[:stop], self.end_id), np.append(is_answer[:stop], True)
-
-    def stop_ids(self, in_chat: bool) -> list[int]:
-        """Returns the ids that end a text: the model's end tokens and, in a chat, the token that closes an answer."""
-        ids = list(self._end_ids)
-        if in_chat:
-            turns = [{"role": role, "content": "."} for role in ("user", "assistant")]
-            with contextlib.suppress(ConfigError):  # The template may require other turns.
-                conversation, _ = self.encode_answers(turns)
-                ids += conversation[-1:].tolist()
-        return list(dict.fromkeys(ids))
+        return np.insert(ids, 0, self.start_id) if self.vocabulary.starts_texts or not len(ids) else ids
 
     @functools.cached_property
     def needed_ids(self) -> int:
         """The smallest vocabulary size for a model, which may lack trailing special tokens such as padding."""
-        optional = set(self._vocabulary.special.values()) - {self.start_id, self.end_id}
+        optional = set(self.vocabulary.special.values()) - {self.start_id, self.end_id}
         return 1 + next(index for index in reversed(range(self.vocab_size)) if index not in optional)
-
-    @functools.cached_property
-    def _leading_special_token(self) -> re.Pattern[str]:
-        return re.compile(rf"\s*(?:{'|'.join(map(re.escape, self._vocabulary.special))})")
 
 
 def load(name: str | os.PathLike[str]) -> Tokenizer:
@@ -295,9 +239,3 @@ def _named_tokens(
         if role.endswith("_token") and isinstance(token, str | dict):
             tokens[role] = token if isinstance(token, str) else token["content"]
     return tokens
-
-
-def _common_length(a: np.ndarray, b: np.ndarray) -> int:
-    """Returns the length of the prefix that two arrays share."""
-    length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())

@@ -30,8 +30,14 @@ class Vocabulary:
     def add_special(self, token: str) -> None:
         """Makes sure that a token is among the special ones."""
 
-    def encode_marked(self, text: str) -> np.ndarray:
-        """Returns the ids of a text in which special tokens are spelt by name, as chat templates write them."""
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [self.encode(text) for text in texts]
+
+    def encode_marked(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Returns the ids of texts in which special tokens are spelt by name, as chat templates write them."""
+        return [self._encode_marked(text) for text in texts]
+
+    def _encode_marked(self, text: str) -> np.ndarray:
         parts = re.split(f"({'|'.join(map(re.escape, self.special))})", text)
         # The odd parts are the names that the pattern matched, and the even parts are the text between them.
         ids = [[self.special[part]] if index % 2 else self.encode(part) for index, part in enumerate(parts)]
@@ -99,10 +105,14 @@ class TokenizerJson(Vocabulary):
         self.size = max(self._library.get_vocab().values()) + 1
 
     def encode(self, text: str) -> np.ndarray:
-        # Before 1.0, only the call for batches lets other threads run.
-        return np.array(self._library.encode_batch([text], add_special_tokens=False)[0].ids, np.int32)
+        return self.encode_batch([text])[0]  # Before 1.0, only the calls for batches let other threads run.
 
-    encode_marked = encode
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        # Before 1.0, `encode_batch` spends time on offsets. From 1.0 there are none, and it is the only call.
+        encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
+        return [np.array(encoding.ids, np.int32) for encoding in encode(texts, add_special_tokens=False)]
+
+    encode_marked = encode_batch
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._library.decode(ids, skip_special_tokens=True)

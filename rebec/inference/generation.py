@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
+from rebec.data import chat
 from rebec.data.tokenizers import Tokenizer
 from rebec.inference.decoder import Decoder
 
@@ -111,7 +112,7 @@ def continue_text(
     wanted = _DEFAULT_MAX_TOKENS if options.max_tokens is None else options.max_tokens
     count = min(wanted, positions + 1 - len(prompt))  # The last token needs no position.
     sampler = _sampler(decoder, tokenizer, options)
-    tokens = continuation(decoder, sampler, prompt, count, tokenizer.stop_ids(options.chat))
+    tokens = continuation(decoder, sampler, prompt, count, chat.stop_ids(tokenizer, options.chat))
     as_text = functools.partial(tokenizer.decode_after, [] if options.chat else prompt)
     ids = collect(tokens, as_text) if collect else list(tokens)
     if len(ids) < count:

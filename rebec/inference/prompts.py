@@ -3,6 +3,7 @@
 import re
 
 from rebec.core.errors import ConfigError
+from rebec.data import chat
 from rebec.data.tokenizers import Tokenizer
 from rebec.inference.generation import Options
 from rebec.layers.models import BaseModel, DecodingTask
@@ -17,7 +18,7 @@ def encode(prompt: str, model: BaseModel, tokenizer: Tokenizer, options: Options
     if model.decoding_task == DecodingTask.FILL_MASKS:
         ids = _with_masks(prompt, model.mask_token_id, tokenizer, options)
     elif options.chat:
-        ids = tokenizer.encode_chat([{"role": "user", "content": prompt}], True).tolist()
+        ids = chat.encode_prompt(tokenizer, [{"role": "user", "content": prompt}]).tolist()
     else:
         ids = tokenizer.prompt(prompt).tolist()
     if len(ids) > positions:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rebec.core import hub, storage, tags, tensor_files
 from rebec.core.errors import ConfigError
-from rebec.data import tokenizers
+from rebec.data import chat, tokenizers
 from rebec.data.tokenizers import Tokenizer
 from rebec.runs import settings
 from rebec.runs.directory import RunDirectory, holds_a_run
@@ -179,9 +179,9 @@ def reads_alike(theirs: Tokenizer, ours: Tokenizer) -> bool:
 
     def ids(tokenizer: Tokenizer) -> list[object]:
         try:
-            chat = tokenizer.encode_chat(turns).tolist()
+            chat_ids = chat.encode_prompt(tokenizer, turns, add_generation_prompt=False).tolist()
         except ConfigError:  # The template may want other turns.
-            chat = None
-        return [tokenizer.end_id, tokenizer.mask_id, tokenizer.prompt(text).tolist(), chat]
+            chat_ids = None
+        return [tokenizer.end_id, tokenizer.mask_id, tokenizer.prompt(text).tolist(), chat_ids]
 
     return ids(theirs) == ids(ours)

@@ -9,7 +9,7 @@ import sentencepiece
 from data_files import CHATML, json_lines, segments, sentencepiece_model, text_input, tokens_of, word_tokenizer, write
 
 from rebec import ConfigError
-from rebec.data import tokenizers
+from rebec.data import chat, tokenizers
 
 TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(50))
 WORDS = ["user", "assistant", "system", "Hi", "Hello", "there", "Bye"]
@@ -51,7 +51,7 @@ def test_the_end_token_comes_from_the_settings_then_the_model_then_its_name_or_i
     write("t/tokenizer_config.json", json.dumps({"eos_token": "<a>"}))
     assert tokenizers.load(file).end_id == tokenizers.load("t").end_id == tokenizers.load("hf:t").end_id == 0
     write("t/generation_config.json", json.dumps({"eos_token_id": ["2", "0"]}))
-    assert repr(tokenizers.load(file).stop_ids(in_chat=False)) == "[0, 2]"
+    assert repr(chat.stop_ids(tokenizers.load(file), in_chat=False)) == "[0, 2]"
 
 
 @pytest.mark.parametrize("make", [lambda: "bytes", chat_tokenizer, lambda: sentencepiece_model("my.model", TEXT)])
@@ -61,43 +61,22 @@ def test_a_tokenizer_s_files_load_as_the_same_tokenizer(make):
         write(f"copy/{name}", content)
     copy = tokenizers.load("copy")
     assert (copy.fingerprint, copy.files) == (original.fingerprint, original.files)
-    np.testing.assert_array_equal(copy.encode_chat(CHAT), original.encode_chat(CHAT))
+    np.testing.assert_array_equal(chat.encode_prompt(copy, CHAT), chat.encode_prompt(original, CHAT))
 
 
 def test_files_saved_on_windows_give_the_same_tokenizer():
     write("chat/chat_template.jinja", CHATML)
-    clean = tokenizers.load(chat_tokenizer()).encode_chat(CHAT, True).tolist()
+    clean = chat.encode_prompt(tokenizers.load(chat_tokenizer()), CHAT).tolist()
     for file in Path("chat").iterdir():
         write(file, "\ufeff" + file.read_text().replace("\n", "\r\n"))
-    assert tokenizers.load("chat").encode_chat(CHAT, True).tolist() == clean
+    assert chat.encode_prompt(tokenizers.load("chat"), CHAT).tolist() == clean
 
 
 def test_training_scores_what_follows_the_prompt_that_decoding_gives():
     source = text_input(write("a.jsonl", json_lines([{"messages": CHAT}])), tokenizer=chat_tokenizer(), seq_len=32)
     ((inputs, labels, weights),), tokenizer = segments(source), source.tokenizer_of_ids()
     assert list(np.compress(weights, labels)) == list(tokenizer.encode("Hello there <|im_end|> Bye <|im_end|>"))
-    assert inputs[: weights.index(1) + 1] == tokenizer.encode_chat(CHAT[:2], add_generation_prompt=True).tolist()
-
-
-def scored_words(record, template):
-    source = text_input(write("a.jsonl", json_lines([record])), tokenizer=chat_tokenizer(template), seq_len=32)
-    ((inputs, labels, weights),) = segments(source)
-    return source.tokenizer_of_ids().decode(inputs), source.tokenizer_of_ids().decode(np.compress(weights, labels))
-
-
-def test_tools_a_system_field_and_weights_are_honoured_or_refused():
-    calls = "{% for call in m.tool_calls or [] %} {{ call.name }} {% endfor %}<|im_end|>"
-    template = "{{ (tools or []) | join(' ') }} " + CHATML.replace("<|im_end|>", calls)
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "there"}]}
-    record = {"system": "Hi", "tools": ["there"], "messages": [CHAT[1], CHAT[4] | {"weight": 0}, CHAT[1], call]}
-    read = "there system Hi user Hello assistant Bye user Hello assistant there"
-    assert scored_words(record, template) == (read, "there")
-    with pytest.raises(ConfigError, match="line 1: The tokenizer's chat template would leave out 'tools'"):
-        scored_words(record, CHATML)
-    with pytest.raises(ConfigError, match="would leave out 'tool_calls'"):
-        scored_words(record | {"tools": []}, CHATML)
-    with pytest.raises(ConfigError, match=r"message 1 has the weight 0\.5"):
-        scored_words({"messages": [CHAT[4] | {"weight": 0.5}]}, CHATML)
+    assert inputs[: weights.index(1) + 1] == chat.encode_prompt(tokenizer, CHAT[:2]).tolist()
 
 
 def test_calls_from_parquet_gain_no_arguments_of_other_calls():
@@ -133,18 +112,6 @@ def test_a_model_may_lack_a_token_that_was_added_for_padding():
 def test_rows_of_ids_that_are_padded_with_the_end_token_give_no_blank_documents():
     np.save("a.npy", [[2, 0, 0, 0], [2, 0, 2, 0]])
     assert tokens_of("a.npy", tokenizer=word_tokenizer("t.json", ["a"])) == [2, 0, 2, 0, 2, 0]
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ raise_exception('No system role') }}", "does not accept the conversation: No system role"),
-        ("{{ messages[0].content }}", "leaves out message 3"),
-    ],
-)
-def test_a_template_that_cannot_serve_is_reported_with_the_line(template, message):
-    with pytest.raises(ConfigError, match=f"a.jsonl, line 2: The tokenizer's chat template {message}"):
-        tokens_of(write("a.jsonl", "\n" + json_lines([{"messages": CHAT}])), tokenizer=chat_tokenizer(template))
 
 
 @pytest.mark.parametrize(

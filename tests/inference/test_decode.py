@@ -16,6 +16,7 @@ import pytest
 import rebec
 from rebec.cli.decode import stream
 from rebec.data import tokenizers
+from rebec.data.chat import stop_ids
 from rebec.inference.generation import Sampler
 from support import ROOT, SMALL, command, small_flags
 
@@ -105,7 +106,7 @@ def test_every_end_token_of_a_model_stops_a_text_and_in_a_chat_so_does_what_clos
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 12]}))
     (tmp_path / "chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }}[MASK]{% endfor %}")
     tokenizer = tokenizers.load(tmp_path)
-    assert (tokenizer.stop_ids(in_chat=False), tokenizer.stop_ids(in_chat=True)) == ([1, 12], [1, 12, 0])
+    assert (stop_ids(tokenizer, in_chat=False), stop_ids(tokenizer, in_chat=True)) == ([1, 12], [1, 12, 0])
 
 
 def test_a_stream_shows_whole_characters_once_and_spells_out_controls():

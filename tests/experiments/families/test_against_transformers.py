@@ -7,6 +7,7 @@ import pytest
 
 import rebec
 from rebec.data import tokenizers
+from rebec.data.chat import encode_prompt
 from support import command
 
 pytestmark = pytest.mark.slow
@@ -103,4 +104,4 @@ def test_an_export_follows_the_models_settings(transformers, text_file, experime
     assert theirs(text).input_ids == ours.prompt(text).tolist() and theirs.decode(ours.encode(text)) == text
     messages = [{"role": "user", "content": text}]
     chat = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert chat == ours.encode_chat(messages, add_generation_prompt=True).tolist()
+    assert chat == encode_prompt(ours, messages).tolist()
