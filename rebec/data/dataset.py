@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from rebec.core.errors import ConfigError
-from rebec.data import cache, chunks, documents, files, splits, tokenizers
+from rebec.data import cache, documents, files, splits, tokenizers
 from rebec.data.corpus import Corpus
 from rebec.data.row_formats import RowFormat, Source
 
@@ -184,11 +184,11 @@ class Dataset:
     def corpora(self) -> list[Corpus]:
         """The corpus of each source of the mixture. The first use fills the token cache."""
         corpora = [entry.corpus(self.workers) for entry in self._entries]
-        highest = max((chunk for corpus in corpora for chunk in corpus.chunks), key=lambda chunk: chunk.highest_id)
+        highest = max(corpora, key=lambda corpus: corpus.highest_id)
         if self.id_limit is not None and highest.highest_id >= self.id_limit:
             raise ConfigError(
-                f"{highest.where} holds the id {highest.highest_id}, which the model's vocabulary of {self.id_limit} "
-                f"lacks. Set VOCAB_SIZE={highest.highest_id + 1} or more."
+                f"{highest.where_highest_id()} holds the id {highest.highest_id}, which the model's vocabulary of "
+                f"{self.id_limit} lacks. Set VOCAB_SIZE={highest.highest_id + 1} or more."
             )
         if self.is_training and self.text_field != "text" and self.holds_out_by == "content":
             everything = itertools.chain(corpora, (corpus for other in self.evaluated for corpus in other.corpora))
@@ -228,7 +228,7 @@ class Dataset:
             identity = []
         else:
             counts = (corpus.documents if self._unit(corpus).is_whole else corpus.size for corpus in self.corpora)
-            identity = [chunks.digest(corpus.chunks) for corpus in self.corpora] if max(counts) > 1 else []
+            identity = [corpus.digest for corpus in self.corpora] if max(counts) > 1 else []
         return hashlib.sha256(repr(identity).encode()).hexdigest() if identity else None
 
     @functools.cached_property
@@ -251,7 +251,7 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of the tokenizer, the tokens, the weights, the records left out and any labels, but not the paths."""
         annotations = b"".join(array.tobytes() for array in self._annotations if array is not None)
-        digests = [chunks.digest(corpus.chunks) for corpus in self.corpora]
+        digests = [corpus.digest for corpus in self.corpora]
         identity = self.vocabulary.fingerprint, digests, [f"{share:.6g}" for _, share in self.shares]
         excluded = b"".join(blocks["key"].tobytes() for blocks in self._evaluation_copies)
         token_hash = hashlib.sha256(repr(identity).encode() + excluded).hexdigest()

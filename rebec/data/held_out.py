@@ -221,11 +221,10 @@ def _trained_on_records(source: Dataset, seen: set[int], cut_to: int | None) -> 
     count = sum(len(starts) for _, starts in matches)
     corpus, starts = next((corpus, starts) for corpus, starts in matches if len(starts))
     document = int(corpus.offsets().searchsorted(starts.min(), "right")) - 1
-    where = corpus.chunks[0].where if source.reads_only_ids() else corpus.where(document)
     as_cut = f" as TRUNCATE cut it at MAX_SEQ_LEN={cut_to}" if cut_to else ""
     return (
         f"The run has trained on {count:,} of the records in EVAL_DATA, such as "
-        f"{where}{as_cut}, so it cannot be scored on them. Remove them, or name other files."
+        f"{corpus.where(document)}{as_cut}, so it cannot be scored on them. Remove them, or name other files."
     )
 
 
