@@ -4,10 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 
-import numpy as np
-
 from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
+from rebec.core.stored_arrays import StoredArray
 from rebec.data import tokenizers
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
@@ -83,11 +82,11 @@ def check_exists(source: str | None) -> None:
         )
 
 
-def read(source: str) -> dict[str, np.ndarray]:
+def read(source: str) -> dict[str, StoredArray]:
     """Returns the weights at a path, by parameter path. No format that is read here can hold code."""
     path = storage.as_path(source)
     if holds_a_run(path):
-        return checkpoints.read_newest(path / "checkpoints", None, checkpoints.Checkpoint.weights_on_host)[1]
+        return checkpoints.read_newest(path / "checkpoints", None, lambda step: step.open_weights())[1]
     if storage.is_remote(source):
         return pax_checkpoints.read(path)
     check_exists(source)
@@ -98,5 +97,5 @@ def read(source: str) -> dict[str, np.ndarray]:
     if path.is_file():
         return tensor_files.read(path)
     if (path / "manifest").is_dir():
-        return checkpoints.Checkpoint(path.resolve()).weights_on_host()
+        return checkpoints.Checkpoint(path.resolve()).open_weights()
     return pax_checkpoints.read(path)

@@ -6,6 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import traverse_util
 
 from rebec.core import terminal
@@ -132,8 +133,9 @@ def load(
         task = job.task
     # The weights are one tree, in which a Linen module would not find its statistics.
     object.__setattr__(task.model, "apply", functools.partial(variables.apply_to_one_tree, task.model))
-    _, weights = checkpoints.read_newest(run.checkpoints, step, checkpoints.Checkpoint.weights_on_host)
-    return task, jax.device_put(traverse_util.unflatten_dict(weights, sep="/"))
+    _, stored = checkpoints.read_newest(run.checkpoints, step, lambda saved: saved.open_weights())
+    weights = {path: jax.device_put(np.asarray(array)) for path, array in stored.items()}
+    return task, traverse_util.unflatten_dict(weights, sep="/")
 
 
 def evaluate(request: target.Request) -> evaluation.Evaluation:

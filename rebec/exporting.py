@@ -1,8 +1,9 @@
 """Exports a model's weights, as one safetensors file or as a folder for Transformers."""
 
+import dataclasses
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,16 +11,18 @@ import numpy as np
 
 from rebec.core import hub, storage, tensor_files
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Arrays
+from rebec.core.stored_arrays import StoredArray
 from rebec.data import tokenizers
 from rebec.experiments.open_models import folders, matching, shards
 from rebec.layers.weights import Weight
 from rebec.resolving import pretrained
-from rebec.resolving.target import Request, find_provenance, open_target, read_weights, reads_init_from
+from rebec.resolving.target import Request, find_provenance, open_target, open_weights, reads_init_from
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory, holds_a_run
 from rebec.trainer.job import Job
 from rebec.weights import checkpoints, exports
+
+DTYPES = ("float32", "bfloat16", "float16")
 
 _log = logging.getLogger(__name__)
 
@@ -32,19 +35,24 @@ class Export(NamedTuple):
     contents: str  # For example, "12 weights".
 
 
-def export(request: Request, to: str | os.PathLike[str], format: str = "safetensors") -> Export:
+def export(
+    request: Request, to: str | os.PathLike[str], format: str = "safetensors", dtype: str | None = None
+) -> Export:
     """Writes the weights that the request names into the folder `to`, in one of the `FORMATS`.
 
-    The folder may hold an earlier export of the same run, which is replaced, but no other model.
+    The folder may hold an earlier export of the same run, which is replaced, but no other model. `dtype` is one of
+    `DTYPES`. By default, a folder for Transformers gets float32, and a single file the model's own types.
     """
     if format not in FORMATS:
         raise ConfigError(f"There is no export format {format!r}. Choose {' or '.join(FORMATS)}.")
+    if dtype not in (None, *DTYPES):
+        raise ConfigError(f"An export cannot have the dtype {dtype!r}. Choose {' or '.join(DTYPES)}.")
     if "://" in os.fspath(to):
         raise ConfigError(f"export writes to a local folder, and --to={to} is a URL. Copy the export afterwards.")
-    return FORMATS[format](request, Path(to).expanduser())
+    return FORMATS[format](request, Path(to).expanduser(), dtype)
 
 
-def _to_safetensors(request: Request, to: Path) -> Export:
+def _to_safetensors(request: Request, to: Path, dtype: str | None) -> Export:
     """Writes one file that is keyed by weight path."""
     file = tensor_files.WHOLE
     if (to / "config.json").exists() and any((to / name).exists() for name in (file, shards.INDEX)):
@@ -59,8 +67,7 @@ def _to_safetensors(request: Request, to: Path) -> Export:
         _refuse_another_run(to, request.job_log_dir)
         owner = f"safetensors {_run_identity(run)}"
         exports.check(to, owner, [file])
-        read = checkpoints.Checkpoint.weights_on_host
-        checkpoint, arrays = checkpoints.read_newest(run.checkpoints, request.step, read)
+        checkpoint, arrays = checkpoints.read_newest(run.checkpoints, request.step, lambda saved: saved.open_weights())
         step = checkpoint.step
         metadata = provenance.as_metadata(provenance.of_checkpoint(run, step))
     else:
@@ -69,15 +76,15 @@ def _to_safetensors(request: Request, to: Path) -> Export:
             owner = f"safetensors {_identity(request, folder, job)}"
             exports.check(to, owner, [file])
             model = job.bound_model(job.sample_batch())
-            on_devices, step, _ = read_weights(request, folder, job, model)
+            layers, step = open_weights(request, folder, job, model)
             metadata = pretrained.as_metadata(experiment, job, find_provenance(request, folder, job))
-        arrays = {path: np.asarray(array) for path, array in on_devices.items()}
+        arrays = {path: _stacked(layers[path], weight) for path, weight in model.weights.items()}
     with exports.drafted(to, owner, [file]) as draft:
-        tensor_files.write(draft / file, arrays.items(), {"step": str(step), **metadata})
+        tensor_files.write(draft / file, arrays, {"step": str(step), **metadata}, dtype)
     return Export(to / file, step, f"{len(arrays)} weights")
 
 
-def _to_transformers(request: Request, to: Path) -> Export:
+def _to_transformers(request: Request, to: Path, dtype: str | None) -> Export:
     """Writes config.json, the weights and the tokenizer. Every check comes before the weights are read."""
     with open_target(request, "read") as ((experiment, job), _, folder):
         if (to / "experiment").is_dir():
@@ -99,23 +106,26 @@ def _to_transformers(request: Request, to: Path) -> Export:
             _log.warning("The ids come from your own input or arrays, so no tokenizer is written. TOKENIZER names one.")
 
         model = job.bound_model(batch)
-        on_devices, step, _ = read_weights(request, folder, job, model)
-    arrays = _unrolled(on_devices, model.weights)
+        layers, step = open_weights(request, folder, job, model)
+    arrays: dict[str, StoredArray] = {}
+    for path, weight in model.weights.items():
+        arrays.update(zip(weight.unrolled_paths, layers[path], strict=True))
     with exports.drafted(to, owner, folders.PATTERNS) as draft:
-        folders.write(draft, match, arrays, tokenizer)
+        folders.write(draft, match, arrays, tokenizer, dtype or "float32")
     return Export(to, step, f"a {match.family.architecture} for Transformers")
 
 
-FORMATS: Mapping[str, Callable[[Request, Path], Export]] = {"safetensors": _to_safetensors, "hf": _to_transformers}
+FORMATS: Mapping[str, Callable[[Request, Path, str | None], Export]] = {
+    "safetensors": _to_safetensors,
+    "hf": _to_transformers,
+}
 
 
-def _unrolled(on_devices: Arrays, weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
-    """Returns the weights on the host, with stacked layers taken apart. It empties `on_devices` to free memory."""
-    arrays: dict[str, np.ndarray] = {}
-    for path, weight in weights.items():
-        slices = np.asarray(on_devices.pop(path)).reshape(-1, *weight.hparams.shape)
-        arrays.update(zip(weight.unrolled_paths, slices, strict=True))
-    return arrays
+def _stacked(layers: Sequence[StoredArray], weight: Weight) -> StoredArray:
+    """Returns a weight's layers as one array, with the shape and the dtype that the model gives it."""
+    for size in reversed(weight.stack_shape):
+        layers = [StoredArray.stacked(layers[start : start + size]) for start in range(0, len(layers), size)]
+    return dataclasses.replace(layers[0], dtype=np.dtype(weight.hparams.dtype))  # The writer converts the values.
 
 
 def _refuse_another_run(to: Path, own_folder: str) -> None:

@@ -19,6 +19,8 @@ import rebec
 from rebec import cli, experiments
 from rebec.core import mesh as meshes
 from rebec.core import terminal
+from rebec.core.stored_arrays import StoredArray
+from rebec.experiments import init_from
 from rebec.layers.stacks import innermost_stack
 from rebec.weights import warm_start
 
@@ -139,8 +141,13 @@ def assert_close(actual, expected, atol):
 
 def restack(stored, weights):
     """The stored arrays as these weights are stacked."""
-    matched = warm_start.matched_slices(stored, weights, skip=())
-    return {path: np.reshape(slices, weights[path].shape) for path, slices in matched.items()}
+    matched = warm_start.matched_slices({path: StoredArray.of(x) for path, x in stored.items()}, weights, skip=())
+    return {path: np.reshape(list(map(np.asarray, slices)), weights[path].shape) for path, slices in matched.items()}
+
+
+def weights_in(source):
+    """The weights that a value of INIT_FROM names."""
+    return {path: np.asarray(array) for path, array in init_from.read(source).items()}
 
 
 def apply_edits(task, edits):

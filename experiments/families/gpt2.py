@@ -29,6 +29,19 @@ class OpenGpt2(FineTuning, Gpt2):
     """Fine-tunes a pretrained GPT-2."""
 
 
+# Transformers also reads these entries under the names that other families use, and then prefers those.
+_ALIASES = {
+    "n_embd": "hidden_size",
+    "n_positions": "max_position_embeddings",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+}
+
+
+def _key(config: ConfigJson, name: str) -> str:
+    return name if config.get(_ALIASES[name]) is None else _ALIASES[name]
+
+
 def read_config(config: ConfigJson) -> Knobs:
     """Returns the knobs that build the GPT-2 of a config.json."""
     config.allow_only(
@@ -37,14 +50,14 @@ def read_config(config: ConfigJson) -> Knobs:
         add_cross_attention=False,
         sliding_window=None,
     )
-    width = config.count("n_embd", 768)
+    width = config.count(_key(config, "n_embd"), 768)
     return {
         "VOCAB_SIZE": config.count("vocab_size", 50257),
-        "TRAINABLE_PE_MAX_SEQ_LEN": config.count("n_positions", 1024),
+        "TRAINABLE_PE_MAX_SEQ_LEN": config.count(_key(config, "n_positions"), 1024),
         "MODEL_DIMS": width,
         "HIDDEN_DIMS": config.count("n_inner", 4 * width),
-        "NUM_LAYERS": config.count("n_layer", 12),
-        "NUM_HEADS": config.count("n_head", 12),
+        "NUM_LAYERS": config.count(_key(config, "n_layer"), 12),
+        "NUM_HEADS": config.count(_key(config, "n_head"), 12),
         "ACTIVATION_CLS": config.activation("activation_function", "gelu_new"),
         "NORM_EPSILON": config.number("layer_norm_epsilon", 1e-5),
         "SEPARATE_EMBEDDING": not config.flag("tie_word_embeddings", True),

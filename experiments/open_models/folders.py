@@ -4,9 +4,8 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from rebec import __version__
+from rebec.core.stored_arrays import StoredArray
 from rebec.data import chat
 from rebec.data.tokenizers import Tokenizer
 from rebec.experiments.open_models import sentencepieces, shards, tensors
@@ -29,14 +28,16 @@ PATTERNS = (
 _PLAIN_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
 
 
-def write(folder: Path, model: Match, weights: Mapping[str, np.ndarray], tokenizer: Tokenizer | None) -> None:
-    """Writes a model, given its unrolled weights by path."""
+def write(
+    folder: Path, model: Match, weights: Mapping[str, StoredArray], tokenizer: Tokenizer | None, dtype: str
+) -> None:
+    """Writes a model in `dtype`, given its unrolled weights by path."""
     files = _tokenizer_files(tokenizer) if tokenizer else {}
     start_id = tokenizer.start_id if tokenizer else None
     end_id = tokenizer.end_id if tokenizer else None
     stop_ids = chat.stop_ids(tokenizer, in_chat=True) if tokenizer else None
 
-    added = {"bos_token_id": start_id, "eos_token_id": end_id, "dtype": "float32", "rebec_version": __version__}
+    added = {"bos_token_id": start_id, "eos_token_id": end_id, "dtype": dtype, "rebec_version": __version__}
     files["config.json"] = _as_json(model.config | added)
     generation = json.loads(files.get("generation_config.json", "{}"))
     generation.pop("_from_model_config", None)
@@ -46,7 +47,7 @@ def write(folder: Path, model: Match, weights: Mapping[str, np.ndarray], tokeniz
 
     if POSITIONS in weights:
         weights = {**weights, POSITIONS: weights[POSITIONS][: model.positions]}
-    shards.write(folder, tensors.as_tensors(weights, model.family.tensors))
+    shards.write(folder, tensors.as_tensors(weights, model.family.tensors), dtype)
 
 
 def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:

@@ -1,35 +1,63 @@
 """Reads an open model's tensors as Rebec's weights."""
 
-from collections.abc import Container
+import re
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from rebec.core.errors import ConfigError
+from rebec.core.stored_arrays import StoredArray
 from rebec.experiments.open_models import shards, tensors
 from rebec.experiments.open_models.importing import OpenModel
 from rebec.experiments.open_models.tensors import EMBEDDING, OUTPUT
 
+# A multimodal checkpoint keeps its text model under one of these prefixes, which stand for "" and "model.".
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")
 
-def weights(model: OpenModel, paths: Container[str]) -> dict[str, np.ndarray]:
-    """Returns the weights as views of their files. `paths` holds the weight paths of the model to fill."""
+
+def weights(model: OpenModel, paths: Collection[str]) -> dict[str, StoredArray]:
+    """Returns the stored weights by path, without reading them. `paths` holds the weight paths of the model to fill."""
     knobs, family = model.knobs, model.family
-    head_dims = knobs.get("DIMS_PER_HEAD") or knobs["MODEL_DIMS"] // knobs["NUM_HEADS"]
-    found = tensors.as_weights(model.source, shards.read(model.source), family.tensors, family.base_prefix, head_dims)
+    heads = tensors.Heads(
+        queries=knobs["NUM_HEADS"],
+        keys=knobs.get("NUM_KV_HEADS") or knobs["NUM_HEADS"],
+        width=knobs.get("DIMS_PER_HEAD") or knobs["MODEL_DIMS"] // knobs["NUM_HEADS"],
+    )
+    stored = _of_text_model(shards.read(model.source))
+    found = tensors.as_weights(model.source, stored, family.tensors, family.base_prefix, heads)
     if not knobs["SEPARATE_EMBEDDING"]:
         _tie(model.source, found)
         if EMBEDDING not in paths:  # A tied model keeps the table in its softmax.
             found.pop(EMBEDDING, None)
+    if any("/combined_qkv/" in path for path in paths):
+        _combine_qkv(found)
     return found
 
 
-def _tie(source: str, weights: dict[str, np.ndarray]) -> None:
+def _of_text_model(stored: Mapping[str, StoredArray]) -> Mapping[str, StoredArray]:
+    """Returns the tensors of a multimodal checkpoint's text model, under their usual names, or else all tensors."""
+    if not any(map(_TEXT_MODEL.match, stored)):
+        return stored
+    names = [name for name in stored if _TEXT_MODEL.match(name) or name.startswith("lm_head.")]
+    return {_TEXT_MODEL.sub(r"\1", name): stored[name] for name in names}
+
+
+def _tie(source: str, weights: dict[str, StoredArray]) -> None:
     """Stores a tied embedding in `weights` as both the embedding and the output weight, whichever it had."""
     if EMBEDDING in weights and OUTPUT in weights:
-        if not np.array_equal(weights[EMBEDDING], weights[OUTPUT].T):
+        if not np.array_equal(np.asarray(weights[EMBEDDING]), np.asarray(weights[OUTPUT].transposed())):
             raise ConfigError(
                 f"{source} has an lm_head of its own. Set tie_word_embeddings to false in its config.json."
             )
     elif EMBEDDING in weights:
-        weights[OUTPUT] = weights[EMBEDDING].T
+        weights[OUTPUT] = weights[EMBEDDING].transposed()
     elif OUTPUT in weights:
-        weights[EMBEDDING] = weights[OUTPUT].T
+        weights[EMBEDDING] = weights[OUTPUT].transposed()
+
+
+def _combine_qkv(weights: dict[str, StoredArray]) -> None:
+    """Replaces each layer's projections of queries, keys and values with one weight, if they have one shape."""
+    for path in [path for path in weights if "/self_attention/query/" in path]:
+        parts = [path.replace("/query/", f"/{part}/") for part in ("query", "key", "value")]
+        if all(part in weights and weights[part].shape == weights[path].shape for part in parts):
+            weights[path.replace("/query/", "/combined_qkv/")] = StoredArray.stacked([weights.pop(p) for p in parts])

@@ -1,26 +1,27 @@
 """A model's safetensors files: either a single one, or shards with an index."""
 
+import glob
 import json
-from collections.abc import Iterable
-from pathlib import Path
+import math
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
 
-import numpy as np
+from jax.typing import DTypeLike
 
 from rebec.core import hub, tensor_files
 from rebec.core.errors import ConfigError
+from rebec.core.stored_arrays import StoredArray
 from rebec.core.tensor_files import WHOLE
 from rebec.experiments.open_models.config_json import read_json
 
 INDEX = "model.safetensors.index.json"
-PATTERNS = (WHOLE, INDEX, "model-*-of-*.safetensors")
+PATTERNS = (WHOLE, INDEX, "model-*-of-*.safetensors")  # The files that `write` may make.
 SHARD_BYTES = 5 * 10**9
 
-_FLOAT32_BYTES = 4
 
-
-def read(source: str) -> dict[str, np.ndarray]:
-    """Returns the tensors of `hf:NAME` as views of its files, which are downloaded if need be."""
-    folder = hub.folder(source, PATTERNS)
+def read(source: str) -> dict[str, StoredArray]:
+    """Returns the tensors of `hf:NAME` by name. Their files are downloaded if need be, and checked to be whole."""
+    folder = hub.folder(source, (WHOLE, INDEX))
     if (folder / WHOLE).exists():
         return tensor_files.read(folder / WHOLE)
     if not (folder / INDEX).exists():
@@ -28,33 +29,46 @@ def read(source: str) -> dict[str, np.ndarray]:
             f"{source} has no {WHOLE}, whole or in shards. Rebec reads no .bin file, since those can run code: "
             "load the model in Transformers and save it again."
         )
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict):
-        raise ConfigError(f"{folder / INDEX} has no weight_map. Fetch or save the model again.")
-    tensors: dict[str, np.ndarray] = {}
-    for file in sorted(set(map(str, weight_map.values()))):
+    files = _files_in(folder / INDEX)
+    folder = hub.folder(source, tuple(map(glob.escape, files)))
+    tensors: dict[str, StoredArray] = {}
+    for file in files:
         tensors |= tensor_files.read(folder / file)
     return tensors
 
 
-def write(folder: Path, tensors: Iterable[tuple[str, list[np.ndarray]]]) -> None:
-    """Writes each tensor in float32, with its parts joined along the last axis. One shard is copied at a time."""
-    shards: list[dict[str, list[np.ndarray]]] = [{}]
+def _files_in(index: Path) -> list[str]:
+    """Returns the shards that an index names, and refuses any that lies outside its folder."""
+    weight_map = read_json(index).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise ConfigError(f"{index} has no weight_map. Fetch or save the model again.")
+    paths = sorted({PurePosixPath(str(file)) for file in weight_map.values()})
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts:
+            raise ConfigError(
+                f"{index} names {str(path)!r:.200}, which lies outside the model's folder. Move the file into the "
+                "folder, and correct the index."
+            )
+    return list(map(str, paths))
+
+
+def write(folder: Path, tensors: Mapping[str, StoredArray], dtype: DTypeLike) -> None:
+    """Writes the tensors in `dtype`, as one file or as shards with an index. One tensor is in memory at a time."""
+    shards: list[dict[str, StoredArray]] = [{}]
     total_bytes = shard_bytes = 0
-    for name, parts in tensors:
-        size = _FLOAT32_BYTES * sum(part.size for part in parts)
+    for name, array in tensors.items():
+        size = math.prod(array.shape) * tensor_files.written_dtype(array, dtype).itemsize
         if shard_bytes and shard_bytes + size > SHARD_BYTES:
             shards.append({})
             shard_bytes = 0
-        shards[-1][name] = parts
+        shards[-1][name] = array
         shard_bytes += size
         total_bytes += size
 
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         file = WHOLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        joined = ((name, np.concatenate(parts, axis=-1, dtype=np.float32)) for name, parts in shard.items())
-        tensor_files.write(folder / file, joined, {"format": "pt"})
+        tensor_files.write(folder / file, shard, {"format": "pt"}, dtype)
         weight_map |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}

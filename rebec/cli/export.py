@@ -9,6 +9,6 @@ def run(invocation: Invocation) -> Output:
     flags = invocation.flags
     if not flags.to:
         raise ConfigError("export needs --to=FOLDER.")
-    written = exporting.export(invocation.request, flags.to, flags.format)
+    written = exporting.export(invocation.request, flags.to, flags.format, flags.dtype)
     text = f"Wrote step {written.step:,} to {written.path}, as {written.contents}"
     return Output({"to": flags.to, "step": written.step}, text)

@@ -108,6 +108,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     to = _string("to", "The output: a folder for export, HTML for report, or a config as .json, .yaml or .py.")
     export = [
         _choice("format", "The format: safetensors, or hf for Transformers.", ["safetensors", "hf"], "safetensors"),
+        _choice("dtype", "The type of the weights. The default is float32.", ["float32", "bfloat16", "float16"]),
     ]
     prepare = [
         _integer("workers", "The number of cores that tokenise. The default is all of them.", 1, 1024),

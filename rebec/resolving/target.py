@@ -5,11 +5,12 @@ import copy
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from rebec.core import storage
 from rebec.core.errors import ConfigError
+from rebec.core.stored_arrays import StoredArray
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
 from rebec.resolving import own_devices, pretrained, stored_experiment
@@ -23,10 +24,12 @@ from rebec.runs.provenance import Provenance
 from rebec.trainer.job import Job
 from rebec.trainer.kernels.selection import Cases
 from rebec.trainer.kernels.verdicts import Machine
-from rebec.weights import checkpoints, initial_values
+from rebec.weights import checkpoints, initial_values, warm_start
 from rebec.weights.bound_model import BoundModel
+from rebec.weights.saved_step import SavedStep
 from rebec.weights.state import StoredWeights
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 # What the caller will do with the experiment: look at it as on the devices of its own mesh, use it here without a run,
@@ -177,12 +180,35 @@ def reads_init_from(request: Request, run: RunDirectory, job: Job) -> bool:
 
 def read_weights(request: Request, folder: str, job: Job, model: BoundModel) -> StoredWeights:
     """Returns the weights of the run in `folder`, or of INIT_FROM. `open_target` checks that they suit the job."""
-    run, step = RunDirectory(folder), request.step
+    run = RunDirectory(folder)
     if reads_init_from(request, run, job):
         arrays = initial_values.initial_weights(model, job.task.train.random_seed, job.first_weights(model))
         return StoredWeights(arrays, 0, str(job.task.train.init_from))
-    abstract = model.abstract_weights
-    checkpoint, arrays = checkpoints.read_newest(run.checkpoints, step, lambda saved: saved.read_weights(abstract))
-    if not request.job_log_dir:
-        _log.info("Taking the weights of step %s from %s", f"{checkpoint.step:,}", folder)
+    checkpoint, arrays = _read_checkpoint(request, run, lambda saved: saved.read_weights(model.abstract_weights))
     return StoredWeights(arrays, checkpoint.step, str(checkpoint.folder))
+
+
+def open_weights(request: Request, folder: str, job: Job, model: BoundModel) -> tuple[warm_start.Layers, int]:
+    """Returns the weights that `read_weights` would, layer by layer and still on disk, and their step."""
+    run = RunDirectory(folder)
+    if reads_init_from(request, run, job):
+        layers = warm_start.stored_layers(model, job.init_source, job.task.train.init_skip)
+        fresh = [weight for path, weight in model.weights.items() if path not in layers]
+        arrays = initial_values.initialize(model, fresh, job.task.train.random_seed) if fresh else {}
+        stored, step = {path: StoredArray.of(array) for path, array in arrays.items()}, 0
+    else:
+
+        def opened(saved: SavedStep) -> dict[str, StoredArray]:
+            saved.check_weights(model.abstract_weights)
+            return saved.open_weights()
+
+        checkpoint, stored = _read_checkpoint(request, run, opened)
+        layers, step = {}, checkpoint.step
+    return layers | {path: list(array.slices(len(model.weights[path].stack))) for path, array in stored.items()}, step
+
+
+def _read_checkpoint(request: Request, run: RunDirectory, read: Callable[[SavedStep], T]) -> tuple[SavedStep, T]:
+    checkpoint, result = checkpoints.read_newest(run.checkpoints, request.step, read)
+    if not request.job_log_dir:
+        _log.info("Taking the weights of step %s from %s", f"{checkpoint.step:,}", run.path)
+    return checkpoint, result

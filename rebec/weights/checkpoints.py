@@ -22,7 +22,8 @@ from rebec.core import processes, storage, waits
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
-from rebec.weights import pax_checkpoints
+from rebec.core.stored_arrays import Box, StoredArray, piece_axes
+from rebec.weights import chunked, pax_checkpoints
 from rebec.weights.saved_step import COMMIT_FILE, SavedStep, Shapes, first_misfit
 from rebec.weights.state import TrainState
 
@@ -171,6 +172,31 @@ class Checkpoint(SavedStep):
     def read_weights(self, wanted: Shapes) -> Arrays:
         return self._read("weights", wanted)
 
+    def open_weights(self) -> dict[str, StoredArray]:
+        """Reads all weights once, in chunks, to check them against their checksums, and returns them unread."""
+        reader = chunked.Reader(self.folder / "weights")
+        shapes = self.stored_weights()
+
+        def own_sums() -> dict[str, int]:
+            sums = dict.fromkeys(shapes, 0)
+            for name in list(shapes)[jax.process_index() :: jax.process_count()]:
+                for box in reader.chunks(name):
+                    sums[name] += chunked.checksum_part(reader.read(name, box), box, shapes[name].shape)
+            return sums
+
+        def total_sums(sums: dict[str, int]) -> dict[str, int]:
+            parts = processes.gather(sums).values()
+            return {name: sum(part[name] for part in parts) % 2**32 for name in sums}
+
+        def read(name: str, box: Box) -> np.ndarray:
+            try:
+                return reader.read(name, box)
+            except ValueError as error:
+                raise self._unreadable(cause_of(error)) from error
+
+        self._checked("weights", own_sums, total_sums)
+        return {name: StoredArray(x.shape, x.dtype, functools.partial(read, name)) for name, x in shapes.items()}
+
     def _stored(self, item: str) -> Shapes:
         entries = self._manifest["arrays"][item]
         return {
@@ -184,21 +210,29 @@ class Checkpoint(SavedStep):
 
     def _check_fit(self, item: str, wanted: Shapes) -> None:
         if misfit := first_misfit(self._stored(item), wanted):
-            raise ConfigError(
-                f"{self.folder} does not fit this experiment: {misfit}. "
-                "Undo the change, or start a new run from its weights with INIT_FROM."
-            )
+            raise self.refusal(misfit)
+
+    def refusal(self, cause: str) -> ConfigError:
+        return ConfigError(
+            f"{self.folder} does not fit this experiment: {cause}. "
+            "Undo the change, or start a new run from its weights with INIT_FROM."
+        )
 
     def _read(self, item: str, wanted: Shapes) -> Arrays:
-        """Reads the item "weights" or "optimizer", with the shapes and shardings of `wanted`.
+        """Reads the item "weights" or "optimizer", with the shapes and shardings of `wanted`."""
+        self._check_fit(item, wanted)
+        read = functools.partial(restore_arrays, self.folder / item, wanted)
+        return self._checked(item, read, lambda arrays: jax.device_get(jax.tree.map(checksum, arrays)))
+
+    def _checked(self, item: str, read: Callable[[], T], sums_of: Callable[[T], Mapping[str, int]]) -> T:
+        """Returns the result of `read`, once its checksums, which `sums_of` gives, equal those of the item.
 
         A failed read is tried again. The checkpoint counts as damaged only if two reads in a row find damage.
         """
-        self._check_fit(item, wanted)
         was_damage = False
         for pause in (0, *storage.RETRY_PAUSES_S):
             time.sleep(pause)
-            outcome = self._attempt(item, wanted)
+            outcome = self._attempt(item, read, sums_of)
             if not isinstance(outcome, _ReadFailure):
                 return outcome
             if outcome.is_damage and was_damage:
@@ -207,25 +241,24 @@ class Checkpoint(SavedStep):
             cause = outcome.cause
         raise self._unreadable(cause)
 
-    def _attempt(self, item: str, wanted: Shapes) -> Arrays | _ReadFailure:
+    def _attempt(self, item: str, read: Callable[[], T], sums_of: Callable[[T], Mapping[str, int]]) -> T | _ReadFailure:
         """Reads an item once. If the read fails in any process, every process returns the same failure."""
         stored = self._manifest["arrays"][item]
-        arrays: Arrays = {}
         failure = None
         try:
             with waits.announced(lambda: f"{self.folder / item} to be read" if processes.is_leader() else None):
-                arrays = restore_arrays(self.folder / item, wanted)
+                result = read()
         except (ConfigError, MemoryError, ImportError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax raises even bare Exceptions for damaged files.
             failure = self._diagnosis(item, error)
         if failures := processes.gather(failure).values():
             return min(failures, key=lambda failure: failure.is_damage)
-        sums = jax.device_get(jax.tree.map(checksum, arrays))
+        sums = sums_of(result)
         wrong = (f"{name} does not match its checksum" for name in sums if sums[name] != stored[name]["checksum"])
         for cause in processes.gather(next(wrong, None)).values():
             return _ReadFailure(cause, is_damage=True)
-        return arrays
+        return result
 
     def _diagnosis(self, item: str, error: Exception) -> _ReadFailure:
         cause = _store_failure(error)
@@ -364,7 +397,12 @@ class Saver:
         handlers = {item: ocp.StandardCheckpointHandler(**_write_limit(items)) for item in items}
         handler = ocp.CompositeCheckpointHandler(manifest=ocp.JsonCheckpointHandler(), **handlers)
         writer = ocp.AsyncCheckpointer(handler, async_options=ocp.AsyncOptions(timeout_secs=_A_MONTH_S))
-        parts = {item: ocp.args.StandardSave(arrays) for item, arrays in items.items()}
+
+        def in_chunks(array: Array) -> ocp.SaveArgs:
+            leading_axes = tuple(range(piece_axes(array.shape, array.dtype)))
+            return ocp.SaveArgs(chunk_byte_size=chunked.CHUNK_BYTES, shard_axes=leading_axes)
+
+        parts = {item: ocp.args.StandardSave(arrays, jax.tree.map(in_chunks, arrays)) for item, arrays in items.items()}
         arguments = ocp.args.Composite(manifest=ocp.args.JsonSave(manifest), **parts)
         with self._waiting():  # In a bucket, a step that was set aside may have left the marker of its folder.
             writer.save(storage.for_orbax(self._folder / name), args=arguments, force=storage.is_remote(self._folder))

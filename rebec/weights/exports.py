@@ -7,14 +7,12 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import safetensors
-
 from rebec.core import locks, publishing, storage
 from rebec.core.errors import ConfigError
 
 _LIST = ".rebec-export.json"
 _LOCK = ".rebec-lock"
-_BLOCK_BYTES = 2**24
+_BLOCK_BYTES = 2**22
 
 
 def check(to: Path, source: str, rivals: Sequence[str]) -> dict[str, int]:
@@ -60,7 +58,7 @@ def drafted(to: Path, source: str, rivals: Sequence[str]) -> Iterator[Path]:
                     if (file.exists() or file.is_symlink()) and not _is_unchanged(file, replaceable):
                         raise _foreign(file)
                 (draft / _LIST).write_text(json.dumps({"source": _tag(source), "files": written}, indent=1))
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
         raise ConfigError(f"{to} cannot be written ({error}). Choose another folder for --to.") from None
 
 

@@ -26,10 +26,10 @@ def initial_weights(model: BoundModel, seed: int, pretrained: Arrays | None = No
         path: jax.device_put(pretrained.pop(path), model.abstract_weights[path].sharding) for path in list(pretrained)
     }
     missing = [weight for path, weight in model.weights.items() if path not in weights]
-    return weights | _initialize(model, missing, seed)
+    return weights | initialize(model, missing, seed)
 
 
-def _initialize(model: BoundModel, weights: Sequence[Weight], seed: int) -> Arrays:
+def initialize(model: BoundModel, weights: Sequence[Weight], seed: int) -> Arrays:
     """Returns random values for these weights. A stacked layer gets the values that it would have if unrolled."""
     keys = _key_data(seed, [name for weight in weights for name in weight.unrolled_paths])
     values = {}

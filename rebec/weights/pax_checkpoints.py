@@ -18,7 +18,8 @@ from jaxtyping import Array
 from rebec.core import storage
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
-from rebec.weights.saved_step import COMMIT_FILE, SavedStep, Shapes, first_misfit
+from rebec.core.stored_arrays import Box, StoredArray
+from rebec.weights.saved_step import COMMIT_FILE, SavedStep, Shapes
 
 if TYPE_CHECKING:
     from tensorstore import TensorStore
@@ -59,9 +60,13 @@ class PaxCheckpoint(SavedStep):
             for path, array in self.variables.items()
         }
 
-    def check_weights(self, wanted: Shapes) -> None:
-        if misfit := first_misfit(self.stored_weights(), wanted):
-            raise self.refusal(misfit)
+    def open_weights(self) -> dict[str, StoredArray]:
+        def read(path: str, box: Box) -> np.ndarray:
+            with self.reading():
+                return self.variables[path][box].read().result()
+
+        shapes = self.stored_weights().items()
+        return {path: StoredArray(x.shape, x.dtype, functools.partial(read, path)) for path, x in shapes}
 
     def read_weights(self, wanted: Shapes) -> Arrays:
         self.check_weights(wanted)
@@ -86,7 +91,6 @@ class PaxCheckpoint(SavedStep):
             return jax.make_array_from_callback(wanted.shape, wanted.sharding, shard)
 
     def refusal(self, cause: str) -> ConfigError:
-        """Returns the error which says that this checkpoint does not fit the experiment, because of `cause`."""
         return ConfigError(
             f"The Pax checkpoint {self.folder} does not fit this experiment: {cause}. Give the experiment that Pax "
             "trained. To take the weights alone, name the checkpoint in INIT_FROM, and choose another folder."
@@ -195,10 +199,10 @@ def saved(folder: Path) -> list[PaxCheckpoint]:
     return sorted(map(PaxCheckpoint, steps), key=lambda checkpoint: checkpoint.step)
 
 
-def read(path: Path) -> dict[str, np.ndarray]:
+def read(path: Path) -> dict[str, StoredArray]:
     """Returns the weights of a Pax checkpoint, by path.
 
     `path` is a run or its `checkpoints` folder, whose newest step is read, or else one step or that step's `state`.
     """
     steps = saved(path / "checkpoints") or saved(path) or [PaxCheckpoint(path)]
-    return steps[-1].weights_on_host()
+    return steps[-1].open_weights()

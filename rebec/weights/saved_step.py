@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
+from rebec.core.stored_arrays import StoredArray
 
 COMMIT_FILE = "commit_success.txt"  # In an object store, Orbax marks a finished save with this file.
 
@@ -33,11 +33,18 @@ class SavedStep(abc.ABC):
     def read_weights(self, wanted: Shapes) -> Arrays:
         """Reads the weights straight onto the shardings of `wanted`, and refuses other names, shapes or dtypes."""
 
-    def weights_on_host(self) -> dict[str, np.ndarray]:
-        """Returns the weights as NumPy arrays, by path. It needs neither the model nor an accelerator."""
-        host = NamedSharding(Mesh(jax.local_devices(backend="cpu")[:1], "host"), PartitionSpec())
-        wanted = {path: stored.update(sharding=host) for path, stored in self.stored_weights().items()}
-        return jax.device_get(self.read_weights(wanted))
+    @abc.abstractmethod
+    def open_weights(self) -> dict[str, StoredArray]:
+        """Returns the weights by path, to be read in parts. It needs neither the model nor an accelerator."""
+
+    def check_weights(self, wanted: Shapes) -> None:
+        """Refuses weights whose names, shapes or dtypes differ from those that are stored."""
+        if misfit := first_misfit(self.stored_weights(), wanted):
+            raise self.refusal(misfit)
+
+    @abc.abstractmethod
+    def refusal(self, cause: str) -> ConfigError:
+        """Returns the error which says that this step does not fit the experiment, because of `cause`."""
 
 
 def first_misfit(stored: Shapes, wanted: Shapes) -> str | None:

@@ -1,5 +1,6 @@
 """Gives a model its first weights from a source, such as another run, in whichever form its layers are stacked."""
 
+import collections
 import functools
 import logging
 import math
@@ -8,14 +9,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays
+from rebec.core.stored_arrays import StoredArray
 from rebec.layers.weights import StoredPaths, Weight, without_layer_index
 from rebec.weights.bound_model import BoundModel
 
 _NAMES_SHOWN = 5
+_HOLDS_VOCABULARY = re.compile(r"(^|/)(embedding_lookup|softmax)/")
+
+Layers = dict[str, list[StoredArray]]  # For each weight's path, its stored arrays: one for each stacked layer.
 
 _log = logging.getLogger(__name__)
 
@@ -25,23 +34,92 @@ class Source(NamedTuple):
 
     name: str  # As INIT_FROM gives it.
     # Takes the records of the model's weights, and returns the stored arrays by parameter path. Either may be stacked.
-    read: Callable[[Mapping[str, Weight]], dict[str, np.ndarray]]
+    read: Callable[[Mapping[str, Weight]], dict[str, StoredArray]]
 
 
-def _shard(weight: Weight, slices: Sequence[np.ndarray], index: tuple[slice, ...]) -> np.ndarray:
-    """Returns a copy of a weight's shard at `index`, reading only that part of `slices`, each layer's stored array."""
+def first_weights(model: BoundModel, source: Source | None, skip: str | Sequence[str] = ()) -> Arrays:
+    """Returns the source's weights on the model's mesh, except those that a pattern in `skip` matches.
+
+    A process reads only its own devices' shards, one at a time. Without a source, the result is empty.
+    """
+    layers = stored_layers(model, source, skip)
+    return {
+        path: _placed(model.weights[path], layers.pop(path), model.abstract_weights[path].sharding)
+        for path in list(layers)
+    }
+
+
+def stored_layers(model: BoundModel, source: Source | None, skip: str | Sequence[str] = ()) -> Layers:
+    """Like `first_weights`, but leaves the weights on disk."""
+    skip = [skip] if isinstance(skip, str) else skip
+    if source is None:
+        if skip:
+            raise ConfigError("INIT_SKIP names weights to leave out of INIT_FROM, which is not set.")
+        return {}
+    weights = model.weights
+    stored = source.read(weights)
+    for path, array in stored.items():
+        if path in weights and _HOLDS_VOCABULARY.search(path):
+            stored[path] = _grown(path, array, weights[path].shape, model.model.vocab_limit)
+    # A model may add weights to a pretrained one, such as a classifier's head. They are taken only if they are there.
+    absent = [pattern for pattern in model.model.new_weights if not any(re.search(pattern, name) for name in stored)]
+    try:
+        matched = matched_slices(stored, weights, [*skip, *absent])
+    except re.error as error:
+        raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
+    count = "the" if len(matched) == len(weights) else f"{len(matched)} of the {len(weights)}"
+    _log.info("Taking %s weights from %s", count, source.name)
+    return matched
+
+
+def _grown(path: str, array: StoredArray, shape: tuple[int, ...], vocab_size: int | None) -> StoredArray:
+    """Returns a stored weight with entries for the ids that the model's vocabulary has gained, if it has gained any.
+
+    Each new entry is the mean of the old, so that a new token starts with an average logit.
+    """
+    if len(array.shape) != len(shape):
+        return array
+    changes = [(old, new) for old, new in zip(array.shape, shape, strict=True) if old != new]
+    if len(changes) != 1 or not changes[0][0] < changes[0][1] == vocab_size:
+        return array
+    _log.info("%s keeps its %s trained ids. The new ones start at their mean.", path, f"{changes[0][0]:,}")
+
+    @functools.cache
+    def values() -> np.ndarray:
+        widths = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
+        return np.pad(np.asarray(array, np.float32), widths, mode="mean")
+
+    return StoredArray(shape, array.dtype, lambda box: values()[box])
+
+
+def _placed(weight: Weight, layers: Sequence[StoredArray], sharding: Sharding) -> Array:
+    """Returns a weight on its devices. Each shard has left the host before the next is read."""
+    devices_at = collections.defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(weight.shape).items():
+        bounds = tuple(side.indices(size)[:2] for side, size in zip(index or (), weight.shape, strict=True))
+        devices_at[bounds].append(device)
+    shards = []
+    for bounds, devices in devices_at.items():
+        shard = _shard(weight, layers, tuple(slice(*side) for side in bounds))
+        shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
+        del shard
+    return jax.make_array_from_single_device_arrays(weight.shape, sharding, shards)
+
+
+def _shard(weight: Weight, layers: Sequence[StoredArray], box: tuple[slice, ...]) -> np.ndarray:
+    """Returns the part of a weight in `box`, and reads no more than that of each layer's stored array."""
     stack_rank = len(weight.stack)
-    layers = np.arange(len(slices)).reshape(weight.stack_shape)[index[:stack_rank]]
-    parts = [slices[layer][index[stack_rank:]] for layer in np.ravel(layers).tolist()]
-    return np.array(parts, weight.hparams.dtype).reshape(layers.shape + parts[0].shape)
+    indices = np.arange(len(layers)).reshape(weight.stack_shape)[box[:stack_rank]]
+    shard = np.empty([side.stop - side.start for side in box], weight.hparams.dtype)
+    for position, index in np.ndenumerate(indices):
+        shard[position] = layers[int(index)].read(box[stack_rank:])
+    return shard
 
 
-def matched_slices(
-    stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight], skip: Sequence[str]
-) -> dict[str, list[np.ndarray]]:
+def matched_slices(stored: Mapping[str, StoredArray], weights: Mapping[str, Weight], skip: Sequence[str]) -> Layers:
     """Maps each weight's path to its stored arrays, one per stacked layer, unless a regex in `skip` matches it.
 
-    It refuses weights that are missing, left over or of another shape, and names them.
+    It refuses weights that are missing, left over, quantized or of another shape, and names them.
     """
     slices = _unrolled(stored, weights)
     known = {name for weight in weights.values() for name in weight.unrolled_paths}
@@ -58,6 +136,10 @@ def matched_slices(
             "unrolled model from these weights, and this one from that."
         )
     shapes = {name: tuple(weight.hparams.shape) for weight in wanted.values() for name in weight.unrolled_paths}
+    for weight in wanted.values():
+        for name in weight.unrolled_paths:
+            if name in slices and _is_float(weight.hparams.dtype) and not _is_float(slices[name].dtype):
+                raise ConfigError(f"INIT_FROM has {name} as {slices[name].dtype}. Use weights that are not quantized.")
     problems = {
         "missing": [name for name in shapes if name not in slices],
         "not in the model": [name for name in slices if name not in known and name not in skipped],
@@ -76,7 +158,7 @@ def matched_slices(
     return {path: [slices[name] for name in weight.unrolled_paths] for path, weight in wanted.items()}
 
 
-def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -> dict[str, np.ndarray]:
+def _unrolled(stored: Mapping[str, StoredArray], weights: Mapping[str, Weight]) -> dict[str, StoredArray]:
     """Splits stacked stored arrays into one per layer, under the paths that a model without stacking would have.
 
     The model's `weights` give the rank of one layer's array.
@@ -85,45 +167,18 @@ def _unrolled(stored: Mapping[str, np.ndarray], weights: Mapping[str, Weight]) -
     stored = {standard.get(path, path): array for path, array in stored.items()}
     rank_at = {without_layer_index(standard[path]): len(weight.hparams.shape) for path, weight in weights.items()}
     stored_paths = StoredPaths(stored)
-    slices: dict[str, np.ndarray] = {}
+    slices: dict[str, StoredArray] = {}
     for path, array in stored.items():
         is_stacked = "repeat/sub/" in path or "pipeline/body/" in path or (path in weights and weights[path].stack)
-        slice_rank = rank_at.get(without_layer_index(path), array.ndim) if is_stacked else array.ndim
-        stack_shape = array.shape[: array.ndim - slice_rank]
-        names = stored_paths.unrolled(path, math.prod(stack_shape))
-        slices |= dict(zip(names, array.reshape(-1, *array.shape[len(stack_shape) :]), strict=True))
+        rank = len(array.shape)
+        stack_rank = max(0, rank - rank_at.get(without_layer_index(path), rank)) if is_stacked else 0
+        names = stored_paths.unrolled(path, math.prod(array.shape[:stack_rank]))
+        slices |= dict(zip(names, array.slices(stack_rank), strict=True))
     return slices
 
 
-def first_weights(model: BoundModel, source: Source | None, skip: str | Sequence[str] = ()) -> Arrays:
-    """Returns the source's weights on the model's mesh, except those that a pattern in `skip` matches.
-
-    A process reads only its own devices' shards. Without a source, the result is empty.
-    """
-    skip = [skip] if isinstance(skip, str) else skip
-    if source is None:
-        if skip:
-            raise ConfigError("INIT_SKIP names weights to leave out of INIT_FROM, which is not set.")
-        return {}
-    weights = model.weights
-    stored = source.read(weights)
-    # A model may add weights to a pretrained one, such as a classifier's head. They are taken only if they are there.
-    absent = [pattern for pattern in model.model.new_weights if not any(re.search(pattern, name) for name in stored)]
-    try:
-        matched = matched_slices(stored, weights, [*skip, *absent])
-    except re.error as error:
-        raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
-    count = "the" if len(matched) == len(weights) else f"{len(matched)} of the {len(weights)}"
-    _log.info("Taking %s weights from %s", count, source.name)
-    del stored  # So that each weight's memory is freed as soon as it is on the devices.
-    return {
-        path: jax.make_array_from_callback(
-            weights[path].shape,
-            model.abstract_weights[path].sharding,
-            functools.partial(_shard, weights[path], matched.pop(path)),
-        )
-        for path in list(matched)
-    }
+def _is_float(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
 
 
 def _first_few(names: Sequence[str]) -> str:

@@ -13,11 +13,10 @@ import pytest
 import rebec
 from rebec.core import mesh as meshes
 from rebec.data.reader import Reader
-from rebec.experiments import init_from
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.resolving.user_code import lookup
-from support import REFERENCE, Case, command, experiment, flat, mesh, nested, rows
+from support import REFERENCE, Case, command, experiment, flat, mesh, nested, rows, weights_in
 
 FILES = Path(__file__).parent / "pax_files"
 
@@ -170,7 +169,7 @@ def test_a_pax_run_is_refused_as_a_run_directory_and_taken_as_initial_weights():
     knobs = [f"--fdl.{name}={value}" for name, value in case.description["knobs"].items()]
     export = ["export", "--exp=TransformerLmSpmdAdafactor", *knobs, f"--fdl.INIT_FROM={folder}", "--to=out"]
     assert command(*export).status == 0
-    chex.assert_trees_all_equal(init_from.read("out"), case.under("params"))
+    chex.assert_trees_all_equal(weights_in("out"), case.under("params"))
     next(folder.rglob("*logits_ffn.linear.w/0.1")).unlink()
     assert "is damaged" in command(*export).err
 

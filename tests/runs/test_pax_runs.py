@@ -17,7 +17,6 @@ from runs.bucket import Bucket
 
 import rebec
 from rebec import experiments, layers
-from rebec.experiments import init_from
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.trainer.pax_state import PaxState
@@ -38,6 +37,7 @@ from support import (
     small,
     small_flags,
     task_config,
+    weights_in,
 )
 
 
@@ -196,8 +196,8 @@ def test_restarts_retention_and_rollbacks_change_no_bit_and_no_file_of_paxs(pax_
     assert command(*one_weight(12), *saving).status == 0
     assert "Resuming from step 12" in command("--job_log_dir=run", "--fdl.NUM_TRAIN_STEPS=14").err
     assert saved() == [14] and [row["step"] for row in rows("run")] == [11, 12, 13, 14]
-    chex.assert_trees_all_equal(init_from.read("run"), init_from.read("straight"))
-    assert init_from.read("run")["w"] > 0.1 and rebec.load("run", step=5)[1]["w"] == np.float32(0.05)
+    chex.assert_trees_all_equal(weights_in("run"), weights_in("straight"))
+    assert weights_in("run")["w"] > 0.1 and rebec.load("run", step=5)[1]["w"] == np.float32(0.05)
 
     # Go back to an earlier step of Pax's, in a start that ends before it has saved.
     back = [*one_weight(10), "--restore_checkpoint_step=5"]
@@ -205,7 +205,7 @@ def test_restarts_retention_and_rollbacks_change_no_bit_and_no_file_of_paxs(pax_
     assert saved() == [] and Path("run/set_aside/1_after_step_0/checkpoint_00000014").is_dir()
     again = command(*back).err
     assert "Resuming from step 5" in again and "--restore_checkpoint_step=10" in again
-    assert saved() == [10] and rows("run")[0]["step"] == 6 and init_from.read("run")["w"] != np.float32(0.1)
+    assert saved() == [10] and rows("run")[0]["step"] == 6 and weights_in("run")["w"] != np.float32(0.1)
 
     assert "Resuming from step 0" in command(*one_weight(1), "--restore_checkpoint_step=0").err
     assert "Its steps are 0, 1, 5, 10." in command(*one_weight(20), "--restore_checkpoint_step=15").err
@@ -289,7 +289,7 @@ def test_text_goes_on_at_the_steps_row_and_none_of_it_is_scored_as_held_out(text
     scored = command("eval", *flags, "--fdl.EVAL_DATA=other.txt", "--json").json
     assert (scored["step"], scored["source"]) == (3, "run/checkpoints/checkpoint_00000003")
     assert command("export", *flags, "--to=out").status == 0
-    chex.assert_trees_all_equal(init_from.read("out"), params)
+    chex.assert_trees_all_equal(weights_in("out"), params)
 
     assert "goes on without evaluation" in command(*flags, "--fdl.NUM_TRAIN_STEPS=4").err
     assert command(*flags).status == 0 and not any("eval_loss" in row for row in rows("run"))

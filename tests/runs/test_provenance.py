@@ -13,6 +13,7 @@ from stored_runs import STORED
 import rebec
 from rebec import ConfigError, experiments, layers
 from rebec.core import tags, tensor_files
+from rebec.core.stored_arrays import StoredArray
 from rebec.data import tokenizers
 from rebec.resolving import pretrained
 from rebec.resolving.overrides import Overrides
@@ -140,7 +141,7 @@ def test_raw_ids_are_not_taken_for_bytes(text_file):
 
 
 def test_nor_are_those_of_a_large_model_from_elsewhere(text_file):
-    tensor_files.write(Path("foreign.safetensors"), [("w", np.zeros(1))], {})
+    tensor_files.write(Path("foreign.safetensors"), {"w": StoredArray.of(np.zeros(1))}, {})
     start(small(text_file, INIT_FROM="foreign.safetensors"))
     with pytest.raises(ConfigError, match="Name theirs in TOKENIZER"):
         start(small(text_file, INIT_FROM="foreign.safetensors", VOCAB_SIZE=32000))
@@ -150,7 +151,7 @@ def exported(model, edits):
     """A file with what an export of this model carries, and no weights."""
     task = apply_edits(model.task(), edits)
     found = provenance.Provenance("", rebec.runs.settings.flatten(task), tokenizers.BYTES)
-    tensor_files.write(Path("model.safetensors"), [], provenance.as_metadata(found))
+    tensor_files.write(Path("model.safetensors"), {}, provenance.as_metadata(found))
     return found.settings
 
 

@@ -19,7 +19,6 @@ from rebec.layers.kernels import blockwise
 from rebec.planning import collectives
 from rebec.resolving.resolve import resolve
 from rebec.trainer.program import Program
-from rebec.weights import warm_start
 from support import ROOT, SMALL, assert_close, experiment, restack
 
 STEPS = 20
@@ -129,8 +128,7 @@ def test_the_names_of_a_loop_change_neither_initial_weights_nor_dropout():
     assert "lm/transformer/loop/block/x_layers_0/self_attention/post/w" in weights and keys and keys == usual_keys
     chex.assert_trees_all_equal({path.replace("loop/block", "repeat/sub"): x for path, x in weights.items()}, expected)
     for stored in (weights, expected):
-        slices = warm_start.matched_slices(jax.device_get(stored), program.weights, [])
-        chex.assert_trees_all_equal({path: np.reshape(x, weights[path].shape) for path, x in slices.items()}, weights)
+        chex.assert_trees_all_equal(restack(jax.device_get(stored), program.weights), weights)
 
 
 def test_a_size_that_the_mesh_does_not_divide_still_trains(text_file):

@@ -10,11 +10,10 @@ import pytest
 from jax.sharding import PartitionSpec
 
 import rebec
-from rebec.experiments import init_from
 from rebec.layers.weights import Weight, WeightHParams
 from rebec.trainer import schedules
 from rebec.trainer.program import Program
-from support import REFERENCE, Case, assert_close, cases, mesh, nested
+from support import REFERENCE, Case, assert_close, cases, mesh, nested, weights_in
 
 
 @pytest.mark.parametrize("case", json.loads((REFERENCE / "schedules.json").read_text()), ids=lambda c: c["schedule"])
@@ -65,7 +64,7 @@ def test_training_matches(name):
 @pytest.mark.parametrize("name", ["checkpoint", "checkpoint-pmap"])
 def test_pax_checkpoint_gives_its_weights_and_its_loss(name):
     case = Case(name)
-    weights = init_from.read(str(case.folder))
+    weights = weights_in(str(case.folder))
     assert_close(weights, case.under("params"), atol=0)
     metrics, _ = jax.jit(case.task().model.apply)({"params": nested(weights)}, case.batch())
     assert metrics["total_loss"][0] == pytest.approx(case.arrays["out/total_loss"], abs=1e-5)

@@ -6,6 +6,7 @@ from rebec.data import tokenizers
 from rebec.data.base import outline
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
+from rebec.experiments.open_models import shards
 from rebec.experiments.open_models.importing import OpenModel
 from rebec.resolving.pretrained.first_weights import has_weights
 from rebec.runs.directory import RunDirectory
@@ -55,5 +56,6 @@ def fetch(job: Job, run: RunDirectory) -> bool:
     if not hub.is_on_hub(source) or has_weights(run):
         return False
     tokenizers.is_in(source)  # This downloads the tokenizer's files.
-    OpenModel(source).read(paths=())  # This downloads the weights and checks that their files are whole.
+    OpenModel(source)  # This refuses a model that Rebec lacks, before its weights are downloaded.
+    shards.read(source)  # This downloads the weights and checks that their files are whole.
     return True

@@ -17,7 +17,7 @@ from rebec import experiments, exporting, layers
 from rebec.core import tensor_files
 from rebec.data import tokenizers
 from rebec.experiments.families import FAMILIES
-from rebec.experiments.open_models import matching, sentencepieces, shards
+from rebec.experiments.open_models import matching, reading, sentencepieces, shards
 from rebec.experiments.open_models.config_json import ConfigJson
 from rebec.experiments.open_models.importing import OpenModel
 from rebec.resolving import pretrained
@@ -244,21 +244,52 @@ def test_a_run_needs_nothing_of_the_model_that_it_started_from(text_file, monkey
     assert tokenizers.load("hf:out").encode("é").tolist() == [0xC3 + 2, 0xA9 + 2]
 
 
-def test_loading_copies_no_more_than_one_weight_on_the_host(monkeypatch):
+def test_loading_copies_no_more_than_one_shard_on_the_host(monkeypatch):
     arrays = save("wide", LLAMA | {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4})
     job = resolve(lookup.find("hf:wide")(), Overrides(mesh="1,4,2")).job
-    program = job.program(job.sample_batch())
-    sizes = []
-
-    def one_shard(shape, sharding, read):  # A CPU device would keep the host's copy, which no other device does.
-        sizes.append(read(sharding.devices_indices_map(shape)[sharding.mesh.devices.flat[-1]]).nbytes)
-
-    monkeypatch.setattr("jax.make_array_from_callback", one_shard)
+    model = job.bound_model(job.sample_batch())
+    sizes = []  # A CPU device would keep the host's copy, which no other device does.
+    monkeypatch.setattr("jax.device_put", lambda shard, device: sizes.append(shard.nbytes))
+    monkeypatch.setattr("jax.make_array_from_single_device_arrays", lambda *_: None)
     tracemalloc.start()
-    job.first_weights(program.model)
+    job.first_weights(model)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert max(sizes) == 4 * arrays["model.layers.0.mlp.up_proj.weight"].nbytes / 8 and peak < 1.5 * max(sizes)
+
+
+def test_an_export_takes_a_dtype():
+    arrays = save("llama", LLAMA)
+    config, written = exported("out", "--exp=hf:llama", "--dtype=bfloat16")
+    assert config["dtype"] == "bfloat16"
+    chex.assert_trees_all_equal(written, {name: x.astype(jnp.bfloat16) for name, x in arrays.items()}, strict=True)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_larger_vocabulary_keeps_the_trained_rows(is_tied):
+    arrays = save("llama", LLAMA | {"tie_word_embeddings": is_tied})
+    tables = ["model.embed_tokens.weight", *([] if is_tied else ["lm_head.weight"])]
+    if is_tied:
+        del arrays["lm_head.weight"]
+        safetensors.numpy.save_file(arrays, "llama/model.safetensors")
+    config, written = exported("out", "--exp=hf:llama", "--fdl.VOCAB_SIZE=272")
+    assert config["vocab_size"] == 272
+    for name in tables:
+        np.testing.assert_array_equal(written[name][:264], arrays[name])
+        np.testing.assert_allclose(written[name][264:], np.tile(arrays[name].mean(0), (8, 1)), atol=1e-6)
+    assert "of another shape" in command("export", "--exp=hf:llama", "--fdl.VOCAB_SIZE=260", "--to=less").err
+
+
+def test_the_shards_that_an_index_names_are_fetched_whatever_their_names(hub):
+    folder = Path(hub.FIRST)
+    (folder / tensor_files.WHOLE).rename(folder / "weights[1].safetensors")
+    (folder / shards.INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(hub.arrays, "weights[1].safetensors")}))
+    chex.assert_trees_all_equal(exported("out", "--exp=hf:lab/llama")[1], hub.arrays)
+
+
+def test_gpt2s_entries_are_also_read_under_their_aliases():
+    save("gpt2", GPT2 | {"num_attention_heads": 2})
+    assert lookup.find("hf:gpt2").NUM_HEADS == 2
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
@@ -339,6 +370,8 @@ def test_wrong_files_are_named_and_none_is_overwritten():
     assert "Set INIT_FROM=hf:llama" in refusal("--fdl.INIT_FROM=llama")
     safetensors.numpy.save_file(arrays | {"score.weight": np.ones(2)}, file)
     assert "not in the model: score.weight" in refusal()
+    safetensors.numpy.save_file(arrays | {"lm_head.weight": arrays["lm_head.weight"].astype(np.int8)}, file)
+    assert "as int8. Use weights that are not quantized" in refusal()
     file.write_bytes(file.read_bytes()[:-9])
     assert "not a whole safetensors file" in refusal()
     file.rename("llama/pytorch_model.bin")
@@ -368,7 +401,7 @@ def test_a_broken_download_is_refused_with_the_name_of_its_file(name):
     for kind, damage in DAMAGE.items():
         file.write_bytes(damage(whole))
         with pytest.raises(layers.ConfigError, match=name) as refusal:
-            OpenModel("hf:llama").read(paths=())
+            reading.weights(OpenModel("hf:llama"), paths=())
             tokenizers.load("hf:llama")
         assert len(str(refusal.value)) < 400, kind
 
@@ -380,13 +413,15 @@ def test_a_broken_download_is_refused_with_the_name_of_its_file(name):
         ({"weight_map": {}}, "has no weight_map"),
         ({"weight_map": {"lm_head.weight": "model-00003-of-00003.safetensors"}}, "00003.safetensors is not a whole"),
         ({"weight_map": {"lm_head.weight": "\ud800"}}, "is not a whole"),
+        ({"weight_map": {"lm_head.weight": "../elsewhere.safetensors"}}, "outside the model's folder"),
+        ({"weight_map": {"lm_head.weight": "/elsewhere.safetensors"}}, "outside the model's folder"),
     ],
 )
 def test_an_index_that_leads_to_no_weights_is_refused(index, words):
     save("llama", LLAMA, num_shards=2)
     Path("llama", shards.INDEX).write_text(json.dumps(index))
     with pytest.raises(layers.ConfigError, match=words):
-        OpenModel("hf:llama").read(paths=())
+        reading.weights(OpenModel("hf:llama"), paths=())
 
 
 def test_a_chat_template_that_breaks_off_is_not_passed_on_to_an_export():
