@@ -1,31 +1,24 @@
-"""Tokenizers: a vocabulary, the roles of its special tokens, and its chat template."""
+"""Tokenizers: a vocabulary, the roles of its special tokens, and its chat templates."""
 
-import base64
 import functools
 import hashlib
 import json
 import os
 import re
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rebec.core import hub, redaction, tensor_files
-from rebec.core.errors import ConfigError, did_you_mean
-from rebec.data import chat, vocabularies
+from rebec.core import hub
+from rebec.core.errors import ConfigError
+from rebec.data import added_tokens, chat, framing, tokenizer_files, vocabularies
+from rebec.data.tokenizer_files import Saved
 
 BYTES = "bytes"
+MAX_EXTRA_TOKENS = 2**17
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
-_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json", "config.json", "generation_config.json")
-_TEMPLATE_FILE = "chat_template.jinja"
-_SIDE_FILES = (*_SETTINGS_FILES, _TEMPLATE_FILE)  # The files that may lie beside the vocabulary.
-_ALL_FILES = (*_VOCABULARY_FILES, *_SIDE_FILES)
-_METADATA_PREFIX = "tokenizer/"  # The prefix of the tokenizer's files in an exported model's metadata.
-_MAX_FILE_BYTES = 2**28
+_WITH = ' with {"'  # In a tokenizer's name, this starts the JSON object that `amended` appends.
 # For each role, the names by which its token is recognised if no settings name it.
 _USUAL_NAMES = {
     "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>", "[SEP]"),
@@ -37,50 +30,41 @@ _USUAL_NAMES = {
 class Tokenizer:
     """Turns text into token ids, and ids back into text. `load` returns one.
 
-        tokenizer = tokenizers.load("bytes")
-        tokenizer.decode(tokenizer.encode("Hello"))  # "Hello"
-
-    `files` holds the tokenizer's files as Transformers lays them out. A folder of them loads as the same tokenizer.
+    tokenizer = tokenizers.load("bytes")
+    tokenizer.decode(tokenizer.encode("Hello"))  # "Hello"
     """
 
     vocab_size: int
     end_id: int
 
-    def __init__(self, vocabulary: vocabularies.Vocabulary, side_files: Mapping[str, bytes]) -> None:
-        self.vocabulary = vocabulary
-        side_files = {name: _without_credentials(name, content) for name, content in side_files.items()}
-        special_tokens, config, model, generation = (
-            _settings(name, side_files.get(name, b"{}")) for name in _SETTINGS_FILES
-        )
-        settings = special_tokens | config
-        self.named_tokens = _named_tokens(vocabulary, settings, model)
-        for role in _USUAL_NAMES:
-            if role in self.named_tokens:
-                vocabulary.add_special(self.named_tokens[role])
+    def __init__(self, saved: Saved, extra_tokens: Sequence[str] = (), chat_template: str | None = None) -> None:
+        self.vocabulary = vocabulary = vocabularies.of(saved, can_grow=bool(extra_tokens))
+        self._own_tokens = _own_tokens(vocabulary, saved)
+        self.named_tokens: Mapping[str, str] = {**vocabulary.class_tokens, **self._own_tokens}
+        needed = [self._own_tokens[role] for role in _USUAL_NAMES if role in self._own_tokens]
+        start = "{{ bos_token or eos_token }}" if vocabulary.starts_texts else ""
+        templates = saved.chat_templates() if chat_template is None else {"default": chat_template}
+        self.chat_templates: Mapping[str, str] = {"default": start + chat.PLAIN_TEMPLATE} | templates
+        vocabulary.complete(needed, [_extra_token(text, self.chat_templates.values()) for text in extra_tokens])
 
+        special = vocabulary.special
         self.vocab_size = vocabulary.size
         self.is_bytes = isinstance(vocabulary, vocabularies.Bytes)
-        self.end_id = vocabulary.special[self.named_tokens["eos_token"]]
-        listed = generation.get("eos_token_id")  # A model may list several end tokens. Training uses `end_id`.
+        self.end_id = special[self.named_tokens["eos_token"]]
+        self.start_id: int = special[self._own_tokens.get("bos_token", self.named_tokens["eos_token"])]
+        self.mask_id: int | None = special.get(self.named_tokens.get("mask_token", ""))
+        paddings = (self.named_tokens.get("pad_token"), "[PAD]", "<pad>")
+        self.pad_id: int | None = 0 if self.is_bytes else next((special[t] for t in paddings if t in special), None)
+        self.special_ids: frozenset[int] = frozenset(special.values())
+        self._generation = saved.settings(tokenizer_files.GENERATION)
+        listed = self._generation.get("eos_token_id")  # A model may list several end tokens. Training uses `end_id`.
         self.end_ids = [self.end_id, *map(int, np.ravel([] if listed is None else listed))]
-        self.start_id: int = vocabulary.special[self.named_tokens.get("bos_token", self.named_tokens["eos_token"])]
-        self.mask_id: int | None = vocabulary.special.get(self.named_tokens.get("mask_token", ""))
-
-        template = _chat_template(vocabulary, settings.pop("chat_template", None), side_files)
-        self.chat_templates: Mapping[str, str] = {"default": template}
-
-        # Without a `tokenizer_class`, Transformers would rebuild the tokenizer as the class that goes with the model.
-        kind = "PreTrainedTokenizerFast" if vocabulary.file_name.endswith(".json") else "LlamaTokenizer"
-        settings = {"tokenizer_class": kind} | settings | self.named_tokens
         self.main_file = vocabulary.file_name
-        self.files: dict[str, bytes] = {
-            vocabulary.file_name: vocabulary.content,
-            "tokenizer_config.json": json.dumps(settings, indent=1, sort_keys=True).encode(),
-            _TEMPLATE_FILE: template.encode(),
-            **{name: content for name, content in side_files.items() if name == "generation_config.json"},
-        }
-        identity = json.dumps([self.named_tokens, template], sort_keys=True).encode()
-        self.fingerprint = hashlib.sha256(vocabulary.content + identity).hexdigest()
+
+        # This hash leaves out what the settings change in the ids, so it serves only beside a checksum of the ids.
+        self.source_fingerprint = _hash(vocabulary.content, [self._own_tokens, self.chat_templates["default"]])
+        changes = self._changes()
+        self.fingerprint = _hash(self.source_fingerprint.encode(), changes) if changes else self.source_fingerprint
 
     def encode(self, text: str) -> np.ndarray:
         """Returns the ids of a text, without adding any special token."""
@@ -98,144 +82,176 @@ class Tokenizer:
 
     def prompt(self, text: str) -> np.ndarray:
         """Returns the ids that precede a completion, in training and in decoding. They are never empty."""
-        ids = self.encode(text)
-        return np.insert(ids, 0, self.start_id) if self.vocabulary.starts_texts or not len(ids) else ids
+        ids = np.insert(self.encode(text), 0, self.vocabulary.frame.start_ids)
+        return ids if len(ids) else np.array([self.start_id], np.int32)
+
+    def for_encoder(self, text: str, pair: str | None = None, max_length: int | None = None) -> framing.Framed:
+        """Returns the ids and the type ids of a text or a pair, within special tokens such as [CLS] and [SEP].
+
+        With `max_length`, the texts are truncated as Transformers does it. An empty `pair` counts as none.
+        """
+        return self.framed(self.encode(text), self.encode(pair) if pair else None, max_length)
+
+    def framed(
+        self, ids: np.ndarray, pair_ids: np.ndarray | None = None, max_length: int | None = None
+    ) -> framing.Framed:
+        """Does what `for_encoder` does, for texts that are already encoded."""
+        frame = self.vocabulary.frame
+        if max_length is None:
+            return frame.around(ids, pair_ids)
+        room = max_length - frame.size(is_pair=pair_ids is not None)
+        if room < 1:
+            raise ConfigError(f"A row of {max_length} has no room beside its special tokens. Raise MAX_SEQ_LEN.")
+        first, second = framing.kept_lengths(len(ids), 0 if pair_ids is None else len(pair_ids), room)
+        return frame.around(self._cut(ids, first), None if pair_ids is None else self._cut(pair_ids, second))
 
     @functools.cached_property
     def needed_ids(self) -> int:
         """The smallest vocabulary size for a model, which may lack trailing special tokens such as padding."""
-        optional = set(self.vocabulary.special.values()) - {self.start_id, self.end_id}
+        optional = self.special_ids - {self.start_id, self.end_id}
         return 1 + next(index for index in reversed(range(self.vocab_size)) if index not in optional)
+
+    @functools.cached_property
+    def files(self) -> dict[str, bytes]:
+        """The tokenizer's files, by name. A folder of them loads as the same tokenizer, here and in Transformers."""
+        settings = self.vocabulary.settings | self._own_tokens
+        return {self.main_file: self.vocabulary.content, **self._side_files(settings)}
+
+    def files_for_export(self) -> dict[str, bytes]:
+        """Returns files in which tokenizer.json alone decides the ids, so that a model's type cannot change them."""
+        settings = self.vocabulary.settings | dict(self.named_tokens) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        settings.pop("added_tokens_decoder", None)
+        has_segments = self.vocabulary.settings.get("tokenizer_class") == "BertTokenizer"
+        names = ["input_ids", "token_type_ids", "attention_mask"] if has_segments else ["input_ids", "attention_mask"]
+        settings.setdefault("model_input_names", names)
+        return {tokenizer_files.JSON: self.vocabulary.as_json(), **self._side_files(settings)}
+
+    def _side_files(self, settings: Mapping[str, object]) -> dict[str, bytes]:
+        settings = {key: value for key, value in settings.items() if key not in ("chat_template", "auto_map")}
+        files = {tokenizer_files.GENERATION: json.dumps(self._generation).encode()} if self._generation else {}
+        if len(self.chat_templates) == 1:
+            files[tokenizer_files.TEMPLATE] = self.chat_templates["default"].encode()
+        else:
+            named = sorted(self.chat_templates.items())
+            settings["chat_template"] = [{"name": name, "template": template} for name, template in named]
+        return files | {tokenizer_files.CONFIG: json.dumps(settings, indent=1, sort_keys=True).encode()}
+
+    def _changes(self) -> dict[str, object]:
+        """Returns what bears on the ids besides the vocabulary's file, the named tokens and the default template."""
+        templates = "".join(self.chat_templates.values())
+        implied = self.named_tokens.keys() - self._own_tokens.keys()
+        start_ids = self.vocabulary.frame.start_ids
+        changes = {
+            "vocabulary": self.vocabulary.changes,
+            "templates": {name: template for name, template in self.chat_templates.items() if name != "default"},
+            "tokens": {role: self.named_tokens[role] for role in implied if role in templates},
+            "start": None if start_ids == [self.start_id] else start_ids,
+        }
+        return {name: change for name, change in changes.items() if change}
+
+    def _cut(self, ids: np.ndarray, length: int) -> np.ndarray:
+        return ids[len(ids) - length :] if self.vocabulary.settings.get("truncation_side") == "left" else ids[:length]
 
 
 def load(name: str | os.PathLike[str]) -> Tokenizer:
-    """Returns the tokenizer that a value of TOKENIZER names.
+    """Returns the tokenizer that a value of TOKENIZER, or a result of `amended`, names.
 
-    That is "bytes", a tokenizer.json, a SentencePiece model, a folder that holds either, an export or `hf:NAME`:
+    That is "bytes", a vocabulary's file, a folder that Transformers has saved, an export or `hf:NAME`:
 
         tokenizer = tokenizers.load("hf:openai-community/gpt2")
     """
-    name = os.fspath(name)
-    if name == BYTES:
-        return Tokenizer(vocabularies.Bytes(), {})
-    is_on_hub = name.startswith(hub.PREFIX)
-    path = hub.folder(name, _ALL_FILES) if is_on_hub else Path(name).expanduser()
-    candidates = [path / file_name for file_name in _VOCABULARY_FILES]
-    file = next(filter(Path.is_file, candidates), path)
-    advice = "Give 'bytes', a tokenizer.json, a SentencePiece model or hf:NAME."
-    if path.is_dir() and file == path:
-        raise ConfigError(
-            f"TOKENIZER={name!r} leads to no tokenizer: it has none of {', '.join(_VOCABULARY_FILES)}. If it has a "
-            "vocab.json or a vocab.txt, load that with Transformers' AutoTokenizer and save it again."
-        )
-    if not file.is_file():
-        guess = did_you_mean(path.name, {BYTES, *(sibling.name for sibling in path.parent.glob("*"))})
-        raise ConfigError(f"TOKENIZER={name!r} leads to no tokenizer.{guess} {advice}")
-    if is_on_hub and (path / _TEMPLATE_FILE).is_file():
-        chat.check_syntax(path / _TEMPLATE_FILE)  # A run on plain text would pass any damage on to its export.
+    source = unamended(os.fspath(name))
+    changes = json.loads(os.fspath(name).removeprefix(source).removeprefix(" with ") or "{}")
+    extra_tokens = tuple(changes.get("extra_tokens", ()))
+    template = _read_template(Path(changes["chat_template"])) if "chat_template" in changes else None
+    if source == BYTES:
+        return _built(Saved(tokenizer_files.JSON, vocabularies.Bytes().content), extra_tokens, template)
+    file, is_named = tokenizer_files.find(source)
+    own_template = file.with_name(tokenizer_files.TEMPLATE)
+    if source.startswith(hub.PREFIX) and template is None and own_template.is_file():
+        chat.check_syntax(own_template)  # A run on plain text would pass any damage on to its export.
     try:
-        if file.suffix == ".safetensors":
-            return _from_metadata(tensor_files.metadata(file))
-        if file.stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError(f"it is over the limit of {_MAX_FILE_BYTES >> 20} MiB")
-        side_paths = filter(Path.is_file, map(file.with_name, _SIDE_FILES))
-        side_files = tuple((side.name, side.read_bytes()) for side in side_paths)
-        return _parsed(file.suffix.lower(), file.read_bytes(), side_files)
+        return _built(tokenizer_files.read(file, is_named), extra_tokens, template)
     except Exception as error:  # The `tokenizers` library raises plain Exceptions.
-        cause = str(error).splitlines()[0][:200].strip(". ") if str(error) else type(error).__name__
-        raise ConfigError(f"{file}, with the settings beside it, is no tokenizer: {cause}. {advice}") from None
+        cause = str(error).splitlines()[0][:300].strip(". ") if str(error) else type(error).__name__
+        advice = "" if isinstance(error, ConfigError) else f" {tokenizer_files.ADVICE}"
+        raise ConfigError(f"{file}, with the settings beside it, is no tokenizer: {cause}.{advice}") from None
+
+
+def amended(name: str, extra_tokens: Sequence[str] = (), chat_template: str | os.PathLike[str] | None = None) -> str:
+    """Returns the name of the tokenizer `name` with more tokens, or with the chat template that is in a file.
+
+    tokenizer = tokenizers.load(tokenizers.amended("hf:openai-community/gpt2", extra_tokens=["<tool>"]))
+    """
+    if isinstance(extra_tokens, str) or not all(isinstance(text, str) and text.strip() for text in extra_tokens):
+        raise ConfigError("EXTRA_TOKENS must be a list of texts that are not blank, such as ['<tool>', '</tool>'].")
+    if len(extra_tokens) > MAX_EXTRA_TOKENS:
+        raise ConfigError(f"EXTRA_TOKENS is over the limit of {MAX_EXTRA_TOKENS:,}. Train a tokenizer that has them.")
+    changes: dict[str, object] = {"extra_tokens": list(extra_tokens)} if extra_tokens else {}
+    if chat_template is not None:
+        changes["chat_template"] = os.path.abspath(os.path.expanduser(chat_template))
+    return f"{name} with {json.dumps(changes)}" if changes else name
+
+
+def unamended(name: str) -> str:
+    """Returns the name that `amended` was given."""
+    return name.partition(_WITH)[0]
 
 
 def is_in(model: str) -> bool:
-    """Returns whether `model`, given as `hf:NAME`, has a tokenizer that `load` can read. This downloads its files."""
-    folder = hub.folder(model, _ALL_FILES)
-    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    """Returns whether `model`, given as `hf:NAME`, has a tokenizer's files. This downloads them."""
+    return tokenizer_files.vocabulary_in(tokenizer_files.folder_of(model)) is not None
 
 
 def as_metadata(tokenizer: Tokenizer) -> dict[str, str]:
     """Returns a tokenizer's files as text for the header of a safetensors file, from which `load` can read them."""
-    return {
-        _METADATA_PREFIX + name: base64.b64encode(zlib.compress(content)).decode()
-        for name, content in tokenizer.files.items()
-    }
+    return tokenizer_files.packed(tokenizer.files)
 
 
-def _from_metadata(metadata: Mapping[str, str]) -> Tokenizer:
-    files = {
-        key.removeprefix(_METADATA_PREFIX): zlib.decompressobj().decompress(base64.b64decode(text), _MAX_FILE_BYTES)
-        for key, text in metadata.items()
-        if key.startswith(_METADATA_PREFIX)
-    }
-    name = next((name for name in _VOCABULARY_FILES if name in files), None)
-    if name is None:
-        raise ValueError("its metadata holds none")
-    return _parsed(Path(name).suffix, files.pop(name), tuple(sorted(files.items())))
+@functools.lru_cache(maxsize=3)  # Every input of a job loads the same tokenizer.
+def _built(saved: Saved, extra_tokens: tuple[str, ...], chat_template: str | None) -> Tokenizer:
+    return Tokenizer(saved, extra_tokens, chat_template)
 
 
-@functools.lru_cache(maxsize=2)  # Every input of a job loads the same tokenizer.
-def _parsed(suffix: str, content: bytes, side_files: tuple[tuple[str, bytes], ...]) -> Tokenizer:
-    as_bytes = vocabularies.Bytes()
-    if content == as_bytes.content:
-        return Tokenizer(as_bytes, dict(side_files))
-    if suffix == ".json":
-        return Tokenizer(vocabularies.TokenizerJson(content.decode("utf-8-sig").encode()), dict(side_files))
-    return Tokenizer(vocabularies.SentencePiece(content), dict(side_files))
+def _read_template(file: Path) -> str:
+    if not file.is_file() or not 0 < file.stat().st_size <= 2**20:
+        raise ConfigError(
+            f"CHAT_TEMPLATE must name a file with a Jinja template of at most 1 MiB, not {str(file)!r:.200}."
+        )
+    chat.check_syntax(file)
+    template = file.read_text(encoding="utf-8-sig")
+    if not re.search(r"{[{%].*messages", template, re.DOTALL) or file.suffix == ".json":
+        raise ConfigError(f"CHAT_TEMPLATE={str(file)!r} is no chat template. Give a Jinja file that writes `messages`.")
+    return template
 
 
-def _settings(name: str, content: bytes) -> dict[str, Any]:
-    try:
-        settings = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{name} must hold a JSON object")
-    return settings
+def _extra_token(text: str, templates: Iterable[str]) -> added_tokens.Token:
+    """Returns the entry for one of EXTRA_TOKENS. Only a marker of turns is special, so that decoding omits it."""
+    is_special = bool(re.fullmatch(r"<\|.+\|>", text)) and any(text in template for template in templates)
+    is_word = not text.startswith(("<", "["))  # A word is matched after steps such as lowercasing, as other words are.
+    return added_tokens.token({"content": text, "normalized": is_word}, is_special)
 
 
-def _without_credentials(name: str, content: bytes) -> bytes:
-    """Removes secrets from settings. Transformers saves the arguments of a load, which may hold a Hub token."""
-    if name not in _SETTINGS_FILES:
-        return content
-    settings = _settings(name, content)
+def _own_tokens(vocabulary: vocabularies.Vocabulary, saved: Saved) -> dict[str, str]:
+    """Returns the special token for each role, such as "eos_token", that the files give or that Rebec needs.
 
-    def is_harmless(key: str, value: object) -> bool:
-        if not isinstance(value, str | dict):
-            return True
-        is_special_token = key.endswith("_token") and not re.search(r"(auth|hf|hub|access|api)_token$", key)
-        return is_special_token or key == "chat_template" or not redaction.is_in_flag(key, json.dumps(value))
-
-    kept = {key: value for key, value in settings.items() if is_harmless(key, value)}
-    return content if kept == settings else json.dumps(kept, indent=1).encode()
-
-
-def _chat_template(
-    vocabulary: vocabularies.Vocabulary, in_settings: str | list[dict[str, str]] | None, side_files: Mapping[str, bytes]
-) -> str:
-    """Returns the template in chat_template.jinja, or else the template in the settings, or else a plain template."""
-    if isinstance(in_settings, list):
-        in_settings = {entry["name"]: entry["template"] for entry in in_settings}.get("default")
-    in_file = side_files.get(_TEMPLATE_FILE, b"").decode("utf-8-sig")
-    start = "{{ bos_token or eos_token }}" if vocabulary.starts_texts else ""
-    return in_file or in_settings or start + chat.PLAIN_TEMPLATE
-
-
-def _named_tokens(
-    vocabulary: vocabularies.Vocabulary, settings: Mapping[str, Any], model: Mapping[str, Any]
-) -> dict[str, str]:
-    """Returns the special token for each role, such as "eos_token".
-
-    The tokenizer's `settings` win over the ids in `model`, the content of config.json, and both over the vocabulary.
+    The tokenizer's settings win over the ids in config.json, and both over the vocabulary.
     """
     tokens = {"eos_token": "<|endoftext|>"}
     for role, names in _USUAL_NAMES.items():
         if present := [name for name in names if name in vocabulary.special]:
             tokens[role] = present[0]
     tokens |= vocabulary.roles
+    model = saved.settings("config.json")
     for role in _USUAL_NAMES:
         index = model.get(f"{role}_id")
         if isinstance(index, int) and 0 <= index < vocabulary.size:
             tokens[role] = vocabulary.token(index)
-    for role, token in settings.items():
-        if role.endswith("_token") and isinstance(token, str | dict):
-            tokens[role] = token if isinstance(token, str) else token["content"]
-    return tokens
+    for role, value in saved.settings("special_tokens_map.json").items():
+        if role.endswith("_token") and value and (text := added_tokens.token(value)["content"]) in vocabulary.special:
+            tokens[role] = text
+    return tokens | {role: entry["content"] for role, entry in added_tokens.named(saved).items() if entry}
+
+
+def _hash(content: bytes, settings: object) -> str:
+    return hashlib.sha256(content + json.dumps(settings, sort_keys=True).encode()).hexdigest()

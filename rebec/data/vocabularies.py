@@ -1,10 +1,22 @@
 """The kinds of vocabulary, behind one interface: bytes, a tokenizer.json, and a SentencePiece model."""
 
+import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+
+from rebec.core.errors import ConfigError
+from rebec.data import added_tokens, descriptions, framing, sentencepieces, tokenizer_files
+from rebec.data.added_tokens import Description, Token
+from rebec.data.tokenizer_classes import PLAIN
+from rebec.data.tokenizer_files import Saved
+
+# With any of these settings, a SentencePiece model no longer gives its own ids in Transformers.
+_SETTINGS_OF_IDS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens", "add_eos_token")
+_SAMPLE = " To be,  or not to be:\n\tthat's the \N{LATIN SMALL LIGATURE FI}rst café of 1603. "
 
 
 class Vocabulary:
@@ -15,7 +27,15 @@ class Vocabulary:
     size: int
     special: dict[str, int]  # The id of each token that is not text.
     roles: dict[str, str] = {}  # The special token for each role, such as `eos_token`, if the file names it.
-    starts_texts: bool  # Whether the vocabulary's library puts a start token before each text by default.
+    class_tokens: Mapping[str, str] = {}  # The special token for each role, as Transformers sees them.
+    frame: framing.Frame
+    settings: dict[str, Any]  # The tokenizer_config.json with which the file gives this vocabulary's ids.
+    changes: object = None  # What the settings change in the ids that the file alone would give, if anything.
+
+    @property
+    def starts_texts(self) -> bool:
+        """Whether a start token belongs before each text."""
+        return bool(self.frame.start_ids)
 
     def encode(self, text: str) -> np.ndarray:
         raise NotImplementedError
@@ -27,8 +47,12 @@ class Vocabulary:
         """Returns the name of the special token with this id."""
         return {index: name for name, index in self.special.items()}[index]
 
-    def add_special(self, token: str) -> None:
-        """Makes sure that a token is among the special ones."""
+    def complete(self, special: Sequence[str], extra: Sequence[Token]) -> None:
+        """Marks the tokens in `special` as special, and then adds the `extra` ones. It precedes any encoding."""
+
+    def as_json(self) -> bytes:
+        """Returns a tokenizer.json that gives this vocabulary's ids."""
+        return self.content
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self.encode(text) for text in texts]
@@ -50,15 +74,15 @@ class Bytes(Vocabulary):
     file_name = "tokenizer.json"
     size = 258
     special = {"[MASK]": 0, "<|endoftext|>": 1}
-    starts_texts = True
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
         """Describes the vocabulary in the format of the `tokenizers` library, for exports."""
+        self.settings = {**(settings or {}), "tokenizer_class": "PreTrainedTokenizerFast"}
         flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
         end = self.token(1)
         started = [{"SpecialToken": {"id": end, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
         vocab = self.special | {f"<0x{byte:02X}>": byte + 2 for byte in range(256)}
-        description = {
+        description: Description = {
             "version": "1.0",
             "added_tokens": [{"id": index, "content": name, **flags} for name, index in self.special.items()],
             "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": []},
@@ -71,6 +95,7 @@ class Bytes(Vocabulary):
             "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
         }
         self.content = json.dumps(description).encode()
+        self.frame = framing.of_processor(description["post_processor"])
 
     def encode(self, text: str) -> np.ndarray:
         return np.add(np.frombuffer(text.encode(), np.uint8), 2, dtype=np.int32)
@@ -80,37 +105,62 @@ class Bytes(Vocabulary):
 
 
 class TokenizerJson(Vocabulary):
-    """A tokenizer.json. It works with the `tokenizers` library from 1.0, and with the 0.x that Transformers needs."""
+    """Any tokenizer that Transformers reads, run by the `tokenizers` library, from 1.0 or in the 0.x before it."""
 
-    file_name = "tokenizer.json"
+    def __init__(self, saved: Saved) -> None:
+        described = descriptions.describe(saved)
+        self._file = described.file
+        self.class_tokens = described.tokens
+        self.frame = framing.of_processor(described.description["post_processor"])
+        self.file_name, self.content = saved.kind, saved.content
+        is_older_file = saved.kind in (tokenizer_files.WORDS, tokenizer_files.BPE_VOCABULARY)
+        if is_older_file or self._file["model"].get("dropout"):
+            self._file = described.description
+            self.file_name, self.content = tokenizer_files.JSON, json.dumps(self._file).encode()
+        class_name = "PreTrainedTokenizerFast" if described.class_name == PLAIN else described.class_name
+        self.settings = saved.config | {"tokenizer_class": class_name}
+        if truncation := self._file.get("truncation"):
+            self.settings.setdefault("truncation_side", truncation.get("direction", "right").lower())
+        self._describe_as(described.description)
 
-    def __init__(self, content: bytes) -> None:
+    def complete(self, special: Sequence[str], extra: Sequence[Token]) -> None:
         import tokenizers
 
-        self.content = content
-        # A file may have been saved with these two options on, which would pad or cut every document.
-        description = json.loads(content) | {"padding": None, "truncation": None}
-        self._editable = tokenizers.Tokenizer.from_str(json.dumps(description))
-        self._compile()
-        plain = self.encode("a").tolist()
-        framed = self._library.encode("a").ids  # By default the library adds the special tokens that frame a text.
-        self.starts_texts = framed[:1] != plain[:1]
+        description = _with_special(self._description, special)
+        known = {entry["content"] for entry in description["added_tokens"]}
+        self._describe_as(added_tokens.add(description, [entry for entry in extra if entry["content"] not in known]))
+        added = self._description["added_tokens"]
+        self.settings["added_tokens_decoder"] = {str(entry["id"]): added_tokens.token(entry) for entry in added}
 
-    def _compile(self) -> None:
-        self._library = self._editable.compile() if hasattr(self._editable, "compile") else self._editable
-        added = getattr(self._library, "added_tokens", None)
-        if added is None:
-            added = self._library.get_added_tokens_decoder()
-        self.special = {token.content: index for index, token in added.items() if token.special}
-        self.size = max(self._library.get_vocab().values()) + 1
+        splits_special = bool(self.settings.get("split_special_tokens"))
+        effect = descriptions.effect(self._description)
+        is_converted = self.file_name != tokenizer_files.JSON
+        if is_converted or splits_special or effect != descriptions.effect(_with_special(self._file, special)):
+            self.changes = [effect, self.settings["tokenizer_class"], splits_special]
+
+        library = tokenizers.Tokenizer.from_str(json.dumps(self._description))
+        if hasattr(library, "compile"):
+            self._library = library.compile()
+            self._encode = functools.partial(self._library.encode_batch, encode_special_tokens=splits_special)
+        else:
+            library.encode_special_tokens = splits_special
+            self._library = library
+            self._encode = library.encode_batch_fast  # `encode_batch` would spend time on offsets.
+
+    def _describe_as(self, description: Description) -> None:
+        self._description = description
+        added = description["added_tokens"]
+        self.special = {entry["content"]: entry["id"] for entry in added if entry["special"]}
+        self.size = 1 + max([*added_tokens.pieces_of(description).values(), *(entry["id"] for entry in added)])
+
+    def as_json(self) -> bytes:
+        return json.dumps(self._description, ensure_ascii=False).encode()
 
     def encode(self, text: str) -> np.ndarray:
         return self.encode_batch([text])[0]  # Before 1.0, only the calls for batches let other threads run.
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        # Before 1.0, `encode_batch` spends time on offsets. From 1.0 there are none, and it is the only call.
-        encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
-        return [np.array(encoding.ids, np.int32) for encoding in encode(texts, add_special_tokens=False)]
+        return [np.array(encoding.ids, np.int32) for encoding in self._encode(texts, add_special_tokens=False)]
 
     encode_marked = encode_batch
 
@@ -118,31 +168,52 @@ class TokenizerJson(Vocabulary):
         return self._library.decode(ids, skip_special_tokens=True)
 
     def token(self, index: int) -> str:
-        return str(self._library.id_to_token(index))
-
-    def add_special(self, token: str) -> None:
-        """Marks a token as special. One that the vocabulary lacks gets the next id, as in Transformers."""
-        if token not in self.special:
-            self._editable.add_special_tokens([token])
-            self._compile()
+        added = ((entry["content"], entry["id"]) for entry in self._description["added_tokens"])
+        pieces = added_tokens.pieces_of(self._description).items()
+        return next((text for group in (added, pieces) for text, own in group if own == index), "")
 
 
 class SentencePiece(Vocabulary):
-    """A SentencePiece model."""
+    """A SentencePiece model that no settings change, run by its own library."""
 
-    file_name = "tokenizer.model"
+    file_name = tokenizer_files.SENTENCEPIECE
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, saved: Saved) -> None:
         import sentencepiece
 
-        self.content = content
+        self.content = saved.content
         self._library = model = sentencepiece.SentencePieceProcessor()
-        model.load_from_serialized_proto(content)
+        model.load_from_serialized_proto(saved.content)
         self.size = model.get_piece_size()
         self.special = {model.id_to_piece(index): index for index in range(self.size) if model.is_control(index)}
-        self.starts_texts = model.bos_id() >= 0
         role_ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id()}
         self.roles = {role: model.id_to_piece(index) for role, index in role_ids.items() if index >= 0}
+        starts = model.bos_id() >= 0 and saved.config.get("add_bos_token", True)
+        self.frame = framing.each_text(model.bos_id() if starts else None, None)
+        self.changes = None if starts or model.bos_id() < 0 else "no start token"
+        settings = {key: value for key, value in saved.config.items() if key != "tokenizer_class"}
+        self.settings = {"unk_token": None, **settings, "add_bos_token": bool(starts)}
+        self.saved = saved.with_config(self.settings)  # From these files, Transformers builds the same vocabulary.
+
+    def complete(self, special: Sequence[str], extra: Sequence[Token]) -> None:
+        for text in special:
+            if text not in self:
+                raise ValueError(f"it has no token {text}. Train it with an eos_id")
+            self.special[text] = self._library.piece_to_id(text)
+
+    def __contains__(self, text: str) -> bool:
+        return self.token(self._library.piece_to_id(text)) == text
+
+    def as_json(self) -> bytes:
+        converted = TokenizerJson(self.saved)
+        converted.complete(list(self.special), ())
+        symbols = sentencepieces.Model(self.content).user_defined
+        for text in (_SAMPLE, *(f"a{symbol} b" for symbol in symbols if symbol not in self.special)):
+            if self.encode(text).tolist() != converted.encode(text).tolist():
+                raise ConfigError(
+                    f"In Transformers, this TOKENIZER would give other ids for {text!r}. Use --format=safetensors."
+                )
+        return converted.as_json()
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._library.encode(text), np.int32)
@@ -153,8 +224,34 @@ class SentencePiece(Vocabulary):
     def token(self, index: int) -> str:
         return self._library.id_to_piece(index)
 
-    def add_special(self, token: str) -> None:
-        index = self._library.piece_to_id(token)
-        if self.token(index) != token:
-            raise ValueError(f"it has no token {token}. Train it with an eos_id")
-        self.special[token] = index
+
+def of(saved: Saved, can_grow: bool) -> Vocabulary:
+    """Returns the vocabulary in a tokenizer's files. Only a `TokenizerJson` can grow."""
+    if saved.kind == tokenizer_files.SENTENCEPIECE and not _has_settings_of_ids(saved):
+        model = SentencePiece(saved)
+        if all(entry["content"] in model for entry in added_tokens.named(saved).values() if entry) and not can_grow:
+            return model
+        saved = model.saved
+    elif saved.content == Bytes().content and not (can_grow or _has_settings_of_ids(saved)):
+        return Bytes(saved.config)
+    return TokenizerJson(saved)
+
+
+def _has_settings_of_ids(saved: Saved) -> bool:
+    """Returns whether the files beside a vocabulary do more than to name its special tokens and its templates."""
+    settings = saved.settings("special_tokens_map.json") | saved.config
+    if any(settings.get(name) for name in (*_SETTINGS_OF_IDS, "split_special_tokens")):
+        return True
+    if saved.settings("added_tokens.json") or settings.keys() & {"legacy", "add_prefix_space"}:
+        return True
+    if saved.kind != tokenizer_files.SENTENCEPIECE:
+        return False
+    # Stored runs name their copy's file, and call any SentencePiece model Llama's, so that class alone says nothing.
+    is_stored_copy = saved.is_named and settings.get("tokenizer_class") == "LlamaTokenizer"
+    return not is_stored_copy and descriptions.class_of(saved) is not None
+
+
+def _with_special(description: Description, texts: Sequence[str]) -> Description:
+    """Returns the description in which `texts` are special tokens. One that it lacks gets the next id."""
+    special = {entry["content"] for entry in description.get("added_tokens", ()) if entry.get("special")}
+    return added_tokens.add(description, [added_tokens.token(text, True) for text in texts if text not in special])

@@ -118,15 +118,15 @@ def test_rows_of_ids_that_are_padded_with_the_end_token_give_no_blank_documents(
     ("name", "message"),
     [
         ("byte", "leads to no tokenizer. Did you mean bytes"),
-        (".", "leads to no tokenizer: it has none of .* vocab.json"),
-        ("vocab.json", "is no tokenizer"),
-        ("vocab.txt", "is no tokenizer"),
+        ("notes", "leads to no tokenizer: it has none of .* vocab.json"),
+        ("vocab.json", "is no tokenizer: it needs its merges.txt"),
+        ("notes/a.txt", "is no tokenizer"),
         ("chat", "tokenizer_config.json is not JSON: .* line 2"),
     ],
 )
 def test_what_is_no_tokenizer_is_refused(name, message):
     write("vocab.json", '{"a": 0}')
-    write("vocab.txt", "a\nb\n")
+    write("notes/a.txt", "a\nb\n")
     write(f"{chat_tokenizer()}/tokenizer_config.json", '{"eos_token": "a",\n}')
     with pytest.raises(ConfigError, match=message):
         tokenizers.load(name)
