@@ -10,6 +10,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.hints import Count, Natural
 from rebec.data import tokenizers
 from rebec.experiments import added_knobs, defaults
+from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_set_by_user, knob_rank
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
@@ -36,16 +37,18 @@ class BertExperiment(TransformerExperiment):
         return Config(SingleTask, name="bert_task", model=model)
 
     def _model(self) -> Config[Any]:
-        return Config(layers.BertModel, name="bert_lm", mask_token_id=self._mask_id())
+        return Config(layers.BertModel, name="bert_lm", mask_token_id=mask_id_of(self))
 
-    def _mask_id(self) -> int:
-        if is_set_by_user(self, "MASK_TOKEN_ID"):
-            return self.MASK_TOKEN_ID
-        name = self._added("TOKENIZER")
-        mask_id = tokenizers.load(name).mask_id
-        if mask_id is None:
-            raise ConfigError(f"TOKENIZER={name!r} has no mask token. Set MASK_TOKEN_ID to an id that text never has.")
-        return mask_id
+
+def mask_id_of(experiment: BaseExperiment) -> int:
+    """Returns the experiment's MASK_TOKEN_ID if the user has set it, and otherwise its tokenizer's mask token."""
+    if is_set_by_user(experiment, "MASK_TOKEN_ID"):
+        return experiment.MASK_TOKEN_ID
+    name = experiment._added("TOKENIZER")
+    mask_id = tokenizers.load(name).mask_id
+    if mask_id is None:
+        raise ConfigError(f"TOKENIZER={name!r} has no mask token. Set MASK_TOKEN_ID to an id that text never has.")
+    return mask_id
 
 
 @register

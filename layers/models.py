@@ -19,6 +19,7 @@ from rebec.core.hints import Batch, Fraction, Natural
 from rebec.core.tags import Inert, TrainingOnly
 from rebec.layers import cache, context
 from rebec.layers.base import BaseLayer, filled
+from rebec.layers.encoders import TransformerEncoder
 from rebec.layers.linears import MLPBlock
 from rebec.layers.nested_map import NestedMap
 from rebec.layers.softmax import SharedEmbeddingSoftmax
@@ -46,6 +47,7 @@ class BaseModel(BaseLayer):
 
     scored_unit: ClassVar[str] = "token"  # What the loss is a mean over.
     new_weights: ClassVar[Sequence[str]] = ()  # Patterns of the weights that INIT_FROM may lack, such as a new head's.
+    unused_weights: ClassVar[Sequence[str]] = ()  # Patterns of INIT_FROM's weights that the model may lack.
     vocab_knobs: ClassVar[str] = "VOCAB_SIZE"  # The knobs that an error names if `vocab_limit` is too small.
     decoding_task: ClassVar[DecodingTask | None] = None  # None means that the model cannot decode.
     draws_targets: ClassVar[bool] = False  # Whether the model picks each row's scored tokens at random.
@@ -120,6 +122,12 @@ class BaseModel(BaseLayer):
         """The number of learned position embeddings, or None if the model has no such table."""
         positions = getattr(self.language_model_in(vars(self)), "position_emb_tpl", None)
         return getattr(positions, "max_seq_length", None)
+
+    @property
+    def reads_frames(self) -> bool:
+        """Whether a text comes between its tokenizer's special tokens, as in "[CLS] text [SEP]"."""
+        lm = self.language_model_in(vars(self))
+        return lm is not None and issubclass(lm.cls, TransformerEncoder)
 
     @property
     def cache_obstacle(self) -> str | None:
@@ -208,9 +216,12 @@ class BertModel(BaseModel):
 
     decoding_task: ClassVar[DecodingTask | None] = DecodingTask.FILL_MASKS
     draws_targets: ClassVar[bool] = True
+    new_weights: ClassVar[Sequence[str]] = ("^lm/transform/", "^lm/softmax/logits_ffn/bias/")
+    unused_weights: ClassVar[Sequence[str]] = ("^lm/pooler/",)
 
     lm_tpl: Config[Any] = template_field(TransformerLm)
     mask_token_id: Natural = 0
+    special_ids: Annotated[Sequence[int], TrainingOnly] = ()  # The ids that are never masked, such as that of [CLS].
     force_mask_generation: Annotated[bool, TrainingOnly] = False
     label_smoothing_prob: Annotated[Fraction | None, TrainingOnly] = None
 
@@ -230,13 +241,15 @@ class BertModel(BaseModel):
         if not self.force_mask_generation and "masked_ids" in input_batch:
             ids, selected = input_batch.masked_ids, input_batch.masked_pos
         else:
-            ids, selected = self.mlm_augmenter(input_batch.labels, input_batch.paddings)
+            is_special = jnp.isin(input_batch.labels, jnp.array(self.special_ids, jnp.int32))
+            ids, selected = self.mlm_augmenter(input_batch.labels, input_batch.paddings + is_special)
         predictions = self.lm(
             inputs=ids,
             paddings=input_batch.paddings,
             labels=NestedMap(class_ids=input_batch.labels[..., None], class_weights=selected[..., None]),
             segment_ids=input_batch.segment_ids,
             segment_pos=input_batch.segment_pos,
+            **token_types(input_batch),
         )
         return NestedMap(predictions, augmented_labels=ids, augmented_pos=selected)
 
@@ -282,6 +295,11 @@ class ClassificationMLPModel(BaseModel):
         xent = predictions.avg_xent, predictions.total_weight
         accuracy = _accuracy(predictions.per_example_argmax == input_batch.labels, input_batch.weights)
         return NestedMap(total_loss=xent, avg_xent=xent, accuracy=accuracy), NestedMap()
+
+
+def token_types(batch: NestedMap) -> dict[str, Array]:
+    """Returns a batch's `type_ids` as keyword arguments, since a user's language model need not take any."""
+    return {"type_ids": batch.type_ids} if "type_ids" in batch else {}
 
 
 def _scalars(metrics: Mapping[str, object], summaries: Mapping[str, Array]) -> Metrics:

@@ -72,14 +72,14 @@ class TransformerLm(BaseLayer):
         segment_pos: Int[Array, "B T"] | None = None,
         causal_attention_mask: Shaped[Array, "B T"] | None = None,
         segment_mask: AttentionMask | Array | None = None,
+        type_ids: Int[Array, "B T"] | None = None,
     ) -> NestedMap | Float[Array, "B T D"]:
         """Returns the logits and, given `labels`, the losses. With `skip_compute_loss`, returns the final activations.
 
         `labels` holds `class_weights`, and `class_ids` or `class_probabilities`. `causal_attention_mask` is 0 at the
-        tokens of a prefix, which every position may see.
+        tokens of a prefix, which every position may see. `type_ids` tells the two texts of a pair apart.
         """
         batch, length = inputs.shape
-        cache = context.current().cache
         if segment_pos is None:
             segment_pos = jnp.broadcast_to(context.indices(length), (batch, length))
         if segment_mask is None:
@@ -92,10 +92,7 @@ class TransformerLm(BaseLayer):
             mask = mask.restricted(is_past_TT | is_prefix_BT[:, None, None, :])
 
         with context.enter() as notes:
-            embedding = self.softmax if self.separate_embedding_tpl is None else self.embedding_lookup
-            x_BTD = embedding.emb_lookup(inputs)
-            if self.position_emb_tpl is not None:
-                x_BTD += self.position_emb(seq_length=cache.length if cache else length, position=segment_pos)
+            x_BTD = self.embed(inputs, segment_pos, type_ids)
             x_BTD = self.transformer(x_BTD, paddings, segment_mask=mask, segment_pos=segment_pos)
             if self.final_ln_tpl is not None:
                 x_BTD = self.final_ln(x_BTD)
@@ -108,6 +105,26 @@ class TransformerLm(BaseLayer):
             notes.aux_losses.clear()
         context.hand_up(notes)
         return outputs
+
+    def embed(
+        self, ids: Int[Array, "B T"], segment_pos: Int[Array, "B T"], type_ids: Int[Array, "B T"] | None = None
+    ) -> Float[Array, "B T D"]:
+        """Returns the first layer's input. Only a subclass with embeddings of token types reads `type_ids`."""
+        embedding = self.softmax if self.separate_embedding_tpl is None else self.embedding_lookup
+        x_BTD = embedding.emb_lookup(ids)
+        if self.position_emb_tpl is not None:
+            x_BTD += self.embed_positions(ids, segment_pos)
+        return x_BTD
+
+    def embed_positions(self, ids: Int[Array, "B T"], segment_pos: Int[Array, "B T"]) -> Float[Array, "#B T D"]:
+        cache = context.current().cache
+        return self.position_emb(seq_length=cache.length if cache else ids.shape[1], position=segment_pos)
+
+    def pool(self, activations: Float[Array, "B T D"], paddings: Shaped[Array, "B T"]) -> Float[Array, "B D"]:
+        """Returns one vector for each row, for a classifier: the mean of its tokens' final activations."""
+        is_real_BT1 = (paddings == 0)[..., None]
+        sum_BD = jnp.sum(activations, axis=1, dtype=jnp.float32, where=is_real_BT1)
+        return sum_BD / jnp.maximum(is_real_BT1.sum(axis=1), 1)
 
     def compute_loss(self, activations: Float[Array, "B T D"], labels: NestedMap | None = None) -> NestedMap:
         """Returns the softmax's outputs and the weighted loss of each token and row. Without labels, only logits."""

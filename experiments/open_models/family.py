@@ -23,6 +23,10 @@ class Family:
         tensors: Rebec's weights for each tensor name, in which `{}` stands for the layer's index. A model may lack
             some of them, such as the biases.
         base_prefix: The prefix that tensor names lack in a file that was saved without the model's head.
+        classifier_architecture: For an encoder, the class with which Transformers loads an exported classifier.
+            `tensors` then covers both heads, and `architecture` fills masks. It is None for a decoder.
+        idle_weights: Weights that Rebec's model never uses and Transformers' lacks. An export leaves them out, and an
+            import copies each from the weight that it maps to.
     """
 
     model_type: str
@@ -32,6 +36,17 @@ class Family:
     write_config: Callable[[Knobs], Mapping[str, object]]
     tensors: Mapping[str, Tensor]
     base_prefix: str
+    classifier_architecture: str | None = None
+    idle_weights: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.classifier_architecture is not None
+
+    @property
+    def pretraining(self) -> type[BaseExperiment]:
+        """The class that users subclass to pretrain a model of this family. It is the last base of `experiment`."""
+        return self.experiment.__bases__[-1]
 
     def task(self, knobs: Knobs) -> Config[SingleTask]:
         """Returns the task that the family's experiment builds from these knobs."""

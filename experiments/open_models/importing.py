@@ -1,20 +1,18 @@
-"""Turns `hf:NAME` into an experiment and its first weights."""
+"""Reads what `hf:NAME` is from its config.json."""
 
-import os
 import re
 from typing import Any
 
 from rebec.core import hub
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
-from rebec.experiments.base import BaseExperiment
 from rebec.experiments.families import FAMILIES
+from rebec.experiments.open_models import encoder_parts
 from rebec.experiments.open_models.config_json import ConfigJson, read_json
 from rebec.experiments.open_models.family import Family
-from rebec.runs import settings
+from rebec.runs import provenance, settings
 
 _ROW_LENGTH = 512  # The default MAX_SEQ_LEN for fine-tuning, unless the model's context is shorter.
-_LONGEST_NAME = 200
 
 
 class OpenModel:
@@ -24,44 +22,28 @@ class OpenModel:
         config = ConfigJson(source, read_json(hub.folder(source, ("config.json",)) / "config.json"))
         self.source = source
         self.family = _family_of(config)
-        config.allow_only(quantization_config=None, pruned_heads={}, is_causal=True, auto_map=None)
-        self.knobs = self.family.read_config(config)
+        is_encoder = self.family.is_encoder
+        config.allow_only(quantization_config=None, pruned_heads={}, is_causal=not is_encoder, auto_map=None)
+        self.knobs = {"SEPARATE_EMBEDDING": False} | self.family.read_config(config)
+        # The fields of a classifier's model that describe its classes. Any other model has none.
+        self.classes = encoder_parts.read_classes(config) if is_encoder and _classifies(config) else {}
 
-    def settings(self, is_untied: bool) -> dict[str, Any]:
+    @property
+    def row_length(self) -> int:
+        """The default MAX_SEQ_LEN for fine-tuning."""
+        context = self.knobs.get("CONTEXT_LEN") or self.knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
+        return min(context, _ROW_LENGTH)
+
+    def settings(self, is_untied: bool = False) -> dict[str, Any]:
         """Returns the task's settings, by path, under which the weights give the same logits as in Transformers.
 
         With `is_untied`, the embedding and the softmax have separate weights, even if the original model ties them.
         """
         knobs = self.knobs | {"SEPARATE_EMBEDDING": self.knobs["SEPARATE_EMBEDDING"] or is_untied}
-        return settings.flatten(self.family.task(knobs))
-
-
-def open_model(name: str | os.PathLike[str]) -> type[BaseExperiment]:
-    """Returns the experiment that `--exp=hf:NAME` runs, for a name on the Hugging Face Hub or a folder.
-
-    The name may end in `@REVISION`. The class only sets knobs, so a run keeps it as its parent and those knobs, and
-    never needs the original again. For example:
-
-        class MyGpt2(open_model("openai-community/gpt2")):
-            TRAIN_DATA = "chats.jsonl"
-    """
-    name = os.fspath(name).removeprefix(hub.PREFIX)
-    if not name:
-        raise ConfigError("hf: needs the name of a model on the Hub, such as hf:openai-community/gpt2, or a folder.")
-    model = OpenModel(hub.PREFIX + name)
-    context = model.knobs.get("CONTEXT_LEN") or model.knobs["TRAINABLE_PE_MAX_SEQ_LEN"]
-    members = {
-        "__module__": __name__,
-        "__doc__": f"Fine-tunes {name}.",
-        "__source__": hub.pinned(model.source),
-        **model.knobs,
-        "INIT_FROM": model.source,
-        "TOKENIZER": model.source,
-        "MAX_SEQ_LEN": min(context, _ROW_LENGTH),
-    }
-    # The class names the run's folder, so two models must not share a name, though their paths may well end alike.
-    class_name = "_".join(re.findall(r"\w[\w.-]*", name))[-_LONGEST_NAME:] or model.family.model_type
-    return type(class_name, (model.family.experiment,), members)
+        table = settings.flatten(self.family.task(knobs))
+        table.pop("model.mask_token_id", None)  # It follows from the tokenizer, which is compared by itself.
+        table[provenance.ROW_LENGTH] = self.row_length
+        return table | {f"model.{field}": value for field, value in self.classes.items()}
 
 
 def _family_of(config: ConfigJson) -> Family:
@@ -75,8 +57,23 @@ def _family_of(config: ConfigJson) -> Family:
     kind = f"model_type={model_type!r:.200}"
     if architectures := config.get("architectures"):
         kind += f" and architectures={architectures!r:.200}"
-    known = " or ".join(f"{family.model_type!r} ({family.architecture})" for family in FAMILIES)
+    known = ", ".join(sorted(family.model_type for family in FAMILIES))
     raise ConfigError(
-        f"{source} has {kind}. Rebec imports only models of type {known}. Choose one of those, or take just the "
+        f"{source} has {kind}. Rebec imports only models of the types {known}. Choose one of those, or take just the "
         f"tokenizer, with TOKENIZER={source}."
     )
+
+
+def _classifies(config: ConfigJson) -> bool:
+    """Returns whether an encoder was saved with a head that classifies texts. It refuses a head that Rebec lacks."""
+    architectures = config.get("architectures") or ["Model"]
+    architecture = str(architectures[0] if isinstance(architectures, list) else architectures)
+    if architecture.endswith("ForSequenceClassification"):
+        return True
+    if not re.search("(ForMaskedLM|ForPreTraining|(?<!Head)Model)$", architecture):
+        config.refuse(
+            "architectures",
+            "Its encoders fill masks or classify whole texts. To take the encoder alone, load the model with "
+            "Transformers' AutoModel and save it again.",
+        )
+    return False

@@ -1,0 +1,122 @@
+"""Rows of running text for an encoder: each piece of a document comes between special tokens, as [CLS] text [SEP]."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+
+from rebec.core.advice import option
+from rebec.core.errors import ConfigError
+from rebec.core.tags import Bookkeeping
+from rebec.data import records, splits
+from rebec.data.documents import DocumentReader
+from rebec.data.row_formats.base import RowFormat, Rows, Source
+from rebec.data.rows import Row
+
+_NO_IDS = np.zeros(0, np.int32)
+
+
+class FramedTextFormat(RowFormat):
+    """Packs documents into rows, each framed as its tokenizer frames a text. A row's `ids` equal its `labels`."""
+
+    # Records with this field are refused, because their labels would be dropped. None accepts any record.
+    label_field: Annotated[str | None, Bookkeeping] = "label"
+    encoder: Annotated[str | None, Bookkeeping] = None  # The pretrained encoder that such a refusal names.
+
+    def rows(self, source: Source) -> Rows:
+        return FramedWindows(source)
+
+    def annotate(self, paths: Sequence[Path], reader: DocumentReader, part: splits.Part) -> None:
+        """Refuses a file whose first record has a label. The rows need no annotations."""
+        if self.label_field is None:
+            return
+        fields = self.label_field, f"{self.label_field}s"
+        for file in filter(records.holds_records, paths):
+            with contextlib.closing(records.read(file, (*fields, *reader.fields))) as all_records:
+                record = next(all_records, None)
+            if record and (found := [name for name in fields if name in record.fields]):
+                raise ConfigError(
+                    f"{record.where} has the field {found[0]!r}, and this run would only learn to fill masks. "
+                    f"{how_to_classify(self.encoder)} To learn from the texts alone, set LABEL_FIELD=None."
+                )
+
+
+def how_to_classify(encoder: str | None) -> str:
+    """Returns a sentence with the command that fine-tunes `encoder`, a value of INIT_FROM, as a classifier."""
+    encoder = encoder or "ENCODER"
+    command = option(
+        f"--exp=BertClassifier --fdl.INIT_FROM={encoder}", in_python=f"BertClassifier(INIT_FROM={encoder!r})"
+    )
+    return f"To train a classifier, use {command}."
+
+
+class FramedWindows(Rows):
+    """Running text, cut into rows that leave room for the frame of each piece.
+
+    The documents lie on one line, with a gap of a frame's size after each. A row covers a stretch of that line that is
+    one frame shorter than the row. So if it holds k pieces, the k - 1 gaps between them make room for the other frames.
+    """
+
+    def __init__(self, source: Source) -> None:
+        corpus = self._corpus = source.corpus
+        if corpus.holds_examples:
+            raise ConfigError(
+                f"{corpus.chunks[0].where} is an example with an answer, and an encoder learns from plain text. Name "
+                "other data, or the field that holds the text in TEXT_FIELD."
+            )
+        self._tokenizer = source.tokenizer
+        self._frame = self._tokenizer.framed(_NO_IDS).ids
+        frame_size = len(self._frame)
+        if source.row_length <= 2 * frame_size + 1:
+            raise ConfigError(f"MAX_SEQ_LEN={source.row_length} leaves no room between the special tokens. Raise it.")
+        self._stride = source.row_length - frame_size
+        self._starts, self._sizes = _documents_in(source.spans(), corpus.offsets())
+        self._places = np.append(0, np.cumsum(self._sizes + frame_size))  # Where each document starts on the line.
+        self._line_length = max(0, int(self._places[-1]) - frame_size)
+        self.tokens = int(self._sizes.sum())
+        self.summary = f"{self.tokens:,} tokens"
+
+    def __len__(self) -> int:
+        return math.ceil(self._line_length / self._stride)
+
+    def row(self, index: int, seed: Sequence[int] = ()) -> Row:
+        texts = [self._text(span) for span in self.spans(index)]
+        pieces = [self._tokenizer.framed(text).ids for text in texts if len(text)]
+        ids = np.concatenate([_NO_IDS, *pieces])
+        is_first = np.concatenate([np.zeros(0, bool), *(np.arange(len(piece)) == 0 for piece in pieces)])
+        return Row(ids, ids, np.ones(len(ids), bool), is_first)
+
+    def spans(self, index: int) -> list[range]:
+        """Returns where the pieces of a row lie in the corpus."""
+        low, high = index * self._stride, (index + 1) * self._stride
+        first = np.searchsorted(self._places, low, "right") - 1
+        stop = min(np.searchsorted(self._places, high), len(self._sizes))
+        spans = []
+        for document in range(first, stop):
+            start, place = self._starts[document], self._places[document]
+            whole = range(start, start + self._sizes[document])
+            spans.append(whole[max(0, low - place) : high - place])
+        return [span for span in spans if span]
+
+    def _text(self, span: range) -> np.ndarray:
+        """Returns a piece's ids, without the cache's end token, and without a frame that ready-made ids have."""
+        ids = self._corpus.read(span.start, span.stop).tokens
+        if len(self._frame) and ids[-1] == self._tokenizer.end_id:
+            ids = ids[:-1]
+        if len(ids) and ids[0] in self._frame[:1]:
+            ids = ids[1:]
+        return ids
+
+
+def _documents_in(spans: Sequence[range], offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the start and the size of each part of a document within `spans`. Documents start at `offsets`."""
+    starts, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for span in filter(None, spans):
+        first, stop = np.searchsorted(offsets, [span.start + 1, span.stop])
+        bounds = np.concatenate([[span.start], offsets[first:stop], [span.stop]])
+        starts.append(bounds[:-1])
+        sizes.append(np.diff(bounds))
+    return np.concatenate(starts), np.concatenate(sizes)
