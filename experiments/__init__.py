@@ -14,7 +14,7 @@ from rebec.experiments.families.llama import Llama
 from rebec.experiments.flax_experiment import FlaxExperiment
 from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdAdafactor
 from rebec.experiments.mlp import ClassificationModelAdam
-from rebec.experiments.open_models.importing import open_model
+from rebec.experiments.open_models.experiment import open_model
 from rebec.experiments.parameterized import ParameterizedExperiment
 from rebec.experiments.pipelined import TransformerLmSpmdPipelineAdafactor
 from rebec.experiments.presets import TinyBert, TinyLm, TinyMlp, TinyPipelineLm

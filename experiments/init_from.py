@@ -19,6 +19,7 @@ from rebec.runs.provenance import Provenance
 from rebec.weights import checkpoints, pax_checkpoints, warm_start
 
 _HEAD = "classifier/logits_ffn/linear/w"
+_CLASSES = ("model.class_names", "model.problem_type")
 
 
 def path_in(experiment: BaseExperiment, knob: str) -> str | None:
@@ -58,7 +59,7 @@ def without_skipped(origin: Provenance, skip: str | Sequence[str]) -> Provenance
             return False
 
     if is_skipped(_HEAD):
-        settings = {path: value for path, value in origin.settings.items() if path != "model.class_names"}
+        settings = {path: value for path, value in origin.settings.items() if path not in _CLASSES}
         origin = origin._replace(settings=settings)
     return origin._replace(positions=0) if is_skipped(POSITIONS) else origin
 

@@ -96,7 +96,8 @@ def _to_transformers(request: Request, to: Path, dtype: str | None) -> Export:
         batch = job.sample_batch()
         origin = find_provenance(request, folder, job)
         row_length = batch["ids"].shape[-1] if "ids" in batch else 0
-        match = matching.match(job.task_config.model, row_length, origin.positions if origin else None)
+        positions = origin.positions if origin else None
+        match = matching.match(job.task_config.model, row_length, positions, type(experiment))
         if hub.is_on_hub(job.task.train.init_from):
             match.config["rebec_init_from"] = job.task.train.init_from
 
@@ -112,7 +113,7 @@ def _to_transformers(request: Request, to: Path, dtype: str | None) -> Export:
         arrays.update(zip(weight.unrolled_paths, layers[path], strict=True))
     with exports.drafted(to, owner, folders.PATTERNS) as draft:
         folders.write(draft, match, arrays, tokenizer, dtype or "float32")
-    return Export(to, step, f"a {match.family.architecture} for Transformers")
+    return Export(to, step, f"a {match.architecture} for Transformers")
 
 
 FORMATS: Mapping[str, Callable[[Request, Path, str | None], Export]] = {

@@ -45,8 +45,9 @@ def write(
     for name, content in files.items():
         (folder / name).write_bytes(content)
 
+    weights = {path: array for path, array in weights.items() if path not in model.family.idle_weights}
     if POSITIONS in weights:
-        weights = {**weights, POSITIONS: weights[POSITIONS][: model.positions]}
+        weights[POSITIONS] = weights[POSITIONS][: model.positions]
     shards.write(folder, tensors.as_tensors(weights, model.family.tensors), dtype)
 
 

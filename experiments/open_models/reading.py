@@ -25,6 +25,7 @@ def weights(model: OpenModel, paths: Collection[str]) -> dict[str, StoredArray]:
     )
     stored = _of_text_model(shards.read(model.source))
     found = tensors.as_weights(model.source, stored, family.tensors, family.base_prefix, heads)
+    found |= {path: found[other] for path, other in family.idle_weights.items() if other in found}
     if not knobs["SEPARATE_EMBEDDING"]:
         _tie(model.source, found)
         if EMBEDDING not in paths:  # A tied model keeps the table in its softmax.

@@ -58,17 +58,23 @@ def stored_layers(model: BoundModel, source: Source | None, skip: str | Sequence
         return {}
     weights = model.weights
     stored = source.read(weights)
+    for pattern in model.model.unused_weights:  # An example is a head for another task.
+        stored = {path: array for path, array in stored.items() if path in weights or not re.search(pattern, path)}
     for path, array in stored.items():
         if path in weights and _HOLDS_VOCABULARY.search(path):
             stored[path] = _grown(path, array, weights[path].shape, model.model.vocab_limit)
     # A model may add weights to a pretrained one, such as a classifier's head. They are taken only if they are there.
-    absent = [pattern for pattern in model.model.new_weights if not any(re.search(pattern, name) for name in stored)]
+    added = [pattern for pattern in model.model.new_weights if any(re.search(pattern, path) for path in weights)]
+    absent = [pattern for pattern in added if not any(re.search(pattern, path) for path in stored)]
     try:
         matched = matched_slices(stored, weights, [*skip, *absent])
     except re.error as error:
         raise ConfigError(f"INIT_SKIP must hold regular expressions: {error} in {error.pattern!r}.") from None
     count = "the" if len(matched) == len(weights) else f"{len(matched)} of the {len(weights)}"
     _log.info("Taking %s weights from %s", count, source.name)
+    if absent:
+        new = [path for path in weights if any(re.search(pattern, path) for pattern in absent)]
+        _log.info("It has no head for this task, so these weights are new: %s", _first_few(new))
     return matched
 
 

@@ -38,9 +38,10 @@ class LabelFormat(RowFormat):
 
     label_field: str = "label"
     class_names: Sequence[str] = ()  # A label's class id is its index in this list.
+    is_framed: bool = False  # Whether a text comes between special tokens, as [CLS] text [SEP], or only ends in one.
 
     def rows(self, source: Source) -> Rows:
-        return LabelledTexts(source, self.class_names)
+        return LabelledTexts(source, self.class_names, self.is_framed)
 
     def batch(self, rows: Sequence[LabelledRow | None], row_length: int) -> NestedMap:
         text = pack([row.tokens if row else None for row in rows], row_length)
@@ -88,14 +89,18 @@ class LabelFormat(RowFormat):
 class LabelledTexts(Rows):
     """The documents of a corpus, each with its label."""
 
-    def __init__(self, source: Source, class_names: Sequence[str]) -> None:
+    def __init__(self, source: Source, class_names: Sequence[str], is_framed: bool) -> None:
         assert source.annotations is not None
         self._corpus = source.corpus
         self._labels = source.annotations
         self._length = source.row_length
         self._offsets = source.corpus.offsets()
         self._chosen = source.documents()
+        self._tokenizer = source.tokenizer
+        self._frame_size = len(source.tokenizer.framed(np.zeros(0, np.int32)).ids) if is_framed else 0
         sizes = np.diff(self._offsets)
+        if self._frame_size:  # The frame takes the place of the end token.
+            sizes += self._frame_size - 1
         self.tokens = int(np.minimum(sizes[self._chosen], self._length).sum())
         if not source.truncate:
             refuse_overlong(source.corpus, sizes, self._length)
@@ -109,7 +114,11 @@ class LabelledTexts(Rows):
         return len(self._chosen)
 
     def row(self, index: int, seed: Sequence[int] = ()) -> LabelledRow:
-        return LabelledRow(read_row(self._corpus, self.spans(index)), self._labels[self._chosen[index]])
+        tokens = read_row(self._corpus, self.spans(index))
+        if self._frame_size:
+            ids = self._tokenizer.framed(tokens.labels[:-1][: max(0, self._length - self._frame_size)]).ids
+            tokens = Row(ids, ids, np.ones(len(ids), bool), np.arange(len(ids)) == 0)
+        return LabelledRow(tokens, self._labels[self._chosen[index]])
 
     def spans(self, index: int) -> list[range]:
         """Returns where the text of a row lies in the corpus."""

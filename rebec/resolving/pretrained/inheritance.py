@@ -4,7 +4,7 @@ from rebec.core import hub
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.init_from import origin_of, path_in
 from rebec.experiments.knobs import is_knob, is_set_by_user, raw_knob
-from rebec.experiments.open_models.importing import open_model
+from rebec.experiments.open_models.experiment import open_model
 from rebec.resolving.pretrained import commits
 from rebec.runs.directory import RunDirectory
 

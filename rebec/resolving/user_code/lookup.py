@@ -13,7 +13,7 @@ from rebec.core.classes import is_shipped
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.experiments import registry
 from rebec.experiments.base import BaseExperiment
-from rebec.experiments.open_models.importing import open_model
+from rebec.experiments.open_models.experiment import open_model
 from rebec.pax import checkout, params
 from rebec.resolving.user_code import factories, lab, loading, modules, project, serialized
 from rebec.resolving.user_code.factories import Origin
