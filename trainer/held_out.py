@@ -68,7 +68,9 @@ def _history(job: Job, run: RunDirectory | None, allow_change: bool) -> History 
     # Without its starts, the run's rule for holding data out is unknown, so its settings do not show what it held out.
     settings = run.settings if run.has_run and run.has_settings and not run.began_in_pax else {}
     record = _read_record(run, allow_change)
-    return History(record, settings.get("train_input.part"), settings.get("train_input.fingerprint"))
+    paths = settings.get("train_input.paths")
+    weights = [weight for weight in paths.values() if weight] if isinstance(paths, dict) else []
+    return History(record, settings.get("train_input.part"), settings.get("train_input.fingerprint"), weights)
 
 
 def _read_record(run: RunDirectory, allow_change: bool) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from rebec.core.signals import StopRequest
 from rebec.data.base import BaseInput, outline
 from rebec.data.feed import Feed
 from rebec.data.indexed import IndexedInput
-from rebec.runs import retention, trial_save
+from rebec.runs import positions, retention, trial_save
 from rebec.runs.directory import RunDirectory
 from rebec.runs.metrics import MetricsLog
 from rebec.trainer import held_out, out_of_memory, pax_runs
@@ -109,7 +110,8 @@ def train(
     pax = pax_runs.checkpoint_to_resume(run, saved_steps, rollback_step)
     resume_point = ResumePoint(saved_steps, rollback_step, pax)
     if saved_steps or (resume_point.rolls_back and run.has_run and not pax):
-        run.check_same_run(settings, options.allow_config_change)
+        consequences = functools.partial(positions.consequences, run, source, settings, rollback_step)
+        run.check_same_run(settings, options.allow_config_change, consequences)
         own_retention = retention.own_settings(run, settings, record)
         job = _with_train_settings(job, own_retention)
         settings |= own_retention
@@ -153,6 +155,7 @@ def train(
                 del pax_state  # It holds the whole of a msgpack file.
             else:
                 state, progress = _restore(program, run, resume_point.rollback_step)
+                progress = positions.migrated(run, source, settings, progress)
             if progress.step:  # Pax also saves step 0.
                 feed.seek(progress.step, progress.input_positions)
             has_work = progress.step < last_step and feed.batch is not None

@@ -13,7 +13,7 @@ from rebec.core.config import Config, Configurable
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch, Count, Lacking, Natural, Seed
 from rebec.core.tags import EvaluationOnly, FilledIn, Layout
-from rebec.data import splits
+from rebec.data import places, splits
 from rebec.data.tokenizers import Tokenizer
 from rebec.layers.nested_map import NestedMap
 
@@ -44,6 +44,7 @@ class History(NamedTuple):
     record: bytes | None  # The `HeldOut.record` of the run's last start, or None if the run lacks one.
     part: splits.Part | None  # The part of its files that the training input served.
     fingerprint: str | None  # The fingerprint of the training input's data.
+    weights: Sequence[float] = ()  # The weights above 0 in the training input's mixture, if it was one.
 
 
 class HeldOut(NamedTuple):
@@ -173,6 +174,14 @@ class BaseInput(Configurable):
         A resumed run gives its `step`, and the `positions` that `position_to_save` returned in each process.
         """
         return None
+
+    def sources_of_mixture(self) -> Sequence[places.Source]:
+        """Returns the sources that each keep a place of their own in the input's state, if the input has such."""
+        return []
+
+    def inputs_by_source(self) -> Mapping[str, "BaseInput"]:
+        """Returns an input for each source of an evaluation input that mixes several, by the source's name."""
+        return {}
 
     def fingerprint_of_data(self) -> str:
         """Returns a string that changes when the batches do. The default reflects only the number of processes."""

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from rebec.core import processes
 from rebec.core.errors import ConfigError
-from rebec.data import cache, documents, files, splits, tokenizers
+from rebec.data import cache, documents, files, mixture, splits, tokenizers
 from rebec.data.corpus import Corpus
 from rebec.data.row_formats import RowFormat, Source
 
@@ -28,6 +29,7 @@ class Dataset:
     """
 
     paths: files.Paths | files.Mixture | None
+    stages: mixture.Stages | None
     part: splits.Part
     holds_out_by: splits.Rule
     is_training: bool
@@ -39,10 +41,17 @@ class Dataset:
     cut_to: int | None  # The length of a row, if longer examples are truncated to it.
 
     def __post_init__(self) -> None:
-        self.shares = files.shares(self.paths)
+        self.plan = mixture.plan(self.paths, self.stages)
+        self.shares = list(zip(self.plan.sources, self.plan.shares(), strict=True))  # Each source, and its first share.
+        self.untouched: set[int] = set()  # The sources of a resumed run that have no file that it has trained on.
         self.id_limit: int | None = None  # The size of the model's vocabulary, once that is known.
         self.workers: int | None = None  # The number of threads that tokenise.
         self.evaluated: list[Dataset] = []  # The evaluation sets, whose files and records are left out.
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """A short name for each source."""
+        return mixture.short_names(self.plan.sources)
 
     @functools.cached_property
     def vocabulary(self) -> tokenizers.Tokenizer:
@@ -206,6 +215,21 @@ class Dataset:
             return splits.NOTHING
         return splits.choose(self.corpora, [self._unit(corpus) for corpus in self.corpora])
 
+    def keys_found(self, index: int, split: splits.Split) -> set[int]:
+        """Returns those keys of a split whose blocks occur in the source with this index."""
+        corpus = self.corpora[index]
+        return set(splits.find(corpus, split, self._unit(corpus))["key"].tolist())
+
+    def split_with(self, split: splits.Split, added: Sequence[int]) -> splits.Split:
+        """Returns a run's split with a share of the sources at the indices `added` held out too.
+
+        A block that another source also has is not held out, since the run may have trained on it.
+        """
+        corpora = [self.corpora[index] for index in added]
+        new = splits.choose(corpora, [self._unit(corpus) for corpus in corpora], split.block_length)
+        trained = [self.keys_found(index, new) for index in range(len(self.corpora)) if index not in added]
+        return split._replace(keys=tuple(sorted({*split.keys, *set(new.keys).difference(*trained)})))
+
     @functools.cached_property
     def held_out(self) -> list[np.ndarray | None]:
         """The key, start and stop of each source's held-out blocks, or None for each when holding out by position."""
@@ -228,7 +252,7 @@ class Dataset:
             identity = []
         else:
             counts = (corpus.documents if self._unit(corpus).is_whole else corpus.size for corpus in self.corpora)
-            identity = [corpus.digest for corpus in self.corpora] if max(counts) > 1 else []
+            identity = self.digests if max(counts) > 1 else []
         return hashlib.sha256(repr(identity).encode()).hexdigest() if identity else None
 
     @functools.cached_property
@@ -247,12 +271,36 @@ class Dataset:
                 part = "kept"
             yield Source(corpus, row_length, truncate, annotations, splits.Selection(part, self._unit(corpus), blocks))
 
+    @functools.cached_property
+    def digests(self) -> list[int]:
+        """A checksum of each source's tokens."""
+        return [corpus.digest for corpus in self.corpora]
+
     @property
     def fingerprint(self) -> str:
         """A hash of the tokenizer, the tokens, the weights, the records left out and any labels, but not the paths."""
+        return self.fingerprint_under(self.plan if self.is_training else self.plan.first_stage())
+
+    def fingerprint_under(self, plan: mixture.Plan) -> str:
+        """Returns the fingerprint that the same data would have with the weights of another plan."""
         annotations = b"".join(array.tobytes() for array in self._annotations if array is not None)
-        digests = [corpus.digest for corpus in self.corpora]
-        identity = self.vocabulary.fingerprint, digests, [f"{share:.6g}" for _, share in self.shares]
+        shares = {step: [f"{share:.6g}" for share in plan.shares(step)] for step in plan.weights}
+        identity = self.vocabulary.fingerprint, self.digests, shares.pop(0), *shares.items()
         excluded = b"".join(blocks["key"].tobytes() for blocks in self._evaluation_copies)
         token_hash = hashlib.sha256(repr(identity).encode() + excluded).hexdigest()
         return hashlib.sha256(annotations + token_hash.encode()).hexdigest() if annotations else token_hash
+
+    def refuse_other_data_in_processes(self, name: str) -> None:
+        """Refuses the input `name` unless every process has the same data for it. Every process must call this."""
+        seen = processes.gather((self.fingerprint, self.held_out_identity))
+        others = [process for process in seen if seen[process] != seen[0]]
+        if not others:
+            return
+        digests = processes.gather(self.digests if processes.number() in (0, others[0]) else None)
+        pairs = zip(self.names, digests[0], digests[others[0]], strict=False)
+        source = next((source for source, ours, theirs in pairs if ours != theirs), None)
+        cause = f"the tokens of {source} differ" if source else "the weights, labels, tokenizer or EVAL_DATA differ"
+        raise ConfigError(
+            f"Processes 0 and {others[0]} have different data for the input {name}: {cause}. Every process reads its "
+            "rows from the whole of the data, so give each the same files."
+        )

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rebec.core.errors import ConfigError
-from rebec.data import files, splits
+from rebec.data import files, mixture, places, splits
 from rebec.data.base import HeldOut, History
 from rebec.data.dataset import Dataset
 
@@ -32,6 +32,8 @@ class Record(NamedTuple):
     trained_files: frozenset[str]  # The hashes of each file's path and content.
     spared: frozenset[int] = frozenset()  # The keys of the evaluation records that the run has never trained on.
     cut_to: int | None = None  # The length of the shortest row to which the run has truncated examples.
+    sources: frozenset[str] = frozenset()  # The hashes of the tokens of the sources that hold `split` or `set_aside`.
+    set_aside: frozenset[int] = frozenset()  # The keys of the held-out blocks of sources that have left the mixture.
 
     def encode(self) -> bytes:
         content = {
@@ -41,6 +43,8 @@ class Record(NamedTuple):
             "spared": [f"{key:016x}" for key in sorted(self.spared)],
             "identity": self.identity,
             "cut_to": self.cut_to,
+            "sources": sorted(self.sources),
+            "set_aside": [f"{key:016x}" for key in sorted(self.set_aside)],
         }
         return json.dumps(content).encode()
 
@@ -55,6 +59,7 @@ def for_training(training: Dataset, evaluation: Mapping[str, Dataset], history: 
         source.bytes_to_tokenise()  # This reports a wrong path in any set before hours are spent on the first set.
     earlier = _read(history, training)
     if earlier:
+        earlier = _for_todays_sources(earlier, training)
         _follow(earlier, training, [training, *evaluation.values()])
     record, seen = _updated(earlier, training)
 
@@ -107,6 +112,32 @@ def for_scoring(training: Dataset, evaluation: Mapping[str, Dataset], history: H
     return trained_sets
 
 
+def _for_todays_sources(earlier: Record, training: Dataset) -> Record:
+    """Returns the record with a split for a mixture that sources may have joined, left or come back to.
+
+    A source that comes back holds out the same blocks as before, so its rows are the same too. A new source holds out a
+    share of its own. This also notes in `training` which sources have no file that the run has trained on.
+    """
+    unknown = [index for index, name in enumerate(_source_hashes(training)) if name not in earlier.sources]
+    for index in unknown:
+        if not _file_hashes(training, training.found_files[index]) & earlier.trained_files:
+            training.untouched.add(index)
+    if training.part != "kept" or training.holds_out_by != "content":
+        return earlier._replace(sources=frozenset(), set_aside=frozenset())
+    split = earlier.split._replace(keys=tuple(sorted({*earlier.split.keys, *earlier.set_aside})))
+    # A source that has held-out blocks is the run's data in another form, such as a compressed copy.
+    added = [index for index in sorted(training.untouched) if not training.keys_found(index, split)]
+    if added and earlier.identity and isinstance(training.paths, Mapping):
+        split = training.split_with(split, added)
+    if added != unknown:  # An edited source may have the text of an absent block in another form, and train on it.
+        return earlier._replace(split=split, sources=frozenset(), set_aside=frozenset())
+    return earlier._replace(split=split, set_aside=frozenset(split.keys))
+
+
+def _source_hashes(training: Dataset) -> list[str]:
+    return [places.short_hash(digest) for digest in training.digests]
+
+
 def _updated(earlier: Record | None, training: Dataset) -> tuple[Record, set[int]]:
     """Returns the `earlier` record, which a new run lacks, brought up to date with this training data.
 
@@ -115,17 +146,21 @@ def _updated(earlier: Record | None, training: Dataset) -> tuple[Record, set[int
     identity = training.held_out_identity if training.part == "kept" else None
     if earlier and training.holds_out_by == "position" and identity != earlier.identity:
         identity = None  # The data no longer ends in what was held out.
-    # A block that this start lacks is forgotten, since its text may be there in another form, and be trained on.
     keys = sorted(set(training.held_out_keys)) if identity else []
     split = training.split._replace(keys=tuple(keys))
     trained_files = _file_hashes(training, itertools.chain(*training.found_files))
+    sources = frozenset(_source_hashes(training))
     if earlier is None:
-        return Record(split, identity, trained_files, frozenset(training.excluded_keys(None)), training.cut_to), set()
+        spared = frozenset(training.excluded_keys(None))
+        return Record(split, identity, trained_files, spared, training.cut_to, sources), set()
     # An evaluation record that an earlier start has trained on stays trained on, even if this start leaves it out.
     excluded = training.excluded_keys(earlier.cut_to)
     seen = _trained_records(training, excluded, earlier)
     cut_to = min(filter(None, [training.cut_to, earlier.cut_to]), default=None)
-    return Record(split, identity, trained_files | earlier.trained_files, frozenset(excluded) - seen, cut_to), seen
+    trained_files |= earlier.trained_files
+    spared = frozenset(excluded) - seen
+    set_aside = earlier.set_aside.difference(keys)
+    return Record(split, identity, trained_files, spared, cut_to, sources | earlier.sources, set_aside), seen
 
 
 def _read(history: History | None, training: Dataset) -> Record | None:
@@ -138,7 +173,10 @@ def _read(history: History | None, training: Dataset) -> Record | None:
         content = json.loads(history.record.decode())
         split = splits.Split(content["block_length"], tuple(int(key, 16) for key in content["keys"]))
         spared = frozenset(int(key, 16) for key in content["spared"])
-        return Record(split, content["identity"], frozenset(content["trained_files"]), spared, content["cut_to"])
+        trained_files = frozenset(content["trained_files"])
+        sources = frozenset(content["sources"])
+        set_aside = frozenset(int(key, 16) for key in content["set_aside"])
+        return Record(split, content["identity"], trained_files, spared, content["cut_to"], sources, set_aside)
     except (ValueError, KeyError, TypeError):
         return _inferred(history, training)
 
@@ -154,13 +192,19 @@ def _inferred(history: History, training: Dataset) -> Record:
         return Record(splits.NOTHING, None, frozenset())
     is_split = history.part == "kept"
     spared = frozenset(training.excluded_keys(None))
-    if not (is_split or spared) or history.fingerprint != training.fingerprint:
+    if not (is_split or spared) or not _has_same_data(history, training):
         # The run may also have trained on the files that today's EVAL_DATA leaves out.
         return Record(splits.NOTHING, None, every_file, cut_to=training.cut_to)
     trained_files = _file_hashes(training, itertools.chain(*training.found_files))
     if not is_split:
         return Record(splits.NOTHING, None, trained_files, spared, training.cut_to)
     return Record(training.split, training.held_out_identity, trained_files, spared, training.cut_to)
+
+
+def _has_same_data(history: History, training: Dataset) -> bool:
+    """Returns whether the run was last trained on exactly this data, though perhaps with other weights."""
+    earlier_plan = mixture.Plan(training.plan.sources, {0: list(history.weights or [1.0])})
+    return history.fingerprint in (training.fingerprint, training.fingerprint_under(earlier_plan))
 
 
 def _follow(record: Record, training: Dataset, sources: Iterable[Dataset]) -> None:

@@ -33,6 +33,11 @@ class Reader:
         self._global_rows = shape[0]
         return _rows_by_process(self._placement(shape), shape)[processes.number()]
 
+    @functools.cached_property
+    def by_source(self) -> dict[str, "Reader"]:
+        """A reader for each source of an evaluation input that mixes several, by the source's name."""
+        return {name: Reader(alone, self._placement) for name, alone in self.source.inputs_by_source().items()}
+
     def __iter__(self) -> "Reader":
         return self
 

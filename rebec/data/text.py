@@ -1,25 +1,26 @@
 """The input that serves batches from files of text, examples, labelled texts or token ids."""
 
+import ast
+import copy
 import functools
 import os
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 import jax
 import numpy as np
 
+from rebec.core import processes
 from rebec.core.config import Config, instantiate
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count
 from rebec.core.tags import Bookkeeping, EvaluationOnly, FilledIn, NamesFiles, TrainingOnly
-from rebec.data import files, held_out, order, splits, tokenizers
+from rebec.data import files, held_out, mixture, order, places, splits, tokenizers
 from rebec.data.base import BaseInput, HeldOut, History, Outline, Prepared
 from rebec.data.dataset import Dataset
 from rebec.data.row_formats import RowFormat, Rows, TextOrExamples
 from rebec.layers.nested_map import NestedMap
-
-if TYPE_CHECKING:
-    from grain import MapDataset
 
 MAX_BATCH_TOKENS = 2**27
 MAX_EPOCHS = 10**12
@@ -35,6 +36,8 @@ class TextInput(BaseInput):
 
     # The files, folders or globs to read, or a mixture of them. None stands for Python's standard library.
     paths: Annotated[files.Paths | files.Mixture | None, Bookkeeping, NamesFiles] = None
+    # The weights of the mixture's sources after each of these numbers of steps.
+    mixture_stages: Annotated[mixture.Stages | None, Bookkeeping, NamesFiles] = None
     part: splits.Part = "all"  # The part of the data to serve.
     holds_out_by: splits.Rule = "content"  # The rule that divides the data into the parts "kept" and "held_out".
     seq_len: Count = 128  # The number of tokens in a row.
@@ -68,6 +71,7 @@ class TextInput(BaseInput):
             )
         self.dataset = Dataset(
             paths=self.paths,
+            stages=self.mixture_stages,
             part=self.part,
             holds_out_by=self.holds_out_by,
             is_training=self.is_training,
@@ -80,18 +84,16 @@ class TextInput(BaseInput):
         )
         self._batch_size = self.batch_size
         self._own_rows: Sequence[int] = range(self.batch_size)
-        self._next_row = 0
+        self._only_source: int | None = None  # The index of the one source to serve, in an input for its own score.
 
     def get_next(self) -> NestedMap:
-        start = self._next_row
-        end = min(len(self._rows), start + self._batch_size)
+        start = self._order.row
+        end = min(self._last_row, start + self._batch_size)
         if self.num_epochs:
             end = min(end, self._epochs.end_after(start))
         if start >= end:
             raise StopIteration
-        self._next_row = end
-        rows = [self._rows[start + i] if start + i < end else None for i in self._own_rows]
-        batch = self._batch_of(rows)
+        batch = self._batch_of(self._order.take(end - start, self._own_rows))
         self._check_ids(batch)
         return batch
 
@@ -111,18 +113,24 @@ class TextInput(BaseInput):
         return NestedMap({"eval_sample_weights": is_real, **self.dataset.row_format.batch(rows, self.seq_len)})
 
     def reset(self) -> None:
-        self._next_row = 0
+        self._order.set_state(self._order.state_at(row=0, step=0))
 
-    def get_state(self) -> int:
-        """Returns the index of the next row, alike in every process. It counts rows, since a batch size may change."""
-        return self._next_row
+    def get_state(self) -> places.State:
+        """Returns the steps and rows served, and each source's own place in training. All processes have the same."""
+        return self._order.get_state()
+
+    def set_state(self, state: places.State | int) -> None:
+        """Carries on from a result of `get_state`, or from a row's index under the mixture's first weights."""
+        if isinstance(state, int):
+            state = self._order.state_at(row=state, step=state // self._batch_size)
+        self._order.set_state(state)
 
     def state_after_batches(self, count: int) -> int | None:
-        has_own_state = type(self).get_state is not TextInput.get_state
-        return None if has_own_state or not self.batch_size else count * self.batch_size
+        return None if self._has_own_state else count * self._batch_size
 
-    def set_state(self, state: int) -> None:
-        self._next_row = state
+    @property
+    def _has_own_state(self) -> bool:
+        return type(self).get_state is not TextInput.get_state
 
     @functools.cached_property
     def sources(self) -> list[Rows]:
@@ -133,13 +141,18 @@ class TextInput(BaseInput):
     def _epochs(self) -> order.Epochs:
         return order.Epochs(max(1, sum(map(len, self.sources))), self._batch_size)
 
+    @property
+    def _last_row(self) -> int:
+        """The index of the row before which the input ends."""
+        if self.is_training:
+            return self._epochs.rows_in(self.num_epochs) if self.num_epochs else sys.maxsize
+        rows = sum(map(len, self.sources)) if self._only_source is None else len(self.sources[self._only_source])
+        return min(rows, self.dataset.row_format.rows_in_sample(self.seq_len)) if self.reads_sample else rows
+
     @functools.cached_property
-    def _rows(self) -> "MapDataset":
-        """Every row that the input serves, in order."""
+    def _order(self) -> order.OnePass | order.Shuffled:
         if not self.is_training:
-            in_order = order.in_order(self.sources)
-            sample_size = self.dataset.row_format.rows_in_sample(self.seq_len)
-            return in_order[:sample_size] if self.reads_sample and len(in_order) else in_order
+            return order.OnePass(self.sources)
         if not all(self.sources) and self.truncate:
             raise ConfigError(
                 f"At MAX_SEQ_LEN={self.seq_len}, TRUNCATE leaves no answer to learn, or only copies of what is held "
@@ -150,13 +163,15 @@ class TextInput(BaseInput):
                 "A source of TRAIN_DATA has only copies of what is held out or in EVAL_DATA. Leave it out, or "
                 "evaluate on other records."
             )
+        return order.Shuffled(self.sources, self._identities, self.dataset.plan.weights, self._seed_of)
+
+    def _seed_of(self, slot: int) -> int:
+        """Returns the seed for the shuffles of the source in this slot."""
         seed = self.input_random_seed or 0
-        if self.hashes_seed:  # Grain adds the epoch to a seed, so seeds must lie far apart.
-            seeds = np.random.SeedSequence(seed).generate_state(len(self.sources)).tolist()
-        else:
-            seeds = [(seed + index) % 2**32 for index in range(len(self.sources))]
-        endless = order.shuffled(self.sources, [share for _, share in self.dataset.shares], seeds)
-        return endless[: self._epochs.rows_in(self.num_epochs)] if self.num_epochs else endless
+        if not self.hashes_seed:
+            return (seed + slot) % 2**32
+        # Grain adds the epoch to a seed, so seeds must lie far apart.
+        return int(np.random.SeedSequence(seed).generate_state(slot + 1)[slot])
 
     @classmethod
     def outline_from_config(cls, config: Config[Self]) -> Outline:
@@ -203,6 +218,8 @@ class TextInput(BaseInput):
         return held_out.for_scoring(self.dataset, {name: text.dataset for name, text in texts.items()}, history)
 
     def serve_own_rows(self, own_rows: Callable[[tuple[int, ...]], Sequence[int]]) -> int:
+        if jax.process_count() > 1 and self._only_source is None:
+            self.dataset.refuse_other_data_in_processes(self.name)
         self._own_rows = own_rows((self._batch_size, self.seq_len))
         return self._batch_size
 
@@ -211,17 +228,52 @@ class TextInput(BaseInput):
         one_row = self._batch_of([None])
         return jax.tree.map(lambda x: np.broadcast_to(x, (self._batch_size, *x.shape[1:])) if x.ndim else x, one_row)
 
+    def position_to_save(self) -> str:
+        # The state has an entry for each source, so a checkpoint keeps it only once.
+        return super().position_to_save() if processes.is_leader() or self._has_own_state else repr(None)
+
     def resume_from_positions(self, step: int, positions: Sequence[str]) -> None:
-        if len(set(positions)) == 1:  # If all processes agree, the run can resume with any number of them.
+        if len({*positions} - {repr(None)}) == 1:  # If all processes agree, the run can resume with any number of them.
             positions = [positions[0]] * jax.process_count()
         super().resume_from_positions(step, positions)
 
     def last_step_of_epochs(self, step: int = 0, positions: Sequence[str] = ()) -> int | None:
         if not self.num_epochs:
             return None
-        # Earlier starts may have had batches of another size. A subclass may keep a state that is no row number.
-        row = int(positions[0]) if positions and positions[0].isdigit() else step * self._batch_size
+        # Earlier starts may have had batches of another size. A subclass may keep a state of another kind.
+        state = ast.literal_eval(positions[0]) if positions else None
+        row = state if isinstance(state, int) else step * self._batch_size
+        if places.is_state(state):
+            row = state["row"]
         return step + self._epochs.steps_in(self.num_epochs, row)
+
+    def sources_of_mixture(self) -> list[places.Source]:
+        return [] if self._has_own_state else self._identities
+
+    @functools.cached_property
+    def _identities(self) -> list[places.Source]:
+        dataset = self.dataset
+        shuffle = self.input_random_seed or 0, self.hashes_seed
+        return [
+            places.Source(
+                name=dataset.names[index],
+                full_name=mixture.full_name(dataset.plan.sources[index]),
+                digest=dataset.digests[index],
+                layout=(self.seq_len, len(rows), int(rows.tokens), *map(int, shuffle)),
+                is_untouched=index in dataset.untouched,
+            )
+            for index, rows in enumerate(self.sources)
+        ]
+
+    def inputs_by_source(self) -> dict[str, Self]:
+        inputs = {}
+        for index, rows in enumerate(self.sources):
+            if len(self.sources) > 1 and len(rows):
+                alone = inputs[self.dataset.names[index]] = copy.copy(self)
+                alone._only_source = index
+                alone.reset_for_eval = True
+                alone._order = order.OnePass([rows])
+        return inputs
 
     def fingerprint_of_data(self) -> str:
         return self.dataset.fingerprint
@@ -235,6 +287,8 @@ class TextInput(BaseInput):
             pairs = zip(self.dataset.shares, self.sources, strict=True)
             parts = [f"{share:.1%} from {paths}, {rows.summary}" for (paths, share), rows in pairs]
             text = "Mixture: " + "; ".join(parts)
+            if later := [f"{step:,}" for step in self.dataset.plan.weights if step]:
+                text += f"; with other weights after step {', '.join(later)}"
         elif self.paths is None:
             text = f"No TRAIN_DATA was given, so the text is Python's standard library: {self.sources[0].summary}"
         else:

@@ -3,13 +3,18 @@
 Each file carries its own version and is migrated alone, so a run opens even if only one of them has been rewritten.
 """
 
+import ast
+import hashlib
 import importlib.resources
+import itertools
 import json
+import operator
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from rebec.core import redaction
+from rebec.data import places
 from rebec.runs import plain_values
 
 VERSION = 2
@@ -50,6 +55,22 @@ _HELD_OUT_IN_FORMAT_1 = {
 }
 
 
+# The settings that decide how a source's tokens become rows, and how those are shuffled.
+_LAYOUT = ("train_input.seq_len", "train_input.input_random_seed", "train_input.truncate", "train_input.part")
+_OTHER_TOKENS = (
+    "The checkpoint is from Rebec 1.0.0. Unless you have changed the data or the tokenizer, this release gives other "
+    "tokens for the same data: 1.0.0 misread some chats, long documents, tokenizers and token files. Resuming trains "
+    "on the new tokens, and may repeat some data. To carry on with the old tokens, use Rebec 1.0.0."
+)
+
+
+class Position(NamedTuple):
+    """An input's position in the current format, and what the user must know before the run resumes from it."""
+
+    state: places.State
+    warnings: list[str]
+
+
 def migrate_run(content: dict[str, Any]) -> dict[str, Any]:
     """Takes the content of run.json, and returns it in the current format."""
     if content["version"] == 1:
@@ -64,6 +85,78 @@ def migrate_config(content: dict[str, Any]) -> dict[str, Any]:
         table = _with_row_formats(_renamed(content["settings"]))
         content = {"version": 2, "settings": _settings_of_format_1(table)}
     return content
+
+
+def migrate_position(
+    position: str,
+    step: int,
+    starts: Sequence[Mapping[str, Any]],
+    stored: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    sources: Sequence[places.Source],
+) -> Position | None:
+    """Converts the position that a checkpoint of 1.0.0 keeps of a text input, or returns None for any other position.
+
+    That release kept only the index of the next row, from which the weights gave each source's place. `starts` and
+    `stored` are the run's starts and settings, and `settings` and `sources` are those with which it resumes.
+    """
+    earlier_starts = [start for start in starts if start["step"] < step]
+    if not (position.isdigit() and sources and earlier_starts):
+        return None
+    start = earlier_starts[-1]  # This start wrote the checkpoint.
+    paths = stored.get("train_input.paths")
+    if start is not starts[-1] and "TRAIN_DATA" in start["paths"]:
+        paths = ast.literal_eval(start["paths"]["TRAIN_DATA"])
+    weights = paths if isinstance(paths, dict) else {str(paths): 1}
+    shares = {str(name): weight / sum(weights.values()) for name, weight in weights.items() if weight}
+
+    def gave_fingerprint(matches: Sequence[places.Source | None]) -> bool:
+        digests = [source and source.digest for source in matches]
+        identity = start["tokenizer"]["fingerprint"], digests, [f"{share:.6g}" for share in shares.values()]
+        return hashlib.sha256(repr(identity).encode()).hexdigest() == stored.get("train_input.fingerprint")
+
+    by_name = _namesakes(list(shares), sources)
+    is_unchanged = stored.get("train_input.fingerprint") == settings.get("train_input.fingerprint")
+    is_in_order = len(sources) >= len(shares) and gave_fingerprint(sources[: len(shares)])
+    if is_unchanged and len(sources) == len(shares):  # A later start may have stored the sources in another order.
+        is_in_order |= start is starts[-1] or None in by_name
+    matches = sources[: len(shares)] if is_in_order else by_name
+    has_same_layout = all(stored.get(path) == settings.get(path) for path in _LAYOUT if path in stored)
+
+    state: places.State = {"step": step, "row": int(position), "places": []}
+    counts = _counts_in_format_1(state["row"], list(shares.values()))
+    for name, source, rows in zip(shares, matches, counts, strict=True):
+        place = source.at(rows) if source else places.Place(places.short_hash(name), "", "", rows)
+        state["places"].append((place.name, place.tokens, place.layout if has_same_layout else "", rows))
+    has_same_tokens = is_unchanged or is_in_order or gave_fingerprint(by_name)
+    return Position(state, [] if has_same_tokens else [_OTHER_TOKENS])
+
+
+def _namesakes(names: Sequence[str], sources: Sequence[places.Source]) -> list[places.Source | None]:
+    """Returns the source that each of these earlier paths has become, or None. The data may have been moved since."""
+
+    def shared_ending(name: str, source: places.Source) -> int:
+        """Returns the number of file and folder names at the end of both. A name may be a printed list of paths."""
+        old, new = (reversed(re.findall(r"[^/'()[\], ]+", path)) for path in (name, source.full_name))
+        return len(list(itertools.takewhile(bool, map(operator.eq, old, new))))
+
+    pairs = [(shared_ending(name, source), name, source) for name in names for source in sources]
+    matches: dict[str, places.Source] = {}
+    for length, name, source in sorted(pairs, key=lambda pair: -pair[0]):
+        if length and name not in matches and source not in matches.values():
+            matches[name] = source
+    return [matches.get(name) for name in names]
+
+
+def _counts_in_format_1(rows: int, shares: Sequence[float]) -> list[int]:
+    """Returns how many of the first `rows` rows each source gave under Grain's mixer, which truncates the shares."""
+    parts = [int(share * (100 / min(shares))) for share in shares]
+    counts = []
+    for index in range(len(parts)):
+        later = rows * sum(parts[index + 1 :]) // sum(parts[index:])
+        counts.append(rows - later)
+        rows = later
+    return counts
 
 
 def _with_row_formats(table: Mapping[str, Any]) -> dict[str, Any]:

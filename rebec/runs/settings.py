@@ -53,7 +53,7 @@ def as_lines(changes: Iterable[Change]) -> str:
 
     def line(path: str, old: object, new: object) -> str:
         if path.endswith(".fingerprint") and re.fullmatch("[0-9a-f]{64}", str(new)):
-            return f"\n  {path}: other data, or another tokenizer"
+            return f"\n  {path}: other data, other weights, or another tokenizer"
         return f"\n  {path}: {json.dumps(old)} -> {GONE if new is GONE else json.dumps(new)}"
 
     return "".join(line(*change) for change in changes)
