@@ -65,6 +65,8 @@ class BaseExperiment:
     MAX_SEQ_LEN: Count = 128  # The number of tokens in a row.
     # The training data: paths or globs, a dict from those to weights, or an input's config. None is Python's library.
     TRAIN_DATA: inputs.TrainData | None = None
+    # The weights of TRAIN_DATA's sources after so many steps, as {step: {source: weight}}. Others then have weight 0.
+    MIXTURE_STAGES: inputs.Stages | None = None
     # The evaluation data, given like TRAIN_DATA or as a dict of named sets. None holds out a share of TRAIN_DATA.
     EVAL_DATA: inputs.EvalData | None = None
     # The number of batches in each evaluation. None reads all the data, and "auto" reads a fixed sample.

@@ -12,7 +12,7 @@ import fiddle as fdl
 from rebec.core import hub
 from rebec.core.config import Config, adopted
 from rebec.core.errors import ConfigError
-from rebec.data import tokenizers
+from rebec.data import mixture, tokenizers
 from rebec.data.files import Mixture, Paths
 from rebec.data.indexed import IndexedInput
 from rebec.experiments import optimization
@@ -20,8 +20,9 @@ from rebec.trainer import BaseInput, TextInput
 
 TrainData = Paths | Mixture
 EvalData = Paths | Mixture | Mapping[str, Paths | Mixture]
+Stages = mixture.Stages
 DATA_KNOBS = ("TRAIN_DATA", "EVAL_DATA")  # These may hold configs of inputs in place of paths.
-PATH_KNOBS = (*DATA_KNOBS, "INIT_FROM", "TOKENIZER")
+PATH_KNOBS = (*DATA_KNOBS, "MIXTURE_STAGES", "INIT_FROM", "TOKENIZER")
 
 _BUILT_IN = (TextInput, IndexedInput)  # These take the batch size of all processes, count epochs, and hold data out.
 _KNOBS_OF_FIELD = {"BATCH_SIZE": ["BATCH_SIZE", "PERCORE_BATCH_SIZE"], "EVAL_LOOP_NUM_BATCHES": ["EVAL_BATCHES"]}
@@ -63,6 +64,8 @@ class DataKnobs(NamedTuple):
             text_field=self.knob("TEXT_FIELD"),
             truncate=self.knob("TRUNCATE"),
         )
+        if holder == "TRAIN_DATA" and self.knob("MIXTURE_STAGES"):  # What is held out comes from later sources too.
+            config.mixture_stages = self.knob("MIXTURE_STAGES")
         batches = self.knob("EVAL_BATCHES")
         if is_training:
             return config.set(is_training=True, num_epochs=self.knob("NUM_EPOCHS"))
@@ -127,7 +130,7 @@ def absolute(knob: str, value: Any) -> Any:
     if "://" in path or (knob, path) == ("TOKENIZER", tokenizers.BYTES):
         return path
     # Brackets in the working directory's name must not be read as part of a glob.
-    is_glob = knob.endswith("_DATA") and not os.path.exists(path)
+    is_glob = knob.endswith(("_DATA", "_STAGES")) and not os.path.exists(path)
     return os.path.join(glob.escape(os.getcwd()) if is_glob else os.getcwd(), path)
 
 

@@ -58,9 +58,10 @@ def evaluate(
         raise ConfigError(f"{job.name} has no evaluation input. Add one with is_training=False to its datasets().")
     sources = {config.name: whole_input(job, config) for config in job.eval_inputs}
     trained_sets = held_out.for_scoring(job, run, sources, allow_change)
+    readers = {name: job.reader(source) for name, source in sources.items()}
     passes, firsts = {}, {}
-    for name, source in sources.items():
-        batches = job.reader(source).one_pass()
+    for name, reader in readers.items():
+        batches = reader.one_pass()
         first = firsts[name] = next(batches)
         passes[name] = terminal.counted(itertools.chain([first], batches), name)
     processes.wait_for_all()  # Another process may still be tokenising.
@@ -71,7 +72,13 @@ def evaluate(
         weights = read_weights(model)
         for name, batch in firsts.items():
             scorer.check(name, batch)
-        scores = {name: scorer.score(weights.arrays, batches) for name, batches in passes.items()}
+        scores = {}
+        for name, reader in readers.items():
+            if reader.by_source:  # Together, the passes over the sources are one pass over the set.
+                parts = {part: terminal.counted(alone.one_pass(), part) for part, alone in reader.by_source.items()}
+                scores[name] = scorer.score_sources(weights.arrays, parts)
+            else:
+                scores[name] = scorer.score(weights.arrays, passes[name])
     loss = pooled_loss(scores.values())
     limits = {name: source.eval_loop_num_batches for name, source in sources.items()}
     partial = {name: limit for name, limit in limits.items() if limit is not None}
@@ -132,4 +139,5 @@ def as_row(scores: Mapping[str, Score]) -> dict[str, float]:
     row: dict[str, float] = {}
     for name, score in scores.items():
         row |= {f"eval/{name}/{metric}": value for metric, value in score.metrics.items()}
+        row |= {f"eval/{name}/{source}/loss": alone.loss for source, alone in score.sources.items()}
     return row

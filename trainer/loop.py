@@ -247,8 +247,7 @@ class Loop:
         scorer = self.program.scorer
         weights = self.state.weights
         with self._saving_on_failure(can_tell_others=False):
-            passes = {name: reader.one_pass() for name, reader in self.eval_inputs.items()}
-            scores = {name: scorer.score(weights, batches) for name, batches in passes.items()}
+            scores = {name: scorer.score_sample(weights, reader) for name, reader in self.eval_inputs.items()}
             row = {"eval_loss": evaluation.pooled_loss(scores.values())} if scores else {}
         if scores:
             _log.info("step %s  eval_loss %.4f", f"{self.progress.step:,}", row["eval_loss"])

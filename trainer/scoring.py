@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,10 +13,13 @@ from rebec.core import runtime
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays, Batch
 from rebec.data.base import num_rows
+from rebec.data.reader import Reader
 from rebec.layers.models import Metrics
 from rebec.trainer.accumulation import Pass, in_microbatches
 from rebec.trainer.task import Train
 from rebec.weights.bound_model import BoundModel
+
+_Pairs = dict[str, list[tuple[float, float]]]  # For each metric, its mean and its weight in each batch.
 
 
 class Score(NamedTuple):
@@ -25,6 +28,7 @@ class Score(NamedTuple):
     loss: float  # The mean loss of a scored token, without label smoothing or auxiliary losses.
     tokens: float  # The total weight of the scored tokens.
     metrics: dict[str, float]  # The mean of each metric, or the sum if its name starts with "num_".
+    sources: Mapping[str, "Score"] = {}  # The score on each source, if the set is a mixture.
 
 
 class Scorer:
@@ -39,11 +43,35 @@ class Scorer:
 
     def score(self, weights: Arrays, batches: Iterable[Batch]) -> Score:
         """Returns the score over all batches. Each batch counts by its weight, so a short batch counts for less."""
+        return self._summary(self._pairs(weights, batches))
+
+    def score_sources(self, weights: Arrays, passes: Mapping[str, Iterable[Batch]]) -> Score:
+        """Returns the score over the batches of all sources, which holds the score on each source too."""
+        by_source = {name: self._pairs(weights, batches) for name, batches in passes.items()}
+        pooled: _Pairs = collections.defaultdict(list)
+        for pairs in by_source.values():
+            for metric in pairs:
+                pooled[metric] += pairs[metric]
+        sources = {name: self._summary(pairs) for name, pairs in by_source.items()}
+        return self._summary(pooled)._replace(sources=sources)
+
+    def score_sample(self, weights: Arrays, reader: Reader) -> Score:
+        """Returns the score on one evaluation's batches of a set, and on as many of each of its sources.
+
+        A sample of the whole set would have few rows of a small source, or none.
+        """
+        sources = {name: self.score(weights, alone.one_pass()) for name, alone in reader.by_source.items()}
+        return self.score(weights, reader.one_pass())._replace(sources=sources)
+
+    def _pairs(self, weights: Arrays, batches: Iterable[Batch]) -> _Pairs:
         pairs = collections.defaultdict(list)
         for batch in batches:
             for name, (mean, weight) in jax.device_get(self.eval_step(weights, batch)).items():
                 pairs[name].append((float(mean), float(weight)))
         pairs.pop("aux_loss", None)  # Layers add no auxiliary loss while scoring.
+        return pairs
+
+    def _summary(self, pairs: _Pairs) -> Score:
         means = {name: weighted_mean(pairs[name]) for name in pairs}
         means |= {name: sum(count for count, _ in pairs[name]) for name in pairs if name.startswith("num_")}
         if not means:

@@ -15,9 +15,12 @@ def run(invocation: Invocation) -> Output:
 
 
 def _as_document(result: Evaluation) -> dict[str, object]:
-    sets = {}
+    sets: dict[str, dict[str, object]] = {}
     for name, score in result.scores.items():
         sets[name] = {**score.metrics, "loss": score.loss, "tokens": score.tokens}
+        if score.sources:
+            sources = score.sources.items()
+            sets[name]["sources"] = {source: {"loss": alone.loss, "tokens": alone.tokens} for source, alone in sources}
     tokens = round(sum(score.tokens for score in result.scores.values()))
     document: dict[str, object] = {
         "step": result.step,
@@ -36,7 +39,7 @@ def _as_document(result: Evaluation) -> dict[str, object]:
 def _as_text(result: Evaluation) -> str:
     unit = result.unit
     lines = [f"Step {result.step:,}, from {result.source}"]
-    for name, (loss, tokens, metrics) in result.scores.items():
+    for name, (loss, tokens, metrics, sources) in result.scores.items():
         title = f"{name}, which the run has trained on" if name in result.trained_sets else name
         if name in result.partial:
             title += f", in part (eval_loop_num_batches={result.partial[name]}; None reads to the end)"
@@ -44,4 +47,6 @@ def _as_text(result: Evaluation) -> str:
         size = f"nats per {unit} ({loss / math.log(2):.4f} bits)" if is_cross_entropy else f"per {unit}"
         lines.append(f"{title}: loss {loss:.4f} {size}, over {tokens:,.0f} {unit}s")
         lines += [f"  {metric} {value:.4f}" for metric, value in metrics.items() if metric not in _REPEAT_THE_HEADLINE]
+        for source, alone in sources.items():
+            lines.append(f"  {source}: loss {alone.loss:.4f}, over {alone.tokens:,.0f} {unit}s")
     return "\n".join(lines)

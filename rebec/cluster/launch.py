@@ -24,8 +24,9 @@ from rebec.resolving.resolve import resolve
 from rebec.resolving.target import Request, open_experiment
 from rebec.resolving.user_code import lookup, snapshot, trust
 from rebec.resolving.user_code.code_changes import Code
+from rebec.runs import positions
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import pax_runs, training
+from rebec.trainer import held_out, pax_runs, training
 from rebec.trainer.job import Job
 from rebec.trainer.pax_state import PaxState
 from rebec.weights import checkpoints
@@ -94,7 +95,7 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
         fingerprints = _check_files(request, cluster, job, folder, resumes)
         pretrained.check_start(experiment, job, run, request.allow_config_change)
         if resumes:
-            run.check_same_run(job.settings() | fingerprints, request.allow_config_change)
+            _check_same_run(request, job, run, fingerprints)
         Code(job, program.abstract_batch).check_start(run, request.allow_config_change)
         step = request.step
         if run.last_rollback and run.last_rollback["restore_step"] == step:
@@ -153,6 +154,17 @@ def check_kernels(job: Job) -> None:
                 f"ATTENTION_KERNEL={kernel!r} cannot serve this model ({variants[-1]}) on any device. On an H100, "
                 f"{on_gpu}; on a TPU, {on_tpu}. Set ATTENTION_KERNEL='auto' for the best kernel that can."
             )
+
+
+def _check_same_run(request: Request, job: Job, run: RunDirectory, fingerprints: Mapping[str, str]) -> None:
+    """Refuses changed settings as the job would. With the data's `fingerprints`, it says which data would repeat."""
+    settings = {**job.settings(), **fingerprints}
+
+    def consequences() -> list[str]:
+        source = held_out.for_training(job, run, request.allow_config_change).training
+        return positions.consequences(run, source, settings, request.step)
+
+    run.check_same_run(settings, request.allow_config_change, consequences if fingerprints else list)
 
 
 def _check_files(request: Request, cluster: Cluster, job: Job, folder: str, resumes: bool) -> dict[str, str]:

@@ -82,13 +82,14 @@ def rules(rule: Rule) -> dict[str, dict[str, str | float]]:
     }
 
 
-def choose(corpora: Sequence[Corpus], units: Sequence[Unit]) -> Split:
+def choose(corpora: Sequence[Corpus], units: Sequence[Unit], block_length: int | None = None) -> Split:
     """Returns the split that holds out a share of each corpus. It depends on no row length, batch size or seed."""
     pairs = list(zip(corpora, units, strict=True))
     largest = max((corpus.size for corpus, unit in pairs if not unit.is_whole), default=0)
     tokens = _share_of(largest, SHARE, MAX_TOKENS)
     length = min(max(tokens // 16, min(tokens, 128), 8), _LONGEST_BLOCK)
     length = 2 ** (length.bit_length() - 1)  # With a power of two, a little more data is still cut in the same places.
+    length = block_length or length  # A source that joins a run is cut as the run's other sources were.
     keys = {key for corpus, unit in pairs for key in _keys_to_hold_out(corpus, unit, length)}
     return Split(length, tuple(sorted(keys)))
 

@@ -25,7 +25,7 @@ from rebec.runs.directory import RunDirectory
 from rebec.trainer.edits import FLAG
 from rebec.trainer.job import Job
 
-_KNOB_OF_FIELD = {"paths": "TRAIN_DATA", "tokenizer": "TOKENIZER"}
+_KNOB_OF_FIELD = {"paths": "TRAIN_DATA", "mixture_stages": "MIXTURE_STAGES", "tokenizer": "TOKENIZER"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -162,13 +162,20 @@ class RunDirectory:
         """Returns the differences from the stored settings that would change what the run computes."""
         return settings.material_changes(self.settings, new_settings) if self.has_settings else []
 
-    def check_same_run(self, new_settings: Mapping[str, Any], allow_change: bool) -> None:
-        """Refuses to resume with changed settings. With `allow_change`, it only logs the changes."""
+    def check_same_run(
+        self, new_settings: Mapping[str, Any], allow_change: bool, consequences: Callable[[], Sequence[str]] = list
+    ) -> None:
+        """Refuses to resume with changed settings. With `allow_change`, it only logs the changes.
+
+        If the training input has changed, `consequences` gives the sentences that say what that does to its data.
+        """
         if not allow_change:  # Without its records, nothing shows that this is the same run.
             self._read(records.RUN)
             self._read(records.CONFIG)
         changes = self.changes(new_settings)
         lines = settings.as_lines(changes)
+        if any(change.path.startswith("train_input.") for change in changes):
+            lines += "".join(f"\n{sentence}" for sentence in consequences())
         if changes and not allow_change:
             keep_old = option("give only --job_log_dir", in_python="undo the changes")
             raise ConfigError(

@@ -293,7 +293,8 @@ def test_text_goes_on_at_the_steps_row_and_none_of_it_is_scored_as_held_out(text
 
     assert "goes on without evaluation" in command(*flags, "--fdl.NUM_TRAIN_STEPS=4").err
     assert command(*flags).status == 0 and not any("eval_loss" in row for row in rows("run"))
-    assert checkpoints.saved(Path("run/rebec_checkpoints"))[-1].progress().input_positions == [str(6 * 8)]
+    (position,) = checkpoints.saved(Path("run/rebec_checkpoints"))[-1].progress().input_positions
+    assert f"'row': {6 * 8}," in position
     assert "To evaluate, set EVAL_DATA" in command("eval", "--job_log_dir=run").err
 
 
