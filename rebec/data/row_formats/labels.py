@@ -39,6 +39,7 @@ class LabelFormat(RowFormat):
     label_field: str = "label"
     class_names: Sequence[str] = ()  # A label's class id is its index in this list.
     is_framed: bool = False  # Whether a text comes between special tokens, as [CLS] text [SEP], or only ends in one.
+    accepts_ids: bool = False  # Whether a record may give its class's id in place of the name, if no name is a number.
 
     def rows(self, source: Source) -> Rows:
         return LabelledTexts(source, self.class_names, self.is_framed)
@@ -64,12 +65,14 @@ class LabelFormat(RowFormat):
     def annotate(self, paths: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray:
         """Returns the class id of each document."""
         ids = {name: index for index, name in enumerate(self.class_names)}
+        if self.accepts_ids:
+            ids |= ids_as_labels(self.class_names)
         labels, blanks = [], []
         for record, name in _labelled(paths, self.label_field, *reader.fields):
             if name not in ids:
                 raise ConfigError(
-                    f"{record.where} has the label {name!r:.60}, which is none of {list(ids)!r:.200}. Mend the record, "
-                    "or list every class in LABELS."
+                    f"{record.where} has the label {name!r:.60}, which is none of {list(self.class_names)!r:.200}. "
+                    "Mend the record, or list every class in LABELS."
                 )
             piece = next(iter(reader.record_pieces(record)), None)
             if piece is None:
@@ -114,10 +117,13 @@ class LabelledTexts(Rows):
         return len(self._chosen)
 
     def row(self, index: int, seed: Sequence[int] = ()) -> LabelledRow:
-        tokens = read_row(self._corpus, self.spans(index))
         if self._frame_size:
-            ids = self._tokenizer.framed(tokens.labels[:-1][: max(0, self._length - self._frame_size)]).ids
+            start, stop = self._offsets[self._chosen[index] :][:2]
+            text = self._corpus.read(start, stop - 1).tokens  # The cache ends each text with the end token.
+            ids = self._tokenizer.framed(text, max_length=self._length).ids
             tokens = Row(ids, ids, np.ones(len(ids), bool), np.arange(len(ids)) == 0)
+        else:
+            tokens = read_row(self._corpus, self.spans(index))
         return LabelledRow(tokens, self._labels[self._chosen[index]])
 
     def spans(self, index: int) -> list[range]:
@@ -137,8 +143,17 @@ def class_names(data: files.Paths | files.Mixture, label_field: str) -> list[str
     return sorted(names, key=_in_order)
 
 
+def ids_as_labels(names: Sequence[str]) -> dict[str, int]:
+    """Returns each class id by its text. If some class is named by a number, ids are ambiguous, and there are none."""
+    return {} if any(map(_is_number, names)) else {str(index): index for index in range(len(names))}
+
+
+def _is_number(name: str) -> bool:
+    return name.removeprefix("-").isdecimal()
+
+
 def _in_order(name: str) -> tuple[bool, float, str]:
-    is_number = name.removeprefix("-").isdecimal()
+    is_number = _is_number(name)
     return not is_number, float(name) if is_number else 0, name
 
 
