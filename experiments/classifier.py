@@ -1,12 +1,14 @@
 """The experiment that fine-tunes a pretrained BERT to classify texts."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
+from rebec.core import hub
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, DType
 from rebec.data.row_formats import labels
-from rebec.experiments import pretrained_encoder
+from rebec.experiments import init_from, pretrained_encoder
 from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.presets import TinyBert
 from rebec.experiments.registry import register
@@ -15,6 +17,10 @@ from rebec.layers.classifier import BertClassifierModel
 from rebec.layers.stacks import innermost_stack
 from rebec.runs.provenance import Provenance
 from rebec.trainer import BaseInput, SingleTask
+
+_HEAD = "^classifier/"
+
+_log = logging.getLogger(__name__)
 
 
 @register
@@ -37,7 +43,10 @@ class BertClassifier(TinyBert):
     _origin: Provenance | None = None  # What is known of the encoder in INIT_FROM. `task()` sets it.
 
     def task(self) -> Config[SingleTask]:
-        origin = self._origin = pretrained_encoder.origin_of(self)
+        origin = pretrained_encoder.origin_of(self)
+        if origin and origin.source.startswith(hub.PREFIX) and "model.class_names" in origin.settings:
+            origin = self._without_unfit_head(origin)
+        self._origin = origin
         if origin:
             self._inherit_knobs(origin)
         train_data = self._added("TRAIN_DATA") if self.LABELS is None else None
@@ -50,8 +59,26 @@ class BertClassifier(TinyBert):
 
     def datasets(self) -> list[Config[BaseInput]]:
         row_format = Config(labels.LabelFormat, label_field=self.LABEL_FIELD, class_names=self._class_names())
-        row_format.is_framed = pretrained_encoder.is_open(self._origin or pretrained_encoder.origin_of(self))
+        if pretrained_encoder.is_open(self._origin or pretrained_encoder.origin_of(self)):
+            row_format.set(is_framed=True, accepts_ids=True)
         return [config.set(row_format=row_format.clone()) for config in super().datasets()]
+
+    def _without_unfit_head(self, origin: Provenance) -> Provenance:
+        """Leaves an open classifier's head out of the weights to load, if the user's classes are not its own."""
+        stored = origin.settings["model.class_names"]
+        train_data = self._added("TRAIN_DATA")
+        if is_set_by_user(self, "LABELS") and self.LABELS is not None:
+            names = self._class_names()
+            fits = names == stored
+        else:
+            names = stored if train_data is None else labels.class_names(train_data, self.LABEL_FIELD)
+            fits = set(names) <= set(stored) or names == list(labels.ids_as_labels(stored))
+        if fits:
+            return origin
+        _log.info("The head of %s has the classes %.200r. A new one is made for %.200r.", origin.source, stored, names)
+        skip = self._added("INIT_SKIP")
+        self.INIT_SKIP = [*([skip] if isinstance(skip, str) else skip), _HEAD]
+        return init_from.without_skipped(origin, _HEAD)
 
     def _inherit_knobs(self, origin: Provenance) -> None:
         """Takes the knobs that the user has not set from the run in INIT_FROM."""

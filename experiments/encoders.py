@@ -70,8 +70,7 @@ class EncoderExperiment(DecoderExperiment):
     def _unrolled_task(self) -> tuple[Config[SingleTask], Config[Any]]:
         self._refuse_classes()
         task, stack = super()._unrolled_task()
-        tokenizer = tokenizers.load(self._added("TOKENIZER"))
-        task.model.set(mask_token_id=mask_id_of(self), special_ids=sorted(tokenizer.special_ids))
+        task.model.set(mask_token_id=mask_id_of(self), special_ids=self._special_ids())
 
         lm = task.model.lm_tpl
         lm.set(num_token_types=self.NUM_TOKEN_TYPES, embedding_ln_tpl=self._norm(), family_name=self._family_name)
@@ -103,6 +102,12 @@ class EncoderExperiment(DecoderExperiment):
     def _norm(self) -> Config[Any]:
         norm = super()._norm()
         return norm.set(use_bias=self.USE_NORM_BIAS) if issubclass(norm.cls, layers.LayerNorm) else norm
+
+    def _special_ids(self) -> list[int]:
+        name = os.fspath(self._added("TOKENIZER"))
+        if name.startswith(hub.PREFIX) and not tokenizers.is_in(tokenizers.unamended(name)):
+            return []  # A model that was saved without a tokenizer can still train on arrays of ids.
+        return sorted(tokenizers.load(name).special_ids)
 
     def _refuse_classes(self) -> None:
         for knob in ("LABELS", "LABEL_FIELD"):

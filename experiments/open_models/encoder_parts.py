@@ -31,11 +31,11 @@ KNOB_PATHS = {
 }
 
 
-def dense(name: str, path: str) -> dict[str, Tensor]:
-    """Returns the Tensors, by name, of the dense layer that Transformers calls `name` and Rebec keeps at `path`."""
+def dense(name: str, *paths: str) -> dict[str, Tensor]:
+    """Returns the Tensors, by name, of Transformers' dense layer `name`, which joins Rebec's layers at `paths`."""
     return {
-        f"{name}.weight": Tensor((f"{path}/linear/w",), is_transposed=True),
-        f"{name}.bias": Tensor((f"{path}/bias/b",)),
+        f"{name}.weight": Tensor(tuple(f"{path}/linear/w" for path in paths), is_transposed=True),
+        f"{name}.bias": Tensor(tuple(f"{path}/bias/b" for path in paths)),
     }
 
 
@@ -46,7 +46,7 @@ def output(name: str) -> dict[str, Tensor]:
 
 def skipped(name: str) -> dict[str, Tensor]:
     """Returns the Tensors, by name, of a dense layer that checkpoints may hold and that neither head uses."""
-    return {f"{name}.weight": Tensor(()), f"{name}.bias": Tensor(())}
+    return dense(name)
 
 
 def read_classes(config: ConfigJson) -> dict[str, Any]:
