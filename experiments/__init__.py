@@ -9,8 +9,12 @@ from rebec.experiments.defaults import (
     set_default_adam,
     set_sharding_annotations_v1,
 )
+from rebec.experiments.families.bert import Bert
+from rebec.experiments.families.distilbert import DistilBert
 from rebec.experiments.families.gpt2 import Gpt2
 from rebec.experiments.families.llama import Llama
+from rebec.experiments.families.roberta import Roberta
+from rebec.experiments.families.xlm_roberta import XlmRoberta
 from rebec.experiments.flax_experiment import FlaxExperiment
 from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdAdafactor
 from rebec.experiments.mlp import ClassificationModelAdam
@@ -24,10 +28,12 @@ from rebec.experiments.shakespeare import ShakespeareLm
 
 __all__ = [
     "BaseExperiment",
+    "Bert",
     "BertBase",
     "BertClassifier",
     "BertLarge",
     "ClassificationModelAdam",
+    "DistilBert",
     "FlaxExperiment",
     "Gpt2",
     "Gpt2Small",
@@ -36,6 +42,7 @@ __all__ = [
     "Gpt3_175B",
     "Llama",
     "ParameterizedExperiment",
+    "Roberta",
     "ShakespeareLm",
     "TinyBert",
     "TinyLm",
@@ -46,6 +53,7 @@ __all__ = [
     "TransformerLmPmapAdam",
     "TransformerLmSpmdAdafactor",
     "TransformerLmSpmdPipelineAdafactor",
+    "XlmRoberta",
     "maybe_setup_moe_params",
     "open_model",
     "register",

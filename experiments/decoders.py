@@ -65,9 +65,12 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
             layer.tr_atten_tpl.rotary_position_emb_tpl.set(max_timescale=self.ROTARY_BASE, scaling=self.ROTARY_SCALING)
             if not self.TRAINABLE_POSITION_EMB:
                 lm.position_emb_tpl = None
-        task.model.decoder_tpl.seqlen = self.CONTEXT_LEN or 0
+        self._set_context_length(task.model)
         task.train.learner.optimizer = self._adamw()
         return task, stack
+
+    def _set_context_length(self, model: Config[Any]) -> None:
+        model.decoder_tpl.seqlen = self.CONTEXT_LEN or 0
 
     def _norm(self) -> Config[Any]:
         norm = Config(self.NORM_CLS)

@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 from rebec.core.errors import ConfigError
 from rebec.data import chat
 from rebec.data.tokenizers import Tokenizer
@@ -17,6 +19,8 @@ def encode(prompt: str, model: BaseModel, tokenizer: Tokenizer, options: Options
         raise ConfigError("--prompt is not valid UTF-8. Convert it, for example with iconv.")
     if model.decoding_task == DecodingTask.FILL_MASKS:
         ids = _with_masks(prompt, model.mask_token_id, tokenizer, options)
+        if model.reads_frames:
+            ids = tokenizer.framed(np.array(ids)).ids.tolist()
     elif options.chat:
         ids = chat.encode_prompt(tokenizer, [{"role": "user", "content": prompt}]).tolist()
     else:
@@ -34,6 +38,8 @@ def encode(prompt: str, model: BaseModel, tokenizer: Tokenizer, options: Options
 
 
 def _with_masks(prompt: str, mask_id: int, tokenizer: Tokenizer, options: Options) -> list[int]:
+    if not tokenizer.is_bytes:  # A token holds the space before its word, so a mask stands for that too.
+        prompt = prompt.replace(f" {MASK}", MASK)
     first, *others = (tokenizer.encode(piece).tolist() for piece in prompt.split(MASK))
     ids = first + [token for piece in others for token in (mask_id, *piece)]
     masks = ids.count(mask_id)
