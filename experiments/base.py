@@ -63,7 +63,7 @@ class BaseExperiment:
     BATCH_SIZE: Count = 8  # The number of rows in a batch, over all devices.
     PERCORE_BATCH_SIZE: Rows | None = None  # The number of rows for each device. If set, it replaces BATCH_SIZE.
     MAX_SEQ_LEN: Count = 128  # The number of tokens in a row.
-    # The training data: paths or globs, a dict from those to weights, or an input's config. None is Python's library.
+    # The training data: paths, a dict from those to weights, records or an input's config. None is Python's library.
     TRAIN_DATA: inputs.TrainData | None = None
     # The weights of TRAIN_DATA's sources after so many steps, as {step: {source: weight}}. Others then have weight 0.
     MIXTURE_STAGES: inputs.Stages | None = None
@@ -74,6 +74,8 @@ class BaseExperiment:
     # The tokenizer: "bytes", a tokenizer.json, a SentencePiece model or hf:NAME.
     TOKENIZER: str | os.PathLike[str] = "bytes"
     TEXT_FIELD: str = "text"  # The field of a record that holds its text.
+    # The type of the ids in a token file with no header. None is uint16, and is refused for a vocabulary over 65,536.
+    TOKEN_DTYPE: Literal["uint16", "uint32"] | None = None
     NUM_EPOCHS: Amount | None = None  # The run's length in passes over the data, instead of NUM_TRAIN_STEPS.
     TRUNCATE: bool = False  # Whether an example that is longer than a row is cut, instead of refused.
 
@@ -149,6 +151,8 @@ class BaseExperiment:
         """Returns the validated value of a knob that BaseExperiment declares, and records that Rebec read it."""
         if name in inputs.DATA_KNOBS and inputs.holds_configs(raw_knob(self, name)):
             return adopted(getattr(self, name))  # It names no file, so it is read as a class's own knob is.
+        if name in inputs.DATA_KNOBS:
+            inputs.save_records(self, name)
         reads(self).by_rebec.add(name)
         return values.convert(raw_knob(self, name), declarations(BaseExperiment)[name][1], name)
 

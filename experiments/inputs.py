@@ -15,7 +15,9 @@ from rebec.core.errors import ConfigError
 from rebec.data import mixture, tokenizers
 from rebec.data.files import Mixture, Paths
 from rebec.data.indexed import IndexedInput
+from rebec.data.records import in_memory
 from rebec.experiments import optimization
+from rebec.experiments.knobs import raw_knob, replace_value
 from rebec.trainer import BaseInput, TextInput
 
 TrainData = Paths | Mixture
@@ -62,6 +64,7 @@ class DataKnobs(NamedTuple):
             seq_len=self.knob("MAX_SEQ_LEN"),
             tokenizer=os.fspath(self.knob("TOKENIZER")),
             text_field=self.knob("TEXT_FIELD"),
+            token_dtype=self.knob("TOKEN_DTYPE"),
             truncate=self.knob("TRUNCATE"),
         )
         if holder == "TRAIN_DATA" and self.knob("MIXTURE_STAGES"):  # What is held out comes from later sources too.
@@ -102,6 +105,14 @@ def holds_configs(data: object) -> bool:
     """Returns whether a data knob holds the config of an input, or a dict of such configs."""
     items = list(data.values()) if isinstance(data, Mapping) else [data]
     return bool(items) and all(isinstance(item, fdl.Config) for item in items)
+
+
+def save_records(experiment: object, knob: str) -> None:
+    """Replaces any records in a data knob by the path of a file that holds them, so that the run records only that."""
+    data = raw_knob(experiment, knob)
+    paths = in_memory.as_paths(data, knob)
+    if paths is not data:
+        replace_value(experiment, knob, paths)
 
 
 def checked(datasets: Any) -> Iterable[Any]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rebec.core import processes
 from rebec.core.errors import ConfigError
-from rebec.data import cache, documents, files, mixture, splits, tokenizers
+from rebec.data import cache, documents, files, mixture, splits, token_files, tokenizers
 from rebec.data.corpus import Corpus
 from rebec.data.row_formats import RowFormat, Source
 
@@ -36,6 +36,7 @@ class Dataset:
     row_format: RowFormat
     tokenizer: str | os.PathLike[str]
     text_field: str
+    token_dtype: str | None
     refuses_padding: bool
     cache_dir: str | None
     cut_to: int | None  # The length of a row, if longer examples are truncated to it.
@@ -173,7 +174,7 @@ class Dataset:
 
     @property
     def _reader(self) -> documents.DocumentReader:
-        return documents.DocumentReader(self.vocabulary, self.text_field, self.refuses_padding)
+        return documents.DocumentReader(self.vocabulary, self.text_field, self.refuses_padding, self.token_dtype)
 
     @functools.cached_property
     def _entries(self) -> list[cache.Entry]:
@@ -182,7 +183,7 @@ class Dataset:
     def reads_only_ids(self) -> bool:
         """Returns whether all of the files hold token ids. If the files cannot be found, it returns False."""
         with contextlib.suppress(ConfigError):
-            return all(file.suffix.lower() in documents.ID_SUFFIXES for file in itertools.chain(*self.found_files))
+            return all(documents.holds_ids(file, self.text_field) for file in itertools.chain(*self.found_files))
         return False
 
     def bytes_to_tokenise(self) -> int:
@@ -192,6 +193,9 @@ class Dataset:
     @functools.cached_property
     def corpora(self) -> list[Corpus]:
         """The corpus of each source of the mixture. The first use fills the token cache."""
+        if self.token_dtype is None and self.refuses_padding:
+            vocab_size = max(self.id_limit or 0, self.vocabulary.vocab_size)
+            token_files.require_known_widths(itertools.chain(*self.found_files), vocab_size)
         corpora = [entry.corpus(self.workers) for entry in self._entries]
         highest = max(corpora, key=lambda corpus: corpus.highest_id)
         if self.id_limit is not None and highest.highest_id >= self.id_limit:

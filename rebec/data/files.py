@@ -15,6 +15,8 @@ from pathlib import Path
 
 from rebec.core.errors import ConfigError, did_you_mean
 from rebec.core.hints import Amount
+from rebec.data import side_files
+from rebec.data.records import in_memory
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Mixture = Mapping[Paths, Amount]  # The share of rows that each source gives, in any unit.
@@ -149,6 +151,8 @@ def real_path(file: Path) -> bytes:
 def _matches(pattern: str) -> list[Path]:
     if "://" in pattern:
         raise ConfigError(f"{pattern} is not on a disk. Copy the data or mount its store, and name that folder.")
+    if not os.path.lexists(pattern) and os.path.isfile(f"{pattern}.idx"):  # Megatron names its two files by their stem.
+        pattern += ".bin"
     files = []
     try:
         matches = [pattern] if os.path.lexists(pattern) else sorted(_glob("", Path(pattern).parts))
@@ -159,8 +163,14 @@ def _matches(pattern: str) -> list[Path]:
         raise ConfigError(
             f"{error.filename} cannot be read: {error.strerror}. Mend it, or leave it out with a narrower glob."
         ) from None
+    files = side_files.data_among(files)
     if not files:
         folder, name = os.path.split(pattern)
+        if name.startswith(in_memory.PREFIX):
+            raise ConfigError(
+                f"The run's records were given in memory, and their copy {pattern} is gone. Pass them to rebec.train "
+                "again, which restores it, or name other data in TRAIN_DATA or EVAL_DATA."
+            )
         siblings = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(pattern) else []
         advice = did_you_mean(name, siblings) or " Name a file, a folder of them or a glob."
         raise ConfigError(f"No data file is at {pattern!r}.{advice}")

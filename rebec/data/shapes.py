@@ -1,67 +1,260 @@
-"""Turns a record of any shape into a conversation or a prompt."""
+"""Turns a record of any shape into one of a few kinds of content: a text, a pair, a conversation or token ids."""
 
-import contextlib
-import json
 from typing import Any, NamedTuple
 
-from rebec.core.errors import ConfigError
-from rebec.data import records
-from rebec.data.records import Record
+import numpy as np
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_MESSAGES = 1000
-FIELDS = ("prompt", "completion", "messages", "system", "tools", "chat_template_kwargs")  # For `records.read`.
+from rebec.core.errors import ConfigError
+from rebec.data import labelled_ids, messages
+from rebec.data.labelled_ids import Ids
+from rebec.data.messages import Message, as_number, structured
+from rebec.data.records import Record, checked_text
+
+_CHATS = ("messages", "conversations", "conversation")
+_BESIDE_MESSAGES = ("system", "history", "tools", "functions", "chat_template_kwargs")
+_PREFERENCES = ("chosen", "rejected", "completions")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_WEIGHTS = ("weight", "loss_weight", "sample_weight")
+_SWITCHES = ("loss", "train", "kto_tag")
+# These choose the scored tokens in other trainers. Rebec honours masks only beside `input_ids`.
+_MASKS = (*labelled_ids.MASKS, "mask", "train_on_input", "train_on_inputs", "train_on_prompt")
+_ALPACA = ("instruction", "input", "context", "output", "response")
+
+# The fields to ask `records.read` for, for `prompt_of` and for `content_of`.
+FIELDS = (
+    *("prompt", "completion", "label"),
+    *(*_CHATS, *_ALPACA, *_BESIDE_MESSAGES, *labelled_ids.FIELDS),
+    *(*_PREFERENCES, *_MEDIA, *_WEIGHTS, *_SWITCHES, *_MASKS),
+)
+
+
+class Pair(NamedTuple):
+    prompt: str
+    completion: str
 
 
 class Conversation(NamedTuple):
     """Checked messages, and what else the chat template is given."""
 
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[Any] | None
     template_kwargs: dict[str, Any]
 
 
+class LeftOut(NamedTuple):
+    """The verdict on a record that has nothing to learn, or that asks not to be learned."""
+
+    reason: str
+
+
+def content_of(record: Record, text_field: str) -> str | Pair | Conversation | Ids | LeftOut:
+    """Returns what there is to learn in a record. The fields that it has show its shape."""
+    record = _without_nans(record)
+    given = {name for name, value in record.fields.items() if value is not None}
+    if left_out := _left_out_by_flag(record, given):
+        return left_out
+    has_text = text_field in given
+    # A text field that the user has named wins over an example, but the default field does not.
+    if has_text and text_field not in ("text", "input_ids"):
+        return checked_text(record.fields[text_field], record, repr(text_field))
+    if "input_ids" in given and (labelled_ids.has_mask(record) or text_field == "input_ids"):
+        return _answer(record, given, labelled_ids.read(record))
+    if has_text and given.isdisjoint(("messages", "completion")):
+        return checked_text(record.fields[text_field], record, repr(text_field))
+    if "input_ids" in given and given.isdisjoint((*_CHATS, "completion", "instruction")):
+        return _answer(record, given, labelled_ids.read(record))
+    if not given.isdisjoint((*_CHATS, "prompt", "completion", "instruction", *_PREFERENCES)):
+        return _answer(record, given, _example(record, given))
+    for name in (text_field, *_CHATS, "prompt", "instruction", "input_ids"):
+        if name in record.fields:
+            return LeftOut(f"{name} is null")
+    raise record.lacks(
+        text_field,
+        " TEXT_FIELD names the field with the text; an example has messages, conversations, prompt and completion, "
+        "instruction and output, or input_ids.",
+    )
+
+
 def prompt_of(record: Record) -> str | Conversation:
-    """Returns what a model should continue: the record's plain prompt, or its conversation, which needs no answer."""
-    if record.fields.get("messages") is None:
-        return records.checked_text(record.field("prompt"), record, "'prompt'")
-    return conversation_of(record)
+    """Returns what a model should continue: the record's plain prompt, or its conversation, which needs no answer.
+
+    A `completion` or an `output` is not part of it.
+    """
+    record = _without_nans(record)
+    _refuse_media(record)
+    if field := _first_of(record, _CHATS):
+        return _conversation(record, messages.normalised(record.fields[field], record, field))
+    if record.fields.get("prompt") is None and record.fields.get("instruction") is not None:
+        return _conversation(record, [_instruction(record)])
+    if isinstance(record.field("prompt", " A prompt is in 'prompt' or 'messages'."), list):
+        return _conversation(record, _turns(record, "prompt", "user"))
+    return _plain_prompt(record)
 
 
-def conversation_of(record: Record) -> Conversation:
-    return Conversation(_messages(record), _tools(record), record.fields.get("chat_template_kwargs") or {})
+def _without_nans(record: Record) -> Record:
+    """Returns the record with None for each NaN, which is what pandas writes for a missing value."""
+    nans = [name for name, value in record.fields.items() if isinstance(value, float) and np.isnan(value)]
+    return record._replace(fields=record.fields | dict.fromkeys(nans)) if nans else record
 
 
-def _messages(record: Record) -> list[dict[str, Any]]:
-    """Returns the checked messages of a conversation, with the record's `system` field as the first message."""
-    messages = record.fields["messages"]
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise ConfigError(f"{record.where}: 'messages' must be a list of objects, each with a role and a content.")
-    if len(messages) > MAX_MESSAGES:
-        raise ConfigError(f"{record.where} is over the limit of {MAX_MESSAGES:,} messages. Split the conversation.")
-    messages = [{name: value for name, value in message.items() if value is not None} for message in messages]
-    for number, message in enumerate(messages, 1):
-        if message.get("tool_calls"):
-            message.setdefault("content", "")
-        if message.get("weight", 1) not in (0, 1):
-            raise ConfigError(f"{record.where}: message {number} has the weight {message['weight']!r:.40}. Use 0 or 1.")
-        for name in ("role", "content"):
-            records.checked_text(message.get(name), record, f"the {name} of message {number}")
-        if message["role"] not in ROLES:  # An answer under another name would silently go unlearned.
+def _first_of(record: Record, names: tuple[str, ...]) -> str | None:
+    """Returns the first of these fields that holds something, where an empty cell or list holds nothing."""
+    return next((name for name in names if record.fields.get(name) not in (None, "", [], {}, "[]", "{}")), None)
+
+
+def _left_out_by_flag(record: Record, given: set[str]) -> LeftOut | None:
+    for name in sorted(given.intersection((*_WEIGHTS, *_SWITCHES))):
+        number = as_number(record.fields[name])
+        if number == 0:
+            return LeftOut(f"{name} is 0 or false")
+        if name in _WEIGHTS and number not in (1, None):
             raise ConfigError(
-                f"{record.where}: message {number} has the role {message['role']!r:.40}. Use {', '.join(ROLES)}."
+                f"{record.where} has the {name} {record.fields[name]!r:.40}, and a record is learned fully or not at "
+                "all. Use 0 or 1, or remove the field. To weigh records, mix several files in TRAIN_DATA."
             )
-    system = record.fields.get("system")
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": records.checked_text(system, record, "'system'")})
-    return messages
+    return None
 
 
-def _tools(record: Record) -> list[object] | None:
-    tools = record.fields.get("tools")
-    if isinstance(tools, str):  # Tables often hold the tools as JSON text.
-        with contextlib.suppress(ValueError):
-            tools = json.loads(tools)
-    if tools and not isinstance(tools, list):
-        raise ConfigError(f"{record.where}: 'tools' must be a JSON list, not {tools!r:.60}. Mend it, or leave it out.")
-    return tools or None
+def _answer(
+    record: Record, given: set[str], example: Pair | Conversation | Ids | LeftOut
+) -> Pair | Conversation | Ids | LeftOut:
+    """Returns the example, unless the record says that its answer is not to be learned."""
+    _refuse_media(record)
+    if isinstance(example, Ids) and example.is_scored is None:  # These ids are a document, whose label is its class.
+        return example if len(example.ids) else LeftOut("input_ids is empty")
+    label = record.fields.get("label")
+    if str(label).strip().lower() == "false":
+        return LeftOut("label is false")
+    if as_number(label) == 0:
+        raise ConfigError(
+            f"{record.where} has the label {label!r}, which may mark a bad answer or be the number of a class. "
+            "Write false to leave the record out, or remove the field to learn it."
+        )
+    if isinstance(example, Ids):
+        return example if np.any(example.is_scored) else LeftOut("no token is scored")
+    _refuse_masks(record, given)
+    if isinstance(example, Conversation):
+        answers = [message for message in example.messages if message["role"] == "assistant"]
+        if not answers:
+            raise ConfigError(f"{record.where} has no message with the role 'assistant', so no answer to learn.")
+        if all(message.get("weight") == 0 for message in answers):
+            return LeftOut("every answer has weight 0")
+    return example
+
+
+def _refuse_media(record: Record) -> None:
+    if name := _first_of(record, _MEDIA):
+        raise ConfigError(f"{record.where} has the field {name!r}, and Rebec reads only text. Leave the record out.")
+
+
+def _refuse_masks(record: Record, given: set[str]) -> None:
+    for name in sorted(given.intersection((*_MASKS, "labels"))):
+        value = record.fields[name]
+        if name == "labels":  # A list of classes says nothing about the loss.
+            has_effect = isinstance(value, list) and labelled_ids.UNSCORED in value
+        elif name.startswith("train_on"):
+            has_effect = as_number(value) not in (0, None)
+        else:  # To mask the user's turns is what happens anyway.
+            has_effect = value not in ("", "User", "user")
+        if has_effect:
+            raise ConfigError(
+                f"{record.where} has the field {name!r}, which Rebec cannot honour here. Remove it and mark turns with "
+                "'weight': 0, or give input_ids with labels."
+            )
+
+
+def _example(record: Record, given: set[str]) -> Pair | Conversation | LeftOut:
+    field = _first_of(record, _CHATS)
+    turns = messages.normalised(record.fields[field], record, field) if field else []
+    is_answered = turns[-1]["role"] == "assistant" if turns else not given.isdisjoint(("completion", "output"))
+    if not is_answered and (name := _first_of(record, _PREFERENCES)):
+        raise ConfigError(
+            f"{record.where} is a preference record, with the field {name!r}, and Rebec learns single answers. "
+            "To learn the better one, name it 'completion', or 'messages' if it is the whole conversation."
+        )
+    if turns and not is_answered and (name := _first_of(record, ("completion", "output", "response"))):
+        raise ConfigError(
+            f"{record.where} has its answer in {name!r}, beside {field!r}. Make it the last message, or name the two "
+            "fields 'prompt' and 'completion'."
+        )
+    if field or given.isdisjoint(("prompt", "completion", "instruction")):
+        return _conversation(record, turns)
+    if "instruction" in given and "completion" not in given:
+        field = "response" if "output" not in given and "response" in record.fields else "output"
+        if record.field(field) is None:
+            return LeftOut(f"{field} is null")
+        answer = {"role": "assistant", "content": checked_text(record.fields[field], record, repr(field))}
+        return _conversation(record, [_instruction(record), answer])
+    if record.field("completion") is None:
+        return LeftOut("completion is null")
+    if isinstance(record.field("prompt"), list) or isinstance(record.fields["completion"], list):
+        prompt = [_unlearned(message) for message in _turns(record, "prompt", "user")]
+        return _conversation(record, [*prompt, *_turns(record, "completion", "assistant")])
+    return Pair(_plain_prompt(record), checked_text(record.fields["completion"], record, "'completion'"))
+
+
+def _plain_prompt(record: Record) -> str:
+    if name := _first_of(record, _BESIDE_MESSAGES):
+        raise ConfigError(
+            f"{record.where} has the field {name!r}, which a plain prompt has no place for. Write it into the prompt, "
+            "or make the prompt a list of messages."
+        )
+    return checked_text(record.fields["prompt"], record, "'prompt'")
+
+
+def _turns(record: Record, field: str, role: str) -> list[Message]:
+    """Returns the messages in a field. If that holds plain text, it is one message with this `role`."""
+    value = record.fields[field]
+    if isinstance(value, list):
+        return messages.normalised(value, record, field)
+    return [{"role": role, "content": checked_text(value, record, repr(field))}]
+
+
+def _unlearned(message: Message) -> Message:
+    return message | {"weight": 0} if message["role"] == "assistant" else message
+
+
+def _instruction(record: Record) -> Message:
+    """Returns the user's message of an Alpaca record: its instruction and then its input, with a blank line between."""
+    names = [name for name in ("instruction", "input", "context") if record.fields.get(name) is not None]
+    texts = [checked_text(record.fields[name], record, repr(name)) for name in names]
+    return {"role": "user", "content": "\n\n".join(text for text in texts if text.strip())}
+
+
+def _conversation(record: Record, turns: list[Message]) -> Conversation:
+    """Returns the conversation of these turns, with the record's system prompt, earlier turns, tools and settings."""
+    turns = [*_history(record), *turns]
+    if not turns:
+        raise ConfigError(f"{record.where} has no messages. Leave it out.")
+    messages.limited(turns, record)
+    if system := record.fields.get("system"):
+        if turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": checked_text(system, record, "'system'")})
+        elif turns[0]["content"] != system:
+            raise ConfigError(f"{record.where} has one system prompt in 'system', and another as a message. Keep one.")
+    tools = _field_of_type(record, "tools", list)
+    if record.fields.get("messages") is None:  # The other shapes list bare functions.
+        tools = list(map(messages.as_tool, tools))
+    tools = [*tools, *map(messages.as_tool, _field_of_type(record, "functions", list))]
+    return Conversation(turns, tools or None, _field_of_type(record, "chat_template_kwargs", dict))
+
+
+def _history(record: Record) -> list[Message]:
+    turns = []
+    for exchange in messages.limited(_field_of_type(record, "history", list), record):
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            raise ConfigError(f"{record.where}: 'history' must be a list of [question, answer] pairs.")
+        for role, text in zip(("user", "assistant"), exchange, strict=True):
+            turns.append({"role": role, "content": checked_text(text, record, "each turn in 'history'")})
+    return turns
+
+
+def _field_of_type(record: Record, name: str, kind: type[list[Any] | dict[str, Any]]) -> Any:
+    """Returns the list or the object in a field, which is empty if the record has none."""
+    value = structured(record.fields.get(name), record, repr(name)) or kind()
+    if not isinstance(value, kind):
+        noun = "list" if kind is list else "object"
+        raise ConfigError(
+            f"{record.where}: {name!r} must be a JSON {noun}, not {value!r:.60}. Mend it, or leave it out."
+        )
+    return value

@@ -20,6 +20,7 @@ from rebec.data import files, held_out, mixture, order, places, splits, tokenize
 from rebec.data.base import BaseInput, HeldOut, History, Outline, Prepared
 from rebec.data.dataset import Dataset
 from rebec.data.row_formats import RowFormat, Rows, TextOrExamples
+from rebec.data.token_files import TokenDtype
 from rebec.layers.nested_map import NestedMap
 
 MAX_BATCH_TOKENS = 2**27
@@ -44,6 +45,8 @@ class TextInput(BaseInput):
     tokenizer: Annotated[str | os.PathLike[str], Bookkeeping, NamesFiles] = tokenizers.BYTES
     row_format: RowFormat | None = None  # With None, each source gives text or examples, whichever it holds.
     text_field: str = "text"  # The field of a record that holds its text.
+    # The type of the ids in a file with no header. The data's fingerprint shows whether it has changed any token.
+    token_dtype: Annotated[TokenDtype | None, Bookkeeping] = None
     truncate: bool = False  # Whether an example that is longer than a row is cut, instead of refused.
     cache_dir: Annotated[str | None, Bookkeeping, FilledIn] = None
     # The number of training epochs, or None for no limit.
@@ -51,7 +54,7 @@ class TextInput(BaseInput):
     reset_for_eval: bool = True
     # Whether an evaluation ends after a fixed amount of data, whatever the batch size.
     reads_sample: Annotated[bool, EvaluationOnly] = False
-    refuses_padding: bool = True  # Whether an array of ids is refused if its rows seem to be padded.
+    refuses_padding: bool = True  # Whether ids are refused if their rows seem padded, or their width is unknown.
     hashes_seed: bool = True  # Without the hash, the next seed gives the same shuffles, one epoch earlier.
 
     def __post_init__(self) -> None:
@@ -78,6 +81,7 @@ class TextInput(BaseInput):
             row_format=self.row_format or TextOrExamples(),
             tokenizer=self.tokenizer,
             text_field=self.text_field,
+            token_dtype=self.token_dtype,
             refuses_padding=self.refuses_padding,
             cache_dir=self.cache_dir,
             cut_to=self.seq_len if self.truncate else None,

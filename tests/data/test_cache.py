@@ -26,9 +26,9 @@ def _small_chunks(monkeypatch):
 @pytest.fixture
 def tokenised(monkeypatch):
     """The pieces that are tokenised."""
-    seen, encode = [], documents.DocumentReader.encode
+    seen, encode = [], documents.DocumentReader.encode_all
     monkeypatch.setattr(
-        documents.DocumentReader, "encode", lambda self, piece: seen.append(piece) or encode(self, piece)
+        documents.DocumentReader, "encode_all", lambda self, pieces: seen.extend(pieces) or encode(self, pieces)
     )
     return seen
 

@@ -16,7 +16,7 @@ from data_files import json_lines, sentencepiece_model, text_input, word_tokeniz
 
 import rebec
 from rebec.core.mesh import Devices
-from rebec.data.records import zstd
+from rebec.data.records.text_files import zstd
 from rebec.experiments import TinyLm
 from rebec.pax.catalogue import SyntheticDataset
 from rebec.resolving.overrides import Overrides

@@ -14,8 +14,9 @@ import pytest
 from data_files import ids, json_lines, segments, text_input, tokens_of, word_tokenizer, write
 
 from rebec import ConfigError
-from rebec.data import documents, records, tokenizers
-from rebec.data.records import zstd
+from rebec.data import documents, tokenizers
+from rebec.data.records.record import MAX_CHARS
+from rebec.data.records.text_files import zstd
 
 TEXTS = ["é one\u2028\n", "two"]
 LINES = json_lines({"id": 7, "text": text} for text in TEXTS).encode()
@@ -189,7 +190,7 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("late.txt.xz", lzma.compress(("a\r\n" * 99_999 + "é\n").encode("cp1252")), "line 100000 is not UTF-8"),
         ("wide.txt", "text".encode("utf-16"), "line 1 is not UTF-8. Save it as UTF-8"),
         ("unmarked.txt", "text".encode("utf-16-le"), "line 1 holds a NUL byte, so it is not text. Save it as UTF-8"),
-        ("table.csv", "text\none", "is a table"),
+        ("table.xlsx", "PK", "is a spreadsheet"),
         ("shard_00.gz", gzip.compress(LINES), "starts with a JSON record"),
         ("wide.jsonl", LINES.decode().encode("utf-16"), "line 1 is not UTF-8"),
         ("unmarked.jsonl", LINES.decode().encode("utf-16-be"), "line 1 .* Save it as UTF-8"),
@@ -199,19 +200,19 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("half.jsonl", r'{"text": "\ud83d"}', "line 1: 'text' holds .* half of a character"),
         ("half_tool.jsonl", json.dumps({"messages": CHAT, "tools": ["\ud83d"]}), "line 1: the example holds"),
         ("cut.jsonl", LINES + b'{"text": "thr', "line 3 is no JSON record: Unterminated string"),
-        ("array.json", '[{"text": "a"}]', "line 1 starts a JSON array"),
-        ("indented.json", '[\n  {"text": "a"}\n]', "line 1 starts a JSON array"),
+        ("cut.json", '[{"text": "a"}, {"text": "b"}', "record 3 is no JSON record: the file ends before its array"),
+        ("two.json", '[{"text": "a"}]\n[{"text": "b"}]', "goes on after its JSON array ends"),
+        ("strings.json", '["a"]', "record 1 is no JSON record: it is not an object"),
         ("string.jsonl", '"a"', "line 1 is no JSON record: it is not an object"),
         ("deep.jsonl", '{"a":' * 100_000, "line 1 is no JSON record"),
         ("field.jsonl", '{"Text": "a"}', "line 1 has no field 'text'. Did you mean Text"),
         ("field.parquet", parquet([{"body": "a"}]), "row 1 has no field 'text'. Its fields are: body. TEXT_FIELD"),
         ("time.parquet", parquet([{"at": pa.scalar(1, pa.timestamp("ns"))}]), "row 1 has no field 'text'"),
-        ("null.parquet", parquet([{"text": "a"}, {"text": None}]), "row 2: 'text' must be text, not null"),
         ("pair.jsonl", '{"prompt": "a", "response": "b"}', "line 1 has no field 'completion'"),
         ("number.jsonl", '{"prompt": "a", "completion": 4}', "line 1: 'completion' must be text, not 4"),
         ("chat.jsonl", '{"messages": "Hi"}', "line 1: 'messages' must be a list"),
         ("role.jsonl", json_lines([{"messages": [*CHAT, {"content": "a"}]}]), "line 1: the role of message 3"),
-        ("bot.jsonl", json_lines([{"messages": [*CHAT, {"role": "Bot", "content": ""}]}]), "line 1: .* role 'Bot'"),
+        ("bot.jsonl", json_lines([{"messages": [*CHAT, {"role": "Tom", "content": ""}]}]), "line 1: .* role 'Tom'"),
         ("unanswered.jsonl", json_lines([{"messages": CHAT[:1]}]), "line 1 has no message with the role 'assistant'"),
         ("endless.jsonl", json_lines([{"messages": CHAT * 501}]), "line 1 is over the limit of 1,000 messages"),
         ("mixed.jsonl", json_lines([{"messages": CHAT}, {"text": "a"}]), "line 2, one is plain text"),
@@ -252,7 +253,7 @@ def test_text_and_examples_in_one_source_are_refused():
 
 def test_a_record_over_the_limit_is_refused_before_the_rest_of_it_is_read():
     os.truncate(write("a.jsonl", LINES + b'{"text": "'), 2**40)  # Takes no room on the disk.
-    with pytest.raises(ConfigError, match=f"line 3 is over the limit of {records.MAX_RECORD_CHARS:,} characters"):
+    with pytest.raises(ConfigError, match=f"line 3 is over the limit of {MAX_CHARS:,} characters"):
         tokens_of("a.jsonl")
     with pytest.raises(ConfigError, match="line 1 is over the limit of 8 MiB"):
         tokens_of(write("b.jsonl", json_lines([{"prompt": "a" * documents.MAX_EXAMPLE_BYTES, "completion": ""}])))

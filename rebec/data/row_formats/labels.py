@@ -58,7 +58,7 @@ class LabelFormat(RowFormat):
     def find_files(self, paths: files.Paths | None) -> list[Path]:
         if paths is None:
             raise ConfigError(
-                'A classifier needs TRAIN_DATA: JSONL or Parquet records such as {"text": "Dull.", "label": "bad"}.'
+                'A classifier needs TRAIN_DATA: a CSV file, or records such as {"text": "Dull.", "label": "bad"}.'
             )
         return files.find(paths)
 
@@ -74,13 +74,13 @@ class LabelFormat(RowFormat):
                     f"{record.where} has the label {name!r:.60}, which is none of {list(self.class_names)!r:.200}. "
                     "Mend the record, or list every class in LABELS."
                 )
-            piece = next(iter(reader.record_pieces(record)), None)
-            if piece is None:
+            piece = next(iter(reader.record_pieces(record)))
+            if piece.kind == "left_out":
                 blanks.append(record.where)
-            elif piece.is_example:
+            elif piece.kind != "text":
                 raise ConfigError(
-                    f"{record.where} holds a completion or messages, and a classifier reads one text. Remove those "
-                    "fields, or name the text's field in TEXT_FIELD."
+                    f"{record.where} holds a completion, messages or ids, and a classifier reads one text. Remove "
+                    "those fields, or name the text's field in TEXT_FIELD."
                 )
             else:
                 labels.append(ids[name])
