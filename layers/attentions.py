@@ -1,5 +1,7 @@
 """Multi-head attention. B: batch, T: queries, S: keys, D: model width, N: heads, H: head width."""
 
+import statistics
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import jax.numpy as jnp
@@ -11,9 +13,9 @@ from jaxtyping import Array, Float, Int
 from rebec.core import sharding
 from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Count, Fraction, Natural, SplitDims
+from rebec.core.hints import Amount, Count, Fraction, Natural, SplitDims
 from rebec.core.tags import Inert, Layout, Shape, TrainingOnly
-from rebec.layers import context
+from rebec.layers import context, patterns
 from rebec.layers.attention_parts import (
     AttentionProjection,
     CausalDepthwiseConv1D,
@@ -27,7 +29,7 @@ from rebec.layers.kernels import attention, plain
 from rebec.layers.kernels.choice import KernelName
 from rebec.layers.kernels.matmul import einsum
 from rebec.layers.kernels.operands import Operands
-from rebec.layers.masks import AttentionMask
+from rebec.layers.masks import AttentionMask, LayerWindows, mean_keys
 from rebec.layers.stochastics import Dropout
 from rebec.layers.weights import WeightHParams
 
@@ -53,6 +55,7 @@ class DotProductAttention(BaseLayer):
     dim_per_head: Annotated[Count | None, Shape] = None
 
     use_bias: bool = True
+    omits_output_bias: Annotated[bool, Shape] = False  # With `use_bias`, only queries, keys and values get biases.
     combine_qkv: bool = False
     proj_tpl: Config[Any] = template_field(AttentionProjection)
     combined_qkv_proj_tpl: Config[Any] = template_field(CombinedQKVProjectionLayer)
@@ -64,11 +67,21 @@ class DotProductAttention(BaseLayer):
     scale_query_by_dim_per_head: bool = False
     floors_query_width: bool = True  # Rounds hidden_dim / num_heads down, as Pax does. Runs of 1.0.0 have False.
     scale_logits_by_head_dims: bool = False
+    query_scale_dims: Count | None = None  # Queries are divided by the square root of this, in place of a head's width.
     atten_logit_cap: float | None = 0.0
+
+    # A query sees only the keys that are fewer than this many places away. A list is a pattern over the layers.
+    sliding_window: Count | Sequence[Count | None] | None = None
+    qk_norm_tpl: Config[Any] | None = template_field(None)  # A norm for queries and keys, before they are rotated.
+    qk_norm_spans_heads: bool = False  # Whether that norm takes all heads together, instead of each head alone.
+    clip_qkv: Amount | None = None  # The largest magnitude of queries, keys and values, after that norm.
 
     use_rotary_position_emb: bool = False
     rotary_position_emb_tpl: Config[Any] = template_field(RotaryPositionalEmbedding)
     cast_rotary_position_emb: bool = True
+    rotary_layers: Sequence[bool] | None = None  # A pattern that says which layers rotate. With None, all do.
+    # The longest timescale in layers with a window, which are then not scaled. With None, all layers rotate alike.
+    window_rotary_base: Amount | None = None
     consolidate_rope_key_state: Annotated[bool, Inert] = False  # The cache always holds only the rotated keys.
     relative_bias_tpl: Config[Any] | None = template_field(None)
     dconv_qkv: bool = False
@@ -77,7 +90,7 @@ class DotProductAttention(BaseLayer):
     atten_dropout_prob: Annotated[Fraction, TrainingOnly] = 0.0
     dropout_tpl: Annotated[Config[Any], TrainingOnly] = template_field(Dropout)
     attention_extra_logit: float | None = None
-    ln_tpl: Config[Any] | None = template_field(None)  # A norm for the queries and the keys.
+    ln_tpl: Config[Any] | None = template_field(None)  # Pax's norm for queries and keys, after they are rotated.
     zero_fully_masked: bool = False
     kernel: Annotated[KernelName, Layout] = "auto"
 
@@ -96,6 +109,9 @@ class DotProductAttention(BaseLayer):
     def setup(self) -> None:
         head_dims = self.head_dims
         kv_heads = self.num_kv_heads or self.num_heads
+        for name in ("sliding_window", "rotary_layers"):
+            if not patterns.as_pattern(getattr(self, name)):
+                raise ConfigError(f"{name.upper()}=[] has no entry for any layer. Give at least one, or None.")
         self._create_projections(kv_heads)
         if self.dconv_qkv:
             for name, heads in {"dconv_q": self.num_heads, "dconv_k": kv_heads, "dconv_v": kv_heads}.items():
@@ -104,6 +120,13 @@ class DotProductAttention(BaseLayer):
         if self.use_rotary_position_emb:
             fields = {"embedding_dims": head_dims, "cast_as_fprop_dtype": self.cast_rotary_position_emb}
             self.create_child("rotary_position_emb", self.rotary_position_emb_tpl, **fields)
+            if self.window_rotary_base is not None:
+                local = {"max_timescale": self.window_rotary_base, "scaling": None}
+                self.create_child("window_rotary_position_emb", self.rotary_position_emb_tpl, **fields, **local)
+        if self.qk_norm_tpl is not None:
+            for name, heads in {"query_norm": self.num_heads, "key_norm": kv_heads}.items():
+                width = heads * head_dims if self.qk_norm_spans_heads else head_dims
+                self.create_child(name, self.qk_norm_tpl, dim=width)
         if self.ln_tpl is not None:
             self.create_child("layer_norm_q", self.ln_tpl, dim=head_dims)
             self.create_child("layer_norm_k", self.ln_tpl, dim=head_dims)
@@ -124,7 +147,7 @@ class DotProductAttention(BaseLayer):
         def create(name: str, heads: int, gshard_fan: int, **fields: object) -> None:
             if self.internal_gshard_gaussian_init:
                 fields["params_init"] = WeightInit.Gaussian(gshard_fan**-0.5)
-            self.create_child(name, self.proj_tpl, num_heads=heads, **shared, **self._projection_layout(name), **fields)
+            self.create_child(name, self.proj_tpl, num_heads=heads, **self._projection_layout(name), **shared | fields)
 
         if self.combine_qkv:
             fields = shared | self._projection_layout("combined_qkv")
@@ -134,6 +157,8 @@ class DotProductAttention(BaseLayer):
             create("key", kv_heads, self.input_dim)
             create("value", kv_heads, self.input_dim)
         output = {"is_output_projection": True, "use_nhd_shape": self.output_proj_use_nhd_shape}
+        if self.use_bias and self.omits_output_bias:
+            output["use_bias"] = False
         create("post", self.num_heads, self.num_heads * self.head_dims, **output)
 
     @nn.nowrap
@@ -157,7 +182,8 @@ class DotProductAttention(BaseLayer):
         keys = key_vec.shape[1]
         query_pos = context.indices(queries)[None] if query_segment_pos is None else query_segment_pos
         key_pos = context.indices(keys)[None] if key_segment_pos is None else key_segment_pos
-        mask = AttentionMask.of(atten_mask, batch, queries, keys)
+        cache = context.current().cache
+        mask = self._windowed(AttentionMask.of(atten_mask, batch, queries, keys), cache.length if cache else keys)
 
         folds_query_scale = self._folds_query_scale(batch * queries)
         query, key, value = self._project_inputs(query_vec, key_vec, value_vec, folds_query_scale)
@@ -165,23 +191,63 @@ class DotProductAttention(BaseLayer):
             query = self.dconv_q(query, query_pos)
             key = self.dconv_k(key, key_pos)
             value = self.dconv_v(value, key_pos)
+        if self.qk_norm_tpl is not None:
+            query = self._normed(self.query_norm, query)
+            key = self._normed(self.key_norm, key)
+        if self.clip_qkv is not None:
+            query, key, value = (jnp.clip(x, -self.clip_qkv, self.clip_qkv) for x in (query, key, value))
         if self.use_rotary_position_emb:
-            query = self.rotary_position_emb(query, query_pos)
-            key = self.rotary_position_emb(key, key_pos)
+            query = self._rotated(query, query_pos, mask.segments)
+            key = self._rotated(key, key_pos, mask.segments if mask.key_segments is None else mask.key_segments)
         if self.ln_tpl is not None:
             query = self.layer_norm_q(query)
             key = self.layer_norm_k(key)
-        if cache := context.current().cache:
+        if cache:
             key = cache.extend(key)
             value = cache.extend(value)
             key_pos = jnp.arange(cache.length)[None]
             mask = cache.widen(mask)
 
-        seen_keys = key.shape[1] / (2 if mask.causal else 1)
+        windows = patterns.of_copies(mask.window_pattern, self.path)
+        seen_keys = statistics.fmean(mean_keys(key.shape[1], mask.causal, window) for window in windows)
         context.current().report.attention_flops[self.path] = 4 * self.num_heads * self.head_dims * seen_keys
         heads = Operands(query, key, value, mask)
         attended_BTNH, probs_BNTS = self._weigh_values(heads, query_pos, key_pos, is_scaled=folds_query_scale)
         return checkpoint_name(self.post(attended_BTNH), "out_proj"), probs_BNTS
+
+    @nn.nowrap
+    def _windowed(self, mask: AttentionMask, keys: int) -> AttentionMask:
+        """Returns the mask with this layer's window. One that spans all keys is dropped, so that more kernels serve."""
+        if self.sliding_window is None:
+            return mask
+        longest = max(keys, mask.segments.shape[1])
+        widths = [min(window or longest, mask.window or longest) for window in patterns.as_pattern(self.sliding_window)]
+        pattern = tuple(width if width < longest else None for width in widths)
+        options, index = patterns.choice(pattern)
+        if index is None:
+            return mask.replace(window=options[0])
+        return mask.replace(window=None, by_layer=LayerWindows(index, options, pattern))
+
+    @nn.nowrap
+    def _normed(self, norm: BaseLayer, x: Float[Array, "B T N H"]) -> Float[Array, "B T N H"]:
+        return norm(x.reshape(*x.shape[:2], -1)).reshape(x.shape) if self.qk_norm_spans_heads else norm(x)
+
+    @nn.nowrap
+    def _rotated(
+        self, x: Float[Array, "B T N H"], position: Int[Array, "#B T"], segments: Array
+    ) -> Float[Array, "B T N H"]:
+        """Returns queries or keys with the rotary positions of this layer, which may have none."""
+
+        def rotate(has_own_base: bool) -> Array:
+            rotary = self.window_rotary_position_emb if has_own_base else self.rotary_position_emb
+            if isinstance(rotary, RotaryPositionalEmbedding) and rotary.depends_on_length:
+                return rotary(x, position, segments)
+            return rotary(x, position)  # A user's class need not accept the segments.
+
+        windows = patterns.as_pattern(self.sliding_window)
+        has_own_base = [window is not None and self.window_rotary_base is not None for window in windows]
+        layers = self.rotary_layers or [True]
+        return patterns.select(layers, lambda rotates: patterns.select(has_own_base, rotate) if rotates else x)
 
     @nn.nowrap
     def _weigh_values(self, heads: Operands, query_pos: Array, key_pos: Array, is_scaled: bool) -> tuple[Array, Array]:
@@ -241,6 +307,8 @@ class DotProductAttention(BaseLayer):
             return False
         if self.dconv_qkv or self.use_rotary_position_emb or self.ln_tpl is not None:
             return False
+        if self.qk_norm_tpl is not None or self.clip_qkv is not None:
+            return False
         projection = self.combined_qkv if self.combine_qkv else self.query
         return (
             type(projection) in (AttentionProjection, CombinedQKVProjectionLayer)
@@ -253,6 +321,8 @@ class DotProductAttention(BaseLayer):
             return query
         if self._learns_query_scale:
             return self.per_dim_scale(query)
+        if self.query_scale_dims:
+            return query * self.query_scale_dims**-0.5
         width = self.head_dims if self.scale_query_by_dim_per_head else self.hidden_dim / self.num_heads
         if width % 1 and self.floors_query_width:
             width //= 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from rebec.layers.masks import AttentionMask
 
@@ -22,6 +22,10 @@ class Cache:
     length: int  # The number of positions, S.
     before: Sequence[Array] = ()  # The arrays that the previous pass left. If empty, every array starts as zeros.
     after: list[Array] = dataclasses.field(default_factory=list)  # The arrays that this pass leaves for the next.
+    # The length of the whole text, if this pass reads only a chunk of it. With None, the text ends with the new tokens.
+    text_length: int | Int[Array, ""] | None = None
+    # The lengths that layers have compared the text with. Once the text outgrows one, it must be read from its start.
+    limits: set[int] = dataclasses.field(default_factory=set)
 
     def extend(self, new: Float[Array, "B T ..."]) -> Float[Array, "B S ..."]:
         """Writes new keys or values into the cache, and returns the keys or values of all positions."""
@@ -47,6 +51,11 @@ class Cache:
         stored = self._next(new, count)
         self.after.append(jnp.concatenate([stored, new], axis=1)[:, new.shape[1] :])
         return stored
+
+    def is_text_longer_than(self, limit: int, new_tokens: int) -> Bool[Array, ""]:
+        """Returns whether the whole text is longer than `limit`, for a layer that treats a long text differently."""
+        self.limits.add(limit)
+        return jnp.asarray(self.start + new_tokens if self.text_length is None else self.text_length) > limit
 
     def _next(self, new: Array, length: int) -> Array:
         if self.before:

@@ -1,21 +1,22 @@
 """Embeddings of tokens and of positions. B: batch, T: length, D: model width, N: heads, H: head width."""
 
-from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from flax import linen as nn
+from jaxtyping import Array, Bool, Float, Int
 
 from rebec.core import sharding
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Count, Natural, SplitDims
+from rebec.core.hints import Amount, Count, Natural, SplitDims
 from rebec.core.tags import Layout, Shape, TrainingOnly
+from rebec.layers import context, rotary_scaling
 from rebec.layers.base import BaseLayer
 from rebec.layers.weights import WeightHParams
 
 LookupStyle = Literal["index", "matmul"]
-ROTARY_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 class EmbeddingSharding(BaseLayer.ActivationSharding):
@@ -134,46 +135,73 @@ class TrainablePositionalEmbedding(PositionalEmbedding):
 
 
 class RotaryPositionalEmbedding(BasePositionalEmbedding):
-    """Rotates each pair of elements i and i + H/2 of a head by an angle that is proportional to the position."""
+    """Rotates each pair of elements i and i + R/2 of a head by an angle that is proportional to the position.
+
+    R is the number of elements that rotate, which is all H unless `fraction` is below 1.
+    """
 
     cast_as_fprop_dtype: Annotated[bool, TrainingOnly] = True
-    scaling: Mapping[str, float] | None = None  # Llama 3.1's context extension. See `ROTARY_SCALING_KEYS`.
+    fraction: Amount = 1.0  # The share of a head's elements that rotate. They are the first ones.
+    scaling: rotary_scaling.Scaling | None = None  # How positions are slowed down for a longer context.
 
     supports_cache = True
 
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether a long document rotates at other speeds than a short one, as it does with LongRoPE."""
+        return rotary_scaling.type_of(self.scaling) == "longrope"
+
     def __call__(
-        self, inputs: Float[Array, "B T N H"], position: Int[Array, "#B T"] | None = None
+        self,
+        inputs: Float[Array, "B T N H"],
+        position: Int[Array, "#B T"] | None = None,
+        segments: Int[Array, "#B T"] | None = None,
     ) -> Float[Array, "B T N H"]:
-        if self.embedding_dims % 2:
+        """Returns the rotated heads. `segments` tells documents and padding apart, which only LongRoPE needs."""
+        width = int(self.embedding_dims * self.fraction)
+        if width % 2 or not 0 < width <= self.embedding_dims:
+            share = "" if self.fraction == 1 else f" Of those, ROTARY_FRACTION={self.fraction} would rotate {width}."
             raise ConfigError(
-                f"Rotary positions (USE_ROTARY_POSITION_EMB) need an even DIMS_PER_HEAD, not {self.embedding_dims}."
+                "Rotary positions (USE_ROTARY_POSITION_EMB) need an even number of a head's elements, and "
+                f"DIMS_PER_HEAD is {self.embedding_dims}.{share} Change either."
             )
         position = _in_order(inputs.shape[1]) if position is None else position
-        exponents = np.arange(0, self.embedding_dims, 2) / self.embedding_dims
-        timescales = self.min_timescale * (self.max_timescale / self.min_timescale) ** exponents
-        if self.scaling:
-            timescales = _stretched(timescales, self.scaling)
-        angles = position[:, :, None, None] / timescales.astype(np.float32)
+        timescales: np.ndarray | Array = self._timescales(width)
+        if self.depends_on_length:
+            is_long_BT = self._is_in_long_document(position, segments)
+            timescales = jnp.where(is_long_BT[..., None, None], self._timescales(width, is_long=True), timescales)
+        angles = position[:, :, None, None] / timescales
         sin, cos = jnp.sin(angles), jnp.cos(angles)
-        first, second = jnp.split(inputs, 2, axis=-1)
-        rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        if (gain := rotary_scaling.gain(self.scaling)) != 1:
+            sin, cos = gain * sin, gain * cos
+        first, second, still = jnp.split(inputs, [width // 2, width], axis=-1)
+        rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin, still], axis=-1)
         return rotated.astype(self.fprop_dtype) if self.cast_as_fprop_dtype else rotated
 
+    @nn.nowrap
+    def _timescales(self, width: int, is_long: bool = False) -> np.ndarray:
+        base = self.max_timescale / self.min_timescale
+        timescales = self.min_timescale * base ** (np.arange(0, width, 2) / width)
+        if self.scaling:
+            timescales = rotary_scaling.stretched(timescales, self.scaling, base, is_long)
+        return timescales.astype(np.float32)
 
-def _stretched(timescales: np.ndarray, scaling: Mapping[str, float]) -> np.ndarray:
-    """Returns Llama 3.1's timescales for a longer context.
+    @nn.nowrap
+    def _is_in_long_document(
+        self, position: Int[Array, "#B T"], segments: Int[Array, "#B T"] | None
+    ) -> Bool[Array, "#B T"]:
+        """Returns whether each token's document is longer than the original context.
 
-    Pairs that made few turns over the original context are slowed by `factor`, pairs that made many turns keep their
-    speed, and those in between are interpolated.
-    """
-    factor, few, many, length = (scaling.get(key, 0) for key in ROTARY_SCALING_KEYS)
-    if len(scaling) != len(ROTARY_SCALING_KEYS) or min(factor, few, many - few, length) <= 0:
-        raise ConfigError(
-            f"ROTARY_SCALING={scaling} must give {', '.join(ROTARY_SCALING_KEYS)} and nothing else. "
-            "All must be above 0, and high_freq_factor above low_freq_factor."
-        )
-    turns = length / (2 * np.pi * timescales)
-    return timescales / np.interp(turns, [few, many], [1 / factor, 1])
+        Each document decides for itself, so that neither its row's other documents nor the batch change its result.
+        """
+        limit = int(cast(float, (self.scaling or {})[rotary_scaling.LENGTH]))
+        if cache := context.current().cache:
+            return jnp.broadcast_to(cache.is_text_longer_than(limit, position.shape[1]), position.shape)
+        position, segments = jnp.broadcast_arrays(position, 0 if segments is None else segments)
+        is_last = (jnp.roll(position, -1, axis=1) <= position) | (jnp.roll(segments, -1, axis=1) != segments)
+        length = position.shape[1]
+        last_index = jax.lax.cummin(jnp.where(is_last, jnp.arange(length), length - 1), axis=1, reverse=True)
+        return jnp.take_along_axis(position, last_index, axis=1) >= limit
 
 
 def _in_order(length: int | None) -> Int[Array, "1 T"]:

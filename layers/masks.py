@@ -12,6 +12,14 @@ from rebec.core.errors import ConfigError
 MASKED = -0.7 * float(jnp.finfo(jnp.float32).max)  # The value of a hidden position in Pax's additive masks.
 
 
+class LayerWindows(struct.PyTreeNode):
+    """The windows of the layers that one compiled loop runs, and which of them the current layer has."""
+
+    index: Int[Array, ""]  # The current layer's window is `options[index]`.
+    options: tuple[int | None, ...] = struct.field(pytree_node=False)
+    pattern: tuple[int | None, ...] = struct.field(pytree_node=False)  # The windows in the order of the layers.
+
+
 class AttentionMask(struct.PyTreeNode):
     """An attention mask stored as segments, causality and a window, so that kernels can skip hidden blocks.
 
@@ -25,6 +33,8 @@ class AttentionMask(struct.PyTreeNode):
     causal: bool = struct.field(pytree_node=False, default=False)
     # A query sees only keys fewer than this many positions away: if causal, itself and the window - 1 keys before it.
     window: int | None = struct.field(pytree_node=False, default=None)
+    # In a compiled loop over layers whose windows differ, this takes the place of `window`.
+    by_layer: LayerWindows | None = None
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
@@ -40,6 +50,11 @@ class AttentionMask(struct.PyTreeNode):
         if mask is None:
             return unmasked
         return unmasked.restricted(jnp.asarray(mask) > MASKED / 2)
+
+    @property
+    def window_pattern(self) -> tuple[int | None, ...]:
+        """The windows of the layers that this mask serves, as a pattern over the model's depth."""
+        return self.by_layer.pattern if self.by_layer else (self.window,)
 
     def restricted(self, allowed: Bool[Array, "#B #N #T S"]) -> "AttentionMask":
         """Returns a mask that also hides the keys where `allowed` is False."""
@@ -61,6 +76,9 @@ class AttentionMask(struct.PyTreeNode):
     def reaches(self, distance: Int[Array, "..."]) -> Bool[Array, "..."]:
         """Returns whether causality and the window let a query see a key that lies `distance` positions before it."""
         reaches = distance >= 0 if self.causal else jnp.ones_like(distance, bool)
+        if self.by_layer:
+            windows = jnp.array([window or jnp.iinfo(jnp.int32).max for window in self.by_layer.options])
+            return reaches & (jnp.abs(distance) < windows[self.by_layer.index])
         return reaches if self.window is None else reaches & (jnp.abs(distance) < self.window)
 
     def __jax_array__(self) -> Float[Array, " B #N T S"]:
@@ -70,6 +88,13 @@ class AttentionMask(struct.PyTreeNode):
         if name not in ("shape", "ndim", "dtype", "size", "astype", "reshape", "transpose", "squeeze", "max", "at"):
             raise AttributeError(name)
         return getattr(self.__jax_array__(), name)
+
+
+def mean_keys(length: int, causal: bool, window: int | None) -> float:
+    """Returns how many keys a query sees on average, in a row of one document. The diagonal counts as half."""
+    reach = min(window or length, length)
+    behind = reach - reach**2 / (2 * length)
+    return behind if causal else 2 * behind
 
 
 def may_share_a_segment(ids: Int[Array, "*#blocks t"], others: Int[Array, "*#blocks s"]) -> Bool[Array, "*blocks"]:

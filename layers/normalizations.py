@@ -76,12 +76,13 @@ class RmsNorm(BaseNormalization):
         self.create_vector("scale", float(self.direct_scale))
 
     def __call__(self, inputs: Float[Array, "... D"], paddings: Array | None = None) -> Float[Array, "... D"]:
-        scale = self.theta.scale if self.direct_scale else 1 + self.theta.scale
         inner_dtype = self.intermediate_dtype or inputs.dtype
-        x = normalize(
-            inputs, scale, centers=False, epsilon=self.epsilon, inner_dtype=inner_dtype, dtype=self.fprop_dtype
-        )
-        return self.shard(x, self.activation_split_dims_mapping.out)
+        scale, dtype = self.theta.scale, self.fprop_dtype
+        if not self.direct_scale:  # In bfloat16, adding 1 would round a scale below 0.004 away.
+            dtype = self.intermediate_dtype or dtype
+            scale = 1 + scale.astype(dtype)
+        x = normalize(inputs, scale, centers=False, epsilon=self.epsilon, inner_dtype=inner_dtype, dtype=dtype)
+        return self.shard(x.astype(self.fprop_dtype), self.activation_split_dims_mapping.out)
 
 
 class RmsNormNoScale(BaseNormalization):

@@ -35,7 +35,8 @@ def in_sequence(
     """Feeds `x` through `run(copy, x)` for each copy of `layer` along a stacking axis."""
     if context.current().is_decoding:  # A compiled loop would copy each layer's weights and cache for every token.
         for index in range(axis.size):
-            x = with_slice(run, index)(layer, x).astype(x.dtype)
+            with context.enter(depth=context.deeper(index, axis.size)):
+                x = with_slice(run, index)(layer, x).astype(x.dtype)
         return x
 
     def step(layer: nn.Module, x: Array, index: Array) -> tuple[Array, context.Notes]:

@@ -145,8 +145,8 @@ class StackedTransformer(BaseLayer):
             if cross_paddings is not None:
                 cross_mask = cross_mask.without_keys(cross_paddings)
 
-        def run(layer: Transformer, x: Array, depth: int | Array) -> tuple[Array, context.Notes]:
-            with context.enter(depth=depth) as notes:
+        def run(layer: Transformer, x: Array) -> tuple[Array, context.Notes]:
+            with context.enter() as notes:
                 outputs = layer(x, paddings, mask, cross_inputs, cross_mask, segment_pos=segment_pos)
             return outputs[0], notes
 
@@ -154,7 +154,9 @@ class StackedTransformer(BaseLayer):
         run_layer = nn.remat(run, policy=custom_policy(self.checkpoint_policy)) if rematerializes else run
         x = self.input_dropout(inputs)
         for index, layer in enumerate(self.x_layers):
-            x, notes = run_layer(layer, x, context.deeper(index, self.num_layers))
+            # As an argument of `remat`, the depth would be traced, and each layer would compile every window.
+            with context.enter(depth=context.deeper(index, self.num_layers)):
+                x, notes = run_layer(layer, x)
             context.hand_up(notes)
         return x
 

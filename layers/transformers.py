@@ -53,7 +53,7 @@ class Transformer(ResidualBlock):
         if self.use_cross_attention:
             template = self.cross_atten_tpl
             if template is None:
-                template = filled(self.tr_atten_tpl, combine_qkv=False)
+                template = filled(self.tr_atten_tpl, combine_qkv=False, sliding_window=None)
                 if not self.cross_atten_copies_positions:
                     template.set(use_rotary_position_emb=False, relative_bias_tpl=None)
             self.create_child("cross_attention", template, **attention)

@@ -79,9 +79,13 @@ class Position(NamedTuple):
     index_in_block: int
     block_length: int
 
+    def depths(self, copies: int) -> range:
+        """Returns the index that each copy of the layer has in an unrolled stack."""
+        return range(self.index_in_block, copies * self.block_length, self.block_length)
+
     def unrolled_names(self, copies: int) -> list[str]:
         """Returns the name that each copy of the layer has in an unrolled stack."""
-        return [f"{LAYERS}_{copy * self.block_length + self.index_in_block}" for copy in range(copies)]
+        return [f"{LAYERS}_{depth}" for depth in self.depths(copies)]
 
 
 @dataclasses.dataclass
@@ -116,6 +120,12 @@ class ModelReport:
     def stack_axes(self, path: Path) -> tuple[StackAxis, ...]:
         """Returns the leading axes that enclosing stacks add to the weights at this path, outermost first."""
         return tuple(axis for end in range(len(path)) for axis in self.stacks.get(path[:end], ()))
+
+    def depths(self, path: Path) -> range:
+        """Returns the index in the whole stack of each layer that the module at this path is a part of."""
+        copies = math.prod(axis.size for axis in self.stack_axes(path))
+        positions = (self.positions[path[:end]] for end in range(len(path)) if path[:end] in self.positions)
+        return next(positions, Position(0, 1)).depths(copies)
 
     def unrolled_paths(self, path: Path) -> tuple[str, ...]:
         """Returns the name of each slice of a weight in the unrolled form of its model."""

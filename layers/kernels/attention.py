@@ -21,6 +21,7 @@ from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.kernels.plain import repeat_heads
 
 _MeshAxes = str | Sequence[str] | None
+_Run = Callable[[Operands], Array]
 
 
 def attend(
@@ -36,21 +37,45 @@ def attend(
 
     The batch is sharded over `batch_axes` and the heads over `head_axes`, so each device gets whole rows and heads.
     """
+    by_layer = operands.mask.by_layer
+    windows = by_layer.options if by_layer else (operands.mask.window,)
+    operands = operands._replace(mask=operands.mask.replace(by_layer=None))
     case = Case.of(operands, cap, extra_logit)
-    name = _choose(kernel, case)
+    kernels = [_kernel(kernel, case._replace(window=window), by_layer is not None) for window in windows]
+    run = _chosen_by_index(kernels)
+    index = by_layer.index if by_layer else None
+    if sharding.current_mesh().size <= 1:
+        return run(operands, index)
+    operands, specs = _shard(operands, batch_axes, head_axes)
+    in_specs = (specs, PartitionSpec())
+    return jax.shard_map(run, in_specs=in_specs, out_specs=specs.query, check_vma=False)(operands, index)
+
+
+def _kernel(asked: KernelName, case: Case, is_one_of_several: bool) -> _Run:
+    """Returns the function that computes attention for one case, on one device."""
+    name = _choose(asked, case)
 
     def call(operands: Operands) -> Array:
+        operands = operands._replace(mask=operands.mask.replace(window=case.window))
         run = functools.partial(choice.load(name).attend, case=case)
         if name in choice.FUSED:  # The portable kernels name their own results.
             return _with_named_results(run)(operands)
         return run(operands)
 
-    is_mapped_over_stages = context.current().runs_stages_at_once
-    run = _with_stages_as_rows(call) if is_mapped_over_stages and name != "plain" else call
-    if sharding.current_mesh().size <= 1:
-        return run(operands)
-    operands, specs = _shard(operands, batch_axes, head_axes)
-    return jax.shard_map(run, in_specs=(specs,), out_specs=specs.query, check_vma=False)(operands)
+    joins_stages = context.current().runs_stages_at_once and name != "plain" and not is_one_of_several
+    return _with_stages_as_rows(call) if joins_stages else call
+
+
+def _chosen_by_index(kernels: Sequence[_Run]) -> Callable[[Operands, Array | None], Array]:
+    """Returns a function that runs only the kernel with a given index, since a kernel is compiled for one window."""
+    if len(kernels) == 1:
+        return lambda operands, _: kernels[0](operands)
+
+    def run(operands: Operands, index: Array | None) -> Array:
+        return jax.lax.switch(index, kernels, operands)
+
+    # Under a pipeline's `vmap`, a switch would run every kernel. So a device takes its stages one after another.
+    return jax.custom_batching.sequential_vmap(run) if context.current().runs_stages_at_once else run
 
 
 def _choose(asked: KernelName, case: Case) -> str:
@@ -69,7 +94,7 @@ def _choose(asked: KernelName, case: Case) -> str:
     return current.kernels.get(case) or choice.portable(case, device)
 
 
-def _with_named_results(run: Callable[[Operands], Array]) -> Callable[[Operands], Array]:
+def _with_named_results(run: _Run) -> _Run:
     """Wraps a kernel so that a `jax.checkpoint` policy can save its output and residuals by name."""
     named = jax.custom_vjp(lambda operands: run(operands))
 
@@ -82,7 +107,7 @@ def _with_named_results(run: Callable[[Operands], Array]) -> Callable[[Operands]
     return named
 
 
-def _with_stages_as_rows(run: Callable[[Operands], Array]) -> Callable[[Operands], Array]:
+def _with_stages_as_rows(run: _Run) -> _Run:
     """Wraps a kernel so that a pipeline's `vmap` over stages becomes a larger batch.
 
     The kernel then runs as it did when it was tested, and can still skip masked blocks.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from rebec.core.hardware import Hardware
 from rebec.layers.kernels import choice, chunks
+from rebec.layers.masks import mean_keys
 from rebec.planning.placement import Placement, Traffic
 from rebec.planning.recipes import Recipe, keeps
 from rebec.planning.workload import Attention, Axes, Matrix, Workload
@@ -189,7 +190,7 @@ class _Step:
         heads = case.heads / math.gcd(case.heads, self.mesh.ways(attention.head_axes))
         queries = self._tokens(site, attention.row_axes) * heads
         runs = copies * site.runs * (3 + site.recomputations)
-        visited = queries * case.length / (2 if case.causal and name != "plain" else 1)
+        visited = queries * (case.length if name == "plain" else mean_keys(case.length, case.causal, case.window))
         if name in choice.FUSED:
             self._compute(runs, 4 * visited * case.head_dims / _FUSED_SHARE, itemsize, 0)
         else:

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from rebec.core import sharding
 from rebec.core.hints import Batch, SplitDims
 from rebec.data.base import num_rows
+from rebec.layers import patterns
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.pipeline import Pipeline
@@ -51,8 +52,7 @@ def measure(job: Job, batch: Batch) -> Workload:
             matrices[trace.matrix(weight)] += math.prod(weight.stack_shape)
     attentions: collections.Counter[Attention] = collections.Counter()
     for path in trace.operands:
-        first_weight = next(weight for weight in program.weights.values() if weight.path.startswith(f"{path}/"))
-        attentions[trace.attention(path)] += math.prod(first_weight.stack_shape)
+        attentions.update(trace.attention(path, window) for window in trace.windows[path])
     return Workload(
         axis_names=mesh.axis_names,
         batch_axes=trace.batch_axes,
@@ -92,6 +92,7 @@ class _Trace:
     def __init__(self, task: SingleTask, mesh: AbstractMesh, batch: Batch) -> None:
         self.layers: dict[str, Any] = {}
         self.operands: dict[str, Operands] = {}
+        self.windows: dict[str, list[int | None]] = {}  # The window of each copy of a stacked attention layer.
         with nn.intercept_methods(self._note):
             self.program = Program(task, mesh, batch)
         self.batch_axes = self.program.model.batch_axes
@@ -124,11 +125,12 @@ class _Trace:
             gives_logits=any(isinstance(owner, BaseSoftmax) for owner in owners),
         )
 
-    def attention(self, path: str) -> Attention:
+    def attention(self, path: str, window: int | None) -> Attention:
         layer = self.layers[path]
         blnh = _mapping(layer, "blnh")
+        case = Case.of(self.operands[path], layer.atten_logit_cap, layer.attention_extra_logit)
         return Attention(
-            case=Case.of(self.operands[path], layer.atten_logit_cap, layer.attention_extra_logit),
+            case=case._replace(window=window),
             kernel=layer.kernel,
             row_axes=self._row_axes(path, blnh),
             head_axes=self._axes(blnh and blnh[2:3]),
@@ -171,6 +173,7 @@ class _Trace:
             self.layers[path] = method.module
             if args and isinstance(args[0], Operands):
                 self.operands[path] = args[0]
+                self.windows[path] = patterns.of_copies(args[0].mask.window_pattern, method.module.path)
         return call(*args, **kwargs)
 
     def _owners(self, path: str) -> list[Any]:
