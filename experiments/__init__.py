@@ -11,9 +11,18 @@ from rebec.experiments.defaults import (
 )
 from rebec.experiments.families.bert import Bert
 from rebec.experiments.families.distilbert import DistilBert
+from rebec.experiments.families.gemma2 import Gemma2
+from rebec.experiments.families.gemma3 import Gemma3
 from rebec.experiments.families.gpt2 import Gpt2
 from rebec.experiments.families.llama import Llama
+from rebec.experiments.families.mistral import Mistral
+from rebec.experiments.families.olmo2 import Olmo2
+from rebec.experiments.families.olmo3 import Olmo3
+from rebec.experiments.families.phi3 import Phi3
+from rebec.experiments.families.qwen2 import Qwen2
+from rebec.experiments.families.qwen3 import Qwen3
 from rebec.experiments.families.roberta import Roberta
+from rebec.experiments.families.smollm3 import SmolLm3
 from rebec.experiments.families.xlm_roberta import XlmRoberta
 from rebec.experiments.flax_experiment import FlaxExperiment
 from rebec.experiments.language import TransformerLmPmapAdam, TransformerLmSpmdAdafactor
@@ -35,15 +44,24 @@ __all__ = [
     "ClassificationModelAdam",
     "DistilBert",
     "FlaxExperiment",
+    "Gemma2",
+    "Gemma3",
     "Gpt2",
     "Gpt2Small",
     "Gpt3_1p3B",
     "Gpt3_6p7B",
     "Gpt3_175B",
     "Llama",
+    "Mistral",
+    "Olmo2",
+    "Olmo3",
     "ParameterizedExperiment",
+    "Phi3",
+    "Qwen2",
+    "Qwen3",
     "Roberta",
     "ShakespeareLm",
+    "SmolLm3",
     "TinyBert",
     "TinyLm",
     "TinyMlp",

@@ -1,7 +1,7 @@
 """The base classes of the decoders in `families/`, which share their layers and differ only in their knobs."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax.numpy as jnp
 
@@ -11,6 +11,7 @@ from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.layers import AutodiffCheckpointType, Config, WeightInit
 from rebec.layers.normalizations import BaseNormalization
+from rebec.layers.rotary_scaling import Scaling
 from rebec.trainer import SingleTask, optimizers, schedules
 
 
@@ -23,12 +24,28 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
     NUM_KV_HEADS: Size | None = None
     NORM_CLS: type[BaseNormalization]  # The class of the norms: LayerNorm or RmsNorm.
     NORM_EPSILON: Amount = 1e-5  # The constant that every norm adds to the variance.
-    USE_BIAS: bool  # Whether attention's projections have biases.
+    NORM_ADDS_ONE: bool = False  # Whether every norm multiplies by 1 + its weight, as Gemma's do.
+    # A norm on queries and keys. True or "per_head" takes each head alone, and "all_heads" takes them together.
+    QK_NORM: bool | Literal["per_head", "all_heads"] = False
+    CLIP_QKV: Amount | None = None  # The largest magnitude of queries, keys and values, after QK_NORM.
+    # How many tokens a query sees, itself included. A list such as [4096, None] is a pattern that repeats over layers.
+    SLIDING_WINDOW: Count | Sequence[Count | None] | None = None
+    # Attention's logits are divided by the square root of this. None takes the width of a head.
+    QUERY_SCALE_DIMS: Count | None = None
+    SCALE_EMBEDDING: bool = False  # Whether token embeddings are multiplied by the square root of MODEL_DIMS.
+    # Whether attention's projections have biases. With "qkv", all but the output projection have them.
+    USE_BIAS: bool | Literal["qkv"]  # type: ignore[assignment]
     USE_FFN_BIAS: bool  # Whether the feed-forward blocks have biases.
     USE_ROTARY_POSITION_EMB: bool  # Rotary positions replace the sinusoidal positions in this model.
     ROTARY_BASE: Amount = 10_000.0  # The longest timescale of rotary positions.
-    # The four numbers of Llama 3.1's `rope_scaling`, in a dict under their names there.
-    ROTARY_SCALING: Mapping[str, float] | None = None
+    # A dict like Transformers' `rope_scaling`, whose `rope_type` is "linear", "llama3", "yarn" or "longrope".
+    ROTARY_SCALING: Scaling | None = None
+    ROTARY_FRACTION: Amount = 1.0  # The share of each head that rotates.
+    # Which layers have rotary positions, as a pattern such as [True, True, True, False]. With None, all have them.
+    ROTARY_LAYERS: Sequence[bool] | None = None
+    # The ROTARY_BASE of layers with a window, which then have no ROTARY_SCALING. With None, all layers rotate alike.
+    WINDOW_ROTARY_BASE: Amount | None = None
+    Z_LOSS: Amount = 0.0  # The weight of a loss on the squared log of the softmax's denominator, such as 1e-4.
     CONTEXT_LEN: Count | None = None  # The context length that an export declares, if it is more than MAX_SEQ_LEN.
     INIT_STDDEV: Amount = 0.02  # The standard deviation with which every matrix is initialized.
     ATTEN_LOGIT_CAP = None
@@ -50,21 +67,15 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
         layer = stack.transformer_layer_params_tpl
         task.model.params_init = lm.softmax_tpl.params_init = WeightInit.Gaussian(self.INIT_STDDEV)
         embedding = lm.separate_embedding_tpl or lm.softmax_tpl
-        embedding.scale_sqrt_depth = False
+        embedding.scale_sqrt_depth = self.SCALE_EMBEDDING
+        lm.softmax_tpl.z_loss_weight = self.Z_LOSS
         lm.softmax_tpl.feed_forward_tpl.has_bias = False
         lm.final_ln_tpl = self._norm()
         layer.ln_tpl = self._norm()
         layer.tr_fflayer_tpl.set(ln_tpl=self._norm(), has_bias=self.USE_FFN_BIAS)
-        layer.tr_atten_tpl.set(
-            num_kv_heads=self.NUM_KV_HEADS,
-            use_bias=self.USE_BIAS,
-            internal_enable_per_dim_scale=False,
-            scale_query_by_dim_per_head=True,
-        )
-        if self.USE_ROTARY_POSITION_EMB:
-            layer.tr_atten_tpl.rotary_position_emb_tpl.set(max_timescale=self.ROTARY_BASE, scaling=self.ROTARY_SCALING)
-            if not self.TRAINABLE_POSITION_EMB:
-                lm.position_emb_tpl = None
+        self._set_attention(layer.tr_atten_tpl)
+        if self.USE_ROTARY_POSITION_EMB and not self.TRAINABLE_POSITION_EMB:
+            lm.position_emb_tpl = None
         self._set_context_length(task.model)
         task.train.learner.optimizer = self._adamw()
         return task, stack
@@ -72,9 +83,30 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
     def _set_context_length(self, model: Config[Any]) -> None:
         model.decoder_tpl.seqlen = self.CONTEXT_LEN or 0
 
+    def _set_attention(self, attention: Config[Any]) -> None:
+        attention.set(
+            num_kv_heads=self.NUM_KV_HEADS,
+            use_bias=bool(self.USE_BIAS),
+            omits_output_bias=self.USE_BIAS == "qkv",
+            internal_enable_per_dim_scale=False,
+            scale_query_by_dim_per_head=True,
+            query_scale_dims=self.QUERY_SCALE_DIMS,
+            sliding_window=self.SLIDING_WINDOW,
+            clip_qkv=self.CLIP_QKV,
+        )
+        if self.QK_NORM:
+            attention.set(qk_norm_tpl=self._norm(), qk_norm_spans_heads=self.QK_NORM == "all_heads")
+        if self.USE_ROTARY_POSITION_EMB:
+            attention.rotary_layers = self.ROTARY_LAYERS
+            attention.rotary_position_emb_tpl.set(
+                max_timescale=self.ROTARY_BASE, scaling=self.ROTARY_SCALING, fraction=self.ROTARY_FRACTION
+            )
+            if self.SLIDING_WINDOW is not None:
+                attention.window_rotary_base = self.WINDOW_ROTARY_BASE
+
     def _norm(self) -> Config[Any]:
         norm = Config(self.NORM_CLS)
-        fields = {"epsilon": self.NORM_EPSILON, "direct_scale": True}
+        fields = {"epsilon": self.NORM_EPSILON, "direct_scale": not self.NORM_ADDS_ONE}
         # LayerNorm and RmsNorm have different fields for computing in float32.
         fields |= {"reductions_in_fp32": True, "intermediate_dtype": jnp.float32}
         return norm.set(**{name: value for name, value in fields.items() if hasattr(norm, name)})

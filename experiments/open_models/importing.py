@@ -7,7 +7,7 @@ from rebec.core import hub
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.experiments.families import FAMILIES
-from rebec.experiments.open_models import encoder_parts
+from rebec.experiments.open_models import encoder_parts, multimodal
 from rebec.experiments.open_models.config_json import ConfigJson, read_json
 from rebec.experiments.open_models.family import Family
 from rebec.runs import provenance, settings
@@ -20,6 +20,7 @@ class OpenModel:
 
     def __init__(self, source: str) -> None:
         config = ConfigJson(source, read_json(hub.folder(source, ("config.json",)) / "config.json"))
+        config = multimodal.text_config(config)
         self.source = source
         self.family = _family_of(config)
         is_encoder = self.family.is_encoder
@@ -57,7 +58,7 @@ def _family_of(config: ConfigJson) -> Family:
     kind = f"model_type={model_type!r:.200}"
     if architectures := config.get("architectures"):
         kind += f" and architectures={architectures!r:.200}"
-    known = ", ".join(sorted(family.model_type for family in FAMILIES))
+    known = ", ".join(sorted([*(family.model_type for family in FAMILIES), *multimodal.WRAPPERS]))
     raise ConfigError(
         f"{source} has {kind}. Rebec imports only models of the types {known}. Choose one of those, or take just the "
         f"tokenizer, with TOKENIZER={source}."

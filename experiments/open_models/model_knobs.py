@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rebec.core.config import Config
+from rebec.experiments.open_models import rotary
 from rebec.experiments.open_models.config_json import Knobs
-from rebec.layers import TransformerLm
+from rebec.layers import DotProductAttention, RotaryPositionalEmbedding, TransformerLm, patterns
 from rebec.layers.stacks import PipelinedTransformer, StackedTransformerRepeated
 from rebec.runs import settings
 
@@ -27,6 +28,13 @@ KNOB_PATHS = {
     "USE_ROTARY_POSITION_EMB": f"{_ATTENTION}.use_rotary_position_emb",
     "ROTARY_BASE": f"{_ATTENTION}.rotary_position_emb_tpl.max_timescale",
     "ROTARY_SCALING": f"{_ATTENTION}.rotary_position_emb_tpl.scaling",
+    "ROTARY_FRACTION": f"{_ATTENTION}.rotary_position_emb_tpl.fraction",
+    "ROTARY_LAYERS": f"{_ATTENTION}.rotary_layers",
+    "WINDOW_ROTARY_BASE": f"{_ATTENTION}.window_rotary_base",
+    "SLIDING_WINDOW": f"{_ATTENTION}.sliding_window",
+    "QK_NORM": f"{_ATTENTION}.qk_norm_tpl",
+    "CLIP_QKV": f"{_ATTENTION}.clip_qkv",
+    "QUERY_SCALE_DIMS": f"{_ATTENTION}.query_scale_dims",
     "RELATIVE_BIAS": f"{_ATTENTION}.relative_bias_tpl",
     "ENABLE_DCONV": f"{_ATTENTION}.dconv_qkv",
     "ATTEN_LOGIT_CAP": f"{_ATTENTION}.atten_logit_cap",
@@ -36,6 +44,7 @@ KNOB_PATHS = {
     "NORM_POLICY": f"{_LAYER}.norm_policy",
     "NORM_CLS": f"{_LAYER}.ln_tpl",
     "NORM_EPSILON": f"{_LAYER}.ln_tpl.epsilon",
+    "NORM_ADDS_ONE": f"{_LAYER}.ln_tpl.direct_scale",
     "TRAINABLE_POSITION_EMB": "position_emb_tpl",
     "TRAINABLE_PE_MAX_SEQ_LEN": "position_emb_tpl.max_seq_length",
     "SEPARATE_EMBEDDING": "separate_embedding_tpl",
@@ -63,6 +72,10 @@ def unrolled_settings(lm: Config[TransformerLm]) -> dict[str, Any]:
         table[KNOB_PATHS["NUM_LAYERS"]] *= copies
         for knob, implied in {"DIMS_PER_HEAD": lm.model_dims // heads, "NUM_KV_HEADS": heads}.items():
             table[KNOB_PATHS[knob]] = table.get(KNOB_PATHS[knob]) or implied
+        layer = stack.transformer_layer_params_tpl
+        if isinstance(layer, Config) and issubclass(layer.tr_atten_tpl.cls, DotProductAttention):
+            standard = _attention_knobs(layer.tr_atten_tpl, knobs_in(table))
+            table |= {KNOB_PATHS[knob]: value for knob, value in standard.items()}
     activation = KNOB_PATHS["ACTIVATION_CLS"]
     if table.get(activation) in ("GELU", "ExactGELU"):
         table[activation] = "GELU" if table[f"{activation}.approximate"] else "ExactGELU"
@@ -72,4 +85,28 @@ def unrolled_settings(lm: Config[TransformerLm]) -> dict[str, Any]:
 def knobs_in(table: Mapping[str, object]) -> Knobs:
     """Returns the knobs in a result of `unrolled_settings`. A knob that has no place in this model is None."""
     knobs = {knob: table.get(path) for knob, path in KNOB_PATHS.items()}
-    return knobs | {"SEPARATE_EMBEDDING": knobs["SEPARATE_EMBEDDING"] is not None}
+    knobs["SEPARATE_EMBEDDING"] = knobs["SEPARATE_EMBEDDING"] is not None
+    knobs["NORM_ADDS_ONE"] = knobs["NORM_ADDS_ONE"] is False
+    knobs["QK_NORM"] = "all_heads" if table.get(f"{_ATTENTION}.qk_norm_spans_heads") else bool(knobs["QK_NORM"])
+    if knobs["USE_BIAS"] and table.get(f"{_ATTENTION}.omits_output_bias"):
+        knobs["USE_BIAS"] = "qkv"
+    return knobs
+
+
+def _attention_knobs(attention: Config[Any], knobs: Knobs) -> Knobs:
+    """Returns the standard form of the knobs that can say one thing in several ways.
+
+    They are read from the config, because a table of settings has only a checksum of a long list.
+    """
+    windows = patterns.by_layer(attention.sliding_window, knobs["NUM_LAYERS"])
+    rotates = patterns.by_layer(attention.rotary_layers or True, knobs["NUM_LAYERS"])
+    embedding = attention.rotary_position_emb_tpl
+    scaling = embedding.scaling if issubclass(embedding.cls, RotaryPositionalEmbedding) else None
+    rotate_alike = not any(windows) or (attention.window_rotary_base == knobs["ROTARY_BASE"] and not scaling)
+    return {
+        "SLIDING_WINDOW": patterns.shortest(windows),
+        "ROTARY_LAYERS": None if all(rotates) else list(patterns.as_pattern(patterns.shortest(rotates))),
+        "ROTARY_SCALING": rotary.standard_scaling(scaling),
+        "WINDOW_ROTARY_BASE": None if rotate_alike else attention.window_rotary_base,
+        "QUERY_SCALE_DIMS": attention.query_scale_dims or knobs["DIMS_PER_HEAD"],
+    }

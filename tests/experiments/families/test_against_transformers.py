@@ -1,107 +1,87 @@
 """Tiny random models that Transformers makes or loads."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
+import transformers_side as side
+from transformers_side import LLAMA_SIZES, SIZES
 
-import rebec
 from rebec.data import tokenizers
 from rebec.data.chat import encode_prompt
 from support import command
 
 pytestmark = pytest.mark.slow
 
-IDS = np.random.default_rng(0).integers(0, 258, (2, 16))
-SIZES = {"vocab_size": 264, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-SIZES |= {"max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 1}
-LLAMA = SIZES | {"model_type": "llama", "intermediate_size": 48, "num_key_value_heads": 2}
-BIASED = {"attention_bias": True, "mlp_bias": True, "head_dim": 6, "tie_word_embeddings": True, "hidden_act": "gelu"}
-
+LENGTH = "original_max_position_embeddings"
 # Of a head's four timescales, the first is kept, the second lies between the limits, and the rest are stretched.
-STRETCH = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, LENGTH: 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, LENGTH: 16}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.9], "long_factor": [1.5, 4.0, 9.0]}
+WINDOW = {"sliding_window": 4}
+GEMMA = WINDOW | {"head_dim": 6, "query_pre_attn_scalar": 11, "num_hidden_layers": 3}
+
+FAMILIES = {
+    "llama": {
+        "rope_theta": 50.0,
+        "rope_scaling": LLAMA_3,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "hidden_act": "gelu",
+    },
+    "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 12, "attention_bias": True, "rope_theta": 20.0, "rope_scaling": YARN},
+    "mistral": WINDOW,
+    "olmo2": {"rope_scaling": YARN | {"truncate": False, "beta_fast": 2, "mscale": 2.0, "mscale_all_dim": 0.5}},
+    "olmo3": WINDOW | {"num_hidden_layers": 5, "rope_theta": 70.0, "rope_scaling": YARN},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.5},
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 2, "rope_scaling": LINEAR, "rope_local_base_freq": 30.0},
+    # The short document takes LongRoPE's short factors, and decoding crosses from those to the long ones.
+    "phi3": {"sliding_window": 9, "partial_rotary_factor": 0.75, "rope_scaling": LONGROPE, LENGTH: 12},
+    "smollm3": WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2, "num_hidden_layers": 3},
+}
+CONFIGS = {name: LLAMA_SIZES | entries | {"model_type": name} for name, entries in FAMILIES.items()}
+CONFIGS["gpt2"] = SIZES | {"model_type": "gpt2", "layer_norm_epsilon": 0.01}
 
 
-@pytest.fixture(scope="module")
-def transformers():
-    pytest.importorskip("torch")
-    return pytest.importorskip("transformers")
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_gradients_decoding_and_an_export_match(text_file, name):
+    side.assert_matches_transformers(CONFIGS[name], text_file)
 
 
-def save_random(transformers, folder, config):
-    """Every weight is drawn, since biases of 0 and scales of 1 would hide a mix-up."""
-    transformers.set_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    for weight in model.parameters():
-        weight.data.normal_(float(weight.ndim == 1) / 2, 0.2)
-    model.save_pretrained(folder, max_shard_size="40KB")
-    for name, content in tokenizers.load("bytes").files.items():
-        Path(folder, name).write_bytes(content)
-
-
-def their_logits(transformers, folder):
-    import torch
-
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return model(torch.tensor(IDS)).logits.detach().numpy()
-
-
-def our_logits(run, step=None):
-    task, params = rebec.load(run, step)
-    return task.model.apply({"params": params}, method=lambda model: model.lm(IDS, np.zeros_like(IDS)).logits)
-
-
-def their_greedy_ids(transformers, folder, prompt, count):
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(prompt, return_tensors="pt").input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    no_text = list(range(tokenizers.load("bytes").vocab_size, model.config.vocab_size))  # Rebec never draws these.
-    written = model.generate(ids, max_new_tokens=count, do_sample=False, suppress_tokens=no_text)
-    return written[0, ids.shape[1] :].tolist()
-
-
-def train(experiment, text_file, **knobs):
-    knobs |= {"TRAIN_DATA": text_file, "MAX_SEQ_LEN": 16, "NUM_TRAIN_STEPS": 2, "CHECKPOINT_EVERY_N_STEPS": 1}
-    knobs |= {"LEARNING_RATE": 0.01, "WARMUP_STEPS": 1, "EVAL_INTERVAL_STEPS": 0}
-    flags = [f"--fdl.{name}={value}" for name, value in knobs.items()]
-    assert command(f"--exp={experiment}", "--job_log_dir=run", "--mesh=1,1,1", *flags, "--json").json["step"] == 2
-    assert command("export", "--job_log_dir=run", "--format=hf", "--to=out", "--json").json["step"] == 2
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        LLAMA | {"rope_theta": 50.0, "rope_scaling": {"rope_type": "llama3", **STRETCH}},
-        LLAMA | BIASED,
-        SIZES | {"model_type": "gpt2", "layer_norm_epsilon": 0.01},
-    ],
-    ids=["grouped_llama_3", "tied_llama_with_biases", "gpt2"],
-)
-def test_import_one_step_and_export_match_at_all_positions(transformers, text_file, config):
-    save_random(transformers, "model", config)
+def test_greedy_decoding_gives_the_same_ids():
+    side.save_random("model", CONFIGS["gemma3_text"])
     decoded = command("decode", "--exp=hf:model", "--mesh=1,1,1", "--prompt=3 times", "--max_tokens=8", "--json").json
-    assert decoded["ids"] == their_greedy_ids(transformers, "model", "3 times", 8)
-    train("hf:model", text_file)
-    before, after = their_logits(transformers, "model"), their_logits(transformers, "out")
-    np.testing.assert_allclose(our_logits("run", step=1), before, atol=2e-5)  # The first step's rate is 0.
-    np.testing.assert_allclose(our_logits("run"), after, atol=2e-5)
-    assert np.abs(after - before).max() > 0.1
+    ids = side.transformers().AutoTokenizer.from_pretrained("model")("3 times", return_tensors="pt").input_ids
+    no_text = list(range(tokenizers.load("bytes").vocab_size, SIZES["vocab_size"]))  # Rebec never draws these.
+    written = side.their_model("model").generate(ids, max_new_tokens=8, do_sample=False, suppress_tokens=no_text)
+    assert decoded["ids"] == written[0, ids.shape[1] :].tolist()
 
 
 @pytest.mark.parametrize(
-    ("experiment", "knobs"),
+    ("experiment", "knobs", "model_type"),
     [
-        ("Llama", {"ACTIVATION_CLS": "SquaredReLU", "ROTARY_BASE": 30, "NORM_EPSILON": 0.01, "VOCAB_SIZE": 301}),
-        ("Gpt2", {"ACTIVATION_CLS": "ReLU", "COMBINE_QKV": True, "SEPARATE_EMBEDDING": True, "VOCAB_SIZE": 258}),
+        (
+            "Llama",
+            {"ACTIVATION_CLS": "SquaredReLU", "ROTARY_BASE": 30, "NORM_EPSILON": 0.01, "VOCAB_SIZE": 301},
+            "llama",
+        ),
+        ("Llama", {"QK_NORM": True, "SLIDING_WINDOW": [None, 5], "ROTARY_SCALING": YARN, "Z_LOSS": 0.01}, "qwen3"),
+        ("Mistral", {"SLIDING_WINDOW": [5, None]}, "ministral"),
+        ("Gpt2", {"ACTIVATION_CLS": "ReLU", "COMBINE_QKV": True, "SEPARATE_EMBEDDING": True}, "gpt2"),
     ],
 )
-def test_an_export_follows_the_models_settings(transformers, text_file, experiment, knobs):
-    sizes = {"NUM_LAYERS": 2, "MODEL_DIMS": 32, "HIDDEN_DIMS": 48, "NUM_HEADS": 4}
-    train(experiment, text_file, **sizes, **knobs, INIT_STDDEV=0.2, FPROP_DTYPE="float32")
-    np.testing.assert_allclose(our_logits("run"), their_logits(transformers, "out"), atol=2e-5)
-    ours, theirs = tokenizers.load("bytes"), transformers.AutoTokenizer.from_pretrained("out")
+def test_an_export_follows_the_models_settings(text_file, experiment, knobs, model_type):
+    knobs = {"NUM_LAYERS": 2, "MODEL_DIMS": 32, "HIDDEN_DIMS": 48, "NUM_HEADS": 4, "VOCAB_SIZE": 258} | knobs
+    config = side.train_and_export(experiment, text_file, **knobs, INIT_STDDEV=0.2, FPROP_DTYPE="float32")
+    assert config["model_type"] == model_type
+    model, weights = side.ours(run="run")
+    predictions = model.model.apply(model.variables(weights), side.packed_batch(), method="compute_predictions")
+    expected = side.their_logits(side.their_model("out"), side.IDS[0]).detach()
+    np.testing.assert_allclose(predictions.logits[0], expected, atol=2e-5)
+
+    ours, theirs = tokenizers.load("bytes"), side.transformers().AutoTokenizer.from_pretrained("out")
     text = " Grüße,\r\n日本 ."
     assert theirs(text).input_ids == ours.prompt(text).tolist() and theirs.decode(ours.encode(text)) == text
     messages = [{"role": "user", "content": text}]
-    chat = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert chat == encode_prompt(ours, messages).tolist()
+    their_chat = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert their_chat == encode_prompt(ours, messages).tolist()

@@ -296,6 +296,7 @@ def test_gpt2s_entries_are_also_read_under_their_aliases():
 def test_a_family_reads_back_each_knob_that_it_writes(family):
     defaults = family.read_config(ConfigJson("defaults", {}))
     changes = {bool: lambda x: not x, int: lambda x: 2 * x, float: lambda x: 2 * x, str: lambda x: "ReLU"}
+    changes[list] = lambda pattern: pattern[::-1]
     for knob, value in defaults.items():
         knobs = defaults | {knob: None if value is None else changes[type(value)](value)}
         assert family.read_config(ConfigJson("written", family.write_config(knobs))) == knobs
@@ -336,7 +337,7 @@ def test_llama_3s_scaling_is_read_and_written(key):
     ("config", "words"),
     [
         ({"model_type": "t5", "architectures": ["T5Model"]}, "model_type='t5' and architectures=['T5Model']"),
-        (LLAMA | {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling={'type': 'linear'"),
+        (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling={'type': 'dynamic'"),
         (LLAMA | {"rope_parameters": {"rope_type": "llama3"}}, "rope_parameters={'rope_type': 'llama3'"),
         (LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         (LLAMA | {"sliding_window": 8}, "sliding_window=8"),
