@@ -45,6 +45,7 @@ class Decoder:
         self._key = random_keys.key(seed, "decode", 0)
         unstacked = {path: _unstack(weights.pop(path), len(weight.stack)) for path, weight in bound.weights.items()}
         self._variables = bound.variables(unstacked)
+        self._cache_limits: set[int] = set()  # Tracing the cached pass adds its `Cache.limits`.
         self._replicated = NamedSharding(bound.mesh, PartitionSpec())
         self.whole_pass = jax.jit(self._whole_pass, out_shardings=self._replicated)
         self.cached_pass = jax.jit(
@@ -77,10 +78,12 @@ class Decoder:
             if len(ids) > length:
                 length = self._row_length(min(positions, len(ids) + _MOST_ROOM))
                 stored = self._grown(stored, length)
+            if any(done <= limit < len(ids) for limit in self._cache_limits):
+                done, stored = 0, self._grown([], length)
             while done < len(ids):
                 count = _CHUNK if len(ids) - done >= _CHUNK else 1
                 new = np.array(ids[done : done + count], np.int32)
-                logits, stored = self.cached_pass(length, self._variables, stored, new, done)
+                logits, stored = self.cached_pass(length, self._variables, stored, new, done, len(ids))
                 done += len(new)
             return np.asarray(logits)
 
@@ -88,7 +91,7 @@ class Decoder:
 
     def _grown(self, stored: list[Array], length: int) -> list[Array]:
         """Returns the arrays of a cache of `length` positions, with the shorter `stored` arrays copied in."""
-        _, shapes = self.cached_pass.eval_shape(length, self._variables, [], np.zeros(1, np.int32), 0)
+        _, shapes = self.cached_pass.eval_shape(length, self._variables, [], np.zeros(1, np.int32), 0, 1)
         arrays = [jnp.zeros(x.shape, x.dtype, device=self._replicated) for x in shapes]
         if not stored:
             return arrays
@@ -103,9 +106,9 @@ class Decoder:
         return self._forward(variables, row, count, prefix)[at]
 
     def _cached_pass(
-        self, length: int, variables: VariableDict, stored: list[Array], new: Int[Array, " T"], start: int
+        self, length: int, variables: VariableDict, stored: list[Array], new: Int[Array, " T"], start: int, total: int
     ) -> tuple[Float[Array, " V"], list[Array]]:
-        cache = Cache(start, length, stored)
+        cache = Cache(start, length, stored, text_length=total, limits=self._cache_limits)
         return self._forward(variables, new, start + len(new), cache=cache)[-1], cache.after
 
     def _forward(
