@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,17 @@ def write(path, content):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
     return str(path)
+
+
+def flip_a_bit(file):
+    """The file keeps its size and its time."""
+    before, content = os.stat(file), bytearray(Path(file).read_bytes())
+    content[20] ^= 1
+    os.utime(write(file, bytes(content)), ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def cut_short(file):
+    os.truncate(file, 30)
 
 
 def json_lines(records):

@@ -29,7 +29,7 @@ def _mount(folder: str, requested: str) -> str:
     run = PurePosixPath(folder)
     mount = requested or str(run.parent if len(run.parts) > 2 else run)
     if not run.is_relative_to(mount):
-        raise ConfigError(f"The run in {folder} would be lost with its pods. Put it under {mount}, on the volume.")
+        raise ConfigError(f"{folder} would be lost with its pods. Put it under {mount}, on the volume.")
     return mount
 
 
@@ -76,7 +76,8 @@ def manifest(job: Submission, image: str, namespace: str | None, volume: str | N
         "selector": {"job-name": name},
         "ports": [{"name": "coordinator", "port": _PORT}],
     }
-    resources.append(resource("v1", "Service", name, spec=service))
+    if not job.array_size:
+        resources.append(resource("v1", "Service", name, spec=service))
     resources.append(resource("batch/v1", "Job", name, spec=_job_spec(job, container, claim_name)))
     return yaml.safe_dump_all(resources, sort_keys=False, width=2**30).rstrip()
 
@@ -90,13 +91,18 @@ def _container(job: Submission, image: str, mount: str, secret_names: Iterable[s
         arguments += [f"--server_addr={name}-0.{name}:{_PORT}", f"--num_hosts={job.nodes}"]
     variables = [{"name": key, "value": value} for key, value in job.environment.items()]
     secrets = [{"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}} for key in secret_names]
+    resources = {}
+    if job.gpus_per_node:
+        resources["limits"] = {"nvidia.com/gpu": job.gpus_per_node}
+    if job.cores:
+        resources["requests"] = {"cpu": job.cores}
     return {
         "name": "rebec",
         "image": image,
         # Kubernetes expands $(NAME) here, and reads $$ as $.
         "command": ["python", "-m", "rebec", *(argument.replace("$", "$$") for argument in arguments)],
         "env": [*variables, *secrets],
-        "resources": {"limits": {"nvidia.com/gpu": job.gpus_per_node}} if job.gpus_per_node else {},
+        "resources": resources,
         "volumeMounts": [{"name": "run", "mountPath": mount}, {"name": "shm", "mountPath": "/dev/shm"}],
     }
 
@@ -117,11 +123,12 @@ def _job_spec(job: Submission, container: dict[str, object], claim_name: str) ->
         {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [PREEMPTED]}},
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [USER_ERROR]}},
     ]
+    pods = job.array_size or job.nodes
     return {
         "completionMode": "Indexed",
-        "completions": job.nodes,
-        "parallelism": job.nodes,
-        "backoffLimit": _RESTARTS * job.nodes,  # A failure ends all pods, and each of them counts toward the limit.
+        "completions": pods,
+        "parallelism": pods,
+        "backoffLimit": _RESTARTS * pods,  # A failure ends all pods, and each of them counts toward the limit.
         "podFailurePolicy": {"rules": rules},
         "template": {"spec": pod},
     }
@@ -131,9 +138,10 @@ def submit(job: Submission, text: str, namespace: str | None) -> tuple[str, str]
     """Applies the manifest in `text`. Returns the Job's name, and the commands that follow and cancel it."""
     name = name_of(job)
     kubectl = ["kubectl", f"--namespace={namespace}"] if namespace else ["kubectl"]
-    cancel = f"{shlex.join(kubectl)} delete job,service {name}"
+    kinds = "job" if job.array_size else "job,service"
+    cancel = f"{shlex.join(kubectl)} delete {kinds} {name}"
     if call([*kubectl, "get", "job", name, "--ignore-not-found", "--output=name"]) == f"job.batch/{name}":
-        raise ConfigError(f"{job.folder} already has a Job. The run outlives it, so first: {cancel}")
+        raise ConfigError(f"{job.folder} already has a Job. The folder outlives it, so first: {cancel}")
     # A client-side apply would repeat the Secret in an annotation, which `describe` may print.
     apply = [*kubectl, "apply", "--server-side", "--filename=-"]
     call([*apply, "--dry-run=server"], text)  # The dry run keeps a bad manifest from being applied in part.

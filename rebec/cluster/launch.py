@@ -15,6 +15,7 @@ from rebec.core import accelerators, hardware, memory, redaction, storage
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
 from rebec.experiments import init_from
+from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, raw_knob
 from rebec.layers.kernels import choice
 from rebec.pax import device_counts
@@ -105,15 +106,20 @@ def launch(request: Request, cluster: Cluster, flags: Sequence[str] = ()) -> Lau
             PaxState(pax.folder, program)  # This refuses a state that cannot carry on.
         elif resumes or step is not None:
             checkpoints.read_to_resume(run.checkpoints, step, lambda saved: saved.check_fit(program.abstract_state))
-        paths = absolute_paths(experiment, job)
-        pinned = {
-            knob: path for knob, path in paths.items() if not is_knob(knob) or path != repr(raw_knob(experiment, knob))
-        }
-        pinned |= pretrained.pinned_knobs(experiment)
+        pinned = pinned_settings(experiment, job)
         if cluster.kind != "kubernetes" and not cluster.dry_run:  # Pods have their own cache.
             pretrained.fetch(job, run)
         submission = describe(request, cluster, ["train", *flags], type(experiment), folder, pinned)
     return submit(submission, cluster)
+
+
+def pinned_settings(experiment: BaseExperiment, job: Job) -> dict[str, str]:
+    """Returns the settings that `describe` takes as `pinned`: files by absolute path, and Hub models by commit."""
+    paths = absolute_paths(experiment, job)
+    pinned = {
+        knob: path for knob, path in paths.items() if not is_knob(knob) or path != repr(raw_knob(experiment, knob))
+    }
+    return pinned | pretrained.pinned_knobs(experiment)
 
 
 def _check_size(own: Devices | None, cluster: Cluster) -> None:

@@ -41,7 +41,7 @@ def options_of(job: Submission, time: str | None, requested: Sequence[Option], t
         if options.setdefault(name, value) != value:
             raise ConfigError(f"Slurm's {name} is given as both {options[name]} and {value}. Leave one out.")
     escaped_folder = str(log_folder(job)).replace("%", "%%")
-    job_id = "%A_%a" if trials else "%j"
+    job_id = "%A_%a" if trials or job.array_size else "%j"
     warning_s = min(_WARNING_S, _seconds(time) // 3) if time else _WARNING_S
     defaults: dict[str, str | None] = {
         "--job-name": job.name,
@@ -56,10 +56,15 @@ def options_of(job: Submission, time: str | None, requested: Sequence[Option], t
         defaults["--time"] = time
     if job.gpus_per_node:
         defaults["--gpus-per-node"] = str(job.gpus_per_node)
-    if job.gpus_per_node and not any(name in _SETS_CORES for name in options):
+    sets_cores = any(name in _SETS_CORES for name in options)
+    if job.cores and not sets_cores:
+        defaults["--cpus-per-task"] = str(job.cores)
+    elif job.gpus_per_node and not sets_cores:
         defaults["--cpus-per-gpu"] = "4"  # Slurm's default is one core for the whole node.
     if trials:
         defaults["--array"] = ",".join(map(str, trials))
+    elif job.array_size:
+        defaults["--array"] = f"0-{job.array_size - 1}"
     return defaults | options
 
 
@@ -68,7 +73,8 @@ def script(job: Submission, options: Options) -> str:
     command = shlex.join([*this_program(), *job.arguments])
     this_job = "$SLURM_JOB_ID"
     if "--array" in options:
-        command += " --trial=$SLURM_ARRAY_TASK_ID"
+        index_flag = "--host_idx" if job.array_size else "--trial"
+        command += f" {index_flag}=$SLURM_ARRAY_TASK_ID"
         this_job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
     lines = [
         "#!/bin/bash",

@@ -20,11 +20,14 @@ class Submission:
 
     arguments: Sequence[str]  # The arguments of `rebec` in each process.
     environment: Mapping[str, str]
-    folder: str  # The absolute path of the run's folder.
+    folder: str  # The absolute path of the folder that the job fills.
     nodes: int
     gpus_per_node: int
     code: Mapping[str, str]  # Variables that carry the user's code, which only the job's owner should read.
     credentials: Mapping[str, str]  # Variables that carry credentials, which no script or printed manifest may hold.
+    # The number of tasks in an array, which never connect to each other. Each runs on one node, and gets its index.
+    array_size: int = 0
+    cores: int | None = None  # The number of cores to reserve for each process.
 
     @property
     def name(self) -> str:

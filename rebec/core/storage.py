@@ -9,7 +9,7 @@ import sysconfig
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -103,21 +103,22 @@ def entries(folder: Path) -> list[Path]:
     return retried(lambda: sorted(folder.iterdir()) if folder.exists() else [])
 
 
-def write_whole(path: Path, content: bytes, drafts: Path | None = None, mode: int = 0o666) -> None:
+def write_whole(path: Path, content: bytes | Iterable[bytes], drafts: Path | None = None, mode: int = 0o666) -> None:
     """Writes a file atomically, so that a kill at any moment leaves either the old file or the new one.
 
     The temporary file is created in the folder `drafts`, or by default beside `path`. `mode` gives a local file's
-    permissions.
+    permissions. `content` may come in parts, so that a large file need not fit in memory.
     """
+    parts = [content] if isinstance(content, bytes) else content
     if is_remote(path):  # An object appears whole or not at all.
-        path.write_bytes(content)
+        path.write_bytes(b"".join(parts))
         return
     draft = (drafts or path.parent) / f".unfinished-{uuid.uuid4().hex}"
     for folder in (draft.parent, path.parent):
         folder.mkdir(parents=True, exist_ok=True)
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -1,109 +1,98 @@
-"""The tokens of some files as one long sequence, of which only what is read is mapped into memory."""
+"""The tokens of some files as one long sequence. Only what is asked for is read, and all that is read is checked."""
 
 import bisect
-import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import safetensors
 
 from rebec.core.errors import ConfigError
 from rebec.data import chunks
-from rebec.data.chunks import Chunk
+from rebec.data.chunks import Stretch
 from rebec.data.documents import DocumentReader
+from rebec.data.index import Index
 
-_MAPPED_CHUNKS = 1024
+_STRETCH_TOKENS = 2**22
 
 
-class Stretch(NamedTuple):
-    """Consecutive tokens of a corpus, with two flags for each."""
+class Shard(NamedTuple):
+    """A part of a corpus that has an index of its own, and that ends with the end of a document."""
 
-    tokens: np.ndarray
-    is_last: np.ndarray  # Whether the token ends its document.
-    is_scored: np.ndarray
+    index: Index
+    where: Callable[[int], str]  # Returns the place of one of the shard's documents, for a message.
+
+
+def no_tokens(paths: Sequence[Path], left_out: Mapping[str, int]) -> ConfigError:
+    """Returns the error for files that give no tokens. `left_out` counts the records left out, by reason."""
+    first, *others = paths
+    subject = f"{first} and the {len(others):,} other files are" if others else f"{first} is"
+    reasons = ", ".join(f"{reason}: {count:,}" for reason, count in left_out.items())
+    apart = f", apart from records that are left out ({reasons})" if left_out else ""
+    return ConfigError(f"{subject} empty{apart}. Name data that holds some text.")
 
 
 class Corpus:
-    """The tokens of a list of files, laid end to end. `groups` pairs each group of files with its chunks."""
+    """The tokens of one or more shards, laid end to end. Searches keep their results in `search_folder`."""
 
     def __init__(
-        self,
-        folder: Path,
-        groups: Sequence[tuple[Sequence[Path], Sequence[Chunk]]],
-        reader: DocumentReader,
-        left_out: Mapping[str, int],
+        self, shards: Sequence[Shard], reader: DocumentReader, left_out: Mapping[str, int], search_folder: Path
     ) -> None:
-        self.left_out = left_out  # The number of records that were left out, by reason.
-        self.folder = folder
         self.reader = reader
-        self._groups = groups
-        self.chunks = [chunk for _, group_chunks in groups for chunk in group_chunks]
-        if not self.chunks:
-            first, *others = (file for files, _ in groups for file in files)
-            subject = f"{first} and the {len(others):,} other files are" if others else f"{first} is"
-            raise ConfigError(f"{subject} empty. Name data that holds some text.")
-        self.holds_examples = self.chunks[0].holds_examples
-        for chunk in self.chunks:
-            if chunk.holds_examples != self.holds_examples:
-                raise chunks.mixed(self.chunks[0].where, chunk.where)
-        self._starts = [0, *itertools.accumulate(chunk.tokens for chunk in self.chunks)]
-        self.size = self._starts[-1]
-        self.documents = sum(chunk.documents for chunk in self.chunks)
-        self.digest = chunks.digest(self.chunks)  # A checksum of the tokens.
-        self.highest_id = max(chunk.highest_id for chunk in self.chunks)
-        self._opened = functools.lru_cache(_MAPPED_CHUNKS)(self._open)
+        self.left_out = left_out  # The number of records that were left out, by reason.
+        self.search_folder = search_folder
+        self._shards = shards
+        summaries = [shard.index.summary for shard in shards]
+        for shard, summary in zip(shards, summaries, strict=True):
+            if summary.holds_examples != summaries[0].holds_examples:
+                raise chunks.mixed(shards[0].where(0), shard.where(0))
+        self._starts = [0, *itertools.accumulate(summary.tokens for summary in summaries)]
+        self._first_documents = [0, *itertools.accumulate(summary.documents for summary in summaries)]
+        self._summary = chunks.total(summaries)
+        self.size = self._summary.tokens
+        self.documents = self._summary.documents
+        self.holds_examples = self._summary.holds_examples
+        self.highest_id = self._summary.highest_id
+        self.digest = self._summary.digest  # A checksum of the tokens, whatever files and chunks they lie in.
 
-    def _open(self, index: int) -> tuple[safetensors.safe_open, np.ndarray]:
-        stored = safetensors.safe_open(self.folder / self.chunks[index].name, "np")
-        return stored, stored.get_tensor("ends")
+    def indexes(self) -> list[tuple[Index, int]]:
+        """Returns the index of each shard, with the position at which the shard starts."""
+        return [(shard.index, start) for shard, start in zip(self._shards, self._starts, strict=False)]
 
     def offsets(self) -> np.ndarray:
         """Returns the position at which each document starts, followed by the end of the last document."""
         return np.concatenate([[0], *self.ends()])
 
     def ends(self) -> Iterator[np.ndarray]:
-        """Yields the position after each document, in one array for each chunk."""
-        return (self._opened(index)[1] + start for index, start in enumerate(self._starts[:-1]))
+        """Yields the position after each document, in arrays of a few megabytes."""
+        return (ends + start for index, start in self.indexes() for ends in index.ends.slices())
 
     def read(self, start: int, stop: int) -> Stretch:
         """Returns the tokens from `start` up to `stop`. Position -1 reads as the end of a document before the first."""
         size = stop - start
         stretch = Stretch(np.zeros(size, np.int32), np.zeros(size, bool), np.ones(size, bool))
         stretch.is_last[0] = start < 0
-        position = max(start, 0)
+        position = max(int(start), 0)
         while position < stop:
-            index = bisect.bisect(self._starts, position) - 1
-            stored, ends = self._opened(index)
-            chunk_start = self._starts[index]
-            low = position - chunk_start
-            high = min(stop, self._starts[index + 1]) - chunk_start
-            target = slice(position - start, chunk_start + high - start)
-            stretch.tokens[target] = stored.get_slice("tokens")[low:high]
-            first_end, last_end = ends.searchsorted([low, high], "right")
-            stretch.is_last[target][ends[first_end:last_end] - 1 - low] = True
-            if self.holds_examples:
-                stretch.is_scored[target] = stored.get_slice("is_scored")[low:high]
-            position = chunk_start + high
+            number = bisect.bisect(self._starts, position) - 1
+            shard_start = self._starts[number]
+            part = self._shards[number].index.read(position - shard_start, int(stop) - shard_start)
+            target = slice(position - start, position - start + len(part.tokens))
+            stretch.tokens[target], stretch.is_last[target], stretch.is_scored[target] = part
+            position += len(part.tokens)
         return stretch
+
+    def stretches(self) -> Iterator[Stretch]:
+        """Yields all of the tokens, a few million at a time."""
+        for start in range(0, self.size, _STRETCH_TOKENS):
+            yield self.read(start, min(start + _STRETCH_TOKENS, self.size))
+
+    def where(self, document: int) -> str:
+        """Returns the file and line of the document with this index, for a message."""
+        number = bisect.bisect(self._first_documents, document) - 1
+        return self._shards[number].where(int(document) - self._first_documents[number])
 
     def where_highest_id(self) -> str:
         """Returns the file or the record that holds `highest_id`, for a message."""
-        return max(self.chunks, key=lambda chunk: chunk.highest_id).where
-
-    def where(self, document: int) -> str:
-        """Returns the file and line of the document with this index, for a message.
-
-        It reads the files again. The cache keeps no line numbers, since they would change with every insertion.
-        """
-        for files, group_chunks in self._groups:
-            count = sum(chunk.documents for chunk in group_chunks)
-            if document < count:
-                pieces = itertools.chain.from_iterable(map(self.reader.pieces, files))
-                last_pieces = (piece for piece in pieces if piece.ends_document and str(piece.kind) != "left_out")
-                piece = next(itertools.islice(last_pieces, document, None), None)
-                return piece.where if piece else str(files[0])  # One piece of ids may hold many documents.
-            document -= count
-        raise IndexError(document)
+        return self.where(self._summary.highest_document)

@@ -177,26 +177,27 @@ class Dataset:
         return documents.DocumentReader(self.vocabulary, self.text_field, self.refuses_padding, self.token_dtype)
 
     @functools.cached_property
-    def _entries(self) -> list[cache.Entry]:
+    def entries(self) -> list[cache.Entry]:
+        """The files of each source, with the means to tokenise them."""
+        if self.token_dtype is None and self.refuses_padding:
+            vocab_size = max(self.id_limit or 0, self.vocabulary.vocab_size)
+            token_files.require_known_widths(itertools.chain(*self.found_files), vocab_size)
         return [cache.Entry(source_files, self._reader, self.cache_dir) for source_files in self.found_files]
 
     def reads_only_ids(self) -> bool:
         """Returns whether all of the files hold token ids. If the files cannot be found, it returns False."""
         with contextlib.suppress(ConfigError):
-            return all(documents.holds_ids(file, self.text_field) for file in itertools.chain(*self.found_files))
+            return all(cache.holds_ids(file, self.text_field) for file in itertools.chain(*self.found_files))
         return False
 
     def bytes_to_tokenise(self) -> int:
         """Returns the size of the files that the token cache lacks."""
-        return sum(entry.untokenised_bytes() for entry in self._entries)
+        return sum(entry.untokenised_bytes() for entry in self.entries)
 
     @functools.cached_property
     def corpora(self) -> list[Corpus]:
         """The corpus of each source of the mixture. The first use fills the token cache."""
-        if self.token_dtype is None and self.refuses_padding:
-            vocab_size = max(self.id_limit or 0, self.vocabulary.vocab_size)
-            token_files.require_known_widths(itertools.chain(*self.found_files), vocab_size)
-        corpora = [entry.corpus(self.workers) for entry in self._entries]
+        corpora = [entry.corpus(self.workers) for entry in self.entries]
         highest = max(corpora, key=lambda corpus: corpus.highest_id)
         if self.id_limit is not None and highest.highest_id >= self.id_limit:
             raise ConfigError(

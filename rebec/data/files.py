@@ -22,6 +22,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Mixture = Mapping[Paths, Amount]  # The share of rows that each source gives, in any unit.
 
 MIN_SHARE = 1e-12
+CORPUS_MANIFEST = "corpus.rebec"  # This file marks the folder of a prepared corpus, and stands for all of it.
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
 _SAMPLE_BYTES = 2**14
@@ -144,6 +145,10 @@ def sample(file: Path) -> bytes:
     return size.to_bytes(8) + b"".join(parts)
 
 
+def is_corpus(file: Path) -> bool:
+    return file.name == CORPUS_MANIFEST
+
+
 def real_path(file: Path) -> bytes:
     return os.fsencode(os.path.realpath(file))
 
@@ -218,6 +223,8 @@ def _walk(folder: str, ancestors: frozenset[Path] = frozenset()) -> Iterator[str
 
 def _listed(folder: str, with_hidden: bool = False) -> list[str]:
     names = os.listdir(folder or ".")
+    if CORPUS_MANIFEST in names:
+        return [CORPUS_MANIFEST]
     return [name for name in names if name != "lost+found" and (with_hidden or not name.startswith("."))]
 
 

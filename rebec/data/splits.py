@@ -11,16 +11,17 @@ length of a row. Instead, training leaves out each example that would be cut to 
 import contextlib
 import hashlib
 import io
-import itertools
-import uuid
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rebec.core import storage
 from rebec.core.errors import ConfigError
+from rebec.data.blocks import BLOCK, LONGEST, by_key, key_of, moved, scan, with_lowest_keys
 from rebec.data.corpus import Corpus
+from rebec.data.index import Index, indexed_length
 
 Part = Literal["all", "kept", "held_out"]  # "kept" is the training side of a split, and "held_out" the other side.
 Rule = Literal["content", "position"]  # "position" holds out the end of a text, or of a fixed shuffle of examples.
@@ -31,10 +32,7 @@ MAX_TOKENS = 1_000_000  # The most tokens of running text to hold out of one sou
 MAX_BLOCKS = 1000  # The most distinct blocks to hold out of one source.
 MAX_BLOCK_SHARE = 0.1  # A block is never held out if its copies make up more than this fraction of its source.
 
-_BLOCK = np.dtype([("key", "<u8"), ("start", "<i8"), ("stop", "<i8")])
 _CANDIDATES = 2 * MAX_BLOCKS
-_TOKENS_READ_AT_ONCE = 2**22
-_LONGEST_BLOCK = 8192
 
 
 class Split(NamedTuple):
@@ -45,7 +43,7 @@ class Split(NamedTuple):
 
 
 NOTHING = Split(1, ())
-NO_BLOCKS = np.zeros(0, _BLOCK)
+NO_BLOCKS = np.zeros(0, BLOCK)
 
 
 class Unit(NamedTuple):
@@ -87,7 +85,7 @@ def choose(corpora: Sequence[Corpus], units: Sequence[Unit], block_length: int |
     pairs = list(zip(corpora, units, strict=True))
     largest = max((corpus.size for corpus, unit in pairs if not unit.is_whole), default=0)
     tokens = _share_of(largest, SHARE, MAX_TOKENS)
-    length = min(max(tokens // 16, min(tokens, 128), 8), _LONGEST_BLOCK)
+    length = min(max(tokens // 16, min(tokens, 128), 8), LONGEST)
     length = 2 ** (length.bit_length() - 1)  # With a power of two, a little more data is still cut in the same places.
     length = block_length or length  # A source that joins a run is cut as the run's other sources were.
     keys = {key for corpus, unit in pairs for key in _keys_to_hold_out(corpus, unit, length)}
@@ -120,14 +118,10 @@ def find(corpus: Corpus, split: Split, unit: Unit) -> np.ndarray:
         return NO_BLOCKS
     length = None if unit.is_whole else split.block_length
     keys = np.array(split.keys, "<u8")
-
-    def held_out(blocks: np.ndarray) -> np.ndarray:
-        return blocks[np.isin(blocks["key"], keys)]
-
     lowest = _lowest(corpus, length)  # These are already cached, and usually include all of the split's keys.
     if len(np.unique(lowest["key"])) < _CANDIDATES or keys.max() <= lowest["key"].max():
-        return held_out(lowest)
-    return _scan(corpus, length, held_out, purpose=split.keys)
+        return lowest[np.isin(lowest["key"], keys)]
+    return _with_keys(corpus, length, split.keys)
 
 
 def records(corpus: Corpus, unit: Unit, keys: Sequence[int] | None = None, cut_to: int | None = None) -> np.ndarray:
@@ -136,26 +130,14 @@ def records(corpus: Corpus, unit: Unit, keys: Sequence[int] | None = None, cut_t
     Only a very long document counts as several records. With `cut_to`, the key of an example covers only the tokens
     that a row of this length holds.
     """
-    length = None if unit.is_whole else _LONGEST_BLOCK
-    limit = _token_limit(corpus, unit, cut_to)
-    if keys is None:
-        return _scan(corpus, length, lambda blocks: blocks, "all", limit)
-    if not keys:
+    if keys is not None and not keys:
         return NO_BLOCKS
-    wanted = np.array(keys, "<u8")
-    return _scan(corpus, length, lambda blocks: blocks[np.isin(blocks["key"], wanted)], tuple(keys), limit)
+    return _with_keys(corpus, None if unit.is_whole else LONGEST, keys, _token_limit(corpus, unit, cut_to))
 
 
 def keys_when_cut(corpus: Corpus, unit: Unit, blocks: np.ndarray, cut_to: int | None) -> list[int]:
     """Returns each block's key, a hash of its tokens, once examples are truncated to a row of `cut_to` tokens."""
-    limit = _token_limit(corpus, unit, cut_to)
-    keys = []
-    for key, start, stop in blocks.tolist():
-        if limit is not None and stop - start > limit:
-            keys.append(_key(0, corpus.read(start, start + limit).tokens.astype("<i4")))
-        else:
-            keys.append(key)
-    return keys
+    return _cut(corpus, blocks, _token_limit(corpus, unit, cut_to))["key"].tolist()
 
 
 def spans(corpus: Corpus, selection: Selection) -> list[range]:
@@ -204,72 +186,67 @@ def _token_limit(corpus: Corpus, unit: Unit, cut_to: int | None) -> int | None:
 def _lowest(corpus: Corpus, length: int | None) -> np.ndarray:
     """Returns the candidates for holding out: the lowest-keyed blocks of `length` tokens, or documents for None."""
 
-    def lowest(blocks: np.ndarray) -> np.ndarray:
-        return blocks[blocks["key"] <= np.unique(blocks["key"])[:_CANDIDATES][-1]]
+    def search() -> np.ndarray:
+        lowest = NO_BLOCKS
+        for found in _blocks(corpus, length, lambda index: [index.lowest_blocks(_CANDIDATES)]):
+            lowest = with_lowest_keys(np.concatenate([lowest, found]), _CANDIDATES)
+        return by_key([lowest])
 
-    return _scan(corpus, length, lowest, purpose=_CANDIDATES)
+    return _remembered(corpus, ("lowest", length, _CANDIDATES), search)
 
 
-def _scan(
-    corpus: Corpus,
-    length: int | None,
-    select: Callable[[np.ndarray], np.ndarray],
-    purpose: object,
-    limit: int | None = None,
-) -> np.ndarray:
-    """Returns the blocks that `select` keeps, sorted by key. `length` and `limit` are as in `_blocks`.
+def _with_keys(corpus: Corpus, length: int | None, keys: Sequence[int] | None, limit: int | None = None) -> np.ndarray:
+    """Returns the blocks that have one of these keys, or all blocks for None, sorted by key.
 
-    Finding them reads every token, so the result is cached on disk. `purpose` identifies `select` in the cache's key.
+    With `limit`, a key hashes only that many of a block's first tokens.
     """
-    identity = [chunk.name for chunk in corpus.chunks], length, purpose, limit
+    wanted = np.unique(np.array(keys or (), "<u8"))
+
+    def from_index(index: Index) -> Iterable[np.ndarray]:
+        return index.blocks.slices() if keys is None or limit is not None else index.blocks_with(wanted)
+
+    def search() -> np.ndarray:
+        arrays = (_cut(corpus, found, limit) for found in _blocks(corpus, length, from_index))
+        if keys is not None:
+            arrays = (found[np.isin(found["key"], wanted)] for found in arrays)
+        blocks = np.concatenate([NO_BLOCKS, *arrays])
+        return blocks[np.lexsort([blocks["start"], blocks["key"]])]
+
+    return _remembered(corpus, (keys and wanted.tolist(), length, limit), search)
+
+
+def _cut(corpus: Corpus, blocks: np.ndarray, limit: int | None) -> np.ndarray:
+    """Returns the blocks with keys that hash at most `limit` tokens. It reads only the blocks that have more."""
+    if limit is None:
+        return blocks
+    blocks = blocks.copy()
+    is_long = blocks["stop"] - blocks["start"] > limit
+    keys = [key_of(0, corpus.read(start, start + limit).tokens) for start in blocks["start"][is_long].tolist()]
+    blocks["key"][is_long] = np.array(keys, "<u8")
+    return blocks
+
+
+def _blocks(
+    corpus: Corpus, length: int | None, from_index: Callable[[Index], Iterable[np.ndarray]]
+) -> Iterator[np.ndarray]:
+    """Yields what `from_index` finds in each index of the corpus, if those list the blocks of `length` tokens.
+
+    Otherwise it reads every token, and yields all the blocks. That happens for a small corpus, and for a classifier.
+    """
+    if length != indexed_length(corpus.holds_examples):
+        return scan(corpus.stretches(), length)
+    return (moved(found, start) for index, start in corpus.indexes() for found in from_index(index))
+
+
+def _remembered(corpus: Corpus, purpose: object, search: Callable[[], np.ndarray]) -> np.ndarray:
+    """Returns the blocks that `search` finds, and keeps them in the token cache. `purpose` identifies the search."""
+    identity = [index.name for index, _ in corpus.indexes()], purpose
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-    file = corpus.folder.with_name("splits") / f"{name}.npz"
+    file = corpus.search_folder / f"{name}.npz"
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return np.load(io.BytesIO(file.read_bytes()))["blocks"]  # The zip format's checksum detects damage.
-    selected = NO_BLOCKS
-    for blocks in _blocks(corpus, length, limit):
-        selected = select(np.concatenate([selected, blocks]))
-    selected.sort(order=["key", "start"])
+    blocks = search()
+    np.savez(content := io.BytesIO(), blocks=blocks)
     with contextlib.suppress(OSError):  # A read-only cache still serves.
-        file.parent.mkdir(exist_ok=True)
-        draft = file.with_name(f".{uuid.uuid4().hex}.npz")
-        np.savez(draft, blocks=selected)
-        draft.replace(file)
-    return selected
-
-
-def _blocks(corpus: Corpus, length: int | None, limit: int | None) -> Iterator[np.ndarray]:
-    """Yields the key, start and stop of every block of the corpus, in arrays of a few million tokens' worth.
-
-    Documents are cut into blocks of `length` tokens, or stay whole for None. With `limit`, a key hashes only that many
-    of a block's first tokens.
-    """
-    pending: list[tuple[int, int, int]] = []
-    for place in _places(corpus, length):
-        pending.append(place)
-        _, origin, _ = pending[0]
-        _, _, end = place
-        if end - origin >= _TOKENS_READ_AT_ONCE or end == corpus.size:
-            tokens = corpus.read(origin, end).tokens.astype("<i4", copy=False)
-            keyed = []
-            for number, start, stop in pending:
-                block = tokens[start - origin : stop - origin]
-                keyed.append((_key(number, block[:limit]), start, stop))
-            yield np.array(keyed, _BLOCK)
-            pending = []
-
-
-def _places(corpus: Corpus, length: int | None) -> Iterator[tuple[int, int, int]]:
-    """Yields each block's number within its document, its start and its stop."""
-    ends = itertools.chain([0], (end for ends in corpus.ends() for end in ends.tolist()))
-    for start, stop in itertools.pairwise(ends):
-        step = length or stop - start
-        last = max(0, (stop - start) // step - 1)
-        for number in range(last):
-            yield number, start + number * step, start + (number + 1) * step
-        yield last, start + last * step, stop
-
-
-def _key(number: int, tokens: np.ndarray) -> int:
-    """Hashes a block's tokens and its `number` within its document, so that repeats in a document get distinct keys."""
-    return int.from_bytes(hashlib.sha256(number.to_bytes(8) + tokens.tobytes()).digest()[:8])
+        storage.write_whole(file, content.getvalue())
+    return blocks

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data_files import ids, json_lines, text_input, tokens_of, word_tokenizer, write
+from data_files import cut_short, flip_a_bit, ids, json_lines, text_input, tokens_of, word_tokenizer, write
 
 from rebec import ConfigError
 from rebec.data import cache, chunks, documents, tokenizers
@@ -23,18 +23,8 @@ def _small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "LEAST_BYTES", 1000)
 
 
-@pytest.fixture
-def tokenised(monkeypatch):
-    """The pieces that are tokenised."""
-    seen, encode = [], documents.DocumentReader.encode_all
-    monkeypatch.setattr(
-        documents.DocumentReader, "encode_all", lambda self, pieces: seen.extend(pieces) or encode(self, pieces)
-    )
-    return seen
-
-
 def stored(kind, folder="cache"):
-    return sorted(Path(folder).glob(f"tokens/v1/{kind}/*"))
+    return sorted(Path(folder).glob(f"tokens/v2/{kind}/*/*"))
 
 
 def test_the_number_of_workers_changes_nothing():
@@ -101,27 +91,82 @@ def test_stopped_work_resumes_within_a_file(monkeypatch, tokenised):
     assert tokens_of("a.jsonl") == ids(*TEXTS) and len(tokenised) < 60
 
 
-def flip_last_bit(file):
-    file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
-
-
 def miscount(file):
     file.write_bytes(file.read_bytes().replace(b'"tokens": ', b'"tokens": 1'))
+
+
+def swap_for_another(file):
+    shutil.copy(next(other for other in stored("chunks") if other != file), file)
 
 
 @pytest.mark.parametrize(
     ("kind", "damage"),
     [
-        *(("chunks", damage) for damage in (os.remove, lambda file: os.truncate(file, 100), flip_last_bit)),
-        *(("lists", damage) for damage in (os.remove, lambda file: os.truncate(file, 100), miscount)),
+        *(("chunks", damage) for damage in (os.remove, cut_short, flip_a_bit, swap_for_another)),
+        *(("indexes", damage) for damage in (os.remove, cut_short, flip_a_bit)),
+        *(("lists", damage) for damage in (os.remove, cut_short, miscount)),
     ],
 )
 def test_damage_is_mended(tokenised, kind, damage):
     tokens_of(file := write("a.jsonl", RECORDS))
     tokenised.clear()
+    intact = stored(kind)[0].read_bytes()
+    damage(damaged := stored(kind)[0])
+    assert tokens_of(file) == ids(*TEXTS) and len(tokenised) < 20 and damaged.read_bytes() == intact
+
+
+@pytest.mark.parametrize("damage", [os.remove, cut_short, flip_a_bit])
+def test_damage_in_the_middle_of_a_run_changes_no_batch(damage):
+    file = write("a.jsonl", RECORDS)
+    straight, disturbed = (text_input(file, is_training=True, batch_size=16) for _ in range(2))
+    expected = [straight.get_next().ids.tolist() for _ in range(40)]
+    batches = [disturbed.get_next().ids.tolist() for _ in range(20)]
+    for chunk in stored("chunks"):
+        damage(chunk)
+    with captured_log() as log:
+        batches += [disturbed.get_next().ids.tolist() for _ in range(20)]
+    assert batches == expected and "has been made again" in log.getvalue()
+
+
+@pytest.mark.parametrize("change", [os.remove, lambda file: write(file, RECORDS.upper().replace("TEXT", "text"))])
+def test_a_damaged_chunk_is_refused_if_its_data_has_gone_or_changed_during_the_run(change):
+    (corpus,) = text_input(file := write("a.jsonl", RECORDS)).dataset.corpora
+    flip_a_bit(chunk := stored("chunks")[0])
+    change(file)
+    with pytest.raises(ConfigError, match=rf"{chunk.name} is damaged.*a\.jsonl\. Put the data back"):
+        corpus.read(0, corpus.size)
+
+
+def test_chmod_reads_nothing_again_and_touch_tokenises_nothing_again(tokenised):
+    tokens_of(file := write("a.jsonl", RECORDS))
+    tokenised.clear()
     time.sleep(0.02)
-    damage(stored(kind)[0])
-    assert tokens_of(file) == ids(*TEXTS) and len(tokenised) < 20 and text_input(file).bytes_to_tokenise() == 0
+    os.chmod(file, 0o600)
+    assert text_input(file).bytes_to_tokenise() == 0 and tokens_of(file) == ids(*TEXTS)
+    Path(file).touch()
+    assert tokens_of(file) == ids(*TEXTS) and not tokenised
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_does_not_pass_for_a_chmod():
+    tokens_of(file := write("a.txt", "before"))
+    before = os.stat(file)
+    time.sleep(0.02)
+    os.utime(write(file, "after!"), ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.chmod(file, 0o600)
+    assert tokens_of(file) == ids("after!")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="It needs Linux's /proc.")
+def test_64_sources_keep_no_file_open_and_map_none():
+    texts = [[f"Source {source} has record {n}." for n in range(20)] for source in range(64)]
+    mixture = {write(f"{n}.jsonl", json_lines({"text": text} for text in own)): 1 for n, own in enumerate(texts)}
+    source = text_input(mixture, is_training=True, batch_size=64 * 4, seq_len=256)
+    batch = source.get_next()
+    assert set(batch.labels[batch.weights == 1].tolist()) == set(ids(*texts[-1]))
+    open_files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    folder = os.path.realpath("cache")
+    assert len(stored("chunks")) > 3 * 64 and folder not in Path("/proc/self/maps").read_text() + str(open_files)
 
 
 def test_a_read_only_cache_serves_what_it_has_and_refuses_the_rest(monkeypatch):

@@ -80,7 +80,7 @@ def test_a_split_finds_its_blocks_in_a_larger_corpus_that_is_cut_into_other_chun
     first = text_input(old, part="held_out", seq_len=64)
     monkeypatch.setattr(chunks, "LEAST_BYTES", 1000)
     monkeypatch.setattr(splits, "_CANDIDATES", 3)  # So that the old keys are no longer among the lowest.
-    monkeypatch.setattr(splits, "_TOKENS_READ_AT_ONCE", 500)
+    monkeypatch.setattr("rebec.data.corpus._STRETCH_TOKENS", 500)
     new = write("new.jsonl", json_lines({"text": text} for text in words(200, seed=1, length=300)))
     for _ in range(2):
         later = text_input([new, old], part="held_out", seq_len=64)

@@ -64,7 +64,7 @@ class FramedWindows(Rows):
         corpus = self._corpus = source.corpus
         if corpus.holds_examples:
             raise ConfigError(
-                f"{corpus.chunks[0].where} is an example with an answer, and an encoder learns from plain text. Name "
+                f"{corpus.where(0)} is an example with an answer, and an encoder learns from plain text. Name "
                 "other data, or the field that holds the text in TEXT_FIELD."
             )
         self._tokenizer = source.tokenizer

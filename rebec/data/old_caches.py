@@ -1,0 +1,56 @@
+"""Takes tokens from the cache of release 1.0.0, so that a large text need not be tokenised again.
+
+No other code knows that format. Its files are only read, so that release can go on using them.
+"""
+
+import contextlib
+import hashlib
+import json
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from rebec.data import chunks
+from rebec.data.chunks import Stretch, Summary
+from rebec.data.documents import DocumentReader, Piece
+
+
+def tokens_of(pieces: Sequence[Piece], reader: DocumentReader, folder: Path) -> tuple[Summary, Stretch] | None:
+    """Returns what `chunks.tokenised` would, if the old cache under `folder` holds those tokens, and otherwise None.
+
+    Only plain text is converted. Ids cost nothing to read again, and the tokens of an example may have been wrong.
+    """
+    old_folder = folder / "v1" / "chunks"
+    if any(piece.kind != "text" for piece in pieces) or reader.tokenizer.vocabulary.changes or not old_folder.is_dir():
+        return None
+    identity = hashlib.sha256(reader.tokenizer.source_fingerprint.encode())
+    for piece in pieces:
+        identity.update(f"{piece.kind} {piece.ends_document} {len(piece.data)} ".encode() + piece.data)
+    with contextlib.suppress(OSError, ValueError, KeyError, safetensors.SafetensorError):
+        content = (old_folder / f"{identity.hexdigest()[:32]}.safetensors").read_bytes()
+        arrays = safetensors.numpy.load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        summary, checksums = json.loads(header["__metadata__"]["summary"])
+        parts = [json.dumps(summary).encode(), arrays["ends"].tobytes(), arrays["tokens"].tobytes()]
+        if checksums == list(map(zlib.crc32, parts)) and _are_right(arrays["tokens"], arrays["ends"], pieces, reader):
+            stretch = chunks.stretch_of(arrays["tokens"], arrays["ends"], np.zeros(0, bool))
+            return chunks.summarise(stretch, len(pieces), summary["digest"]), stretch
+    return None
+
+
+def _are_right(tokens: np.ndarray, ends: np.ndarray, pieces: Sequence[Piece], reader: DocumentReader) -> bool:
+    """Returns whether the old tokens of these pieces are free of the mistakes that 1.0.0 made in plain text."""
+    # A text that has special tokens of its own may have been given a second start or end token.
+    if np.count_nonzero(np.isin(tokens, list(reader.tokenizer.special_ids))) != len(ends):
+        return False
+    # A cut in a long document may have added a token. Tokenising the pieces around one cut shows whether cuts did.
+    first_cut = next((number for number, piece in enumerate(pieces) if not piece.ends_document), 0)
+    for number in {0, first_cut}:
+        start = ends[number - 1] if number else 0
+        ids = np.concatenate([encoded.ids for encoded in reader.encode_all(pieces[number : number + 2])])
+        if not np.array_equal(tokens[start : start + len(ids)], ids):
+            return False
+    return True
