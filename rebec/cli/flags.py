@@ -112,6 +112,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     ]
     prepare = [
         _integer("workers", "The number of cores that tokenise. The default is all of them.", 1, 1024),
+        _integer("show", "Prints the first so many documents as the model gets them, and a summary.", 0, 10_000),
     ]
     show = [
         _string("why", "Lists each value that the field or knob at this path has had, and who set it."),

@@ -14,6 +14,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch, Count, Lacking, Natural, Seed
 from rebec.core.tags import EvaluationOnly, FilledIn, Layout
 from rebec.data import places, splits
+from rebec.data.statistics import Preview
 from rebec.data.tokenizers import Tokenizer
 from rebec.layers.nested_map import NestedMap
 
@@ -36,6 +37,9 @@ class Prepared(NamedTuple):
     tokens: int
     batch_size: int
     steps_in_epoch: int | None  # An evaluation input has None here.
+    left_out: Mapping[str, int]  # The number of records that give no row, by reason.
+    # Takes a number of documents and whether the model masks its tokens, and returns those documents and a summary.
+    preview: Callable[[int, bool], Preview]
 
 
 class History(NamedTuple):

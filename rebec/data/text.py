@@ -16,7 +16,7 @@ from rebec.core.config import Config, instantiate
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count
 from rebec.core.tags import Bookkeeping, EvaluationOnly, FilledIn, NamesFiles, TrainingOnly
-from rebec.data import files, held_out, mixture, order, places, splits, tokenizers
+from rebec.data import files, held_out, mixture, order, places, splits, statistics, tokenizers
 from rebec.data.base import BaseInput, HeldOut, History, Outline, Prepared
 from rebec.data.dataset import Dataset
 from rebec.data.row_formats import RowFormat, Rows, TextOrExamples
@@ -320,6 +320,8 @@ class TextInput(BaseInput):
             tokens=sum(corpus.size for corpus in corpora) - unpredicted,
             batch_size=self._batch_size,
             steps_in_epoch=self._epochs.steps_in(1) if self.is_training else None,
+            left_out=statistics.left_out(corpora, self.sources),
+            preview=functools.partial(statistics.preview, self.dataset, self.sources, self.seq_len, self.truncate),
         )
 
 

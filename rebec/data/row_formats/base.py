@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,6 +49,7 @@ class Rows(abc.ABC):
 
     tokens: int  # The number of tokens in all of the rows.
     summary: str = "rows of a custom format"  # A few words for the start of a run, such as "1,024 tokens".
+    left_out: Mapping[str, int] = {}  # The number of documents that give no row, by reason.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

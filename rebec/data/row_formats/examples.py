@@ -39,8 +39,9 @@ class PackedExamples(Rows):
         self._sizes = np.minimum(sizes, length)
         if not source.truncate:
             refuse_overlong(corpus, sizes, length)
-        chosen = source.documents()
-        chosen = self._with_answers(chosen, np.sort(chosen[sizes[chosen] > length]), length)
+        selected = source.documents()
+        chosen = self._with_answers(selected, np.sort(selected[sizes[selected] > length]), length)
+        self.left_out = {"TRUNCATE cuts off the whole answer": len(selected) - len(chosen)}
         rows = _best_fit(self._sizes[chosen].tolist(), length)
         self._members = chosen[rows.argsort(kind="stable")]  # The examples, in the order of their rows.
         self._bounds = np.append(0, np.bincount(rows).cumsum())  # Where each row starts in `_members`.
