@@ -29,7 +29,7 @@ class Described(NamedTuple):
 def class_of(saved: Saved, file: Description | None = None) -> str | None:
     """Returns the class that Transformers would use, or None if nothing names one. An unknown class is refused."""
     steps = json.dumps([(file or {}).get(name) for name in ("pre_tokenizer", "decoder")])
-    name = tokenizer_classes.chosen(saved.config, saved.settings("config.json"), '"ByteLevel"' in steps)
+    name = tokenizer_classes.chosen(saved.config, saved.settings(tokenizer_files.MODEL_CONFIG), '"ByteLevel"' in steps)
     if name in (None, PLAIN, *CLASSES):
         return name or _USUAL_CLASS.get(saved.kind)
     if saved.is_named and saved.kind not in _USUAL_CLASS:

@@ -181,8 +181,17 @@ def chosen(settings: Mapping[str, Any], model: Mapping[str, Any], is_byte_level:
     named = (settings.get("tokenizer_class") or model.get("tokenizer_class") or "").removesuffix("Fast")
     model_type = model.get("model_type", "")
     of_model = _CLASS_OF_MODEL.get(model_type)
-    if of_model == PLAIN or model_type in _OVERRULING:
+    is_overruled = of_model == PLAIN or model_type in _OVERRULING
+    if is_overruled and not (named and "auto_map" in settings):
         return of_model
     if named == "LlamaTokenizer" and is_byte_level:
         return PLAIN
     return _SAME_AS.get(named, named) or of_model or (PLAIN if model_type else None)
+
+
+def as_it_is(own_class: str | None, model_type: str) -> dict[str, object]:
+    """Returns settings with which AutoTokenizer keeps the ids of a tokenizer.json that `own_class` has built."""
+    settings: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if model_type in _OVERRULING and own_class != _CLASS_OF_MODEL[model_type]:
+        settings["auto_map"] = {"AutoTokenizer": []}  # Only this entry stops Transformers from overruling the class.
+    return settings

@@ -20,16 +20,23 @@ BPE_VOCABULARY = "vocab.json"
 MERGES = "merges.txt"
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
+MODEL_CONFIG = "config.json"
 GENERATION = "generation_config.json"
 ADVICE = "Give 'bytes', a tokenizer.json, a SentencePiece model, a folder that Transformers has saved, or hf:NAME."
 
 # A folder is read by the first of these that it has.
 _VOCABULARIES = (JSON, SENTENCEPIECE, "spiece.model", "sentencepiece.bpe.model", BPE_VOCABULARY, WORDS)
-_SETTINGS = (CONFIG, "special_tokens_map.json", "added_tokens.json", "config.json", GENERATION, "chat_template.json")
+_SETTINGS = (CONFIG, "special_tokens_map.json", "added_tokens.json", MODEL_CONFIG, GENERATION, "chat_template.json")
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _BESIDE = (*_SETTINGS, TEMPLATE, _NAMED_TEMPLATES)
 _METADATA_PREFIX = "tokenizer/"  # The prefix of the tokenizer's files in an exported model's metadata.
 _MAX_FILE_BYTES = 2**28
+# In a folder without a generation_config.json, Transformers looks for its settings in config.json.
+_OF_GENERATION = re.compile(
+    r"\w*(bos|eos|pad|start)_token_id|do_sample|temperature|(top|min|typical)_[kp]|(max|min)_(length|new_tokens)"
+    r"|num_(beams|return_sequences)|early_stopping|(repetition|length)_penalty|no_repeat_ngram_size|bad_words_ids"
+    r"|(begin_)?suppress_tokens"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +71,18 @@ class Saved:
         if not isinstance(settings, dict):
             raise ValueError(f"{name} must hold a JSON object")
         return {key: value for key, value in settings.items() if _is_harmless(key, value)}
+
+    def model_ids(self) -> dict[str, Any]:
+        """Returns the ids that the model's config.json gives its special tokens, such as `pad_token_id`."""
+        model = self.settings(MODEL_CONFIG)
+        return {key: value for key, value in model.items() if key.endswith("_token_id") and value is not None}
+
+    def generation(self) -> dict[str, Any]:
+        """Returns the model's settings for generating text."""
+        if GENERATION in dict(self.beside):
+            return self.settings(GENERATION)
+        model = self.settings(MODEL_CONFIG)
+        return {key: value for key, value in model.items() if _OF_GENERATION.fullmatch(key) and value is not None}
 
     def chat_templates(self) -> dict[str, str]:
         """Returns the chat templates by name. Those in files of their own replace those in the settings."""

@@ -7,12 +7,13 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rebec.core import hub
 from rebec.core.errors import ConfigError
-from rebec.data import added_tokens, chat, framing, tokenizer_files, vocabularies
+from rebec.data import added_tokens, chat, framing, tokenizer_classes, tokenizer_files, vocabularies
 from rebec.data.tokenizer_files import Saved
 
 BYTES = "bytes"
@@ -25,13 +26,15 @@ _USUAL_NAMES = {
     "bos_token": ("<|begin_of_text|>", "<|startoftext|>", "<s>", "<bos>", "[BOS]", "<BOS>", "<|bos|>", "[CLS]"),
     "mask_token": ("[MASK]", "<mask>"),
 }
+_PADDINGS = ("[PAD]", "<pad>")
 
 
 class Tokenizer:
     """Turns text into token ids, and ids back into text. `load` returns one.
 
-    tokenizer = tokenizers.load("bytes")
-    tokenizer.decode(tokenizer.encode("Hello"))  # "Hello"
+    >>> tokenizer = tokenizers.load("bytes")
+    >>> tokenizer.decode(tokenizer.encode("Hello"))
+    'Hello'
     """
 
     vocab_size: int
@@ -40,6 +43,8 @@ class Tokenizer:
     def __init__(self, saved: Saved, extra_tokens: Sequence[str] = (), chat_template: str | None = None) -> None:
         self.vocabulary = vocabulary = vocabularies.of(saved, can_grow=bool(extra_tokens))
         self._own_tokens = _own_tokens(vocabulary, saved)
+        if masks := [text for text in extra_tokens if text in _USUAL_NAMES["mask_token"]]:
+            self._own_tokens.setdefault("mask_token", masks[0])
         self.named_tokens: Mapping[str, str] = {**vocabulary.class_tokens, **self._own_tokens}
         needed = [self._own_tokens[role] for role in _USUAL_NAMES if role in self._own_tokens]
         start = "{{ bos_token or eos_token }}" if vocabulary.starts_texts else ""
@@ -53,18 +58,21 @@ class Tokenizer:
         self.end_id = special[self.named_tokens["eos_token"]]
         self.start_id: int = special[self._own_tokens.get("bos_token", self.named_tokens["eos_token"])]
         self.mask_id: int | None = special.get(self.named_tokens.get("mask_token", ""))
-        paddings = (self.named_tokens.get("pad_token"), "[PAD]", "<pad>")
-        self.pad_id: int | None = 0 if self.is_bytes else next((special[t] for t in paddings if t in special), None)
+        pad_ids = [special[text] for text in (self.named_tokens.get("pad_token"), *_PADDINGS) if text in special]
+        self.pad_id: int | None = next(iter(pad_ids), 0 if self.is_bytes else None)
         self.special_ids: frozenset[int] = frozenset(special.values())
-        self._generation = saved.settings(tokenizer_files.GENERATION)
-        listed = self._generation.get("eos_token_id")  # A model may list several end tokens. Training uses `end_id`.
+        # An export gives these two back to Transformers.
+        self.model_ids = saved.model_ids()
+        self.generation = saved.generation()
+        # A model may list several end tokens. Training uses `end_id`.
+        listed = self.generation.get("eos_token_id", self.model_ids.get("eos_token_id"))
         self.end_ids = [self.end_id, *map(int, np.ravel([] if listed is None else listed))]
         self.main_file = vocabulary.file_name
 
-        # This hash leaves out what the settings change in the ids, so it serves only beside a checksum of the ids.
-        self.source_fingerprint = _hash(vocabulary.content, [self._own_tokens, self.chat_templates["default"]])
-        changes = self._changes()
-        self.fingerprint = _hash(self.source_fingerprint.encode(), changes) if changes else self.source_fingerprint
+        # Stored runs and caches hold this hash. Settings enter it only if they change the ids that the file gives.
+        self.fingerprint = _hash(vocabulary.content, [self._own_tokens, self.chat_templates["default"]])
+        if changes := self._changes():
+            self.fingerprint = _hash(self.fingerprint.encode(), changes)
 
     def encode(self, text: str) -> np.ndarray:
         """Returns the ids of a text, without adding any special token."""
@@ -115,20 +123,23 @@ class Tokenizer:
     def files(self) -> dict[str, bytes]:
         """The tokenizer's files, by name. A folder of them loads as the same tokenizer, here and in Transformers."""
         settings = self.vocabulary.settings | self._own_tokens
-        return {self.main_file: self.vocabulary.content, **self._side_files(settings)}
+        of_model = {tokenizer_files.MODEL_CONFIG: self.model_ids, tokenizer_files.GENERATION: self.generation}
+        files = {name: json.dumps(content).encode() for name, content in of_model.items() if content}
+        return {self.main_file: self.vocabulary.content, **files, **self._side_files(settings)}
 
-    def files_for_export(self) -> dict[str, bytes]:
-        """Returns files in which tokenizer.json alone decides the ids, so that a model's type cannot change them."""
-        settings = self.vocabulary.settings | dict(self.named_tokens) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    def files_for_export(self, model_type: str) -> dict[str, bytes]:
+        """Returns files from which Transformers gets this tokenizer's ids, in the folder of a model of this type."""
+        own_class = self.vocabulary.settings.get("tokenizer_class")
+        settings = self.vocabulary.settings | dict(self.named_tokens)
+        settings |= tokenizer_classes.as_it_is(own_class, model_type)
         settings.pop("added_tokens_decoder", None)
-        has_segments = self.vocabulary.settings.get("tokenizer_class") == "BertTokenizer"
-        names = ["input_ids", "token_type_ids", "attention_mask"] if has_segments else ["input_ids", "attention_mask"]
-        settings.setdefault("model_input_names", names)
+        segments = ["token_type_ids"] if own_class == "BertTokenizer" and model_type != "distilbert" else []
+        settings.setdefault("model_input_names", ["input_ids", *segments, "attention_mask"])
         return {tokenizer_files.JSON: self.vocabulary.as_json(), **self._side_files(settings)}
 
     def _side_files(self, settings: Mapping[str, object]) -> dict[str, bytes]:
-        settings = {key: value for key, value in settings.items() if key not in ("chat_template", "auto_map")}
-        files = {tokenizer_files.GENERATION: json.dumps(self._generation).encode()} if self._generation else {}
+        settings = {key: value for key, value in settings.items() if key != "chat_template"}
+        files = {}
         if len(self.chat_templates) == 1:
             files[tokenizer_files.TEMPLATE] = self.chat_templates["default"].encode()
         else:
@@ -160,8 +171,7 @@ def load(name: str | os.PathLike[str]) -> Tokenizer:
 
         tokenizer = tokenizers.load("hf:openai-community/gpt2")
     """
-    source = unamended(os.fspath(name))
-    changes = json.loads(os.fspath(name).removeprefix(source).removeprefix(" with ") or "{}")
+    source, changes = _parsed(os.fspath(name))
     extra_tokens = tuple(changes.get("extra_tokens", ()))
     template = _read_template(Path(changes["chat_template"])) if "chat_template" in changes else None
     if source == BYTES:
@@ -181,7 +191,8 @@ def load(name: str | os.PathLike[str]) -> Tokenizer:
 def amended(name: str, extra_tokens: Sequence[str] = (), chat_template: str | os.PathLike[str] | None = None) -> str:
     """Returns the name of the tokenizer `name` with more tokens, or with the chat template that is in a file.
 
-    tokenizer = tokenizers.load(tokenizers.amended("hf:openai-community/gpt2", extra_tokens=["<tool>"]))
+    >>> tokenizers.load(tokenizers.amended("bytes", extra_tokens=["<tool>"])).vocab_size
+    259
     """
     if isinstance(extra_tokens, str) or not all(isinstance(text, str) and text.strip() for text in extra_tokens):
         raise ConfigError("EXTRA_TOKENS must be a list of texts that are not blank, such as ['<tool>', '</tool>'].")
@@ -198,6 +209,15 @@ def unamended(name: str) -> str:
     return name.partition(_WITH)[0]
 
 
+def least_vocab_size(name: str) -> int:
+    """Returns the number of ids that a model needs for the extra tokens in this name, or 0 if it has none."""
+    extra_tokens = _parsed(name)[1].get("extra_tokens")
+    if not extra_tokens:
+        return 0
+    added = load(name).vocabulary.added
+    return 1 + max(added[text] for text in extra_tokens)
+
+
 def is_in(model: str) -> bool:
     """Returns whether `model`, given as `hf:NAME`, has a tokenizer's files. This downloads them."""
     return tokenizer_files.vocabulary_in(tokenizer_files.folder_of(model)) is not None
@@ -206,6 +226,12 @@ def is_in(model: str) -> bool:
 def as_metadata(tokenizer: Tokenizer) -> dict[str, str]:
     """Returns a tokenizer's files as text for the header of a safetensors file, from which `load` can read them."""
     return tokenizer_files.packed(tokenizer.files)
+
+
+def _parsed(name: str) -> tuple[str, dict[str, Any]]:
+    """Returns the arguments from which `amended` made this name."""
+    source = unamended(name)
+    return source, json.loads(name.removeprefix(source).removeprefix(" with ") or "{}")
 
 
 @functools.lru_cache(maxsize=3)  # Every input of a job loads the same tokenizer.
@@ -219,15 +245,16 @@ def _read_template(file: Path) -> str:
             f"CHAT_TEMPLATE must name a file with a Jinja template of at most 1 MiB, not {str(file)!r:.200}."
         )
     chat.check_syntax(file)
-    template = file.read_text(encoding="utf-8-sig")
+    template = file.read_bytes().decode("utf-8-sig")
     if not re.search(r"{[{%].*messages", template, re.DOTALL) or file.suffix == ".json":
         raise ConfigError(f"CHAT_TEMPLATE={str(file)!r} is no chat template. Give a Jinja file that writes `messages`.")
     return template
 
 
 def _extra_token(text: str, templates: Iterable[str]) -> added_tokens.Token:
-    """Returns the entry for one of EXTRA_TOKENS. Only a marker of turns is special, so that decoding omits it."""
-    is_special = bool(re.fullmatch(r"<\|.+\|>", text)) and any(text in template for template in templates)
+    """Returns the entry for one of EXTRA_TOKENS. Only those with a role are special, so decoding shows the rest."""
+    marks_turns = bool(re.fullmatch(r"<\|.+\|>", text)) and any(text in template for template in templates)
+    is_special = marks_turns or text in (*_USUAL_NAMES["mask_token"], *_PADDINGS)
     is_word = not text.startswith(("<", "["))  # A word is matched after steps such as lowercasing, as other words are.
     return added_tokens.token({"content": text, "normalized": is_word}, is_special)
 
@@ -242,7 +269,7 @@ def _own_tokens(vocabulary: vocabularies.Vocabulary, saved: Saved) -> dict[str, 
         if present := [name for name in names if name in vocabulary.special]:
             tokens[role] = present[0]
     tokens |= vocabulary.roles
-    model = saved.settings("config.json")
+    model = saved.model_ids()
     for role in _USUAL_NAMES:
         index = model.get(f"{role}_id")
         if isinstance(index, int) and 0 <= index < vocabulary.size:

@@ -26,6 +26,7 @@ class Vocabulary:
     content: bytes  # The content of the vocabulary's file.
     size: int
     special: dict[str, int]  # The id of each token that is not text.
+    added: Mapping[str, int] = {}  # The id of each token that is matched whole, if the vocabulary can gain any.
     roles: dict[str, str] = {}  # The special token for each role, such as `eos_token`, if the file names it.
     class_tokens: Mapping[str, str] = {}  # The special token for each role, as Transformers sees them.
     frame: framing.Frame
@@ -119,6 +120,7 @@ class TokenizerJson(Vocabulary):
             self.file_name, self.content = tokenizer_files.JSON, json.dumps(self._file).encode()
         class_name = "PreTrainedTokenizerFast" if described.class_name == PLAIN else described.class_name
         self.settings = saved.config | {"tokenizer_class": class_name}
+        self.settings.pop("auto_map", None)  # It names code that does not travel with these files.
         if truncation := self._file.get("truncation"):
             self.settings.setdefault("truncation_side", truncation.get("direction", "right").lower())
         self._describe_as(described.description)
@@ -126,7 +128,8 @@ class TokenizerJson(Vocabulary):
     def complete(self, special: Sequence[str], extra: Sequence[Token]) -> None:
         import tokenizers
 
-        description = _with_special(self._description, special)
+        new = {entry["content"] for entry in extra}
+        description = _with_special(self._description, [text for text in special if text not in new])
         known = {entry["content"] for entry in description["added_tokens"]}
         self._describe_as(added_tokens.add(description, [entry for entry in extra if entry["content"] not in known]))
         added = self._description["added_tokens"]
@@ -150,6 +153,7 @@ class TokenizerJson(Vocabulary):
     def _describe_as(self, description: Description) -> None:
         self._description = description
         added = description["added_tokens"]
+        self.added = {entry["content"]: entry["id"] for entry in added}
         self.special = {entry["content"]: entry["id"] for entry in added if entry["special"]}
         self.size = 1 + max([*added_tokens.pieces_of(description).values(), *(entry["id"] for entry in added)])
 
@@ -191,7 +195,7 @@ class SentencePiece(Vocabulary):
         starts = model.bos_id() >= 0 and saved.config.get("add_bos_token", True)
         self.frame = framing.each_text(model.bos_id() if starts else None, None)
         self.changes = None if starts or model.bos_id() < 0 else "no start token"
-        settings = {key: value for key, value in saved.config.items() if key != "tokenizer_class"}
+        settings = {key: value for key, value in saved.config.items() if key not in ("tokenizer_class", "auto_map")}
         self.settings = {"unk_token": None, **settings, "add_bos_token": bool(starts)}
         self.saved = saved.with_config(self.settings)  # From these files, Transformers builds the same vocabulary.
 
