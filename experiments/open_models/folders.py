@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from rebec import __version__
 from rebec.core.stored_arrays import StoredArray
 from rebec.data import chat
 from rebec.data.tokenizers import Tokenizer
-from rebec.experiments.open_models import sentencepieces, shards, tensors
+from rebec.experiments.open_models import shards, tensors
 from rebec.experiments.open_models.matching import Match
 from rebec.experiments.open_models.tensors import POSITIONS
 
@@ -24,24 +27,23 @@ PATTERNS = (
     "added_tokens.json",
 )
 
-# With any other class, Transformers rebuilds the tokenizer in its own way, and may give other ids than were trained on.
-_PLAIN_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-
 
 def write(
     folder: Path, model: Match, weights: Mapping[str, StoredArray], tokenizer: Tokenizer | None, dtype: str
 ) -> None:
     """Writes a model in `dtype`, given its unrolled weights by path."""
-    files = _tokenizer_files(tokenizer) if tokenizer else {}
-    start_id = tokenizer.start_id if tokenizer else None
-    end_id = tokenizer.end_id if tokenizer else None
-    stop_ids = chat.stop_ids(tokenizer, in_chat=True) if tokenizer else None
-
-    added = {"bos_token_id": start_id, "eos_token_id": end_id, "dtype": dtype, "rebec_version": __version__}
-    files["config.json"] = _as_json(model.config | added)
-    generation = json.loads(files.get("generation_config.json", "{}"))
-    generation.pop("_from_model_config", None)
-    files["generation_config.json"] = _as_json(generation | {"bos_token_id": start_id, "eos_token_id": stop_ids})
+    config = model.config | {"dtype": dtype, "rebec_version": __version__}
+    files: dict[str, bytes] = {}
+    generation: dict[str, object] = {"bos_token_id": None, "eos_token_id": None}
+    if tokenizer:
+        files = tokenizer.files_for_export(config["model_type"])
+        config |= _token_ids(tokenizer, config)
+        generation = {"bos_token_id": tokenizer.start_id} | tokenizer.generation
+        generation["eos_token_id"] = chat.stop_ids(tokenizer, in_chat=True)
+        generation.pop("_from_model_config", None)
+    else:
+        config |= generation  # Transformers' defaults would name two ids that mean nothing here.
+    files |= {"config.json": _as_json(config), "generation_config.json": _as_json(generation)}
     for name, content in files.items():
         (folder / name).write_bytes(content)
 
@@ -51,12 +53,13 @@ def write(
     shards.write(folder, tensors.as_tensors(weights, model.family.tensors), dtype)
 
 
-def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    files = dict(tokenizer.files)
-    files["tokenizer_config.json"] = _as_json(json.loads(files["tokenizer_config.json"]) | _PLAIN_TOKENIZER)
-    if sentencepiece_model := files.pop("tokenizer.model", None):
-        files["tokenizer.json"] = _as_json(sentencepieces.as_tokenizer_json(sentencepiece_model))
-    return files
+def _token_ids(tokenizer: Tokenizer, config: Mapping[str, Any]) -> dict[str, object]:
+    """Returns the ids of special tokens for config.json, with those that the tokenizer's own model had there."""
+    ids: dict[str, object] = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    for key, value in tokenizer.model_ids.items():
+        if config.get(key) is None and np.max(value) < config["vocab_size"]:
+            ids[key] = value
+    return ids
 
 
 def _as_json(content: object) -> bytes:

@@ -75,7 +75,7 @@ class Saved:
     def model_ids(self) -> dict[str, Any]:
         """Returns the ids that the model's config.json gives its special tokens, such as `pad_token_id`."""
         model = self.settings(MODEL_CONFIG)
-        return {key: value for key, value in model.items() if key.endswith("_token_id") and value is not None}
+        return {key: value for key, value in model.items() if key.endswith("_token_id") and _holds_ids(value)}
 
     def generation(self) -> dict[str, Any]:
         """Returns the model's settings for generating text."""
@@ -165,6 +165,11 @@ def _kind_of(file_name: str) -> str:
     if file_name in (WORDS, BPE_VOCABULARY):
         return file_name
     return JSON if file_name.lower().endswith(".json") else SENTENCEPIECE
+
+
+def _holds_ids(value: object) -> bool:
+    ids = value if isinstance(value, list) else [value]
+    return bool(ids) and all(isinstance(index, int) for index in ids)
 
 
 def _is_harmless(key: str, value: object) -> bool:

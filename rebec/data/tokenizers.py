@@ -69,10 +69,10 @@ class Tokenizer:
         self.end_ids = [self.end_id, *map(int, np.ravel([] if listed is None else listed))]
         self.main_file = vocabulary.file_name
 
-        # Stored runs and caches hold this hash. Settings enter it only if they change the ids that the file gives.
-        self.fingerprint = _hash(vocabulary.content, [self._own_tokens, self.chat_templates["default"]])
-        if changes := self._changes():
-            self.fingerprint = _hash(self.fingerprint.encode(), changes)
+        # This hash leaves out what the settings change in the ids, so it serves only beside a checksum of the ids.
+        self.source_fingerprint = _hash(vocabulary.content, [self._own_tokens, self.chat_templates["default"]])
+        changes = self._changes()
+        self.fingerprint = _hash(self.source_fingerprint.encode(), changes) if changes else self.source_fingerprint
 
     def encode(self, text: str) -> np.ndarray:
         """Returns the ids of a text, without adding any special token."""

@@ -8,7 +8,6 @@ from rebec.core.errors import ConfigError
 from rebec.data import chat
 from rebec.data.tokenizers import Tokenizer
 from rebec.inference.generation import Options
-from rebec.layers.encoders import TransformerEncoder
 from rebec.layers.models import BaseModel, DecodingTask
 
 MASK = "[MASK]"
@@ -40,13 +39,15 @@ def _with_masks(prompt: str, model: BaseModel, tokenizer: Tokenizer, options: Op
     """Returns the ids of a prompt in which MASK, or the tokenizer's own mask token, stands for the model's mask."""
     mask_id = model.mask_token_id
     if tokenizer.mask_id is None or tokenizer.is_bytes:
+        if not tokenizer.is_bytes:  # A token holds the space before its word, so a mask stands for that too.
+            prompt = prompt.replace(f" {MASK}", MASK)
         first, *others = (tokenizer.encode(piece).tolist() for piece in prompt.split(MASK))
         ids = first + [token for piece in others for token in (mask_id, *piece)]
     else:  # The whole text is encoded at once, since a mask token may take in the space before it.
         (own_ids,) = tokenizer.vocabulary.encode_marked([prompt.replace(MASK, tokenizer.named_tokens["mask_token"])])
         ids = np.where(own_ids == tokenizer.mask_id, mask_id, own_ids).tolist()
-    if issubclass(model.lm_tpl.cls, TransformerEncoder):  # Pax's BERT is trained on rows without [CLS] and [SEP].
-        ids = tokenizer.framed(np.array(ids)).ids.tolist()
+    if model.reads_frames:
+        ids = tokenizer.framed(np.array(ids, np.int32)).ids.tolist()
     masks = ids.count(mask_id)
     if options.chat or not masks:
         raise ConfigError(f"BERT fills in masks. Give it a prompt such as --prompt='To be or n{MASK}t', and no --chat.")
