@@ -71,8 +71,10 @@ class BaseExperiment:
     EVAL_DATA: inputs.EvalData | None = None
     # The number of batches in each evaluation. None reads all the data, and "auto" reads a fixed sample.
     EVAL_BATCHES: Count | Literal["auto"] | None = "auto"
-    # The tokenizer: "bytes", a tokenizer.json, a SentencePiece model or hf:NAME.
+    # The tokenizer: "bytes", a tokenizer.json, a SentencePiece model, a folder that Transformers has saved or hf:NAME.
     TOKENIZER: str | os.PathLike[str] = "bytes"
+    EXTRA_TOKENS: Sequence[str] = ()  # Tokens to add to the tokenizer. The embedding grows, and keeps its trained rows.
+    CHAT_TEMPLATE: str | os.PathLike[str] | None = None  # A Jinja file that replaces the tokenizer's chat templates.
     TEXT_FIELD: str = "text"  # The field of a record that holds its text.
     # The type of the ids in a token file with no header. None is uint16, and is refused for a vocabulary over 65,536.
     TOKEN_DTYPE: Literal["uint16", "uint32"] | None = None

@@ -11,6 +11,7 @@ from rebec.core.hints import Count, Natural
 from rebec.data import tokenizers
 from rebec.experiments import added_knobs, defaults
 from rebec.experiments.base import BaseExperiment
+from rebec.experiments.inputs import tokenizer_name
 from rebec.experiments.knobs import is_set_by_user, knob_rank
 from rebec.experiments.registry import register
 from rebec.experiments.transformer import TransformerExperiment, repeated
@@ -44,10 +45,13 @@ def mask_id_of(experiment: BaseExperiment) -> int:
     """Returns the experiment's MASK_TOKEN_ID if the user has set it, and otherwise its tokenizer's mask token."""
     if is_set_by_user(experiment, "MASK_TOKEN_ID"):
         return experiment.MASK_TOKEN_ID
-    name = experiment._added("TOKENIZER")
+    name = tokenizer_name(experiment._added)
     mask_id = tokenizers.load(name).mask_id
     if mask_id is None:
-        raise ConfigError(f"TOKENIZER={name!r} has no mask token. Set MASK_TOKEN_ID to an id that text never has.")
+        raise ConfigError(
+            f"TOKENIZER={name!r:.300} has no mask token. Set MASK_TOKEN_ID to an id that text never has, or add "
+            "'[MASK]' to EXTRA_TOKENS."
+        )
     return mask_id
 
 

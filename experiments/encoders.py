@@ -12,6 +12,7 @@ from rebec.data import tokenizers
 from rebec.data.row_formats.framed_text import FramedTextFormat, how_to_classify
 from rebec.experiments.bert import mask_id_of
 from rebec.experiments.decoders import DecoderExperiment
+from rebec.experiments.inputs import tokenizer_name
 from rebec.experiments.knobs import is_set_by_user
 from rebec.layers import Config
 from rebec.layers.encoders import (
@@ -104,7 +105,7 @@ class EncoderExperiment(DecoderExperiment):
         return norm.set(use_bias=self.USE_NORM_BIAS) if issubclass(norm.cls, layers.LayerNorm) else norm
 
     def _special_ids(self) -> list[int]:
-        name = os.fspath(self._added("TOKENIZER"))
+        name = os.fspath(tokenizer_name(self._added))
         if name.startswith(hub.PREFIX) and not tokenizers.is_in(tokenizers.unamended(name)):
             return []  # A model that was saved without a tokenizer can still train on arrays of ids.
         return sorted(tokenizers.load(name).special_ids)

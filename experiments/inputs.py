@@ -24,7 +24,7 @@ TrainData = Paths | Mixture
 EvalData = Paths | Mixture | Mapping[str, Paths | Mixture]
 Stages = mixture.Stages
 DATA_KNOBS = ("TRAIN_DATA", "EVAL_DATA")  # These may hold configs of inputs in place of paths.
-PATH_KNOBS = (*DATA_KNOBS, "MIXTURE_STAGES", "INIT_FROM", "TOKENIZER")
+PATH_KNOBS = (*DATA_KNOBS, "MIXTURE_STAGES", "INIT_FROM", "TOKENIZER", "CHAT_TEMPLATE")
 
 _BUILT_IN = (TextInput, IndexedInput)  # These take the batch size of all processes, count epochs, and hold data out.
 _KNOBS_OF_FIELD = {"BATCH_SIZE": ["BATCH_SIZE", "PERCORE_BATCH_SIZE"], "EVAL_LOOP_NUM_BATCHES": ["EVAL_BATCHES"]}
@@ -62,7 +62,7 @@ class DataKnobs(NamedTuple):
             paths=data,
             batch_size=self.batch_size,
             seq_len=self.knob("MAX_SEQ_LEN"),
-            tokenizer=os.fspath(self.knob("TOKENIZER")),
+            tokenizer=tokenizer_name(self.knob),
             text_field=self.knob("TEXT_FIELD"),
             token_dtype=self.knob("TOKEN_DTYPE"),
             truncate=self.knob("TRUNCATE"),
@@ -101,6 +101,11 @@ class DataKnobs(NamedTuple):
         return config.set(name=config.name or name, is_training=is_training)
 
 
+def tokenizer_name(knob: Callable[[str], Any]) -> str:
+    """Returns the name of the tokenizer that the knobs describe. `knob` reads one by name."""
+    return tokenizers.amended(os.fspath(knob("TOKENIZER")), knob("EXTRA_TOKENS"), knob("CHAT_TEMPLATE"))
+
+
 def holds_configs(data: object) -> bool:
     """Returns whether a data knob holds the config of an input, or a dict of such configs."""
     items = list(data.values()) if isinstance(data, Mapping) else [data]
@@ -135,6 +140,8 @@ def absolute(knob: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(absolute(knob, item) for item in value)
     path = os.path.expanduser(value)
+    if knob == "TOKENIZER" and (source := tokenizers.unamended(path)) != path:
+        return absolute(knob, source) + path.removeprefix(source)
     if path.startswith(hub.PREFIX):
         folder = os.path.expanduser(path.removeprefix(hub.PREFIX))
         return hub.PREFIX + os.path.abspath(folder) if os.path.isdir(folder) else path

@@ -240,7 +240,7 @@ def _built(saved: Saved, extra_tokens: tuple[str, ...], chat_template: str | Non
 
 
 def _read_template(file: Path) -> str:
-    if not file.is_file() or not 0 < file.stat().st_size <= 2**20:
+    if not os.path.isfile(file) or not 0 < file.stat().st_size <= 2**20:
         raise ConfigError(
             f"CHAT_TEMPLATE must name a file with a Jinja template of at most 1 MiB, not {str(file)!r:.200}."
         )

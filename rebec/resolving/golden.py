@@ -86,8 +86,8 @@ def text_of(cls: type[BaseExperiment]) -> str:
     if source:
         table["train.init_from"] = settings.flatten(source)[""]
     text = settings.as_text(table)
-    # A name on the Hub has been pinned to its newest commit.
-    text = text.replace(json.dumps(path_in(resolved, "TOKENIZER")), json.dumps(tokenizer))
+    # A name on the Hub has been pinned to its newest commit. Extra tokens may follow it within the quotes.
+    text = text.replace(json.dumps(path_in(resolved, "TOKENIZER"))[:-1], json.dumps(tokenizer)[:-1])
     return _without_folders(text)
 
 

@@ -5,7 +5,7 @@
 3. Added knobs, among them the layout. They fill what `task()` left unset, unless a flag or a later class set them.
 4. Config transforms: the fiddlers, in the order given.
 5. Tags, and then paths, which win over all of that.
-6. Inputs, whose batch may depend on the size of the mesh, and their paths. The schedule is then fitted to the run.
+6. Inputs, whose batch may depend on the size of the mesh, and their paths. The vocabulary and the schedule follow.
 7. A check that every knob has reached the job. Edits of fields are listed here, and checked when the model is built.
 8. What is still left to the device: the dtype, and what is recomputed.
 9. The mesh.
@@ -206,6 +206,8 @@ def _configure(
     paths.check_tags([task, train_input, eval_inputs], overrides.settings)
     if outline(train_input).tokenizer is None:
         pretrained.keep_tokenizer(experiment)
+    if not any(path.endswith(".vocab_size") for path in overrides.settings):
+        pretrained.fit_extra_tokens(experiment, task, train_input)
     for config in (train_input, *eval_inputs):
         pinning.pin_fields(config, overrides.defaults)
         config.cls.fill_in_config(config, task.train.random_seed, cache_dir)

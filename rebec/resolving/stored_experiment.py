@@ -17,12 +17,12 @@ from rebec.core import hub, redaction
 from rebec.core.advice import option
 from rebec.core.classes import descendants
 from rebec.core.errors import ConfigError
-from rebec.data import splits, tokenizers
+from rebec.data import splits, tokenizer_files, tokenizers
 from rebec.data.base import outline
 from rebec.experiments import inputs, values
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import is_knob, raw_knob, reads
-from rebec.resolving import fiddlers, lost_knobs, pinning
+from rebec.resolving import fiddlers, lost_knobs, pinning, pretrained
 from rebec.resolving.overrides import Overrides, absolute_paths, set_knobs
 from rebec.resolving.user_code import importer, kept_code, loading, lookup, serialized, trust
 from rebec.resolving.user_code.code_changes import Code
@@ -50,14 +50,16 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
     if not spec:
         unsaved.append(f"the methods of {cls.__name__}")
 
-    knob_tokenizer = raw_knob(experiment, "TOKENIZER") if "TOKENIZER" in paths else tokenizers.BYTES
-    tokenizer_name = outline(job.train_input).tokenizer or knob_tokenizer
+    has_tokenizer = "TOKENIZER" in paths or outline(job.train_input).tokenizer
+    tokenizer_name = pretrained.named_tokenizer(experiment, job.train_input) if has_tokenizer else tokenizers.BYTES
     tokenizer = tokenizers.load(tokenizer_name)
     is_kept = tokenizer_name != tokenizers.BYTES
     files: dict[str, bytes] = {}
     if is_kept:  # The copy stands in for the override, wherever the run is moved.
         files = {f"tokenizer/{name}": content for name, content in tokenizer.files.items()}
         texts.pop("TOKENIZER", None)
+        if "CHAT_TEMPLATE" in paths:
+            texts.pop("CHAT_TEMPLATE", None)
 
     versions = {"rebec": __version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
@@ -157,29 +159,37 @@ def with_pinned_defaults(overrides: Overrides, run: RunDirectory) -> Overrides:
 
 
 def with_kept_tokenizer(experiment: BaseExperiment, overrides: Overrides, run: RunDirectory) -> Overrides:
-    """Returns overrides that name the run's copy of its tokenizer, if the original is no longer at hand.
+    """Returns overrides that name the run's copies of its tokenizer and template, where an original is not at hand.
 
-    This lets the command that started a run resume it after the tokenizer's file has gone.
+    This lets the command that started a run resume it after those files have gone.
     """
     experiment = copy.copy(experiment)
     set_knobs(experiment, overrides)
     if not run.has_run:
         return overrides
-    knob = raw_knob(experiment, "TOKENIZER")
-    if not isinstance(knob, str | os.PathLike):
-        return overrides
-    name = inputs.absolute("TOKENIZER", knob)
+    kept = {knob: text for knob, text in _kept_tokenizer(run).items() if _has_gone(experiment, knob, run)}
+    return dataclasses.replace(overrides, settings={**overrides.settings, **kept}) if kept else overrides
+
+
+def _has_gone(experiment: BaseExperiment, knob: str, run: RunDirectory) -> bool:
+    """Returns whether the knob names what the run's tokenizer was made from, and that is no local file now."""
+    value = raw_knob(experiment, knob)
+    if not isinstance(value, str | os.PathLike):
+        return False
+    name = inputs.absolute(knob, value)
     starts = run.starts
-    known = {start["paths"].get("TOKENIZER") for start in starts if start["tokenizer"] == starts[-1]["tokenizer"]}
-    known |= {repr(hub.without_revision(path)) for path in run.paths_of("TOKENIZER") if repr(path) in known}
-    if repr(name) in known and not os.path.exists(name.removeprefix(hub.PREFIX)):
-        return dataclasses.replace(overrides, settings={**overrides.settings, **_kept_tokenizer(run)})
-    return overrides
+    known = {start["paths"].get(knob) for start in starts if start["tokenizer"] == starts[-1]["tokenizer"]}
+    known |= {repr(hub.without_revision(path)) for path in run.paths_of(knob) if repr(path) in known}
+    return repr(name) in known and name != tokenizers.BYTES and not os.path.exists(name.removeprefix(hub.PREFIX))
 
 
 def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
-    is_of_the_knob = "TOKENIZER" in run.starts[-1]["paths"]  # Otherwise `datasets()` names it.
-    return {"TOKENIZER": repr(run.tokenizer)} if is_of_the_knob and run.tokenizer != tokenizers.BYTES else {}
+    if run.tokenizer == tokenizers.BYTES:
+        return {}
+    template = os.path.join(os.path.dirname(run.tokenizer), tokenizer_files.TEMPLATE)
+    copies = {"TOKENIZER": run.tokenizer, "CHAT_TEMPLATE": template}
+    named = run.starts[-1]["paths"]  # It lacks the knobs if `datasets()` names the tokenizer.
+    return {knob: repr(path) for knob, path in copies.items() if knob in named}
 
 
 @contextlib.contextmanager

@@ -145,7 +145,7 @@ class RunDirectory:
         return os.path.abspath(self.kept / "tokenizer" / file) if file else tokenizers.BYTES
 
     def paths_of(self, knob: str) -> list[str]:
-        """Returns the paths that `knob`, "INIT_FROM" or "TOKENIZER", has named since the run last began at step 0.
+        """Returns the paths that `knob`, such as "INIT_FROM", has named since the run last began at step 0.
 
         There is one for each start or resumption that set it, newest first.
         """

@@ -35,6 +35,20 @@ def test_sentencepiece_gives_the_library_s_ids():
     assert tokenizers.load(file).prompt("1 times").tolist() == library.encode("1 times", add_bos=True)
 
 
+@pytest.mark.parametrize("options", [{"model_type": "unigram"}, {"byte_fallback": True, "user_defined_symbols": "<x>"}])
+def test_a_sentencepiece_model_keeps_its_ids_in_an_export(options):
+    options |= {"vocab_size": 330, "hard_vocab_limit": False}
+    file = sentencepiece_model("my.model", TEXT, **options)
+    for name, content in tokenizers.load(file).files_for_export("llama").items():
+        write(f"out/{name}", content)
+    text = TEXT + "  日本<x>語 "
+    expected = sentencepiece.SentencePieceProcessor(model_file=file).encode(text, add_bos=True)
+    assert tokenizers.load("out/tokenizer.json").prompt(text).tolist() == expected
+    file = sentencepiece_model("suffix.model", TEXT, **options, treat_whitespace_as_suffix=True)
+    with pytest.raises(ConfigError, match="would give other ids"):
+        tokenizers.load(file).files_for_export("llama")
+
+
 def test_padding_and_truncation_that_were_saved_with_a_tokenizer_are_not_applied():
     truncation = {"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
     padding = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[UNK]"}

@@ -4,7 +4,7 @@ from rebec.resolving.pretrained.commits import check_same_commits, fetch, pinned
 from rebec.resolving.pretrained.compatibility import check, check_start
 from rebec.resolving.pretrained.first_weights import has_weights, is_foreign, of_first_weights, refuse_foreign
 from rebec.resolving.pretrained.inheritance import adopt
-from rebec.resolving.pretrained.model_tokenizer import keep_tokenizer, tokenizer_of
+from rebec.resolving.pretrained.model_tokenizer import fit_extra_tokens, keep_tokenizer, named_tokenizer, tokenizer_of
 from rebec.resolving.pretrained.records import as_metadata, record
 
 __all__ = [
@@ -14,9 +14,11 @@ __all__ = [
     "check_same_commits",
     "check_start",
     "fetch",
+    "fit_extra_tokens",
     "has_weights",
     "is_foreign",
     "keep_tokenizer",
+    "named_tokenizer",
     "of_first_weights",
     "pinned_knobs",
     "record",

@@ -35,13 +35,13 @@ def in_use(job: Job, run: RunDirectory) -> dict[str, str]:
     """Returns the commit of each name on the Hub that this start reads, even if `task()` or `datasets()` wrote it."""
     inputs = (job.train_input, *job.eval_inputs)
     names = [] if has_weights(run) else [str(job.task_config.train.init_from)]
-    names += [str(outline(config).tokenizer) for config in inputs]
+    names += [tokenizers.unamended(str(outline(config).tokenizer)) for config in inputs]
     return {name: hub.pinned(name) for name in names if hub.is_on_hub(name)}
 
 
 def check_same_commits(job: Job) -> None:
     """Refuses processes that found different commits. Each has asked the Hub, or its own cache, for itself."""
-    names = [str(job.task_config.train.init_from), str(outline(job.train_input).tokenizer)]
+    names = [str(job.task_config.train.init_from), tokenizers.unamended(str(outline(job.train_input).tokenizer))]
     own_commits = " and ".join(name for name in names if hub.is_on_hub(name))
     commits = set(processes.gather(own_commits).values())
     if len(commits) > 1:

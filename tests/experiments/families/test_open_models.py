@@ -1,6 +1,5 @@
 """Hugging Face's layout in both directions, on tiny random models that are written here without Transformers."""
 
-import io
 import json
 import shutil
 import tracemalloc
@@ -11,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-import sentencepiece
 
 from rebec import experiments, exporting, layers
 from rebec.core import tensor_files
 from rebec.data import tokenizers
 from rebec.experiments.families import FAMILIES
-from rebec.experiments.open_models import matching, reading, sentencepieces, shards
+from rebec.experiments.open_models import matching, reading, shards
 from rebec.experiments.open_models.config_json import ConfigJson
 from rebec.experiments.open_models.importing import OpenModel
 from rebec.resolving import pretrained
@@ -528,21 +526,3 @@ def test_what_leaves_the_logits_alone_is_no_obstacle():
     knobs = {"DROPOUT_PROB": 0.1, "COMBINE_QKV": True, "PACKED_INPUT": False, "DIMS_PER_HEAD": 64, "SHARDING": "3d"}
     knobs |= {"INIT_STDDEV": 1, "FPROP_DTYPE": "float32", "USE_REPEATED_LAYER": True, "ATTEN_LOGIT_CAP": 0}
     assert matching.match(resolve(experiment(experiments.Gpt2, **knobs)).job.task_config.model, 16) == plain
-
-
-@pytest.mark.parametrize("options", [{}, {"model_type": "bpe", "byte_fallback": True, "user_defined_symbols": ["<x>"]}])
-def test_a_sentencepiece_model_keeps_its_ids_as_a_tokenizer_json(text_file, options):
-    def trained(**options):
-        sizes = {"vocab_size": 330, "hard_vocab_limit": False, "num_threads": 1, "minloglevel": 2}
-        sentencepiece.SentencePieceTrainer.train(
-            input=text_file, model_writer=(file := io.BytesIO()), **sizes, **options
-        )
-        return file.getvalue()
-
-    model = trained(**options)
-    Path("tokenizer.json").write_text(json.dumps(sentencepieces.as_tokenizer_json(model)))
-    text = text_file.read_text()[:900] + "  日本<x>語 "
-    original = sentencepiece.SentencePieceProcessor(model_proto=model)
-    assert tokenizers.load("tokenizer.json").prompt(text).tolist() == original.encode(text, add_bos=True)
-    with pytest.raises(layers.ConfigError, match="would give other ids"):
-        sentencepieces.as_tokenizer_json(trained(**options, treat_whitespace_as_suffix=True))
