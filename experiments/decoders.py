@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, DType, Size
+from rebec.experiments.expert_knobs import ExpertKnobs
 from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.layers import AutodiffCheckpointType, Config, WeightInit
@@ -15,7 +16,7 @@ from rebec.layers.rotary_scaling import Scaling
 from rebec.trainer import SingleTask, optimizers, schedules
 
 
-class DecoderExperiment(TransformerLmSpmdAdafactor):
+class DecoderExperiment(ExpertKnobs, TransformerLmSpmdAdafactor):
     """A standard decoder: Pax's language model without its logit caps, learned query scale and scaled embeddings."""
 
     NUM_HEADS = 12
@@ -77,6 +78,7 @@ class DecoderExperiment(TransformerLmSpmdAdafactor):
         if self.USE_ROTARY_POSITION_EMB and not self.TRAINABLE_POSITION_EMB:
             lm.position_emb_tpl = None
         self._set_context_length(task.model)
+        self._add_experts(stack)
         task.train.learner.optimizer = self._adamw()
         return task, stack
 

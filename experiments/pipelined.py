@@ -11,7 +11,7 @@ from rebec.experiments import added_knobs, defaults
 from rebec.experiments.knobs import is_knob
 from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.experiments.registry import register
-from rebec.experiments.transformer import repeated
+from rebec.experiments.transformer import block_length, cut, repeated
 from rebec.layers import AutodiffCheckpointType, Config
 from rebec.trainer import SingleTask
 
@@ -43,7 +43,13 @@ class TransformerLmSpmdPipelineAdafactor(TransformerLmSpmdAdafactor):
                 f"NUM_STAGES={stages} times CIRCULAR_REPEAT={self.CIRCULAR_REPEAT} must divide "
                 f"NUM_LAYERS={self.NUM_LAYERS}."
             )
-        stack.num_layers = self.NUM_LAYERS // (stages * self.CIRCULAR_REPEAT)
+        stage_length = self.NUM_LAYERS // (stages * self.CIRCULAR_REPEAT)
+        if stage_length % block_length(stack):
+            raise ConfigError(
+                f"A pipeline's stages must be alike, but DENSE_LAYERS does not repeat every {stage_length} layers. "
+                "Change it or NUM_STAGES, or train without a pipeline."
+            )
+        cut(stack, stage_length)
         microbatches = self.NUM_MICROBATCHES
         if not microbatches and not self.MICROBATCH_SIZE:
             microbatches = stages

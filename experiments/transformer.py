@@ -58,11 +58,27 @@ class TransformerExperiment(BaseExperiment):
 
 
 def repeated(stack: Config[Any], policy: AutodiffCheckpointType | None) -> Config[Any]:
-    """Cuts `stack` down to one layer, and returns a loop that repeats it to the original depth.
+    """Cuts `stack` down to its shortest block, and returns a loop that repeats the block to the original depth.
 
     Without a policy, the checkpoint policy is chosen later to fit the device.
     """
-    times = stack.num_layers
-    stack.num_layers = 1
+    length = block_length(stack)
+    times = stack.num_layers // length
+    cut(stack, length)
     loop = Config(layers.StackedTransformerRepeated, block=stack, x_times=times)
     return loop if policy is None else loop.set(checkpoint_policy=policy)
+
+
+def block_length(stack: Config[Any]) -> int:
+    """Returns the fewest layers that make up an unrolled stack when repeated: 1, unless only some have experts."""
+    expert_layers = set(stack.moe_layers or ())
+    kinds = [index in expert_layers for index in range(stack.num_layers)]
+    lengths = range(1, len(kinds) + 1)
+    return next(length for length in lengths if kinds[:length] * (len(kinds) // length) == kinds)
+
+
+def cut(stack: Config[Any], num_layers: int) -> None:
+    """Keeps only the first `num_layers` layers of an unrolled stack."""
+    stack.num_layers = num_layers
+    if stack.moe_layers:
+        stack.moe_layers = [index for index in stack.moe_layers if index < num_layers]

@@ -30,6 +30,7 @@ from rebec.layers.attentions import DotProductAttention, DotProductAttentionXL
 from rebec.layers.base import BaseLayer
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType
 from rebec.layers.context import evaluating
+from rebec.layers.dropless import DroplessMoe
 from rebec.layers.embeddings import (
     Embedding,
     PositionalEmbedding,
@@ -75,6 +76,7 @@ __all__ = [
     "CubedReLU",
     "DotProductAttention",
     "DotProductAttentionXL",
+    "DroplessMoe",
     "Dropout",
     "Embedding",
     "FeedForward",

@@ -9,18 +9,37 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from rebec.layers.cache import Cache
 from rebec.layers.kernels.operands import Case
 from rebec.layers.weights import ModelReport
 
 
+class Routing(NamedTuple):
+    """How one layer routed tokens to its E experts, as sums over the tokens. Leading axes stack copies of the layer."""
+
+    tokens: Float[Array, "*copies"]
+    choices: Float[Array, "*copies E"]  # The number of tokens that chose each expert.
+    # The router's probabilities, times the weight of the balance loss. This is None if the layer has no such loss.
+    probabilities: Float[Array, "*copies E"] | None
+
+
+Routings = dict[str, Routing]  # By the path of the router's weight.
+
+
 class Notes(NamedTuple):
-    """The auxiliary losses and summaries that layers report beside their outputs."""
+    """The auxiliary losses, summaries and routings that layers report beside their outputs."""
 
     aux_losses: list[Array]
     summaries: dict[str, Array]
+    routings: Routings
+
+    def add_routings(self, routings: Routings) -> None:
+        """Adds these routings. A layer that runs more than once gets the sum of its runs."""
+        for path, routing in routings.items():
+            earlier = self.routings.get(path)
+            self.routings[path] = routing if earlier is None else jax.tree.map(jnp.add, earlier, routing)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +63,9 @@ class Context:
     report: ModelReport = dataclasses.field(default_factory=ModelReport)
     # How many random keys each layer has taken so far, by the layer's path.
     key_counts: collections.Counter[tuple[str, ...]] = dataclasses.field(default_factory=collections.Counter)
-    notes: Notes = dataclasses.field(default_factory=lambda: Notes([], {}))
+    notes: Notes = dataclasses.field(default_factory=lambda: Notes([], {}, {}))
+    # If the trainer computes the experts' balance loss itself, these are the notes in which it collects their routings.
+    trainer_notes: Notes | None = None
 
 
 _CURRENT: contextvars.ContextVar[Context] = contextvars.ContextVar("rebec.context")
@@ -61,7 +82,7 @@ def enter(**changes: Any) -> Iterator[Notes]:
 
     The notes reach the enclosing context only if the caller passes them to `hand_up`.
     """
-    notes = Notes([], {})
+    notes = Notes([], {}, {})
     token = _CURRENT.set(dataclasses.replace(current(), notes=notes, **changes))
     try:
         yield notes
@@ -86,12 +107,13 @@ def indices(length: int) -> Int[Array, " T"]:
 
 
 def hand_up(notes: Notes) -> None:
-    """Adds the auxiliary losses and summaries in `notes` to the current context's.
+    """Adds `notes` to the current context's.
 
-    Over stacked layers, losses are summed and summaries are averaged.
+    Over stacked layers, losses are summed, summaries are averaged, and routings stay apart.
     """
     current().notes.aux_losses.extend(map(jnp.sum, notes.aux_losses))
     current().notes.summaries.update(jax.tree.map(jnp.mean, notes.summaries))
+    current().notes.add_routings(notes.routings)
 
 
 class JaxContext:

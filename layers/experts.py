@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int, Shaped
 
+from rebec.core.config import Config
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Natural, SplitDims
 from rebec.core.tags import Shape, TrainingOnly
@@ -19,6 +20,7 @@ from rebec.layers.base import BaseLayer
 from rebec.layers.feed_forwards import BaseFeedForwardBlock
 from rebec.layers.kernels.matmul import einsum
 from rebec.layers.kernels.plain import soft_cap
+from rebec.layers.linears import Bias
 from rebec.layers.weights import WeightHParams
 
 
@@ -55,6 +57,7 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
     gating_logit_cap: float | None = 0.0
     moe_load_balance_loss_weight: Annotated[Amount, TrainingOnly] = 1.0
     internal_gshard_variance_scaling_fan_in_init: bool = True
+    has_bias: bool = False  # Pax's experts have none.
 
     supports_cache = True
 
@@ -80,6 +83,11 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
         if self.use_gated_activation:
             create("wi_gate_0", ("expert", "model", "hidden"), splits.emh, used_share)
         create("wo_0", ("expert", "hidden", "model"), splits.ehm, used_share)
+        if self.has_bias:
+            self.create_child("wi_0_bias", Config(Bias), dims=self.num_experts * self.hidden_dims)
+            if self.use_gated_activation:
+                self.create_child("wi_gate_0_bias", Config(Bias), dims=self.num_experts * self.hidden_dims)
+            self.create_child("wo_0_bias", Config(Bias), dims=self.num_experts * self.input_dims)
         self.create_child("activation", self.activation_tpl)
         self.create_norms()
         self.create_dropouts()
@@ -115,15 +123,22 @@ class TransformerFeedForwardMoe(BaseFeedForwardBlock):
 
         dispatch_GSEC = (gates_GSEC > 0).astype(x.dtype)
         x_EGCM = self.shard(einsum("gsm,gsec->egcm", x, dispatch_GSEC), splits.egcm)
-        hidden_EGCH = self.shard(einsum("egcm,emh->egch", x_EGCM, self.theta.wi_0), splits.egch)
+        hidden_EGCH = self.shard(self._dense("wi_0", x_EGCM), splits.egch)
         if self.use_gated_activation:
-            hidden_EGCH *= self.activation(einsum("egcm,emh->egch", x_EGCM, self.theta.wi_gate_0))
+            hidden_EGCH *= self.activation(self._dense("wi_gate_0", x_EGCM))
         else:
             hidden_EGCH = self.activation(hidden_EGCH)
         hidden_EGCH = self.relu_dropout(hidden_EGCH)
-        y_EGCM = self.shard(einsum("egch,ehm->egcm", hidden_EGCH, self.theta.wo_0), splits.egcm)
+        y_EGCM = self.shard(self._dense("wo_0", hidden_EGCH), splits.egcm)
         y_GECM = self.shard(y_EGCM.swapaxes(0, 1), splits.gecm)
         return self.shard(einsum("gecm,gsec->gsm", y_GECM, gates_GSEC), splits.gsm)
+
+    @nn.nowrap
+    def _dense(self, name: str, x: Float[Array, "E G C input"]) -> Float[Array, "E G C output"]:
+        y = einsum("egci,eio->egco", x, self.theta[name])
+        if self.has_bias:
+            y += getattr(self, f"{name}_bias").theta.b.reshape(self.num_experts, 1, 1, -1)
+        return y
 
     @nn.nowrap
     def _groups_and_capacity(self, tokens: int) -> tuple[int, int]:

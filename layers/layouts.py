@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
+from rebec.layers.dropless import DroplessMoe
 from rebec.layers.embeddings import Embedding, TrainablePositionalEmbedding
 from rebec.layers.softmax import FullSoftmax, GShardSharedEmbeddingSoftmax, SharedEmbeddingSoftmax
 from rebec.layers.stacks import innermost_stack, layer_templates
@@ -26,7 +27,7 @@ class Layout:
     weight_d: MeshAxes  # D in the weights of attention and of the softmax.
     ffn0: list[MeshAxes]  # The first feed-forward weight, [D, F].
     embedding: list[MeshAxes]  # An embedding table, [V, D].
-    experts: MeshAxes  # E in the experts' weights, and the groups of tokens.
+    experts: MeshAxes  # E in the weights of Pax's experts, and their groups of tokens.
     expert_tokens: tuple[MeshAxes, MeshAxes]  # The first and last dimension of the tokens sent to and from experts.
     seq: str | None = None
     matmul_3d: bool | None = None
@@ -90,8 +91,11 @@ def annotate(lm: Config[Any], layout: Layout) -> None:
             weights = {"proj": [weight_d, mdl, None], "dconv": [mdl, None]}
             _set(attention, weights, {"blnh": [*wide, None], "bld": residual})
         _set(layer.tr_fflayer_tpl, {"ffn0": layout.ffn0, "ffn1": [mdl, weight_d]}, {"ffn0": wide, "ffn1": residual})
-    if stack.moe_layer_tpl is not None:
-        _annotate_experts(stack.moe_layer_tpl, layout)
+    moe = stack.moe_layer_tpl
+    if moe is not None and issubclass(moe.cls, DroplessMoe):  # Each expert is sharded like a dense block.
+        _set(moe, {"ffn0": [None, weight_d, mdl], "ffn1": [None, mdl, weight_d]}, {"ffn0": wide, "ffn1": residual})
+    elif moe is not None:
+        _annotate_experts(moe, layout)
 
 
 def _annotate_tables(lm: Config[Any], layout: Layout, wide: list[MeshAxes]) -> None:

@@ -17,7 +17,7 @@ from rebec.core.config_trees import configs_in
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Batch, Fraction, Natural
 from rebec.core.tags import Inert, TrainingOnly
-from rebec.layers import cache, context
+from rebec.layers import balance, cache, context
 from rebec.layers.base import BaseLayer, filled
 from rebec.layers.encoders import TransformerEncoder
 from rebec.layers.linears import MLPBlock
@@ -90,6 +90,7 @@ class BaseModel(BaseLayer):
         """
         with context.enter() as notes:
             (metrics, _), updated = self.linen_module.apply(variables, batch, rngs=rngs, mutable=mutable)
+        balance.settle(notes)
         scalars = _scalars(metrics, notes.summaries)
         if loss_name is None:
             return scalars, updated

@@ -110,7 +110,7 @@ class Pipeline(BaseLayer):
             is_written = _leading(is_in_group[-1] & is_real[-1], x)
             finished = jnp.where(is_written, x[-1], queue[:, slot[-1]])
             queue = on_stages(queue.at[:, slot[-1]].set(finished))
-            notes = jax.tree.map(lambda note: jnp.where(is_real, note, 0), notes)
+            notes = jax.tree.map(lambda note: jnp.where(_leading(is_real, note), note, 0), notes)
             return (queue, x, stage_side), notes
 
         scan = nn.scan(tick, variable_broadcast=True, split_rngs={True: True}, check_constancy_invariants=False)
@@ -119,7 +119,13 @@ class Pipeline(BaseLayer):
         (queue, _, _), notes = scan(self.body, (on_stages(queue), idle, side_of(0 * stages)), items)
         aux_losses = [loss / microbatches for loss in notes.aux_losses]
         summaries = jax.tree.map(lambda x: x.sum(axis=0) / num_items, notes.summaries)
-        context.hand_up(context.Notes(aux_losses, summaries))
+
+        def by_round(x: Array) -> Array:
+            """Turns [ticks, S, ...] into [R, S, ...], summed over the microbatches."""
+            by_item = x[jnp.arange(num_items)[:, None] + stages, stages]
+            return by_item.reshape(self.circular_repeat, microbatches, *x.shape[1:]).sum(axis=1)
+
+        context.hand_up(context.Notes(aux_losses, summaries, jax.tree.map(by_round, notes.routings)))
         return queue
 
     @nn.nowrap

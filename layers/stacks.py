@@ -10,6 +10,7 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int, Shaped
 
 from rebec.core.config import Config, template_field
+from rebec.core.config_trees import config_fields
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, Count, Fraction, Natural, SplitDims
 from rebec.core.tags import Inert, Layout, Shape, TrainingOnly
@@ -114,7 +115,8 @@ class StackedTransformer(BaseLayer):
             layer.residual_droppath_prob = self.residual_droppath_prob * index / self.num_layers
         if index in (self.moe_layers or ()) and self.moe_layer_tpl is not None:
             routing = ("num_experts", "num_groups", "min_group_size", "gating_func")
-            layer.tr_fflayer_tpl = filled(self.moe_layer_tpl, **{name: getattr(self, name) for name in routing})
+            fields = {name: getattr(self, name) for name in routing if name in config_fields(self.moe_layer_tpl)}
+            layer.tr_fflayer_tpl = filled(self.moe_layer_tpl, **fields)
             layer.hidden_dims = self.moe_layer_tpl.hidden_dims or self.hidden_dims
         return layer
 

@@ -11,7 +11,7 @@ from rebec.core.config import Config, template_field
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Natural
 from rebec.core.tags import Shape, TrainingOnly
-from rebec.layers import context, layouts
+from rebec.layers import balance, context, layouts
 from rebec.layers.base import BaseLayer
 from rebec.layers.embeddings import PositionalEmbedding
 from rebec.layers.masks import AttentionMask
@@ -97,6 +97,7 @@ class TransformerLm(BaseLayer):
             if self.final_ln_tpl is not None:
                 x_BTD = self.final_ln(x_BTD)
             outputs = x_BTD if self.skip_compute_loss else self.compute_loss(x_BTD, labels)
+        balance.settle(notes, has_loss=not self.skip_aux_loss)
         if self.skip_aux_loss:
             notes.aux_losses.clear()
         if labels is not None and not self.skip_compute_loss:

@@ -10,6 +10,8 @@ from jaxtyping import Array, Int
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays, Batch
 from rebec.data.base import num_rows
+from rebec.layers import balance
+from rebec.layers.context import Routings
 from rebec.layers.models import Metrics
 
 
@@ -19,6 +21,7 @@ class Pass(NamedTuple):
     metrics: Metrics
     updated: Arrays  # New values of the variables that are not trained.
     grads: Arrays  # The gradient of the mean loss.
+    routings: Routings  # How dropless experts routed the tokens.
 
 
 def in_microbatches(
@@ -39,21 +42,31 @@ def in_microbatches(
             f"multiply it. Set GRAD_ACCUM_STEPS={fitting}, or BATCH_SIZE={rows + -rows % count}."
         )
 
-    def accumulate(sums: Arrays, index: Array) -> tuple[Arrays, tuple[Metrics, Arrays]]:
+    def accumulate(sums: Arrays, index: Array) -> tuple[Arrays, Pass]:
         def microbatch_of(x: Array) -> Array:
             """Takes every `count`-th row, so that each device keeps the rows that it already has."""
             return x.reshape(-1, count, *x.shape[1:])[:, index] if x.shape[:1] == (rows,) else x
 
-        metrics, updated, grads = run(jax.tree.map(microbatch_of, batch), microbatch_of(jnp.arange(rows)))
+        result = run(jax.tree.map(microbatch_of, batch), microbatch_of(jnp.arange(rows)))
         # A pass that only scores has no gradients, and need not have a "loss".
-        sums = {path: sums[path] + _weighted(grads[path], metrics["loss"][1]) for path in sums}
-        return sums, (metrics, updated)
+        sums = {path: sums[path] + _weighted(result.grads[path], result.metrics["loss"][1]) for path in sums}
+        return sums, result._replace(grads={})
 
     sums, stacked = jax.lax.scan(accumulate, zeros, jnp.arange(count))
-    metrics, updated = stacked
-    metrics = {name: _pooled(name, *pairs) for name, pairs in metrics.items()}
+    metrics = {name: _pooled(name, *pairs) for name, pairs in stacked.metrics.items()}
     grads = {path: _divided(total, metrics["loss"][1]) for path, total in sums.items()}
-    return Pass(metrics, jax.tree.map(_merged, updated), grads)
+    routings = jax.tree.map(lambda sums: sums.sum(axis=0), stacked.routings)
+    return Pass(metrics, jax.tree.map(_merged, stacked.updated), grads, routings)
+
+
+def balanced_loss(part: Pass, whole: Pass, count: int) -> tuple[Array, Array]:
+    """Returns the loss of one of `count` microbatches with the experts' balance loss, as a mean and its weight.
+
+    `whole` is a pass over the whole batch. The model's loss counts scored tokens and the balance loss counts unpadded
+    ones, so each is scaled to its share of the batch here, and all microbatches then weigh the same.
+    """
+    own_share = _divided(_weighted(*part.metrics["loss"]), whole.metrics["loss"][1])
+    return count * (own_share + balance.loss(part.routings, whole.routings)), jnp.float32(1)
 
 
 def _weighted(mean: Array, weight: Array) -> Array:

@@ -1,5 +1,6 @@
 """A bound model with its learner: the state of training, and the step that advances it."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,8 +12,8 @@ from jaxtyping import Array, ArrayLike
 from rebec.core import runtime, sharding
 from rebec.core.hints import Arrays, Batch
 from rebec.data.base import count_tokens
-from rebec.layers.models import Metrics
-from rebec.trainer.accumulation import Pass, in_microbatches
+from rebec.layers import balance
+from rebec.trainer.accumulation import Pass, balanced_loss, in_microbatches
 from rebec.trainer.optimizers import trees
 from rebec.trainer.scoring import Scorer
 from rebec.trainer.task import SingleTask
@@ -65,20 +66,37 @@ class Program:
         params = self.learner.optimizer.gradient_point(self.model.trained_of(state.weights), state.optimizer)
         key = random_keys.key(self.task.train.random_seed, "train", state.step)
         loss_name = str(self.learner.loss_name)
+        count = self.task.train.grad_accum_steps
+        is_balanced = balance.is_in_loss(self.weights)
 
-        def loss(params: Arrays, batch: Batch, rows: Array | None) -> tuple[Array, tuple[Metrics, Arrays]]:
-            metrics, updated = self.model.training_pass(state.weights | params, batch, key, rows, loss_name)
+        def forward(params: Arrays, batch: Batch, rows: Array | None) -> Pass:
+            with balance.collecting() as routings:
+                metrics, updated = self.model.training_pass(state.weights | params, batch, key, rows, loss_name)
             metrics["loss"] = metrics[self.learner.loss_name_in(metrics)]
-            return metrics["loss"][0], (metrics, updated)
+            return Pass(metrics, updated, {}, routings)
+
+        whole = None
+        if is_balanced and count > 1:  # The balance loss of a microbatch depends on how the whole batch is routed.
+            whole = in_microbatches(functools.partial(forward, params), batch, count, zeros={})
+
+        def loss(params: Arrays, batch: Batch, rows: Array | None) -> tuple[Array, Pass]:
+            result = forward(params, batch, rows)
+            if is_balanced:
+                result.metrics["loss"] = balanced_loss(result, result if whole is None else whole, count)
+            return result.metrics["loss"][0], result
 
         def run(batch: Batch, rows: Array | None) -> Pass:
-            grads, (metrics, updated) = jax.grad(loss, has_aux=True)(params, batch, rows)
-            return Pass(metrics, updated, grads)
+            grads, result = jax.grad(loss, has_aux=True)(params, batch, rows)
+            return result._replace(grads=grads)
 
         zeros = {path: jnp.zeros(param.shape) for path, param in params.items()}
         zeros = jax.lax.with_sharding_constraint(zeros, self.model.trained_of(self.state_shardings.weights))
-        metrics, updated, grads = in_microbatches(run, batch, self.task.train.grad_accum_steps, zeros)
-        return grads, updated, {name: mean for name, (mean, _) in metrics.items()}
+        metrics, updated, grads, routings = in_microbatches(run, batch, count, zeros)
+        means = {name: mean for name, (mean, _) in metrics.items()}
+        if is_balanced:
+            means[self.learner.loss_name_in(means)] = means["loss"]
+            means["aux_loss"] = means.get("aux_loss", 0) + balance.loss(routings, routings)
+        return grads, updated, means | balance.loads(routings, self.weights)
 
     @jax.named_scope("optimizer")
     def update(

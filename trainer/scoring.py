@@ -95,7 +95,7 @@ class Scorer:
 
     def _eval_step(self, weights: Arrays, batch: Batch) -> Metrics:
         def run(microbatch: Batch, _: Array | None) -> Pass:
-            return Pass(self._model.scoring_pass(weights, microbatch), updated={}, grads={})
+            return Pass(self._model.scoring_pass(weights, microbatch), updated={}, grads={}, routings={})
 
         count = math.gcd(self._train.grad_accum_steps, num_rows(batch))  # Evaluation may use another batch size.
         return in_microbatches(run, batch, count, zeros={}).metrics

@@ -33,7 +33,10 @@ def _summary(document: dict[str, Any]) -> Iterator[str]:
     candidates = document["candidates"]
     rows, positions = document["batch"]
     nodes = "1 node" if document["nodes"] == 1 else f"{document['nodes']:,} nodes"
-    yield f"{document['name']}: {document['parameters']:,} parameters, in batches of {rows:,} x {positions:,}."
+    parameters = f"{document['parameters']:,} parameters"
+    if document["active_parameters"] < document["parameters"]:
+        parameters += f", of which {document['active_parameters']:,} are active for each token"
+    yield f"{document['name']}: {parameters}, in batches of {rows:,} x {positions:,}."
     yield (
         f"{document['devices']:,} x {document['device']} in {nodes}, "
         f"each device with {in_units(document['usable_bytes'])} to use. Axes: {', '.join(document['axes'])}."

@@ -125,6 +125,8 @@ class _Step:
             recomputations = 2  # Once for the stage, and once more for each layer in it.
         else:
             recomputations = 1
+        # The experts' balance loss needs a forward pass over all microbatches before the first gradient.
+        self._first_passes = int(work.has_balance_loss and recipe.accumulation > 1)
         self._outside = _Site(work.rows / recipe.accumulation, recipe.accumulation, 0)
         self._inside = _Site(self._outside.rows / recipe.microbatches, runs, recomputations)
 
@@ -173,7 +175,7 @@ class _Step:
         recomputations = 0 if is_kept else site.recomputations
         flops = 2 * tokens * in_width * out_width
         bytes_moved = _ACTIVATION_TRIPS * (inputs + outputs)
-        self._compute(runs * (3 + recomputations), flops / _MATMUL_SHARE, itemsize, bytes_moved)
+        self._compute(runs * (3 + recomputations + self._first_passes), flops / _MATMUL_SHARE, itemsize, bytes_moved)
         self.traffic.gather(runs * (2 + recomputations), tokens * out_width * itemsize, in_axes)
         self.traffic.gather(runs * (2 + recomputations), tokens * in_width * itemsize, out_axes)
         self.traffic.send(runs * (2 + recomputations), min(inputs, outputs), self._axes(matrix, "expert"))
@@ -189,7 +191,7 @@ class _Step:
         itemsize = jnp.dtype(case.dtype).itemsize
         heads = case.heads / math.gcd(case.heads, self.mesh.ways(attention.head_axes))
         queries = self._tokens(site, attention.row_axes) * heads
-        runs = copies * site.runs * (3 + site.recomputations)
+        runs = copies * site.runs * (3 + site.recomputations + self._first_passes)
         visited = queries * (case.length if name == "plain" else mean_keys(case.length, case.causal, case.window))
         if name in choice.FUSED:
             self._compute(runs, 4 * visited * case.head_dims / _FUSED_SHARE, itemsize, 0)

@@ -21,7 +21,7 @@ def caveats(work: Workload, kind: Hardware) -> Iterator[str]:
     for name, case in sorted(kernels):
         if name in choice.PORTABLE:
             yield f"Attention ({case}) would use the {name} kernel, which is slower than a fused one."
-    if work.has_experts:
+    if work.drops_tokens:
         yield "Routing tokens to experts is left out. Its time and memory grow with the tokens in a group."
 
 

@@ -14,8 +14,9 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from rebec.core import sharding
 from rebec.core.hints import Batch, SplitDims
 from rebec.data.base import num_rows
-from rebec.layers import patterns
+from rebec.layers import balance, patterns
 from rebec.layers.checkpoint_policy import AutodiffCheckpointType
+from rebec.layers.experts import TransformerFeedForwardMoe
 from rebec.layers.kernels.operands import Case, Operands
 from rebec.layers.pipeline import Pipeline
 from rebec.layers.repeats import Repeat
@@ -60,7 +61,10 @@ def measure(job: Job, batch: Batch) -> Workload:
         positions=max(map(_positions, jax.tree.leaves(program.abstract_batch))),
         accumulation=task.train.grad_accum_steps,
         has_statistics=any(weight.role == Role.STATE for weight in program.weights.values()),
+        drops_tokens=any(isinstance(layer, TransformerFeedForwardMoe) for layer in trace.layers.values()),
+        has_balance_loss=balance.is_in_loss(program.weights),
         parameters=program.inventory.parameters,
+        active_parameters=program.inventory.active_parameters,
         weights=_count(state.weights),
         trained=_count(program.model.trained_of(state.weights)),
         optimizer=_count((state.step, state.optimizer)),

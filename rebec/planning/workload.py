@@ -78,7 +78,10 @@ class Workload(NamedTuple):
     positions: int  # The number of tokens in a row.
     accumulation: int
     has_statistics: bool  # Whether the model has variables that are not trained, such as a batch norm's.
+    drops_tokens: bool  # Whether the model has Pax's experts, which route each microbatch on its own.
+    has_balance_loss: bool  # Whether dropless experts need the whole batch's routing before any gradient.
     parameters: int
+    active_parameters: int  # This leaves out the experts that a token does not pass through.
     # Each mapping gives the number of arrays or layers that match a description.
     weights: Mapping[Stored, int]
     trained: Mapping[Stored, int]
@@ -86,7 +89,3 @@ class Workload(NamedTuple):
     matrices: Mapping[Matrix, int]
     attentions: Mapping[Attention, int]
     stack: Stack
-
-    @property
-    def has_experts(self) -> bool:
-        return any("expert" in matrix.roles for matrix in self.matrices)

@@ -71,6 +71,7 @@ def plan(request: Request, count: int | None, device: str | None = None, per_nod
         return {
             "name": job.name,
             "parameters": work.parameters,
+            "active_parameters": work.active_parameters,
             "batch": [work.rows, work.positions],
             "device": kind.name,
             "devices": devices.count,

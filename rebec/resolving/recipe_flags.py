@@ -96,7 +96,7 @@ def _recipe_paths(job: Job, work: Workload) -> dict[str, list[str]]:
         paths = {"policy": paths_of("checkpoint_policy", [path for path in configs if path not in unrolled])}
     else:
         paths = {"policy": paths_of("remat") + paths_of("checkpoint_policy", unrolled)}
-    if not (work.has_experts or work.has_statistics):  # With either, other microbatches would give another run.
+    if not (work.drops_tokens or work.has_statistics):  # With either, other microbatches would give another run.
         by_size = work.stack.pipeline and work.stack.pipeline.microbatch_size
         paths["microbatches"] = paths_of("pipeline_microbatch_size" if by_size else "num_pipeline_microbatches")
         paths["accumulation"] = paths_of("grad_accum_steps")

@@ -40,6 +40,7 @@ _OBJECT_IN_FORMAT_1 = re.compile(rf"[\w.<>]+\(.*\)|<\w+[ .\[].*>|(?=b){plain_val
 _IMPLICIT_IN_FORMAT_1 = {
     "BaseExperiment": {"FIT_SCHEDULE": "False", "DECAY_NORMS_AND_BIASES": "True"},
     "C4Adam": {"ZERO_MEANS_DEFAULT": "True"},
+    "DecoderExperiment": {"SET_UP_EXPERTS": "False"},
     "DotProductAttention": {"floors_query_width": "False"},
     "Transformer": {"cross_atten_copies_positions": "False"},
     "FromOptax": {"checks_peak": "False", "follows_optax": "False"},

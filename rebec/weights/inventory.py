@@ -35,6 +35,16 @@ class Inventory(NamedTuple):
     def parameters(self) -> int:
         return sum(weight.size for weight in self.weights.values() if weight.role != Role.STATE)
 
+    @property
+    def active_parameters(self) -> int:
+        """The parameters without the matrices of those experts that a token does not pass through."""
+        unused = 0.0
+        for weight in self.weights.values():
+            names, used_share = weight.hparams.dim_names, weight.hparams.products_per_token
+            if names and names[0] == "expert" and used_share:
+                unused += weight.size * (1 - used_share)
+        return self.parameters - round(unused)
+
 
 def take(
     init: Callable[[PRNGKeyArray, Batch], VariableDict],
