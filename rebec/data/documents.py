@@ -34,6 +34,7 @@ class Piece(NamedTuple):
     data: bytes
     ends_document: bool
     origin: Record | Path
+    repeated_ids: int = 0  # The number of a text's first ids that only give context, and are dropped.
 
     @property
     def is_example(self) -> bool:
@@ -83,7 +84,7 @@ class DocumentReader:
             for record in records.read(file, self.fields):
                 yield from self.record_pieces(record)
         else:
-            yield from _cut(_blocks(file), file)
+            yield from self._cut(_blocks(file), file)
 
     def record_pieces(self, record: Record) -> Iterable[Piece]:
         """Returns the pieces of a record, whose fields show whether it is a text, a pair, a conversation or ids."""
@@ -91,7 +92,7 @@ class DocumentReader:
         try:
             match content := shapes.content_of(record, self.text_field):
                 case str() if content.strip():
-                    return _cut([content], place)
+                    return self._cut([content], place)
                 case str():
                     return [Piece("left_out", b"the text is blank", True, place)]
                 case shapes.LeftOut(reason):
@@ -117,7 +118,8 @@ class DocumentReader:
             if kind == "text":
                 texts = ((piece.data.decode(), piece.ends_document) for piece in alike)
                 for piece, ids in zip(alike, chat.encode_texts(self.tokenizer, texts), strict=True):
-                    yield Encoded(ids, [len(ids)] if piece.ends_document else [])
+                    own_ids = ids[piece.repeated_ids :]
+                    yield Encoded(own_ids, [len(own_ids)] if piece.ends_document else [])
             elif kind == "ids":
                 yield from map(self._encode_ids, alike)
             elif kind == "scored_ids":
@@ -125,6 +127,10 @@ class DocumentReader:
                     yield Encoded(tokens["id"], [len(tokens)], tokens["is_scored"])
             else:
                 yield from self._encode_examples(alike)
+
+    def _cut(self, blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
+        for text, is_last, repeated_ids in cutting.cut(blocks, self.tokenizer.encode):
+            yield Piece("text", text.encode(), is_last, origin, repeated_ids)
 
     def _encode_ids(self, piece: Piece) -> Encoded:
         ids = np.frombuffer(piece.data, "<i4")
@@ -161,11 +167,6 @@ def holds_ids(file: Path, text_field: str) -> bool:
         return file.suffix.lower() in ID_SUFFIXES
     contents = (shapes.content_of(record, text_field) for record in records.read(file, (text_field, *shapes.FIELDS)))
     return isinstance(next((item for item in contents if not isinstance(item, shapes.LeftOut)), None), Ids)
-
-
-def _cut(blocks: Iterable[str], origin: Record | Path) -> Iterator[Piece]:
-    for text, is_last in cutting.cut(blocks):
-        yield Piece("text", text.encode(), is_last, origin)
 
 
 def _id_pieces(content: Ids, place: Record) -> Iterator[Piece]:

@@ -9,7 +9,7 @@ import sentencepiece
 from data_files import CHATML, json_lines, segments, sentencepiece_model, text_input, tokens_of, word_tokenizer, write
 
 from rebec import ConfigError
-from rebec.data import chat, tokenizers
+from rebec.data import chat, cutting, tokenizers
 
 TEXT = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(50))
 WORDS = ["user", "assistant", "system", "Hi", "Hello", "there", "Bye"]
@@ -47,6 +47,21 @@ def test_a_sentencepiece_model_keeps_its_ids_in_an_export(options):
     file = sentencepiece_model("suffix.model", TEXT, **options, treat_whitespace_as_suffix=True)
     with pytest.raises(ConfigError, match="would give other ids"):
         tokenizers.load(file).files_for_export("llama")
+
+
+@pytest.mark.parametrize("text", [TEXT * 160, "".join(TEXT.split()) * 260], ids=["words", "no_spaces"])
+def test_a_long_document_gives_the_ids_of_the_whole(text):
+    file = sentencepiece_model("my.model", text[:2000], remove_extra_whitespaces=False)
+    expected = sentencepiece.SentencePieceProcessor(model_file=file).encode(text, add_eos=True)
+    assert len(text) > 2 * cutting.PART_CHARS
+    assert tokens_of(write("a.txt", text), tokenizer=file) == expected
+    assert tokens_of(write("a.jsonl", json_lines([{"text": text}])), tokenizer=file) == expected
+
+
+def test_bpe_dropout_is_switched_off():
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]], "dropout": 0.5}
+    file = word_tokenizer("t.json", [], special=[], model=model)
+    assert tokenizers.load(file).encode("ab " * 50).tolist() == [2] * 50
 
 
 def test_padding_and_truncation_that_were_saved_with_a_tokenizer_are_not_applied():
