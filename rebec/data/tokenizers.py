@@ -90,7 +90,9 @@ class Tokenizer:
 
     def prompt(self, text: str) -> np.ndarray:
         """Returns the ids that precede a completion, in training and in decoding. They are never empty."""
-        ids = np.insert(self.encode(text), 0, self.vocabulary.frame.start_ids)
+        ids, start = self.encode(text), self.vocabulary.frame.start_ids
+        if ids[: len(start)].tolist() != start:  # A prompt that a template has written has its start token already.
+            ids = np.insert(ids, 0, start)
         return ids if len(ids) else np.array([self.start_id], np.int32)
 
     def for_encoder(self, text: str, pair: str | None = None, max_length: int | None = None) -> framing.Framed:

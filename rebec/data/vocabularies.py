@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rebec.core.errors import ConfigError
-from rebec.data import added_tokens, descriptions, framing, sentencepieces, tokenizer_files
+from rebec.data import added_tokens, descriptions, framing, offsets, sentencepieces, tokenizer_files
 from rebec.data.added_tokens import Description, Token
 from rebec.data.tokenizer_classes import PLAIN
 from rebec.data.tokenizer_files import Saved
@@ -60,13 +60,23 @@ class Vocabulary:
 
     def encode_marked(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Returns the ids of texts in which special tokens are spelt by name, as chat templates write them."""
-        return [self._encode_marked(text) for text in texts]
+        return [located.ids for located in self.locate(texts)]
 
-    def _encode_marked(self, text: str) -> np.ndarray:
+    def locate(self, texts: Sequence[str]) -> list[offsets.Located]:
+        """Returns what `encode_marked` does, and where in its text each token lies."""
+        return [self._locate_marked(text) for text in texts]
+
+    def _locate_marked(self, text: str) -> offsets.Located:
         parts = re.split(f"({'|'.join(map(re.escape, self.special))})", text)
         # The odd parts are the names that the pattern matched, and the even parts are the text between them.
-        ids = [[self.special[part]] if index % 2 else self.encode(part) for index, part in enumerate(parts)]
-        return np.concatenate(ids).astype(np.int32)
+        located = [
+            offsets.of_pairs([self.special[part]], [(0, len(part))]) if index % 2 else self._locate_plain(part)
+            for index, part in enumerate(parts)
+        ]
+        return offsets.joined(located, parts)
+
+    def _locate_plain(self, text: str) -> offsets.Located:
+        raise NotImplementedError
 
 
 class Bytes(Vocabulary):
@@ -100,6 +110,10 @@ class Bytes(Vocabulary):
 
     def encode(self, text: str) -> np.ndarray:
         return np.add(np.frombuffer(text.encode(), np.uint8), 2, dtype=np.int32)
+
+    def _locate_plain(self, text: str) -> offsets.Located:
+        ids = self.encode(text)
+        return offsets.of_bytes(text, ids, np.ones_like(ids))
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(index - 2 for index in ids if index >= 2).decode(errors="replace")
@@ -168,6 +182,29 @@ class TokenizerJson(Vocabulary):
 
     encode_marked = encode_batch
 
+    def locate(self, texts: Sequence[str]) -> list[offsets.Located]:
+        if not self._byte_lengths.applies:
+            return self._locate_in_library(texts)
+        located = map(self._byte_lengths.locate, texts, self.encode_batch(texts))
+        return [found or self._locate_in_library([text])[0] for text, found in zip(texts, located, strict=True)]
+
+    def _locate_in_library(self, texts: Sequence[str]) -> list[offsets.Located]:
+        encodings = self._with_offsets.encode_batch(texts, add_special_tokens=False)
+        return [offsets.of_pairs(encoding.ids, encoding.offsets) for encoding in encodings]
+
+    @functools.cached_property
+    def _byte_lengths(self) -> offsets.ByteLengths:
+        return offsets.ByteLengths(self._description, self.size)
+
+    @functools.cached_property
+    def _with_offsets(self) -> Any:
+        import tokenizers
+
+        # A post-processor would trim the spaces from the offsets.
+        library = tokenizers.Tokenizer.from_str(json.dumps(self._description | {"post_processor": None}))
+        library.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
+        return library
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._library.decode(ids, skip_special_tokens=True)
 
@@ -221,6 +258,11 @@ class SentencePiece(Vocabulary):
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._library.encode(text), np.int32)
+
+    def _locate_plain(self, text: str) -> offsets.Located:
+        found = self._library.encode(text, return_type="offset_mapping")
+        # The first bytes of a character that has no piece come with an empty range.
+        return offsets.of_pairs(found["ids"], [(start, max(end, start + 1)) for start, end in found["offsets"]])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._library.decode(list(ids))

@@ -113,6 +113,7 @@ def continue_text(
     count = min(wanted, positions + 1 - len(prompt))  # The last token needs no position.
     sampler = _sampler(decoder, tokenizer, options)
     tokens = continuation(decoder, sampler, prompt, count, chat.stop_ids(tokenizer, options.chat))
+    tokens = chat.until_stop_text(tokenizer, tokens, options.chat)
     as_text = functools.partial(tokenizer.decode_after, [] if options.chat else prompt)
     ids = collect(tokens, as_text) if collect else list(tokens)
     if len(ids) < count:

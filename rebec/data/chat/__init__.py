@@ -1,16 +1,19 @@
 """Turns conversations, and prompts with their completions, into token ids and a mask of what is learned."""
 
-from rebec.data.chat.encoding import encode_chats, encode_pairs, encode_prompt, encode_texts, stop_ids
-from rebec.data.chat.templates import PLAIN_TEMPLATE, Messages, answers, check_syntax
+from rebec.data.chat.conversations import encode_chats, encode_prompt
+from rebec.data.chat.stops import stop_ids, stop_texts, until_stop_text
+from rebec.data.chat.templates import PLAIN_TEMPLATE, Messages, check_syntax
+from rebec.data.chat.texts import encode_pairs, encode_texts
 
 __all__ = [
     "PLAIN_TEMPLATE",
     "Messages",
-    "answers",
     "check_syntax",
     "encode_chats",
     "encode_pairs",
     "encode_prompt",
     "encode_texts",
     "stop_ids",
+    "stop_texts",
+    "until_stop_text",
 ]

@@ -1,18 +1,23 @@
 """Chat templates: from a conversation to text, as Transformers renders it."""
 
-import datetime
 import functools
-import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jinja2
 
 from rebec.core.errors import ConfigError
+from rebec.data.chat import limits, sandbox
+from rebec.data.chat.sandbox import Span
 
 if TYPE_CHECKING:
-    import jinja2
+    from rebec.data.tokenizers import Tokenizer
 
-Messages = Sequence[Mapping[str, Any]]
+Message = Mapping[str, Any]
+Messages = Sequence[Message]
 
 # The template for a tokenizer that has none. A turn is its role on one line, then its text. An answer ends with EOS.
 PLAIN_TEMPLATE = (
@@ -20,43 +25,94 @@ PLAIN_TEMPLATE = (
     "{{ message.role + ':\\n' + message.content + (eos_token if message.role == 'assistant' else '') + '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
-_BODY_FIELDS = ("content", "tool_calls", "reasoning_content")
-_PLACEHOLDER = "\ue000answer\ue000"  # No template writes these private-use characters.
+# Markup such as <think>, <|im_end|> or [INST], whether or not the tokenizer has a token for it.
+TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
+
+_NOT_OPTIONS = ("messages", "add_generation_prompt", "continue_final_message", "chat_template")
+_SAMPLE = "Is this text shown?"
+_UNIT = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 
 
-def render(
-    template: str, variables: Mapping[str, object], messages: Messages, add_generation_prompt: bool = False
-) -> str:
-    """Returns the text of a conversation. `variables` gives the template its `eos_token`, `tools` and so on."""
-    used = {"tools": variables.get("tools"), "tool_calls": any(message.get("tool_calls") for message in messages)}
-    if lost := [name for name in used if used[name] and name not in template]:
-        raise ConfigError(f"The tokenizer's chat template would leave out {lost[0]!r}. Write them into a content.")
-    context = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
-    try:
-        return _compiled(template).render({**context, **variables})
-    except Exception as error:  # A template is a program, and may fail in any way.
-        raise ConfigError(f"The tokenizer's chat template does not accept the conversation: {error}") from None
+class RejectedError(ConfigError):
+    """The template raises an error for a conversation, or cannot show all of it."""
+
+    lost_parts = math.inf  # How many of the conversation's texts the template does not show.
+
+
+class Rendering(NamedTuple):
+    text: str
+    stretches: Mapping[int, list[Span]]  # Where the template wrote each message, by its index, with header and closer.
+
+
+class Template:
+    """A tokenizer's chat template, with the tools and the `chat_template_kwargs` of one conversation."""
+
+    def __init__(
+        self, tokenizer: "Tokenizer", tools: Sequence[object] | None = None, options: Mapping[str, Any] | None = None
+    ) -> None:
+        options = options or {}
+        for name in (*_NOT_OPTIONS, "tools") if tools else _NOT_OPTIONS:
+            if name in options:
+                raise ConfigError(f"chat_template_kwargs cannot set {name!r}. Remove it from there.")
+        self.tools = tools or options.get("tools")
+        named = tokenizer.chat_templates
+        self.source = named["tool_use" if self.tools and "tool_use" in named else "default"]
+        self._variables = {"documents": None, **tokenizer.named_tokens, **options}
+        self._budget = limits.Budget()
+
+    def mentions(self, name: str) -> bool:
+        """Returns whether the template may read a field with this name."""
+        return name in _words(self.source)
+
+    @property
+    def needs_parts(self) -> bool:
+        """Whether a content must be a list of parts, as in the templates of some models that also read images."""
+        return _needs_parts(self.source)
+
+    def render(
+        self, messages: Messages, add_generation_prompt: bool = False, tools: Sequence[object] | None = None
+    ) -> Rendering:
+        """Returns the text of the messages. `tools` stands in for the conversation's own."""
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": tools or self.tools}
+        self._budget.chars = limits.MAX_WORK_CHARS
+        try:
+            return Rendering(*sandbox.run(self.source, self._variables | given, self._budget))
+        except limits.LimitError as error:
+            raise ConfigError(
+                f"The chat template {error} for one conversation. Shorten the conversation, or set CHAT_TEMPLATE to "
+                "another template."
+            ) from None
+        except Exception as error:  # A template is a program, and may fail in any way.
+            cause = str(error).partition("\n")[0][:300].rstrip(". ")
+            raise RejectedError(
+                f"The chat template does not accept the conversation: {cause}. Mend the conversation, or set "
+                "CHAT_TEMPLATE to another template."
+            ) from None
+
+    def render_by_prefixes(
+        self, messages: Messages, add_generation_prompt: bool = False, tools: Sequence[object] | None = None
+    ) -> Rendering:
+        """Does what `render` does, for a template that writes the messages outside of any loop over them.
+
+        An answer's stretch is then what it adds to the text of the messages before it, which takes quadratic time.
+        """
+        text = self.render(messages, add_generation_prompt, tools).text
+
+        def end_of(count: int) -> int:
+            return shared_length(self.render(messages[:count], tools=tools).text, text) if count else 0
+
+        answers = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+        spans = {turn: (end_of(turn), end_of(turn + 1)) for turn in answers}
+        return Rendering(text, {turn: [(start, end)] for turn, (start, end) in spans.items() if start < end})
 
 
 def check_syntax(file: Path) -> None:
     """Refuses a file that does not hold a complete template, as after an interrupted download."""
-    import jinja2
-
     try:
-        _compiled(file.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
+        sandbox.compiled(file.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, SyntaxError, RecursionError, jinja2.TemplateSyntaxError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise ConfigError(f"{file} is not a whole chat template: {cause}. Fetch or write it again.") from None
-
-
-def around(template: str, variables: Mapping[str, object], messages: Messages, turn: int) -> tuple[str, str]:
-    """Returns the text that the template writes before the body of one turn, and the text after it."""
-    header = {name: value for name, value in messages[turn].items() if name not in _BODY_FIELDS}
-    marked = [*messages[:turn], {**header, "content": _PLACEHOLDER}, *messages[turn + 1 :]]
-    before, placeholder, after = render(template, variables, marked).partition(_PLACEHOLDER)
-    if not placeholder:
-        raise ConfigError(f"The tokenizer's chat template leaves out message {turn + 1}, so it cannot be learned.")
-    return before, after
 
 
 def answers(messages: Messages) -> list[int]:
@@ -66,26 +122,26 @@ def answers(messages: Messages) -> list[int]:
     ]
 
 
+def shared_length(start: str, text: str, offset: int = 0) -> int:
+    """Returns how much of `start` the text has at `offset`, in whole words and tags."""
+    if text.startswith(start, offset):
+        return len(start)
+    return next(unit.start() for unit in _UNIT.finditer(start) if not text.startswith(unit[0], offset + unit.start()))
+
+
 @functools.lru_cache(maxsize=8)
-def _compiled(template: str) -> "jinja2.Template":
-    from jinja2 import ext, nodes, sandbox
-    from jinja2.parser import Parser
+def _needs_parts(template: str) -> bool:
+    def shows(content: object) -> bool:
+        variables = {"messages": [{"role": "user", "content": content}], "bos_token": "", "eos_token": ""}
+        try:
+            return _SAMPLE in sandbox.run(template, variables, limits.Budget())[0]
+        except Exception:  # The user's own conversations will show what is wrong.
+            return False
 
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
+    return "text" in _words(template) and not shows(_SAMPLE) and shows([{"type": "text", "text": _SAMPLE}])
 
-    class Generation(ext.Extension):
-        """Some templates mark answers with this tag. It changes no text."""
 
-        tags = {"generation"}
-
-        def parse(self, parser: Parser) -> list[nodes.Node]:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
-    environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form))
-    return environment.from_string(template)
+@functools.lru_cache(maxsize=8)
+def _words(template: str) -> frozenset[str]:
+    """Returns the names that a template uses as `message.name` or as `message["name"]`."""
+    return frozenset(re.findall(r"(?<=[.'\"])\w+", template))

@@ -1,0 +1,112 @@
+"""The ids of conversations, and which of them are scored."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rebec.core.errors import ConfigError
+from rebec.data.chat import answers, completeness, templates
+from rebec.data.chat.answers import Answer
+from rebec.data.chat.templates import Message, Messages, Template
+from rebec.data.chat.texts import BATCH_CHARS
+
+if TYPE_CHECKING:
+    from rebec.data.tokenizers import Tokenizer
+
+
+def encode_prompt(
+    tokenizer: "Tokenizer",
+    messages: Messages,
+    add_generation_prompt: bool = True,
+    tools: Sequence[object] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> np.ndarray:
+    """Returns the ids of a conversation, by default followed by the start of the assistant's turn.
+
+    `options` are its `chat_template_kwargs`. As in training, a conversation of which a part would vanish is refused.
+    """
+    messages = _without_own_frame(tokenizer, messages)
+    _, rendering = completeness.render_whole(Template(tokenizer, tools, options), messages, (), add_generation_prompt)
+    return tokenizer.vocabulary.encode_marked([rendering.text])[0]
+
+
+def encode_chats(tokenizer: "Tokenizer", chats: Iterable[Sequence[Any]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields the ids and the mask of each `[messages, tools]` or `[messages, tools, chat_template_kwargs]`.
+
+    The ids are Transformers', up to the last answer's closer. A chat's error is raised in its own turn.
+    """
+    batch: list[tuple[str, list[Answer]]] = []
+    chars = 0
+    try:
+        for chat in chats:
+            batch.append(located(tokenizer, *chat))
+            chars += len(batch[-1][0])
+            if chars >= BATCH_CHARS:
+                yield from _encoded(tokenizer, batch)
+                batch, chars = [], 0
+    except (ConfigError, RecursionError):
+        yield from _encoded(tokenizer, batch)
+        raise
+    yield from _encoded(tokenizer, batch)
+
+
+def located(
+    tokenizer: "Tokenizer",
+    messages: Messages,
+    tools: Sequence[object] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> tuple[str, list[Answer]]:
+    """Returns the text of a conversation, and the places in it of the answers to learn."""
+    learned = templates.answers(messages)
+    if not learned:
+        raise ConfigError("The conversation has no answer to learn. Leave it out.")
+    template = Template(tokenizer, tools, options)
+    form, rendering = completeness.render_whole(template, _without_own_frame(tokenizer, messages), learned)
+    return rendering.text, answers.find(template, form, learned, rendering, _specials(tokenizer))
+
+
+def _encoded(
+    tokenizer: "Tokenizer", batch: Sequence[tuple[str, list[Answer]]]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    vocabulary = tokenizer.vocabulary
+    for (_, found), (ids, starts, ends) in zip(batch, vocabulary.locate([text for text, _ in batch]), strict=True):
+        # A token is scored if any of its characters is.
+        firsts = ends.searchsorted([answer.start for answer in found], "right").tolist()
+        stops = starts.searchsorted([answer.end for answer in found]).tolist()
+        is_scored = np.zeros(max(stops), bool)
+        for first, stop in zip(firsts, stops, strict=True):
+            is_scored[first:stop] = True
+        ids = ids[: len(is_scored)]
+        if found[-1].closer in vocabulary.special:
+            yield ids, is_scored
+        else:  # Without a special token after its answer, the model would not stop in other programs.
+            yield np.append(ids, tokenizer.end_id), np.append(is_scored, True)
+
+
+def _without_own_frame(tokenizer: "Tokenizer", messages: Messages) -> Messages:
+    """Returns the messages without a start token before the first, or an end token after an answer.
+
+    Data that was once written for a template often has these, and the template adds them again.
+    """
+    start, ends = tokenizer.named_tokens.get("bos_token"), tuple(_specials(tokenizer).ends)
+    bare: list[Message] = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, str):
+            if not bare and start and content.startswith(start):
+                content = content.removeprefix(start)
+            if message["role"] == "assistant" and content.rstrip().endswith(ends):
+                content = next(content.rstrip().removesuffix(end) for end in ends if content.rstrip().endswith(end))
+            message = {**message, "content": content}
+        bare.append(message)
+    return bare
+
+
+@functools.lru_cache(maxsize=3)
+def _specials(tokenizer: "Tokenizer") -> answers.Specials:
+    special = tokenizer.vocabulary.special
+    pattern = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+    return answers.Specials(pattern, frozenset(name for name in special if special[name] in tokenizer.end_ids))
