@@ -92,9 +92,11 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     ]
     processes = [
         _string("server_addr", "The HOST:PORT of process 0, for processes that you start yourself."),
+        _boolean("multiprocess_gpu", "Joins the multi-process job that JAX detects in the environment."),
+    ]
+    hosts = [
         _integer("num_hosts", "The number of processes that you start yourself.", 1),
         _integer("host_idx", "The index of this process among those that you start yourself, from 0.", 0),
-        _boolean("multiprocess_gpu", "Joins the multi-process job that JAX detects in the environment."),
     ]
     decode = [
         _string("prompt", "The text to continue."),
@@ -105,7 +107,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         _float("top_p", "Samples from the likeliest tokens whose probabilities add up to this.", 0, 1),
         _integer("seed", "The seed for sampling.", 0, 2**32 - 1, default=0),
     ]
-    to = _string("to", "The output: a folder for export, HTML for report, or a config as .json, .yaml or .py.")
+    to = _string("to", "The output: a folder for export or prepare, HTML for report, or a .json, .yaml or .py config.")
     export = [
         _choice("format", "The format: safetensors, or hf for Transformers.", ["safetensors", "hf"], "safetensors"),
         _choice("dtype", "The type of the weights. The default is float32.", ["float32", "bfloat16", "float16"]),
@@ -167,8 +169,9 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         ([*_TRAIN, "doctor"], [deterministic]),
         (_TRAIN, training),
         (["train", "eval"], processes),
+        (["train", "eval", "prepare"], hosts),
         (["decode"], decode),
-        (["export", "report", "show"], [to]),
+        (["export", "prepare", "report", "show"], [to]),
         (["export"], export),
         (["prepare"], prepare),
         (["show"], show),
@@ -176,9 +179,9 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         (["plan"], plan),
         (["sweep"], sweep),
         (["report"], report),
-        (["launch", "sweep"], cluster),
+        (["launch", "prepare", "sweep"], cluster),
         (["plan", "launch", "sweep"], [gpus_per_node]),
-        (["launch"], kubernetes),
+        (["launch", "prepare"], kubernetes),
         (COMMANDS, every_command),
     ]
 

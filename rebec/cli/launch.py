@@ -28,9 +28,9 @@ def cluster_of(invocation: Invocation) -> launch.Cluster:
     return launch.Cluster(flags.cluster, **{name: getattr(flags, name) for name in fields})
 
 
-def flags_for_the_job(invocation: Invocation) -> list[str]:
-    """Returns the flags that the job's processes get unchanged."""
-    return invocation.arguments_without("exp", "fiddler", "job_log_dir", "cache_dir", *_ALL_CLUSTER_FLAGS)
+def flags_for_the_job(invocation: Invocation, *left_out: str) -> list[str]:
+    """Returns the flags that the job's processes get unchanged, apart from those in `left_out`."""
+    return invocation.arguments_without("exp", "fiddler", "job_log_dir", "cache_dir", *_ALL_CLUSTER_FLAGS, *left_out)
 
 
 def as_output(launched: launch.Launched, cluster: launch.Cluster) -> Output:

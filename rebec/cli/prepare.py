@@ -1,6 +1,6 @@
 """`rebec prepare`: fills the token cache ahead of a run, and checks the data as the run would."""
 
-from rebec.cli import previews
+from rebec.cli import corpus, previews
 from rebec.cli.invocation import Invocation, Output
 from rebec.core.errors import ConfigError
 from rebec.data.base import Prepared
@@ -10,6 +10,8 @@ from rebec.runs.directory import RunDirectory
 
 
 def run(invocation: Invocation) -> Output:
+    if corpus.is_asked_for(invocation):
+        return corpus.run(invocation)
     with open_target(invocation.request) as target:
         job = target.resolved.job
         model_name, sets = prepare(job, RunDirectory(target.folder), invocation.flags.workers)

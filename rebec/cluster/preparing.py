@@ -2,15 +2,27 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rebec.cluster import kubernetes, launch
 from rebec.cluster.launch import Cluster, Launched
 from rebec.core.errors import ConfigError
+from rebec.data.prepared import Share
 from rebec.resolving import preparation
 from rebec.resolving.target import Request, open_target
 
 _log = logging.getLogger(__name__)
+
+
+def share_from_flags(count: int | None, number: int | None, env: Mapping[str, str]) -> Share:
+    """Returns this task's share of the work, from the values of --num_hosts and --host_idx."""
+    if count is None and number is None:
+        return Share()
+    if number is None and "JOB_COMPLETION_INDEX" in env:  # Kubernetes sets this in each pod of an Indexed Job.
+        number = int(env["JOB_COMPLETION_INDEX"])
+    if count is None or number is None or number >= count:
+        raise ConfigError("Give each task both --num_hosts=N and --host_idx=I, with I from 0 to N - 1.")
+    return Share(number, count)
 
 
 def submit(request: Request, cluster: Cluster, to: str, workers: int | None, flags: Sequence[str] = ()) -> Launched:
@@ -39,5 +51,6 @@ def submit(request: Request, cluster: Cluster, to: str, workers: int | None, fla
         command = ["prepare", f"--to={folder}", f"--num_hosts={cluster.nodes}", *flags]
         one_task = dataclasses.replace(cluster, nodes=1)
         pinned = launch.pinned_settings(experiment, job)
-        task = launch.describe(request, one_task, command, type(experiment), target.folder, pinned)
+        # If the tasks named the default run directory, they would take the defaults of a run that lies there.
+        task = launch.describe(request, one_task, command, type(experiment), request.job_log_dir or folder, pinned)
     return launch.submit(dataclasses.replace(task, folder=folder, array_size=cluster.nodes, cores=workers), cluster)

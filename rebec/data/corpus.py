@@ -88,6 +88,13 @@ class Corpus:
         for start in range(0, self.size, _STRETCH_TOKENS):
             yield self.read(start, min(start + _STRETCH_TOKENS, self.size))
 
+    def document_at(self, position: int) -> int:
+        """Returns the index of the document that holds the token at this position."""
+        number = bisect.bisect(self._starts, position) - 1
+        ends = self._shards[number].index.ends
+        within = bisect.bisect(range(ends.rows), position - self._starts[number], key=ends.row)
+        return self._first_documents[number] + within
+
     def where(self, document: int) -> str:
         """Returns the file and line of the document with this index, for a message."""
         number = bisect.bisect(self._first_documents, document) - 1

@@ -264,7 +264,7 @@ def _trained_on_records(source: Dataset, seen: set[int], cut_to: int | None) -> 
     matches = [(corpus, source.records(corpus, sorted(seen))["start"]) for corpus in source.corpora]
     count = sum(len(starts) for _, starts in matches)
     corpus, starts = next((corpus, starts) for corpus, starts in matches if len(starts))
-    document = int(corpus.offsets().searchsorted(starts.min(), "right")) - 1
+    document = corpus.document_at(int(starts.min()))
     as_cut = f" as TRUNCATE cut it at MAX_SEQ_LEN={cut_to}" if cut_to else ""
     return (
         f"The run has trained on {count:,} of the records in EVAL_DATA, such as "

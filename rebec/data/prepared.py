@@ -10,7 +10,9 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +28,7 @@ from rebec.data.file_groups import Group
 from rebec.data.index import Index, Layout
 from rebec.data.store import VERSION, Listing, Store
 from rebec.data.tables import Repair
+from rebec.data.tokenizers import Tokenizer
 
 _SOURCES = "sources.json"
 _KNOBS = {"text_field": "TEXT_FIELD", "token_dtype": "TOKEN_DTYPE"}  # The reader's settings that users declare.
@@ -72,15 +75,18 @@ class PreparedCorpus:
         self._folder = folder
         self._manifest = read_manifest(folder)
         self.left_out: dict[str, int] = self._manifest["left_out"]
+        self._layout = Layout.of(self._manifest["layout"])
+        self._has_same_tokenizer = cache.reader.tokenizer.fingerprint == self._manifest["tokenizer"]
         self._check(cache.reader)
         self._store = Store(dataclasses.replace(cache.reader, **self._manifest["reader"]), cache.cache_dir, folder)
 
     def shard(self) -> Shard:
-        layout = Layout.of(self._manifest["layout"])
-        return Shard(self._store.index(self._manifest["index"], layout, self._repair), self._where)
+        return Shard(self._store.index(self._manifest["index"], self._layout, self._repair), self._where)
 
     def _check(self, reader: DocumentReader) -> None:
-        if reader.tokenizer.fingerprint != self._manifest["tokenizer"]:
+        # The chat template has no bearing on plain text, which may be mixed with chats that need another one.
+        has_other_examples = self._layout.summary.holds_examples and not self._has_same_tokenizer
+        if has_other_examples or _vocabulary_hash(reader.tokenizer) != self._manifest["vocabulary"]:
             raise ConfigError(
                 f"{self._folder} was prepared with another tokenizer, which was then "
                 f"{self._manifest['tokenizer_name']!r}. Set TOKENIZER, EXTRA_TOKENS and CHAT_TEMPLATE as they were, or "
@@ -110,6 +116,8 @@ class PreparedCorpus:
             f"Restore it from a copy of the corpus. Or put back the data that {self._folder / _SOURCES} lists, and let "
             "Rebec write to the corpus."
         )
+        if not self._has_same_tokenizer:  # Chunks are named after the whole tokenizer, so these could not be made.
+            return Repair(lambda: None, f"{way_out} That needs the chat template with which it was prepared.")
         return Repair(self._mend_index if position is None else functools.partial(self._mend_chunk, position), way_out)
 
     def _mend_chunk(self, position: int) -> None:
@@ -152,11 +160,16 @@ def check_target(store: Store, groups: Sequence[Group]) -> None:
     # Another task may have begun since the folder was listed. It writes the manifest before anything else.
     if others and not (folder / files.CORPUS_MANIFEST).exists():
         raise ConfigError(f"{folder} holds other files, such as {others[0]}. Name a new or empty folder with --to.")
+    _refuse_another(folder, version=VERSION, data=_identity(store, groups))
+
+
+def _refuse_another(folder: Path, **expected: object) -> None:
+    """Refuses a manifest with other values in these fields. Runs rely on a finished corpus, so it never changes."""
     with contextlib.suppress(OSError, tables.DamagedError):
         manifest = tables.read_record(folder / files.CORPUS_MANIFEST)
-        if manifest["version"] != VERSION or manifest.get("data") not in (None, _identity(store, groups)):
+        if any(manifest.get(name, value) != value for name, value in expected.items()):
             raise ConfigError(
-                f"{folder} holds a corpus of other files or of another tokenizer. Delete it, or name a new folder "
+                f"{folder} holds a corpus of other data or of another tokenizer. Delete it, or name a new folder "
                 "with --to. TRAIN_DATA can list several corpora."
             )
 
@@ -184,7 +197,6 @@ def write(
             return None
         listings.append(listing)
     with store.locked("manifest") as drafts:
-        check_target(store, groups)
         manifest = _finish(store, groups, listings, drafts, mode) | {"tokenizer_name": tokenizer_name}
         store.write(file, [tables.record(manifest)], drafts, mode)
     return Layout.of(manifest["layout"]).summary
@@ -210,14 +222,16 @@ def _finish(
         sources.append(_Source([str(file) for file in group.files], group.sizes, name, tokens, count))
         tokens += summary.tokens
         count += summary.documents
+    name = _index_name(sources)
+    _refuse_another(store.root, index=name)
     content = tables.record({"sources": [source._asdict() for source in sources]})
     store.write(store.root / _SOURCES, [content], drafts, mode)
-    name = _index_name(sources)
     if not _has_footer(store.index_file(name)):
         _write_index(store, sources, drafts, mode)
     return {
         "version": VERSION,
         "tokenizer": store.reader.tokenizer.fingerprint,
+        "vocabulary": _vocabulary_hash(store.reader.tokenizer),
         "reader": _settings(store.reader),
         "data": _identity(store, groups),
         "holds_ids": all(
@@ -257,6 +271,12 @@ def _has_footer(file: Path) -> bool:
 def _identity(store: Store, groups: Sequence[Group]) -> str:
     """Returns a hash of the reader's settings and of the files' paths and sizes, which `touch` does not change."""
     return index.name_of([store.reader.identity, *(([*map(str, group.files)], group.sizes) for group in groups)])
+
+
+def _vocabulary_hash(tokenizer: Tokenizer) -> str:
+    """Returns a hash of all that decides the ids of a plain text."""
+    settings = json.dumps([tokenizer.vocabulary.changes, tokenizer.end_id], sort_keys=True)
+    return hashlib.sha256(tokenizer.vocabulary.content + settings.encode()).hexdigest()
 
 
 def _settings(reader: DocumentReader) -> dict[str, Any]:

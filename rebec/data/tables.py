@@ -103,8 +103,8 @@ class Table:
         for start in range(0, self.rows, _SLICE_ROWS):
             yield self.read(start, start + _SLICE_ROWS)
 
-    def row(self, index: int) -> tuple[Any, ...]:
-        """Returns the fields of one row."""
+    def row(self, index: int) -> Any:
+        """Returns one row, as a tuple if it has fields."""
         number, place = divmod(index, self.page_rows)
         return _cached_page(self, number).item(place)
 

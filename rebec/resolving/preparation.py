@@ -11,7 +11,7 @@ from rebec.data.base import Prepared, outline
 from rebec.data.chunks import Summary
 from rebec.data.dataset import Dataset
 from rebec.data.file_groups import Group
-from rebec.data.row_formats import RowFormat
+from rebec.data.row_formats.labels import LabelFormat
 from rebec.data.store import Store
 from rebec.data.text import TextInput
 from rebec.resolving import pretrained
@@ -69,10 +69,9 @@ def dataset_to_prepare(job: Job, to: str) -> Dataset:
             "A corpus holds one source, and TRAIN_DATA is a mixture. Prepare each source in a folder of its own, and "
             "weigh those, as in TRAIN_DATA={'corpora/web': 3, 'corpora/code': 1}."
         )
-    if type(dataset.row_format).annotate is not RowFormat.annotate:
+    if isinstance(dataset.row_format, LabelFormat):
         raise ConfigError(
-            f"A corpus holds only tokens, and {type(dataset.row_format).__name__} reads more from the data, such as "
-            "labels. Leave --to out, which fills the token cache."
+            "A corpus holds only tokens, and a classifier also needs labels. Leave --to out, to fill the token cache."
         )
     for entry in files.entries(dataset.paths) if dataset.paths else []:
         if corpus_folder(to).is_relative_to(storage.absolute(entry)):
