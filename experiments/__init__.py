@@ -16,11 +16,14 @@ from rebec.experiments.families.gemma3 import Gemma3
 from rebec.experiments.families.gpt2 import Gpt2
 from rebec.experiments.families.llama import Llama
 from rebec.experiments.families.mistral import Mistral
+from rebec.experiments.families.mixtral import Mixtral
 from rebec.experiments.families.olmo2 import Olmo2
 from rebec.experiments.families.olmo3 import Olmo3
+from rebec.experiments.families.olmoe import Olmoe
 from rebec.experiments.families.phi3 import Phi3
 from rebec.experiments.families.qwen2 import Qwen2
 from rebec.experiments.families.qwen3 import Qwen3
+from rebec.experiments.families.qwen3_moe import Qwen3Moe
 from rebec.experiments.families.roberta import Roberta
 from rebec.experiments.families.smollm3 import SmolLm3
 from rebec.experiments.families.xlm_roberta import XlmRoberta
@@ -53,12 +56,15 @@ __all__ = [
     "Gpt3_175B",
     "Llama",
     "Mistral",
+    "Mixtral",
     "Olmo2",
     "Olmo3",
+    "Olmoe",
     "ParameterizedExperiment",
     "Phi3",
     "Qwen2",
     "Qwen3",
+    "Qwen3Moe",
     "Roberta",
     "ShakespeareLm",
     "SmolLm3",

@@ -14,7 +14,7 @@ from rebec.experiments.families import FAMILIES
 from rebec.experiments.open_models import encoder_parts
 from rebec.experiments.open_models.config_json import EXPORT_ADVICE, ConfigJson, Knobs
 from rebec.experiments.open_models.family import Family
-from rebec.experiments.open_models.model_knobs import KNOB_PATHS, knobs_in, unrolled_settings
+from rebec.experiments.open_models.model_knobs import KNOB_PATHS, dense_layers, knobs_in, unrolled_settings
 from rebec.layers.classifier import BertClassifierModel
 from rebec.layers.encoders import TransformerEncoder
 from rebec.runs import settings
@@ -116,11 +116,13 @@ def _check_layers(model: Config[layers.BaseModel]) -> None:
 
 
 def _must_match(table: Mapping[str, object], path: str) -> bool:
-    """Returns whether the setting at `path` affects the logits, and so must be equal in an exported model.
-
-    The experts' settings are skipped, since a model that uses them is already refused for its `moe_layers`.
-    """
-    return "moe_layer_tpl" not in path and settings.bears_on_predictions(table, path)
+    """Returns whether the setting at `path` affects the logits, and so must be equal in an exported model."""
+    stack, is_of_experts, _ = path.partition(".moe_layer_tpl")
+    if is_of_experts and not table.get(f"{stack}.moe_layers"):
+        return False
+    if path == KNOB_PATHS["HIDDEN_DIMS"] and not dense_layers(table):  # The experts' own width is compared.
+        return False
+    return settings.bears_on_predictions(table, path)
 
 
 def _differences(table: Mapping[str, object], knobs: Knobs, family: Family) -> list[str]:

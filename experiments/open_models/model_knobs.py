@@ -14,6 +14,8 @@ _STACK = "stacked_transformer_tpl"
 _LAYER = f"{_STACK}.transformer_layer_params_tpl"
 _ATTENTION = f"{_LAYER}.tr_atten_tpl"
 _FEED_FORWARD = f"{_LAYER}.tr_fflayer_tpl"
+_EXPERTS = f"{_STACK}.moe_layer_tpl"
+_EXPERT_LAYERS = f"{_STACK}.moe_layers"
 
 # Where each knob ends up in a model's `lm_tpl`.
 KNOB_PATHS = {
@@ -41,6 +43,11 @@ KNOB_PATHS = {
     "ACTIVATION_CLS": f"{_FEED_FORWARD}.activation_tpl",
     "USE_GATED_ACTIVATION": f"{_FEED_FORWARD}.use_gated_activation",
     "USE_FFN_BIAS": f"{_FEED_FORWARD}.has_bias",
+    "NUM_EXPERTS": f"{_STACK}.num_experts",
+    "EXPERTS_PER_TOKEN": f"{_EXPERTS}.experts_per_token",
+    "EXPERT_HIDDEN_DIMS": f"{_EXPERTS}.hidden_dims",
+    "NORMALIZE_GATES": f"{_EXPERTS}.normalize_gates",
+    "BALANCE_LOSS_WEIGHT": f"{_EXPERTS}.balance_loss_weight",
     "NORM_POLICY": f"{_LAYER}.norm_policy",
     "NORM_CLS": f"{_LAYER}.ln_tpl",
     "NORM_EPSILON": f"{_LAYER}.ln_tpl.epsilon",
@@ -72,6 +79,11 @@ def unrolled_settings(lm: Config[TransformerLm]) -> dict[str, Any]:
         table[KNOB_PATHS["NUM_LAYERS"]] *= copies
         for knob, implied in {"DIMS_PER_HEAD": lm.model_dims // heads, "NUM_KV_HEADS": heads}.items():
             table[KNOB_PATHS[knob]] = table.get(KNOB_PATHS[knob]) or implied
+        if stack.moe_layers:
+            depths = range(table[KNOB_PATHS["NUM_LAYERS"]])
+            table[_EXPERT_LAYERS] = [depth for depth in depths if depth % stack.num_layers in stack.moe_layers]
+            width = KNOB_PATHS["EXPERT_HIDDEN_DIMS"]
+            table[width] = table.get(width) or stack.hidden_dims
         layer = stack.transformer_layer_params_tpl
         if isinstance(layer, Config) and issubclass(layer.tr_atten_tpl.cls, DotProductAttention):
             standard = _attention_knobs(layer.tr_atten_tpl, knobs_in(table))
@@ -90,7 +102,13 @@ def knobs_in(table: Mapping[str, object]) -> Knobs:
     knobs["QK_NORM"] = "all_heads" if table.get(f"{_ATTENTION}.qk_norm_spans_heads") else bool(knobs["QK_NORM"])
     if knobs["USE_BIAS"] and table.get(f"{_ATTENTION}.omits_output_bias"):
         knobs["USE_BIAS"] = "qkv"
+    knobs["DENSE_LAYERS"] = dense_layers(table) if table.get(_EXPERT_LAYERS) else []
     return knobs
+
+
+def dense_layers(table: Mapping[str, Any]) -> list[int]:
+    """Returns the layers without experts, from a result of `unrolled_settings`."""
+    return sorted(set(range(table[KNOB_PATHS["NUM_LAYERS"]])) - set(table.get(_EXPERT_LAYERS) or ()))
 
 
 def _attention_knobs(attention: Config[Any], knobs: Knobs) -> Knobs:

@@ -18,6 +18,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, LENGTH: 16}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.9], "long_factor": [1.5, 4.0, 9.0]}
 WINDOW = {"sliding_window": 4}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3}
 GEMMA = WINDOW | {"head_dim": 6, "query_pre_attn_scalar": 11, "num_hidden_layers": 3}
 
 FAMILIES = {
@@ -38,6 +39,9 @@ FAMILIES = {
     # The short document takes LongRoPE's short factors, and decoding crosses from those to the long ones.
     "phi3": {"sliding_window": 9, "partial_rotary_factor": 0.75, "rope_scaling": LONGROPE, LENGTH: 12},
     "smollm3": WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2, "num_hidden_layers": 3},
+    "mixtral": WINDOW | {"num_local_experts": 4},
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 20, "decoder_sparse_step": 2, "num_hidden_layers": 4},
+    "olmoe": EXPERTS | {"clip_qkv": 0.7, "attention_bias": True, "norm_topk_prob": True},
 }
 CONFIGS = {name: LLAMA_SIZES | entries | {"model_type": name} for name, entries in FAMILIES.items()}
 CONFIGS["gpt2"] = SIZES | {"model_type": "gpt2", "layer_norm_epsilon": 0.01}
@@ -67,6 +71,7 @@ def test_greedy_decoding_gives_the_same_ids():
         ),
         ("Llama", {"QK_NORM": True, "SLIDING_WINDOW": [None, 5], "ROTARY_SCALING": YARN, "Z_LOSS": 0.01}, "qwen3"),
         ("Mistral", {"SLIDING_WINDOW": [5, None]}, "ministral"),
+        ("Llama", {"NUM_EXPERTS": 3, "EXPERT_HIDDEN_DIMS": 20}, "mixtral"),
         ("Gpt2", {"ACTIVATION_CLS": "ReLU", "COMBINE_QKV": True, "SEPARATE_EMBEDDING": True}, "gpt2"),
     ],
 )
