@@ -22,7 +22,7 @@ MAX_EXAMPLE_BYTES = 2**23
 
 _BLOCK_CHARS = 2**18
 # If records were read as prose, the model would learn their syntax without anyone noticing.
-_RECORD = re.compile(r'\{ ?"\w+" ?:')
+_RECORD = re.compile(r'\[?\{ ?"\w+" ?:')
 _SCORED_ID = np.dtype([("id", "<i4"), ("is_scored", "?")])
 
 

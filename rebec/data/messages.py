@@ -1,6 +1,7 @@
 """Turns the messages of OpenAI, ShareGPT and other trainers into the one form that chat templates read."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ _TURN_FLAGS = {
     **dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "train", "training", "trainable", "learn"), True),
     "masked": False,
 }
+_FALSE = ("false", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "ложь")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IDLE_PART_FIELDS = {"type", "text", "annotations", "cache_control", "logprobs"}
 
@@ -32,7 +34,8 @@ _IDLE_PART_FIELDS = {"type", "text", "annotations", "cache_control", "logprobs"}
 def normalised(messages: object, record: Record, field: str) -> list[Message]:
     """Returns the checked messages in a record's `field`. Each has one of the `ROLES`, and text as its content.
 
-    A turn that is not to be learned has the weight 0. Fields that are not known here stay as they are.
+    A turn that is not to be learned has the weight 0. Fields that are not known here stay as they are, and so do
+    the arguments of tool calls, since only the chat template shows what it reads and in which form.
     """
     messages = structured(messages, record, repr(field))
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
@@ -54,18 +57,27 @@ def structured(value: object, record: Record, what: str) -> Any:
         return value
     try:
         return json_files.parse(value, record) if value.strip() else None
-    except json.JSONDecodeError:
+    except ConfigError:
+        raise
+    except ValueError:
         raise ConfigError(
             f"{record.where}: {what} must be a list or an object, or the JSON text of one, not {value!r:.60}. Mend it."
         ) from None
 
 
+def is_false(value: object) -> bool:
+    """Returns whether a value is false, also as a person types it or as a spreadsheet saves it in its own language."""
+    return isinstance(value, bool | str) and unicodedata.normalize("NFKC", str(value)).strip(" .").lower() in _FALSE
+
+
 def as_number(value: object) -> float | None:
     """Returns the number that a flag or a weight stands for, also as a table spells it, or None if it is neither."""
     if isinstance(value, str):
+        if is_false(value):
+            return 0
         word = value.strip().lower()
         try:
-            return float({"true": "1", "yes": "1", "false": "0", "no": "0"}.get(word, word.replace(",", ".")))
+            return float({"true": "1", "yes": "1", "no": "0"}.get(word, word.replace(",", ".")))
         except ValueError:
             return None
     return value if isinstance(value, int | float) else None

@@ -1,5 +1,7 @@
 """Turns a record of any shape into one of a few kinds of content: a text, a pair, a conversation or token ids."""
 
+import math
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ _SWITCHES = ("loss", "train", "kto_tag")
 # These choose the scored tokens in other trainers. Rebec honours masks only beside `input_ids`.
 _MASKS = (*labelled_ids.MASKS, "mask", "train_on_input", "train_on_inputs", "train_on_prompt")
 _ALPACA = ("instruction", "input", "context", "output", "response")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 # The fields to ask `records.read` for, for `prompt_of` and for `content_of`.
 FIELDS = (
@@ -49,7 +52,7 @@ class LeftOut(NamedTuple):
 
 def content_of(record: Record, text_field: str) -> str | Pair | Conversation | Ids | LeftOut:
     """Returns what there is to learn in a record. The fields that it has show its shape."""
-    record = _without_nans(record)
+    record = _as_in_json(record)
     given = {name for name, value in record.fields.items() if value is not None}
     if left_out := _left_out_by_flag(record, given):
         return left_out
@@ -67,7 +70,7 @@ def content_of(record: Record, text_field: str) -> str | Pair | Conversation | I
         return _answer(record, given, _example(record, given))
     for name in (text_field, *_CHATS, "prompt", "instruction", "input_ids"):
         if name in record.fields:
-            return LeftOut(f"{name} is null")
+            return LeftOut(f"{name} is missing")
     raise record.lacks(
         text_field,
         " TEXT_FIELD names the field with the text; an example has messages, conversations, prompt and completion, "
@@ -80,7 +83,7 @@ def prompt_of(record: Record) -> str | Conversation:
 
     A `completion` or an `output` is not part of it.
     """
-    record = _without_nans(record)
+    record = _as_in_json(record)
     _refuse_media(record)
     if field := _first_of(record, _CHATS):
         return _conversation(record, messages.normalised(record.fields[field], record, field))
@@ -91,10 +94,17 @@ def prompt_of(record: Record) -> str | Conversation:
     return _plain_prompt(record)
 
 
-def _without_nans(record: Record) -> Record:
-    """Returns the record with None for each NaN, which is what pandas writes for a missing value."""
-    nans = [name for name, value in record.fields.items() if isinstance(value, float) and np.isnan(value)]
-    return record._replace(fields=record.fields | dict.fromkeys(nans)) if nans else record
+def _as_in_json(record: Record) -> Record:
+    """Returns the record with None for each missing value, which pandas writes as NaN and a table as an empty cell."""
+    changed: dict[str, object] = {}
+    for name, value in record.fields.items():
+        if isinstance(value, float) and math.isnan(value):
+            changed[name] = None
+        elif record.has_cells and name in ("prompt", "completion") and _MESSAGES_AS_TEXT.match(value):
+            changed[name] = structured(value, record, repr(name))
+        elif record.has_cells and not value and name != "prompt":  # A completion may well follow no prompt.
+            changed[name] = None
+    return record._replace(fields=record.fields | changed) if changed else record
 
 
 def _first_of(record: Record, names: tuple[str, ...]) -> str | None:
@@ -120,10 +130,13 @@ def _answer(
 ) -> Pair | Conversation | Ids | LeftOut:
     """Returns the example, unless the record says that its answer is not to be learned."""
     _refuse_media(record)
+    for name in record.fields:
+        if name not in FIELDS and (known := name.strip().lower()) in FIELDS and known not in record.fields:
+            raise ConfigError(f"{record.where} has the field {name!r}, which is read only as {known!r}. Rename it.")
     if isinstance(example, Ids) and example.is_scored is None:  # These ids are a document, whose label is its class.
         return example if len(example.ids) else LeftOut("input_ids is empty")
     label = record.fields.get("label")
-    if str(label).strip().lower() == "false":
+    if messages.is_false(label):
         return LeftOut("label is false")
     if as_number(label) == 0:
         raise ConfigError(
@@ -182,11 +195,11 @@ def _example(record: Record, given: set[str]) -> Pair | Conversation | LeftOut:
     if "instruction" in given and "completion" not in given:
         field = "response" if "output" not in given and "response" in record.fields else "output"
         if record.field(field) is None:
-            return LeftOut(f"{field} is null")
+            return LeftOut(f"{field} is missing")
         answer = {"role": "assistant", "content": checked_text(record.fields[field], record, repr(field))}
         return _conversation(record, [_instruction(record), answer])
     if record.field("completion") is None:
-        return LeftOut("completion is null")
+        return LeftOut("completion is missing")
     if isinstance(record.field("prompt"), list) or isinstance(record.fields["completion"], list):
         prompt = [_unlearned(message) for message in _turns(record, "prompt", "user")]
         return _conversation(record, [*prompt, *_turns(record, "completion", "assistant")])

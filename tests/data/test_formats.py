@@ -192,6 +192,7 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("unmarked.txt", "text".encode("utf-16-le"), "line 1 holds a NUL byte, so it is not text. Save it as UTF-8"),
         ("table.xlsx", "PK", "is a spreadsheet"),
         ("shard_00.gz", gzip.compress(LINES), "starts with a JSON record"),
+        ("array", '[{"text": "a"}]', "starts with a JSON record"),
         ("wide.jsonl", LINES.decode().encode("utf-16"), "line 1 is not UTF-8"),
         ("unmarked.jsonl", LINES.decode().encode("utf-16-be"), "line 1 .* Save it as UTF-8"),
         ("joined.jsonl", (b"\xef\xbb\xbf" + LINES) * 2, "line 3 is no JSON record: Unexpected UTF-8 BOM"),

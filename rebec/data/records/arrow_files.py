@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,13 @@ _MAX_BATCH_ROWS = 64
 _SLICE_BYTES = 2**22  # So much is turned into Python objects at once, unless one row is larger.
 _FRAME_MAGIC = (0xFD2FB528, 0x184D2204)  # A Zstandard frame and an LZ4 frame start with these.
 _SCAN_WORDS = 2**20
+
+
+class _Size(NamedTuple):
+    """What rows become in Python. Their bytes in the file do not bound this, since a null or a repeat takes none."""
+
+    values: int
+    num_bytes: int
 
 
 def read_parquet(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
@@ -129,9 +136,8 @@ def _check_buffers(file: Path) -> None:
         lengths = words[:-1][np.isin(words[1:] & 0xFFFFFFFF, _FRAME_MAGIC)]
         if not start and not lengths.size:  # The file is not compressed.
             return
-        unpacked = int(
-            lengths[lengths < 2**40].max(initial=0)
-        )  # A larger number is other data that looks like a frame.
+        lengths = lengths[lengths < 2**40]  # A larger number is other data that looks like a frame.
+        unpacked = int(lengths.max(initial=0))
         if unpacked > min(_MAX_BYTES, max(_SAFE_BYTES, _MAX_RATIO * size)):
             raise _unpacks_too_far(file, unpacked)
 
@@ -150,10 +156,10 @@ def _records(file: Path, names: Sequence[str], batches: Iterable["pa.RecordBatch
         types = dict(zip(batch.schema.names, batch.schema.types, strict=True))
         if len(types) < batch.num_columns:
             raise ConfigError(f"{file} has two columns with the same name. Rename one.")
-        for part in _slices(batch):
-            if part.num_rows == 1 and _count_values(part.columns) > MAX_VALUES:
+        for part, size in _slices(batch):
+            if size.values > MAX_VALUES:
                 raise too_many_values(place)
-            if part.num_rows == 1 and part.nbytes > 4 * MAX_CHARS:
+            if size.num_bytes > 4 * MAX_CHARS:
                 raise too_long(place)
             # If no column is wanted, pyarrow gives no rows, so empty ones stand in.
             for row in part.to_pylist() or [{}] * part.num_rows:
@@ -162,30 +168,48 @@ def _records(file: Path, names: Sequence[str], batches: Iterable["pa.RecordBatch
                 place = Record(file, place.line + 1, {}, "row")
 
 
-def _slices(batch: "pa.RecordBatch") -> Iterator["pa.RecordBatch"]:
-    """Yields the batch in parts, each of which is small or has a single row."""
+def _slices(batch: "pa.RecordBatch") -> Iterator[tuple["pa.RecordBatch", _Size]]:
+    """Yields the batch in parts with their sizes. Each part is small or has a single row."""
     rows = batch.num_rows
-    if rows <= 1 or (batch.nbytes <= _SLICE_BYTES and rows + _count_values(batch.columns) <= _SLICE_BYTES // 16):
-        yield batch
+    arrays = [nested for column in batch.columns for nested in _with_nested(column)]
+    size = _Size(sum(map(len, arrays)), sum(map(_num_bytes, arrays)))
+    if rows <= 1 or size.num_bytes + 16 * (rows + size.values) <= _SLICE_BYTES:
+        yield batch, size
     else:
         yield from _slices(batch.slice(0, rows // 2))
         yield from _slices(batch.slice(rows // 2))
 
 
-def _count_values(arrays: Iterable["pa.Array"]) -> int:
-    """Returns the number of values at all depths. It is not bounded by their bytes, since a null takes none."""
+def _with_nested(array: "pa.Array") -> Iterator["pa.Array"]:
+    """Yields an array and all of the arrays within it."""
     import pyarrow as pa
 
-    count = 0
-    for array in arrays:
-        count += len(array)
-        if isinstance(array, pa.StructArray):
-            count += _count_values(array.flatten())
-        elif isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not pa.types.is_map(
-            array.type
-        ):
-            count += _count_values([array.flatten()])
-    return count
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    yield array
+    if isinstance(array, pa.StructArray):
+        for field in array.flatten():
+            yield from _with_nested(field)
+    elif isinstance(array, pa.MapArray):
+        yield from _with_nested(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()])
+    elif isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        yield from _with_nested(array.flatten())
+
+
+def _num_bytes(array: "pa.Array") -> int:
+    """Returns the size of an array without those within it.
+
+    A text that is stored once and used often counts each time.
+    """
+    import pyarrow as pa
+    from pyarrow import compute
+
+    if isinstance(array, pa.DictionaryArray) and array.type.value_type in (pa.string(), pa.large_string()):
+        return compute.binary_length(array.dictionary).take(array.indices).sum().as_py() or 0
+    if isinstance(array, pa.StringViewArray) and len(array):  # Each view is four numbers, and the first is its length.
+        views = np.frombuffer(array.buffers()[1], "<u4", 4 * len(array), 16 * array.offset)
+        return int(views[::4].sum())
+    return 0 if array.type.num_fields else array.nbytes
 
 
 def _as_json(value: Any, kind: "pa.DataType", place: Record) -> Any:
@@ -194,7 +218,7 @@ def _as_json(value: Any, kind: "pa.DataType", place: Record) -> Any:
         raise too_long(place)
     if isinstance(value, dict):  # Every object of a column has all the fields that any has, so nulls are dropped.
         return {name: _as_json(item, kind.field(name).type, place) for name, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], tuple):  # A map comes as a list of pairs.
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # A map comes as a list of pairs.
         return {name: _as_json(item, kind.item_type, place) for name, item in value}
     if isinstance(value, list) and not all(isinstance(item, int) for item in value):
         return [_as_json(item, kind.value_type, place) for item in value]

@@ -17,6 +17,7 @@ class Record(NamedTuple):
     line: int  # The number of the line, the row or the record, counted from 1.
     fields: dict[str, Any]
     unit: Literal["line", "row", "record"] = "line"  # What `line` counts.
+    has_cells: bool = False  # Whether it is a row of CSV or TSV, where every value is text and none is null.
 
     @property
     def where(self) -> str:

@@ -51,7 +51,7 @@ def read(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
                     f"{place.where} has {len(cells)} cells, and the header names {len(names)}. Give each row a cell "
                     f"for each column, and remove any notes. {_QUOTING.format(header.delimiter)}"
                 )
-            yield Record(file, place.line, dict(zip(names, cells, strict=False)))
+            yield Record(file, place.line, dict(zip(names, cells, strict=False)), has_cells=True)
 
 
 def _key(name: str) -> str:
