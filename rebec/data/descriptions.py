@@ -1,5 +1,6 @@
 """Turns a tokenizer's files into one tokenizer.json that gives, with no settings, the ids that Transformers gives."""
 
+import io
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -93,18 +94,23 @@ def _essence(step: Any) -> object:
 def _read(saved: Saved) -> Description:
     """Returns a tokenizer.json, or the part of one that a vocab.txt, or a vocab.json with its merges, stands for."""
     if saved.kind == tokenizer_files.WORDS:
-        words = saved.content.decode().removesuffix("\n").split("\n")
+        words = _lines(saved.content.decode())
         return {"model": {"vocab": {word.rstrip(): index for index, word in enumerate(words)}}}
     content = json.loads(saved.content)
     if saved.kind == tokenizer_files.JSON:
         if not isinstance(content, dict) or "vocab" not in content.get("model", {}):
             raise ValueError("it has no model with a vocabulary")
         return content
-    lines = saved.text(tokenizer_files.MERGES).replace("\r\n", "\n").split("\n")
-    if lines == [""]:
+    lines = [line.strip(" ") for line in _lines(saved.text(tokenizer_files.MERGES))]
+    if not any(lines):
         raise ValueError(f"it needs its {tokenizer_files.MERGES}")
     merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
     return {"model": {"vocab": content, "merges": merges}}
+
+
+def _lines(text: str) -> list[str]:
+    """Returns the lines of a text. `str.splitlines` would also split at characters that a token may hold."""
+    return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
 
 
 def _roles(saved: Saved, name: str, file: Description, model: sentencepieces.Model | None) -> dict[str, Token]:

@@ -178,7 +178,11 @@ class TokenizerJson(Vocabulary):
         return self.encode_batch([text])[0]  # Before 1.0, only the calls for batches let other threads run.
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.array(encoding.ids, np.int32) for encoding in self._encode(texts, add_special_tokens=False)]
+        try:
+            encodings = self._encode(texts, add_special_tokens=False)
+        except Exception as error:  # The library raises a plain Exception, as for a vocabulary without its [UNK].
+            raise ConfigError(f"TOKENIZER cannot encode a text: {error!s:.200}. Mend it, or name another.") from None
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     encode_marked = encode_batch
 

@@ -154,3 +154,24 @@ def test_an_open_model_gains_tokens_and_a_template_and_exports_them(transformers
     ids = transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(CHAT)["input_ids"]
     assert ids == [8, 3, 4, 5, 2, 3, 4, 6, 7, 2]
     assert ids == chat.encode_prompt(rebec.load_tokenizer("run"), CHAT, add_generation_prompt=False).tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--exp=hf:bert"], ["--exp=BertClassifier", "--fdl.INIT_FROM=hf:bert"]])
+def test_an_open_encoder_gains_tokens(transformers, flags):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    original = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=6, **sizes))
+    original.save_pretrained("bert")
+    write("bert/vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\n")
+    labels = [{"label": n % 2} if "--exp=BertClassifier" in flags else {} for n in range(40)]
+    write("a.jsonl", json_lines({"text": f"the zebra {n}", **label} for n, label in enumerate(labels)))
+    knobs = {"EXTRA_TOKENS": ["Zebra"], "TRAIN_DATA": "a.jsonl", "MAX_SEQ_LEN": 8, "BATCH_SIZE": 2}
+    knobs |= {"NUM_TRAIN_STEPS": 1, "LEARNING_RATE": 0, "EVAL_INTERVAL_STEPS": 0}
+    flags = [*flags, *(f"--fdl.{name}={value}" for name, value in knobs.items())]
+    assert command(*flags, "--job_log_dir=run", "--mesh=1,1,1", "--json").json["step"] == 1
+    assert command("export", "--job_log_dir=run", "--format=hf", "--to=out", "--json").json["step"] == 1
+
+    assert transformers.AutoTokenizer.from_pretrained("out")("the ZEBRA").input_ids == [2, 5, 6, 3]
+    rows = transformers.AutoModel.from_pretrained("out").get_input_embeddings().weight.detach()
+    assert len(rows) == 7
+    np.testing.assert_array_equal(rows[:6], original.get_input_embeddings().weight.detach())

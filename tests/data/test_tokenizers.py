@@ -101,6 +101,20 @@ def test_files_saved_on_windows_give_the_same_tokenizer():
     assert chat.encode_prompt(tokenizers.load("chat"), CHAT).tolist() == clean
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n"])
+def test_older_vocabularies_read_alike_with_any_line_ends(newline):
+    write("bert/vocab.txt", newline.join(["[UNK]", "[CLS]", "[SEP]", "a", "##b", ""]))
+    assert tokenizers.load("bert").for_encoder("Ab c").ids.tolist() == [1, 3, 4, 0, 2]
+    write("gpt/vocab.json", json.dumps({"a": 0, "b": 1, "ab": 2, "aba": 3}))
+    write("gpt/merges.txt", newline.join(["#version: 0.2", "a b", "ab a", ""]))
+    assert tokenizers.load("gpt").encode("abaa").tolist() == [3, 0]
+
+
+def test_a_vocabulary_without_its_unknown_token_names_the_cause():
+    with pytest.raises(ConfigError, match=r"cannot encode a text: .*\[UNK\]"):
+        tokenizers.load(write("vocab.txt", "a\n")).encode("b")
+
+
 def test_training_scores_what_follows_the_prompt_that_decoding_gives():
     source = text_input(write("a.jsonl", json_lines([{"messages": CHAT}])), tokenizer=chat_tokenizer(), seq_len=32)
     ((inputs, labels, weights),), tokenizer = segments(source), source.tokenizer_of_ids()
