@@ -166,7 +166,10 @@ class CausalDepthwiseConv1D(BaseLayer):
         batch, length, *features = inputs.shape
         reach = self.kernel_size - 1
         cache = context.current().cache
-        earlier = cache.recent(inputs, reach) if cache else jnp.zeros((batch, reach, *features), inputs.dtype)
+        if cache:
+            earlier = cache.recent(self.path, inputs, reach)
+        else:
+            earlier = jnp.zeros((batch, reach, *features), inputs.dtype)
         joined = jnp.concatenate([earlier, inputs], axis=1)
         outputs = inputs * self.theta.dconv_0
         for tap in range(1, self.kernel_size):

@@ -23,6 +23,7 @@ from rebec.layers.attention_parts import (
     PerDimScale,
 )
 from rebec.layers.base import BaseLayer
+from rebec.layers.cache import MAX_POSITIONS
 from rebec.layers.embeddings import PositionalEmbedding, RotaryPositionalEmbedding
 from rebec.layers.initializers import WeightInit
 from rebec.layers.kernels import attention, plain
@@ -180,10 +181,10 @@ class DotProductAttention(BaseLayer):
         """Returns the output and the probabilities, which a compiled program computes only if it uses them."""
         batch, queries, _ = query_vec.shape
         keys = key_vec.shape[1]
-        query_pos = context.indices(queries)[None] if query_segment_pos is None else query_segment_pos
-        key_pos = context.indices(keys)[None] if key_segment_pos is None else key_segment_pos
+        query_pos = context.indices(queries) if query_segment_pos is None else query_segment_pos
+        key_pos = context.indices(keys) if key_segment_pos is None else key_segment_pos
         cache = context.current().cache
-        mask = self._windowed(AttentionMask.of(atten_mask, batch, queries, keys), cache.length if cache else keys)
+        mask = self._windowed(AttentionMask.of(atten_mask, batch, queries, keys), MAX_POSITIONS if cache else keys)
 
         folds_query_scale = self._folds_query_scale(batch * queries)
         query, key, value = self._project_inputs(query_vec, key_vec, value_vec, folds_query_scale)
@@ -203,10 +204,11 @@ class DotProductAttention(BaseLayer):
             query = self.layer_norm_q(query)
             key = self.layer_norm_k(key)
         if cache:
-            key = cache.extend(key)
-            value = cache.extend(value)
-            key_pos = jnp.arange(cache.length)[None]
-            mask = cache.widen(mask)
+            mapping = self.activation_split_dims_mapping.blnh
+            key = cache.extend((*self.path, "key"), key, mask.window, mapping)
+            value = cache.extend((*self.path, "value"), value, mask.window, mapping)
+            key_pos = cache.held_positions(key.shape[1])
+            mask = cache.mask(queries, key.shape[1], mask.window)
 
         windows = patterns.of_copies(mask.window_pattern, self.path)
         seen_keys = statistics.fmean(mean_keys(key.shape[1], mask.causal, window) for window in windows)
@@ -379,10 +381,12 @@ class DotProductAttentionXL(DotProductAttention):
     ) -> tuple[Float[Array, "B T N H"], Float[Array, "B N T S"]]:
         """Returns query + u, and the logits (query + v)·r."""
         queries = query.shape[1]
-        distances_R = jnp.arange(1 - keys, max(queries, keys))  # R: all distances that can occur.
-        r_RNH = self.pos_proj(self.pos_emb(position=distances_R[None]))[0]
+        cache = context.current().cache
+        # R: all distances that can occur.
+        nearest, farthest = (0, cache.length - 1) if cache else (1 - keys, max(queries, keys) - 1)
+        r_RNH = self.pos_proj(self.pos_emb(position=jnp.arange(nearest, farthest + 1)[None]))[0]
         u, v = (self.theta.u, self.theta.v) if self.use_bias else (0, 0)
         logits_BNTR = einsum("btnh,rnh->bntr", query + v, r_RNH)
-        distance_TS = context.indices(queries)[:, None] - jnp.arange(keys)
-        bias_BNTS = logits_BNTR[:, :, jnp.arange(queries)[:, None], distance_TS + keys - 1]
+        index_B1TS = context.distances(queries, keys)[:, None] - nearest
+        bias_BNTS = jnp.take_along_axis(logits_BNTR, index_B1TS, axis=-1, mode="clip")
         return query + u, bias_BNTS

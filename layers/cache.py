@@ -1,66 +1,122 @@
-"""The key-value cache for decoding. B: batch, T: new tokens, S: all positions."""
+"""The key-value cache for decoding. B: rows of a pass, T: new tokens, C: cached positions, K: heads, H: head width.
 
+The cache has a slot for each text. Each array is a ring: position p lies at index p % C. A layer without a window has
+room for the whole text, so its ring never wraps around.
+"""
+
+import collections
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from rebec.core.hints import SplitDims
 from rebec.layers.masks import AttentionMask
+
+MAX_POSITIONS = 2**17  # The longest text for a model that has no table of position embeddings.
+
+
+class Pieces(NamedTuple):
+    """The piece of a text that each row of a pass holds. Every field has the shape [B].
+
+    Several rows may hold consecutive pieces of one text, since a layer writes all rows before it reads any.
+    """
+
+    start: ArrayLike  # The position of the row's first token.
+    size: ArrayLike  # The number of its tokens. The rest of the row is padding.
+    text_length: ArrayLike  # The length of the whole text.
+    slot: ArrayLike | None = None  # The text's slot. With None, row i has slot i.
+    # A text may branch off another. It then reads its first `shared` positions from the slot `parent`.
+    parent: ArrayLike | None = None
+    shared: ArrayLike | None = None
+
+
+class Entry(NamedTuple):
+    """The description of one of the cache's arrays, which has the shape [slots, K, C, H]."""
+
+    heads: int
+    width: int
+    dtype: DTypeLike
+    window: int | None  # How many positions a token looks at, itself included. None means all.
+    mapping: SplitDims  # How the layer shards its [B, T, K, H].
+
+    def shape(self, slots: int, length: int, tokens_per_pass: int) -> tuple[int, ...]:
+        """Returns the array's shape. A ring holds the window of a pass's first token while its last is written."""
+        positions = min(length, self.window + tokens_per_pass - 1) if self.window else length
+        return slots, self.heads, positions, self.width
 
 
 @dataclasses.dataclass
 class Cache:
-    """The cache during one forward pass over new tokens.
+    """The cache during one forward pass. With no `arrays`, the pass only finds out the `entries` and the `limits`."""
 
-    Layers ask for their arrays in the same order in every pass, so the arrays need no names.
-    """
-
-    start: int | Int[Array, ""]  # The position of the first new token.
-    length: int  # The number of positions, S.
-    before: Sequence[Array] = ()  # The arrays that the previous pass left. If empty, every array starts as zeros.
-    after: list[Array] = dataclasses.field(default_factory=list)  # The arrays that this pass leaves for the next.
-    # The length of the whole text, if this pass reads only a chunk of it. With None, the text ends with the new tokens.
-    text_length: int | Int[Array, ""] | None = None
+    pieces: Pieces
+    length: int  # The most positions that a text may have.
+    arrays: dict[str, Array] = dataclasses.field(default_factory=dict)  # The pass replaces each as it writes to it.
+    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
     # The lengths that layers have compared the text with. Once the text outgrows one, it must be read from its start.
     limits: set[int] = dataclasses.field(default_factory=set)
+    _calls: collections.Counter[tuple[str, ...]] = dataclasses.field(default_factory=collections.Counter)
 
-    def extend(self, new: Float[Array, "B T ..."]) -> Float[Array, "B S ..."]:
-        """Writes new keys or values into the cache, and returns the keys or values of all positions."""
-        stored = self._next(new, self.length)
-        updated = jax.lax.dynamic_update_slice_in_dim(stored, new, self.start, axis=1)
-        self.after.append(updated)
-        return updated
+    def positions(self, tokens: int) -> Int[Array, "B T"]:
+        """Returns the positions of the new tokens."""
+        return _column(self.pieces.start) + jnp.arange(tokens)
 
-    def widen(self, mask: AttentionMask) -> AttentionMask:
-        """Extends a mask among the new tokens to all positions. Every earlier token within the window is visible."""
-        batch, queries = mask.segments.shape
-        among_new = mask.allowed()
-        key_pos = jnp.arange(self.length)
-        is_cached = key_pos < self.start
-        query_pos = self.start + jnp.arange(queries)[:, None]
-        earlier = is_cached & mask.reaches(query_pos - key_pos)
-        earlier = jnp.broadcast_to(earlier, (*among_new.shape[:-1], self.length))
-        allowed = jax.lax.dynamic_update_slice_in_dim(earlier, among_new, self.start, axis=3)
-        return AttentionMask.of(None, batch, queries, self.length).restricted(allowed)
+    def held_positions(self, capacity: int) -> Int[Array, "B C"]:
+        """Returns the position at each index of a ring, once the row is written. An empty place has a negative one."""
+        last = _column(self.pieces.start) + _column(self.pieces.size) - 1
+        return last - (last - jnp.arange(capacity)) % capacity
 
-    def recent(self, new: Float[Array, "B T ..."], count: int) -> Float[Array, "B count ..."]:
-        """Returns the `count` entries that came before `new`, and stores the latest `count` for the next pass."""
-        stored = self._next(new, count)
-        self.after.append(jnp.concatenate([stored, new], axis=1)[:, new.shape[1] :])
-        return stored
+    def extend(
+        self, path: tuple[str, ...], new: Float[Array, "B T K H"], window: int | None, mapping: SplitDims = None
+    ) -> Float[Array, "B C K H"]:
+        """Writes new keys or values into the array for `path`, and returns each row's ring."""
+        name = "/".join([*path, str(self._calls[path])])  # Repeated layers share a path.
+        self._calls[path] += 1
+        rows, tokens, heads, width = new.shape
+        self.entries[name] = Entry(heads, width, new.dtype, window, mapping)
+        if name not in self.arrays:
+            return jnp.zeros((rows, self.length, heads, width), new.dtype)
 
-    def is_text_longer_than(self, limit: int, new_tokens: int) -> Bool[Array, ""]:
-        """Returns whether the whole text is longer than `limit`, for a layer that treats a long text differently."""
+        capacity = self.arrays[name].shape[2]
+        slot_B1 = _column(jnp.arange(rows) if self.pieces.slot is None else self.pieces.slot)
+        is_text_BT = jnp.arange(tokens) < _column(self.pieces.size)
+        index_BT = jnp.where(is_text_BT, self.positions(tokens) % capacity, capacity)  # Padding is dropped.
+        # With the heads indexed too, XLA updates the array in place instead of transposing it.
+        places = slot_B1[..., None], jnp.arange(heads), index_BT[..., None]
+        stored = self.arrays[name] = self.arrays[name].at[places].set(new, mode="drop")
+
+        rings_BKCH = stored if self.pieces.slot is None else stored[slot_B1[:, 0]]
+        if self.pieces.parent is not None and self.pieces.shared is not None:
+            is_shared_BC = self.held_positions(capacity) < _column(self.pieces.shared)
+            rings_BKCH = jnp.where(is_shared_BC[:, None, :, None], stored[self.pieces.parent], rings_BKCH)
+        return rings_BKCH.swapaxes(1, 2)
+
+    def recent(self, path: tuple[str, ...], new: Float[Array, "B T K H"], count: int) -> Float[Array, "B count K H"]:
+        """Writes `new`, and returns the `count` entries before it. Those before the text's start are arbitrary."""
+        rings = self.extend(path, new, window=count + 1)
+        indices = (self.positions(count) - count) % rings.shape[1]
+        return jnp.take_along_axis(rings, indices[:, :, None, None], axis=1)
+
+    def mask(self, tokens: int, capacity: int, window: int | None) -> AttentionMask:
+        """Returns the mask from the new tokens to a ring: a token sees its text up to itself, within the window."""
+        key_pos_B1C = self.held_positions(capacity)[:, None, :]
+        distance_BTC = self.positions(tokens)[:, :, None] - key_pos_B1C
+        allowed_BTC = (key_pos_B1C >= 0) & (distance_BTC >= 0) & (distance_BTC < (window or self.length))
+        return AttentionMask.of(None, len(allowed_BTC), tokens, capacity).restricted(allowed_BTC[:, None])
+
+    def is_text_longer_than(self, limit: int) -> Bool[Array, "B 1"]:
+        """Returns whether each whole text is longer than `limit`, for a layer that treats a long text differently."""
         self.limits.add(limit)
-        return jnp.asarray(self.start + new_tokens if self.text_length is None else self.text_length) > limit
+        return _column(self.pieces.text_length) > limit
 
-    def _next(self, new: Array, length: int) -> Array:
-        if self.before:
-            return self.before[len(self.after)]
-        return jnp.zeros((len(new), length, *new.shape[2:]), new.dtype)
+
+def _column(values: ArrayLike) -> Int[Array, "B 1"]:
+    return jnp.asarray(values)[:, None]
 
 
 def is_supported_by(layer: Callable[..., object]) -> bool:

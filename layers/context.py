@@ -4,7 +4,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +56,8 @@ class Context:
     batch_axes: tuple[str, ...] = ()  # The mesh axes that shard the batch.
     is_decoding: bool = False  # When decoding, layers run one after another, and experts drop no tokens.
     cache: Cache | None = None  # If there is a cache, the inputs are only the newest tokens.
+    # Decoding traces the model under no mesh, and shards the rows of each matmul with this function.
+    shard_rows: Callable[[Array], Array] | None = None
     runs_stages_at_once: bool = False  # Whether layers are being traced under a pipeline's `vmap`.
     # The attention kernel for each case, among those that passed their trial on this device.
     kernels: Mapping[Case, str] = dataclasses.field(default_factory=dict)
@@ -100,10 +102,17 @@ def deeper(index: int | Array, count: int) -> int | Array:
     return current().depth * count + index
 
 
-def indices(length: int) -> Int[Array, " T"]:
+def indices(length: int) -> Int[Array, "#B T"]:
     """Returns the positions of this pass's tokens in their row. They follow any tokens in the cache."""
     cache = current().cache
-    return jnp.arange(length) + (cache.start if cache else 0)
+    return cache.positions(length) if cache else jnp.arange(length)[None]
+
+
+def distances(queries: int, keys: int) -> Int[Array, "#B T S"]:
+    """Returns how many places each key lies before each query, also where the keys come from the cache."""
+    cache = current().cache
+    key_indices = cache.held_positions(keys) if cache else jnp.arange(keys)[None]
+    return indices(queries)[:, :, None] - key_indices[:, None, :]
 
 
 def hand_up(notes: Notes) -> None:

@@ -196,7 +196,7 @@ class RotaryPositionalEmbedding(BasePositionalEmbedding):
         """
         limit = int(cast(float, (self.scaling or {})[rotary_scaling.LENGTH]))
         if cache := context.current().cache:
-            return jnp.broadcast_to(cache.is_text_longer_than(limit, position.shape[1]), position.shape)
+            return jnp.broadcast_to(cache.is_text_longer_than(limit), position.shape)
         position, segments = jnp.broadcast_arrays(position, 0 if segments is None else segments)
         is_last = (jnp.roll(position, -1, axis=1) <= position) | (jnp.roll(segments, -1, axis=1) != segments)
         length = position.shape[1]

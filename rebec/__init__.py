@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rebec.data.grain_input import GrainInput
     from rebec.experiments import BaseExperiment, register
     from rebec.layers import BaseLayer, BaseModel, Config, ConfigError, NestedMap, instantiate
+    from rebec.loading import load_model
     from rebec.trainer import BaseInput, Callback
 
 __version__ = "1.0.0"
@@ -30,6 +31,7 @@ nvidia_package.reserve()
 _EXPORTS = {
     "rebec.experiments": ("BaseExperiment", "register"),
     "rebec.api": ("load", "load_tokenizer", "resolve", "train"),
+    "rebec.loading": ("load_model",),
     "rebec.data.arrays": ("ArrayInput",),
     "rebec.data.grain_input": ("GrainInput",),
     "rebec.layers": ("BaseLayer", "BaseModel", "Config", "ConfigError", "NestedMap", "instantiate"),
@@ -51,6 +53,7 @@ __all__ = [
     "instantiate",
     "layers",
     "load",
+    "load_model",
     "load_tokenizer",
     "pax",
     "register",

@@ -17,10 +17,7 @@ from rebec.core.mesh import Devices
 from rebec.data import tokenizers
 from rebec.experiments import values
 from rebec.experiments.base import BaseExperiment
-from rebec.inference import generation, prompts
-from rebec.inference.decoder import Decoder, position_limit
 from rebec.layers import NestedMap, variables
-from rebec.layers.models import DecodingTask
 from rebec.resolving import pretrained, stand_in_data, stored_experiment, target
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import Resolved
@@ -28,7 +25,7 @@ from rebec.resolving.resolve import resolve as resolve_job
 from rebec.resolving.user_code.code_changes import Code
 from rebec.runs import provenance
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import BaseInput, SingleTask, evaluation, out_of_memory, training
+from rebec.trainer import BaseInput, SingleTask, evaluation, training
 from rebec.trainer.kernels import ahead
 from rebec.trainer.program import Program
 from rebec.weights import checkpoints
@@ -149,35 +146,6 @@ def evaluate(request: target.Request) -> evaluation.Evaluation:
             refit_kernels="ATTENTION_KERNEL" not in request.overrides.settings,
             allow_change=request.allow_config_change,
         )
-
-
-def decode(
-    request: target.Request, prompt: str, options: generation.Options, collect: generation.Collect | None = None
-) -> generation.Continuation | generation.Filling:
-    """Continues a prompt or fills in its masks, with the weights that the request names, as `rebec decode` does."""
-    with target.open_target(request, "read") as ((experiment, job), _, folder):
-        if job.model.decoding_task is None:
-            raise ConfigError(
-                f"{job.name} cannot decode: its {type(job.task.model).__name__} is no LanguageModel, which continues "
-                "a text, and no BertModel, which fills in masks. To score it, use rebec eval."
-            )
-        origin = target.find_provenance(request, folder, job)
-        tokenizer_name = pretrained.tokenizer_of(experiment, job, origin)
-        if tokenizer_name is None:
-            raise ConfigError(
-                "Nothing says what this model's ids stand for, since it was trained on raw ids or by another program. "
-                "Name their tokenizer, as --fdl.TOKENIZER=tokenizer.json, hf:NAME or bytes."
-            )
-        tokenizer = tokenizers.load(tokenizer_name)
-        positions = position_limit(job.model, origin.positions if origin else None)
-        ids = prompts.encode(prompt, job.model, tokenizer, options, positions)
-        bound = job.bound_model(job.sample_batch())
-        with out_of_memory.explained(bound):
-            weights = target.read_weights(request, folder, job, bound)
-            decoder = Decoder(bound, weights.arrays, job.task.train.random_seed)
-            if job.model.decoding_task == DecodingTask.FILL_MASKS:
-                return generation.fill_masks(decoder, tokenizer, ids, options)
-            return generation.continue_text(decoder, tokenizer, ids, options, positions, collect)
 
 
 def load_tokenizer(job_log_dir: str | os.PathLike[str]) -> tokenizers.Tokenizer:

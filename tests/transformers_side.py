@@ -8,9 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from rebec import NestedMap
+from rebec import NestedMap, load_model
 from rebec.data import tokenizers
-from rebec.inference.decoder import Decoder
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.target import Request, open_target, read_weights
 from support import assert_close, command
@@ -112,6 +111,15 @@ def train_and_export(experiment, text_file, **knobs):
     return json.loads(Path("out/config.json").read_text())
 
 
+def assert_generates_alike(model, theirs):
+    """In one batch, each greedy token is Transformers' likeliest after the text before it, and as likely."""
+    prompts = [IDS[0, :length].tolist() for length in (1, 6, 15)]
+    for prompt, answer in zip(prompts, model.generate(prompts, max_tokens=8), strict=True):
+        for index, (token, logprob) in enumerate(zip(answer.ids, answer.logprobs, strict=True)):
+            expected = their_logits(theirs, np.array(prompt + answer.ids[:index]))[-1].detach().log_softmax(-1)
+            assert token == 1 + expected[1:258].argmax() and logprob == pytest.approx(expected[token].item(), abs=3e-5)
+
+
 def assert_matches_transformers(config, text_file):
     """Compares logits, gradients and cached decoding, and then the logits after a step of training and an export."""
     import torch
@@ -124,10 +132,7 @@ def assert_matches_transformers(config, text_file):
     expected = their_packed_logits(theirs)
     np.testing.assert_allclose(logits, expected.detach(), atol=3e-5)
 
-    read = Decoder(model, weights).reader(3, ROW_LENGTH)
-    for length in range(3, ROW_LENGTH + 1, 3):
-        whole_pass = their_logits(theirs, IDS[0, :length])[-1].detach()
-        np.testing.assert_allclose(read(IDS[0, :length].tolist()), whole_pass, atol=3e-5, err_msg=f"{length} tokens")
+    assert_generates_alike(load_model("model", mesh=[1, 1, 1]), theirs)
 
     # Their gradients are saved as a model, so that the import arranges them like our weights.
     labels = np.concatenate([LABELS[document] for document in DOCUMENTS])

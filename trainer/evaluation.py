@@ -9,10 +9,11 @@ from rebec.core.config import Config
 from rebec.core.errors import ConfigError
 from rebec.data.base import BaseInput
 from rebec.runs.directory import RunDirectory
-from rebec.trainer import held_out, out_of_memory
+from rebec.trainer import held_out
 from rebec.trainer.job import Job
 from rebec.trainer.kernels import selection
 from rebec.trainer.scoring import Score, Scorer, weighted_mean
+from rebec.weights import memory_errors
 from rebec.weights.bound_model import BoundModel
 from rebec.weights.state import StoredWeights
 
@@ -68,7 +69,7 @@ def evaluate(
     model = job.bound_model(first)
     selection.choose(model, job.task.train.deterministic, refit=refit_kernels)
     scorer = Scorer(model, job.task.train)
-    with out_of_memory.explained(model):
+    with memory_errors.explained(model):
         weights = read_weights(model)
         for name, batch in firsts.items():
             scorer.check(name, batch)

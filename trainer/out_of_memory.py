@@ -10,7 +10,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.memory import bytes_per_device, in_units
 from rebec.data.base import num_rows
 from rebec.trainer.program import Program
-from rebec.weights.bound_model import BoundModel
+from rebec.weights import memory_errors
 
 
 def check(program: Program, compiled: jax.stages.Compiled | None = None) -> None:
@@ -27,23 +27,14 @@ def check(program: Program, compiled: jax.stages.Compiled | None = None) -> None
 
 
 @contextlib.contextmanager
-def explained(subject: Program | BoundModel) -> Iterator[None]:
-    """Turns running out of memory in the block into a `ConfigError` that says how much memory `subject` needs."""
+def explained(program: Program) -> Iterator[None]:
+    """Turns running out of memory in the block into a `ConfigError` that says how much memory `program` needs."""
     try:
         yield
-    except ConfigError:
-        raise
-    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
-        if not _is_out_of_memory(error):
+    except Exception as error:
+        if not memory_errors.is_out_of_memory(error):
             raise
-        if isinstance(subject, BoundModel):
-            raise _inference_error(subject) from error
-        raise _training_error(subject, None) from error
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    message = str(error)
-    return isinstance(error, MemoryError) or message.startswith("RESOURCE_EXHAUSTED") or "Out of memory" in message
+        raise _training_error(program, None) from error
 
 
 def _training_error(program: Program, temporaries: int | None) -> ConfigError:
@@ -56,12 +47,4 @@ def _training_error(program: Program, temporaries: int | None) -> ConfigError:
         f"optimizer state, and {rest}, with {num_rows(program.abstract_batch)} rows in a batch.\n"
         "For fewer activations, raise GRAD_ACCUM_STEPS or set USE_REPEATED_LAYER=True; `rebec plan` finds what fits.\n"
         "For fewer weights, lower NUM_LAYERS, MODEL_DIMS, HIDDEN_DIMS or VOCAB_SIZE, or use more devices."
-    )
-
-
-def _inference_error(model: BoundModel) -> ConfigError:
-    return ConfigError(
-        f"Out of memory: each device has {in_units(memory.capacity(model.mesh.size))}, and needs "
-        f"{in_units(bytes_per_device(model.abstract_weights))} for weights and more for activations.\n"
-        "Use more devices, or a smaller batch or a shorter text."
     )

@@ -58,6 +58,12 @@ class Result:
     step: int
     state: TrainState
     metrics: dict[str, Any]  # The last row of metrics.jsonl.
+    program: Program = dataclasses.field(repr=False, compare=False)
+    directory: RunDirectory = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def weights(self) -> Arrays:
+        return self.state.weights
 
 
 class ResumePoint(NamedTuple):
@@ -197,7 +203,7 @@ def train(
             processes.wait_for_all()
             loop.run(last_step)
             run.publish()
-    return Result(loop.progress.step, loop.state, loop.metrics_log.last_row)
+    return Result(loop.progress.step, loop.state, loop.metrics_log.last_row, program, run)
 
 
 def fingerprints(source: BaseInput, eval_inputs: Mapping[str, BaseInput]) -> dict[str, str]:

@@ -87,7 +87,7 @@ def _choose(asked: KernelName, case: Case) -> str:
     current = context.current()
     device = hardware.current()
     if current.is_decoding:
-        return "plain"
+        return "plain" if current.cache else choice.portable(case, device)
     current.report.attention_cases.add((case, asked))
     if asked != "auto" and not choice.obstacle_here(asked, case, device):
         return asked

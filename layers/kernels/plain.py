@@ -1,6 +1,6 @@
 """Attention as its equations say. It holds all the logits, and every other kernel is checked against it.
 
-B: batch, T: queries, S: keys, N: query heads, K: key and value heads, H: head width.
+B: batch, T: queries, S: keys, N: query heads, K: key and value heads, G: N / K, H: head width.
 """
 
 import jax
@@ -15,14 +15,18 @@ from rebec.layers.masks import MASKED
 
 def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
     probs = probabilities(operands, case.cap, case.extra_logit)
-    output = einsum("bnts,bsnh->btnh", probs, repeat_heads(operands.value, operands.query.shape[2]))
+    batch, heads, queries, keys = probs.shape
+    probs_BKGTS = probs.reshape(batch, operands.value.shape[2], -1, queries, keys)
+    output = einsum("bkgts,bskh->btkgh", probs_BKGTS, operands.value).reshape(batch, queries, heads, -1)
     return checkpoint_name(output, "context")
 
 
 def probabilities(operands: Operands, cap: float | None, extra_logit: float | None) -> Float[Array, "B N T S"]:
     """Returns the attention probabilities after dropout."""
     query, key, _, mask, bias, dropout = operands
-    logits = einsum("btnh,bsnh->bnts", query, repeat_heads(key, query.shape[2]), jnp.float32)
+    batch, queries, heads, width = query.shape
+    query_BTKGH = query.reshape(batch, queries, key.shape[2], -1, width)  # Repeating the keys would copy the cache.
+    logits = einsum("btkgh,bskh->bkgts", query_BTKGH, key, jnp.float32).reshape(batch, heads, queries, -1)
     allowed = mask.allowed()
     if bias is not None:
         logits = logits + bias

@@ -1,42 +1,36 @@
 """`rebec decode`: continues a prompt or, with BERT, fills in its masks."""
 
-import functools
 import sys
-from collections.abc import Callable, Iterable
 from typing import TextIO
 
-from rebec import api
+from rebec import loading
 from rebec.cli.invocation import Invocation, Output
 from rebec.core import terminal
-from rebec.inference.generation import Filling, Options
+from rebec.inference.answers import Draft
 
 
 def run(invocation: Invocation) -> Output:
     flags = invocation.flags
-    options = Options(flags.max_tokens, flags.temperature, flags.top_k, flags.top_p, flags.seed, flags.chat)
     screen = sys.__stdout__  # While a command runs, sys.stdout leads to standard error.
-    collect = None
-    if screen is not None and screen.isatty() and not flags.json:
-        collect = functools.partial(stream, screen=screen)
-    answer = api.decode(invocation.request, flags.prompt or "", options, collect)
-    if isinstance(answer, Filling):
-        return Output(answer._asdict(), answer.filled)
-    return Output(answer._asdict(), "" if collect else answer.text)
+    watch = Stream(screen) if screen is not None and screen.isatty() and not flags.json else None
+    options = {name: flags[name].value for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
+    with loading.opened(invocation.request) as model:
+        prompt = model.encode(flags.prompt or "", chat=flags.chat)
+        (answer,) = model.generate([prompt], **options, watch=watch)
+    if answer.filled is not None:
+        return Output({"text": answer.text, "ids": answer.ids, "filled": answer.filled}, answer.filled)
+    return Output({"text": answer.text, "ids": answer.ids, "stop": answer.stop}, "" if watch else answer.text)
 
 
-def stream(tokens: Iterable[int], as_text: Callable[[list[int]], str], screen: TextIO) -> list[int]:
-    """Prints the text of `tokens` as they arrive, and returns their ids.
+class Stream:
+    """Prints an answer's text as it grows."""
 
-    A character may span several tokens, so it is held back until its last token has arrived.
-    """
-    ids = []
-    num_shown = 0
-    try:
-        for token in tokens:
-            ids.append(token)
-            text = as_text(ids).rstrip("\N{REPLACEMENT CHARACTER}")
-            print(terminal.printable(text[num_shown:]), end="", file=screen, flush=True)
-            num_shown = max(num_shown, len(text))
-    finally:
-        print(terminal.printable(as_text(ids)[num_shown:]), file=screen)
-    return ids
+    def __init__(self, screen: TextIO) -> None:
+        self._screen = screen
+        self._num_shown = 0
+
+    def __call__(self, draft: Draft) -> None:
+        text = draft.text
+        end = "\n" if draft.stop else ""
+        print(terminal.printable(text[self._num_shown :]), end=end, file=self._screen, flush=True)
+        self._num_shown = max(self._num_shown, len(text))

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, TypeVar, cast
 
 from rich.console import Console
@@ -109,3 +109,17 @@ def counted(batches: Iterable[T], name: str) -> Iterator[T]:
             _log.info("Scored %s batches of %s", f"{index:,}", name)
             last_line = time.monotonic()
         yield batch
+
+
+def progress(verb: str, total: int, unit: str) -> Callable[[int], None]:
+    """Returns a function that counts finished work, and logs a line such as "Scored 5 of 9 tokens" every 30 seconds."""
+    done, last_line = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line
+        done += amount
+        if time.monotonic() - last_line > LONGEST_SILENCE_S:
+            _log.info("%s %s of %s %s", verb, f"{done:,}", f"{total:,}", unit)
+            last_line = time.monotonic()
+
+    return advance

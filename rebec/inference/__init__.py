@@ -1,1 +1,1 @@
-"""Using a trained model: its logits, sampling from them, and generating text."""
+"""Using a trained model: generating text, scoring it, and classifying it."""

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -48,6 +49,7 @@ class Request:
     cache_dir: str | None = None
     allow_config_change: bool = False
     trust_remote_code: bool = False
+    ignores_runs: bool = False  # Whether the weights are INIT_FROM's even if the default folder holds a run of them.
     tfds_data_dir: str | None = None  # Pax's flag. It only shows that the stand-in text is not what the user wants.
 
 
@@ -102,6 +104,8 @@ def open_experiment(request: Request, purpose: Purpose = "inspect") -> Iterator[
         else:
             raise ConfigError("Name an experiment, such as --exp=TinyLm, or an existing run with --job_log_dir.")
         folder = request.job_log_dir or default_folder(type(experiment).__name__)
+        if request.ignores_runs:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
         if purpose == "train":
             storage.check_checkpoint_path(folder)
         overrides = _overrides(request, purpose, experiment, folder)

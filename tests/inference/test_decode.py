@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 
 import rebec
-from rebec.cli.decode import stream
+from rebec.cli.decode import Stream
 from rebec.data import tokenizers
 from rebec.data.chat import stop_ids
-from rebec.inference.generation import Sampler
+from rebec.inference.answers import Draft, Prompt
+from rebec.inference.sampling import Sampler
 from support import ROOT, SMALL, command, small_flags
 
 BYTES = tokenizers.load("bytes")
@@ -94,8 +95,11 @@ def test_mistakes(flags, message):
     ],
 )
 def test_each_id_is_drawn_as_often_as_it_should_be(settings, expected):
-    sampler, logits = Sampler([1, 2, 3, 4], **settings), np.log([99, 1, 2, 4, 3, 99])
-    shares = np.bincount([sampler.choose(logits) for _ in range(4000)], minlength=6) / 4000
+    sampler = Sampler(np.array([0, 1, 1, 1, 1, 0], bool), **settings)
+    logits = np.tile(np.log(np.float32([99, 1, 2, 4, 3, 99])), (4000, 1))
+    tokens, logprobs = jax.jit(Sampler.draw)(sampler, logits, np.zeros((4000, 2), np.int32), np.arange(4000))
+    np.testing.assert_allclose(logprobs, logits[0, tokens] - np.log(208), atol=1e-6)
+    shares = np.bincount(tokens, minlength=6) / 4000
     np.testing.assert_allclose(shares, [0, *expected, 0], atol=0.02)
     np.testing.assert_array_equal(shares[1:5] == 0, np.equal(expected, 0))
 
@@ -111,15 +115,12 @@ def test_every_end_token_of_a_model_stops_a_text_and_in_a_chat_so_does_what_clos
 
 def test_a_stream_shows_whole_characters_once_and_spells_out_controls():
     screen, seen = io.StringIO(), []
-
-    def tokens():
-        for token in [*BYTES.encode("é\x1b€"), *BYTES.encode("€")[:1]]:
-            yield token
-            seen.append(screen.getvalue())
-
-    stream(tokens(), BYTES.decode, screen)
-    assert seen == ["", "é", *[r"é\x1b"] * 3, *[r"é\x1b€"] * 2]
-    assert screen.getvalue() == "é\\x1b€\N{REPLACEMENT CHARACTER}\n"
+    stream, draft = Stream(screen), Draft(0, Prompt([1]), BYTES, {1: "end"}, {"€!": "stop"})
+    for token in [*BYTES.encode("é\x1b€."), *BYTES.encode("€")[:1], 1]:
+        draft.add(token, logprob=-1.0)
+        stream(draft)
+        seen.append(screen.getvalue())
+    assert seen == ["", "é", *[r"é\x1b"] * 4, *[r"é\x1b€."] * 2, "é\\x1b€.\N{REPLACEMENT CHARACTER}\n"]
 
 
 @pytest.mark.slow

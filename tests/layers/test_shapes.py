@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jaxtyping import TypeCheckError
 
-from rebec.inference.generation import Sampler
+from rebec.layers.kernels.cross_entropy import argmax
 from rebec.layers.masks import may_share_a_segment
 
 
@@ -15,7 +15,7 @@ def test_an_axis_must_have_one_size_in_all_arguments():
         may_share_a_segment(ids, np.ones((3, 5), np.int32))
 
 
-@pytest.mark.parametrize("logits", [np.ones((1, 4), np.float32), np.ones(4, np.int32)])
+@pytest.mark.parametrize("logits", [np.ones((), np.float32), np.ones(4, np.int32)])
 def test_a_wrong_rank_or_dtype_is_caught(logits):
     with pytest.raises(TypeCheckError, match="logits"):
-        Sampler(ids=[0, 1]).choose(logits)
+        argmax(logits)

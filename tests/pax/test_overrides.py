@@ -16,7 +16,7 @@ from rebec.core.classes import descendants, is_shipped
 from rebec.core.config import HasConfig
 from rebec.core.mesh import Devices
 from rebec.layers import context, usage
-from rebec.layers.cache import Cache
+from rebec.layers.cache import Cache, Pieces
 from rebec.layers.stacks import innermost_stack
 from rebec.layers.weights import Weight, WeightHParams
 from rebec.pax import refused
@@ -47,7 +47,7 @@ def run(layer, *args):
 
 class Alibi:
     def _atten_logits(self, query, key):
-        distance = context.indices(query.shape[1])[:, None] - jnp.arange(key.shape[1])
+        distance = context.distances(query.shape[1], key.shape[1])[:, None]
         return super()._atten_logits(query, key) - SLOPES * distance
 
 
@@ -129,12 +129,12 @@ def test_an_override_runs_in_decoding_with_a_cache():
 
     @jax.jit
     def last_two():
-        stored = ()
+        arrays = {name: jnp.zeros((2, 2, 5, 4)) for name in ("key/0", "value/0")}
         for start, new in ((0, X[:, :3]), (3, X[:, 3:])):
             mask = layers.AttentionMask(jnp.ones(new.shape[:2], jnp.int32), causal=True)
-            with context.enter(is_decoding=True, cache=(cache := Cache(start, 5, stored))):
+            pieces = Pieces(*(jnp.full(2, value) for value in (start, new.shape[1], 5)))
+            with context.enter(is_decoding=True, cache=Cache(pieces, 5, arrays)):
                 output, _ = layer.apply(variables, new, new, new, mask)
-            stored = cache.after
         return output
 
     expected = attention_in_numpy(flat(variables["params"]), logits=capped_alibi)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from rebec.core.errors import ConfigError
@@ -31,29 +30,6 @@ def stop_texts(tokenizer: "Tokenizer", in_chat: bool) -> list[str]:
     An answer ends where its decoded text first has one of them. That may be within a token, such as ".<".
     """
     return [closer for closer in _closers(tokenizer) if closer not in tokenizer.vocabulary.special] if in_chat else []
-
-
-def until_stop_text(tokenizer: "Tokenizer", ids: Iterable[int], in_chat: bool) -> Iterator[int]:
-    """Yields the ids of what precedes the first of the `stop_texts`, and reads no id beyond that text.
-
-    Ids that may be the beginning of a closer are held back until it is clear, so a stream never shows a part of one.
-    """
-    closers = stop_texts(tokenizer, in_chat)
-    beginnings = tuple(closer[:length] for closer in closers for length in range(1, len(closer)))
-    held: list[int] = []
-    for index in ids:
-        held.append(index)
-        text = tokenizer.decode(held) if closers else ""
-        if places := [text.index(closer) for closer in closers if closer in text]:
-            answer = text[: min(places)]
-            while not answer.startswith(tokenizer.decode(held)):
-                held.pop()
-            held += tokenizer.encode(answer.removeprefix(tokenizer.decode(held))).tolist()  # The "." of ".<".
-            break
-        if not text.endswith((*beginnings, "\N{REPLACEMENT CHARACTER}")):
-            yield from held
-            held = []
-    yield from held
 
 
 @functools.lru_cache(maxsize=3)

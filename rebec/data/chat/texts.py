@@ -24,11 +24,13 @@ def encode_texts(tokenizer: "Tokenizer", texts: Iterable[tuple[str, bool]]) -> I
 def encode_pairs(tokenizer: "Tokenizer", pairs: Iterable[Sequence[Any]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields the ids and the mask of each `[prompt, completion]`."""
     for prompt, completion in pairs:
-        yield _encode_pair(tokenizer, prompt, _trimmed(tokenizer, completion))
+        prompt_ids, completion_ids = split_pair(tokenizer, prompt, _trimmed(tokenizer, completion))
+        ids = np.append(prompt_ids, _ended(tokenizer, completion_ids))
+        yield ids, np.arange(len(ids)) >= len(prompt_ids)
 
 
-def _encode_pair(tokenizer: "Tokenizer", prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the ids of a prompt, its completion and the end token, and a mask that is true after the prompt.
+def split_pair(tokenizer: "Tokenizer", prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids of a prompt and of its completion, with no end token.
 
     Wherever the tokenizer allows it, the prompt has the same ids as it has in decoding.
     """
@@ -38,8 +40,7 @@ def _encode_pair(tokenizer: "Tokenizer", prompt: str, completion: str) -> tuple[
     if not np.array_equal(ids, together) and tokenizer.decode(ids) != tokenizer.decode(together):
         ids = together  # Some tokenizers put a space before each text.
     start = _common_length(ids, prompt_ids)
-    ids = np.append(ids[:start], _ended(tokenizer, ids[start:]))
-    return ids, np.arange(len(ids)) >= start
+    return ids[:start], ids[start:]
 
 
 def _batches(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:

@@ -10,7 +10,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rebec.layers import AttentionMask, ConfigError
-from rebec.layers.cache import Cache
 from rebec.layers.kernels import blockwise, plain
 from rebec.layers.kernels.blockwise import Tiling
 from rebec.layers.kernels.operands import Case, Operands
@@ -122,8 +121,3 @@ def test_a_window_counts_the_query_itself():
     assert AttentionMask(ids, window=2).allowed()[0, 0, 2].tolist() == [0, 1, 1, 1, 0]
     with pytest.raises(ConfigError, match="window=0"):
         AttentionMask(ids, window=0)
-
-
-def test_the_decoding_cache_keeps_the_window():
-    whole, newest = (AttentionMask(jnp.ones((1, length), int), causal=True, window=3) for length in (8, 2))
-    np.testing.assert_array_equal(Cache(start=4, length=8).widen(newest).allowed(), whole.allowed()[:, :, 4:6])
