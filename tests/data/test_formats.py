@@ -202,6 +202,7 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("half_tool.jsonl", json.dumps({"messages": CHAT, "tools": ["\ud83d"]}), "line 1: the example holds"),
         ("cut.jsonl", LINES + b'{"text": "thr', "line 3 is no JSON record: Unterminated string"),
         ("cut.json", '[{"text": "a"}, {"text": "b"}', "record 3 is no JSON record: the file ends before its array"),
+        ("comma.json", '[{"text": "a"},]', "has a comma after its last record"),
         ("two.json", '[{"text": "a"}]\n[{"text": "b"}]', "goes on after its JSON array ends"),
         ("strings.json", '["a"]', "record 1 is no JSON record: it is not an object"),
         ("string.jsonl", '"a"', "line 1 is no JSON record: it is not an object"),

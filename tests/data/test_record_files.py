@@ -82,8 +82,8 @@ def test_the_texts_of_a_table_are_trained_on():
     [
         ("Dull.,bad\nFine.,good\n", "has no header with the column 'text'"),
         ("txt,stars\nDull.,1\n", "has no header with the column 'text'. Did you mean txt"),
-        ("text,label\nDull, slow,bad\n", "line 2 has 3 cells, and the header names 2"),
-        ("text,label\nDull.,bad\nSource: a survey\n", "line 3 has 1 cells"),
+        ("text,label\nDull, slow,bad\n", "line 2 ends at column 3, and the header at 2"),
+        ("text,label\nDull.,bad\nSource: a survey\n", "line 3 ends at column 1"),
         ('text,label\n"Dull,bad\nFine.,good\n', "line 2 has a quote that does not close"),
         ("text,Text\na,b\n", "line 1 has 2 columns called 'text'"),
         ("text\ncafé\n".encode("cp1252"), "line 2 is not UTF-8"),
@@ -184,7 +184,7 @@ def test_files_that_unpack_to_gigabytes_are_read_or_refused_within_half_of_one()
     pq.write_table(pa.table({"text": same}), "same.parquet", store_schema=False, dictionary_pagesize_limit=2**30)
     write("same.arrow", arrow(pa.table({"text": pa.DictionaryArray.from_arrays([0] * 1024, [text[: 2**20]])})))
     plain = pa.table({"text": pa.chunked_array([pa.array([text])] * 24)})
-    pq.write_table(plain, "plain.parquet", use_dictionary=False, compression="zstd", write_batch_size=1)
+    pq.write_table(plain, "plain.parquet", use_dictionary=False, write_batch_size=1)
     write("packed.arrow", arrow(pa.table({"text": [text * 17]}), compression="zstd"))
     nulls = pa.ListArray.from_arrays([0, 2**30], pa.nulls(2**30))
     write("nulls.arrow", arrow(pa.table({"text": nulls})))

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 # pyarrow unpacks a whole page or buffer at once, so a file is refused by the sizes that it declares.
 _SAFE_BYTES = 2**28  # So much may always be unpacked at once.
 _MAX_BYTES = 2**30
-_MAX_RATIO = 100  # Real text shrinks by a factor below 10.
+_MAX_TEXT_RATIO = 10  # Real text shrinks by less than this.
+_MAX_RATIO = 100  # Padded ids and their masks shrink further, but have small pages.
 _ROWS_IN_A_PAGE = 1024  # pyarrow looks at a page's size only after writing this many values.
 _MAX_BATCH_ROWS = 64
 _SLICE_BYTES = 2**22  # So much is turned into Python objects at once, unless one row is larger.
@@ -121,7 +122,7 @@ def _batch_rows(file: Path, group: "pq.RowGroupMetaData", columns: Sequence[str]
             share = (chunk.data_page_offset - chunk.dictionary_page_offset) / max(1, chunk.total_compressed_size)
             row_bytes += int(max(0, share) * chunk.total_uncompressed_size * chunk.num_values / rows)
     page_bytes = unpacked // rows * min(rows, _ROWS_IN_A_PAGE)
-    if unpacked > max(_SAFE_BYTES, _MAX_RATIO * packed) or page_bytes > _MAX_BYTES:
+    if unpacked > max(_SAFE_BYTES, _MAX_RATIO * packed) or page_bytes > _most_at_once(packed):
         raise _unpacks_too_far(file, unpacked)
     if row_bytes > 4 * _MAX_BYTES:
         raise _unpacks_too_far(file, row_bytes)
@@ -138,8 +139,13 @@ def _check_buffers(file: Path) -> None:
             return
         lengths = lengths[lengths < 2**40]  # A larger number is other data that looks like a frame.
         unpacked = int(lengths.max(initial=0))
-        if unpacked > min(_MAX_BYTES, max(_SAFE_BYTES, _MAX_RATIO * size)):
+        if unpacked > _most_at_once(size):
             raise _unpacks_too_far(file, unpacked)
+
+
+def _most_at_once(packed: int) -> int:
+    """Returns how large a page or a buffer may be, among data that takes `packed` bytes in the file."""
+    return min(_MAX_BYTES, max(_SAFE_BYTES, _MAX_TEXT_RATIO * packed))
 
 
 def _unpacks_too_far(file: Path, size: int) -> ConfigError:

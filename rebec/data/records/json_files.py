@@ -124,6 +124,8 @@ def _items(file: Path, scanner: _Scanner) -> Iterator[Record]:
         place = place._replace(line=place.line + 1)
         if place.line > 1 and scanner.peek() and not scanner.take(","):
             raise _no_record(place, "no comma comes before it")
+        if scanner.peek() == "]":
+            raise ConfigError(f"{file} has a comma after its last record, which JSON does not allow. Remove it.")
         yield place._replace(fields=scanner.take_object(place))
     if scanner.peek():
         raise ConfigError(f"{file} goes on after its JSON array ends. Put all of the records in one array.")

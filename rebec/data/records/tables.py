@@ -48,7 +48,7 @@ def read(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
                 continue
             if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
                 raise ConfigError(
-                    f"{place.where} has {len(cells)} cells, and the header names {len(names)}. Give each row a cell "
+                    f"{place.where} ends at column {len(cells)}, and the header at {len(names)}. Give each row a cell "
                     f"for each column, and remove any notes. {_QUOTING.format(header.delimiter)}"
                 )
             yield Record(file, place.line, dict(zip(names, cells, strict=False)), has_cells=True)
