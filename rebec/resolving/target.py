@@ -14,7 +14,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.stored_arrays import StoredArray
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.knobs import raw_knob
-from rebec.resolving import own_devices, pretrained, stored_experiment
+from rebec.resolving import labelled_data, own_devices, pretrained, stored_experiment
 from rebec.resolving.overrides import Overrides, set_knobs
 from rebec.resolving.resolve import Resolved, attention_needs, resolve
 from rebec.resolving.user_code import loading, lookup, snapshot
@@ -109,6 +109,7 @@ def open_experiment(request: Request, purpose: Purpose = "inspect") -> Iterator[
         if purpose == "train":
             storage.check_checkpoint_path(folder)
         overrides = _overrides(request, purpose, experiment, folder)
+        experiment = labelled_data.suited_to_data(experiment, overrides)
         if purpose == "inspect":
             stack.enter_context(own_devices.assumed(experiment, overrides))
         yield experiment, overrides, folder

@@ -13,6 +13,7 @@ from rebec.core.errors import ConfigError
 from rebec.core.tags import Bookkeeping
 from rebec.data import records, splits
 from rebec.data.documents import DocumentReader
+from rebec.data.records import Record
 from rebec.data.row_formats.base import RowFormat, Rows, Source
 from rebec.data.rows import Row
 
@@ -34,14 +35,22 @@ class FramedTextFormat(RowFormat):
         if self.label_field is None:
             return
         fields = self.label_field, f"{self.label_field}s"
-        for file in filter(records.holds_records, paths):
-            with contextlib.closing(records.read(file, (*fields, *reader.fields))) as all_records:
-                record = next(all_records, None)
-            if record and (found := [name for name in fields if name in record.fields]):
-                raise ConfigError(
-                    f"{record.where} has the field {found[0]!r}, and this run would only learn to fill masks. "
-                    f"{how_to_classify(self.encoder)} To learn from the texts alone, set LABEL_FIELD=None."
-                )
+        if record := first_record_with(fields, paths, reader.fields):
+            found = next(name for name in fields if name in record.fields)
+            raise ConfigError(
+                f"{record.where} has the field {found!r}, and this run would only learn to fill masks. "
+                f"{how_to_classify(self.encoder)} To learn from the texts alone, set LABEL_FIELD=None."
+            )
+
+
+def first_record_with(fields: Sequence[str], paths: Sequence[Path], others: Sequence[str] = ()) -> Record | None:
+    """Returns the first record of the first file that starts with one of these fields. `others` are read too."""
+    for file in filter(records.holds_records, paths):
+        with contextlib.closing(records.read(file, (*fields, *others))) as all_records:
+            record = next(all_records, None)
+        if record and any(name in record.fields for name in fields):
+            return record
+    return None
 
 
 def how_to_classify(encoder: str | None) -> str:

@@ -14,6 +14,7 @@ from transformers_side import DOCUMENTS, LABELS
 
 import rebec
 from rebec import NestedMap, experiments
+from rebec.layers import context
 from support import assert_close, command
 
 pytestmark = pytest.mark.slow
@@ -154,10 +155,28 @@ def their_loss(folder, records):
 @pytest.mark.parametrize(("name", "auto_class"), [("xlm-roberta", MASKS), ("modernbert", "AutoModel"), ("bert", CLASSES)])
 def test_an_encoder_gets_a_head_for_the_users_classes_and_transformers_reads_texts_alike(name, auto_class):
     save_random("model", CONFIGS[name], auto_class)
-    exported = side.train_and_export("BertClassifier", write_records(), INIT_FROM="hf:model")
+    exported = side.train_and_export("hf:model", write_records())
     assert (exported["model_type"], exported["label2id"]) == (name, {"eggs": 0, "ham": 1, "spam": 2})
-    loss = command("eval", "--job_log_dir=run", "--mesh=1,1,1", "--fdl.EVAL_DATA=records.jsonl", "--json").json["loss"]
+    flags = ["--exp=hf:model", "--job_log_dir=run", "--mesh=1,1,1", "--fdl.EVAL_DATA=records.jsonl"]
+    loss = command("eval", *flags, "--json").json["loss"]
     assert loss == pytest.approx(their_loss("out", RECORDS), abs=1e-5) and abs(loss - np.log(3)) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("knobs", "model"),
+    [
+        ({}, "BertModel"),
+        ({"TRAIN_DATA": "records.jsonl"}, "BertClassifierModel"),
+        ({"TRAIN_DATA": {"records.csv": 1}}, "BertClassifierModel"),
+        ({"TRAIN_DATA": "records.jsonl", "LABEL_FIELD": None}, "BertModel"),
+        ({"LABELS": ["a", "b"]}, "BertClassifierModel"),
+    ],
+)
+def test_labels_decide_whether_an_open_encoder_classifies(knobs, model):
+    save_random("model", CONFIGS["distilbert"], MASKS)
+    write_records()
+    Path("records.csv").write_text("Text;Label\nso;ham\nit is;spam\n")
+    assert rebec.resolve(experiments.open_model("model")(**knobs)).task.model.cls.__name__ == model
 
 
 def test_old_tensor_names_and_a_missing_prefix_give_the_same_weights():
@@ -207,7 +226,8 @@ def test_pretraining_is_the_same_on_each_mesh_and_after_a_restart_and_exports(te
     assert command("export", "--job_log_dir=run", "--format=hf", "--to=out").status == 0
     task, params = rebec.load("run")
     ids = IDS[:1, :16]
-    logits = task.model.apply({"params": params}, method=lambda model: model.lm(ids, np.zeros_like(ids)).logits)
+    with context.evaluating():
+        logits = task.model.apply({"params": params}, method=lambda model: model.lm(ids, np.zeros_like(ids)).logits)
     np.testing.assert_allclose(logits[0], side.their_logits(side.their_model("out", MASKS), ids[0]).detach(), atol=1e-5)
 
 
@@ -218,7 +238,7 @@ def test_pretraining_is_the_same_on_each_mesh_and_after_a_restart_and_exports(te
         ({"is_decoder": True}, [], "is_decoder=True"),
         ({"architectures": ["BertForTokenClassification"]}, [], "fill masks or classify whole texts"),
         ({}, ["--fdl.MAX_SEQ_LEN=65"], "64 trainable positions"),
-        ({}, ["--fdl.TRAIN_DATA=records.jsonl"], "--exp=BertClassifier --fdl.INIT_FROM=hf:model"),
+        ({}, ["--fdl.TRAIN_DATA=records.jsonl", "--exp=mine.py:Mine"], "--exp=BertClassifier --fdl.INIT_FROM=hf:"),
     ],
 )
 def test_what_an_encoder_cannot_do_is_refused(text_file, entries, flags, words):
@@ -226,5 +246,6 @@ def test_what_an_encoder_cannot_do_is_refused(text_file, entries, flags, words):
     config = Path("model/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | entries))
     write_records()
+    Path("mine.py").write_text("import rebec\nclass Mine(rebec.experiments.open_model('model')): pass")
     outcome = command("--exp=hf:model", "--job_log_dir=run", "--mesh=1,1,1", f"--fdl.TRAIN_DATA={text_file}", *flags)
     assert outcome.status == 2 and words in outcome.err
