@@ -17,6 +17,7 @@ from rebec.experiments.families.gpt2 import Gpt2
 from rebec.experiments.families.llama import Llama
 from rebec.experiments.families.mistral import Mistral
 from rebec.experiments.families.mixtral import Mixtral
+from rebec.experiments.families.modernbert import ModernBert
 from rebec.experiments.families.olmo2 import Olmo2
 from rebec.experiments.families.olmo3 import Olmo3
 from rebec.experiments.families.olmoe import Olmoe
@@ -57,6 +58,7 @@ __all__ = [
     "Llama",
     "Mistral",
     "Mixtral",
+    "ModernBert",
     "Olmo2",
     "Olmo3",
     "Olmoe",

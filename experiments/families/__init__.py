@@ -9,6 +9,7 @@ from rebec.experiments.families import (
     llama,
     mistral,
     mixtral,
+    modernbert,
     olmo2,
     olmo3,
     olmoe,
@@ -41,4 +42,5 @@ FAMILIES = (
     roberta.FAMILY,
     xlm_roberta.FAMILY,
     distilbert.FAMILY,
+    modernbert.FAMILY,
 )

@@ -27,7 +27,7 @@ def suited_to_data(experiment: BaseExperiment, overrides: Overrides) -> BaseExpe
         return experiment
     if not _classifies(experiment, overrides):
         return experiment
-    kept = {name: members[name] for name in ("__module__", "__doc__", "INIT_FROM", "TOKENIZER")}
+    kept = {name: members[name] for name in ("__module__", "INIT_FROM", "TOKENIZER")}
     knobs = {name: value for name, value in vars(experiment).items() if is_knob(name)}
     return type(type(experiment).__name__, (OpenClassifier,), kept)(**knobs)
 

@@ -1,6 +1,7 @@
 """From an experiment to a job. Every command and every Python call goes through `resolve`, in these steps:
 
 1. Knobs. A run's pinned defaults replace today's, and flags win over classes. INIT_FROM brings its tokenizer.
+   An encoder's `hf:NAME` becomes a classifier if its data has labels.
 2. `task()`. A run's pinned defaults then fill the fields that it left unset.
 3. Added knobs, among them the layout. They fill what `task()` left unset, unless a flag or a later class set them.
 4. Config transforms: the fiddlers, in the order given.
@@ -42,6 +43,7 @@ from rebec.resolving import (
     fiddlers,
     idle_input_fields,
     inputs,
+    labelled_data,
     lost_knobs,
     paths,
     pinning,
@@ -79,6 +81,7 @@ def resolve(
     experiment's mesh does not fit the devices, another mesh is chosen.
     """
     overrides = overrides or Overrides()
+    experiment = labelled_data.suited_to_data(experiment, overrides)
     assumed = devices
     devices = devices or Devices.at_hand()
     with device_counts.assumed(assumed) if assumed else contextlib.nullcontext():

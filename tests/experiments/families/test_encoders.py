@@ -152,7 +152,9 @@ def their_loss(folder, records):
     return model(inputs.input_ids, inputs.attention_mask, labels=labels).loss.item()
 
 
-@pytest.mark.parametrize(("name", "auto_class"), [("xlm-roberta", MASKS), ("modernbert", "AutoModel"), ("bert", CLASSES)])
+@pytest.mark.parametrize(
+    ("name", "auto_class"), [("xlm-roberta", MASKS), ("modernbert", "AutoModel"), ("bert", CLASSES)]
+)
 def test_an_encoder_gets_a_head_for_the_users_classes_and_transformers_reads_texts_alike(name, auto_class):
     save_random("model", CONFIGS[name], auto_class)
     exported = side.train_and_export("hf:model", write_records())
