@@ -74,8 +74,21 @@ def _chosen_by_index(kernels: Sequence[_Run]) -> Callable[[Operands, Array | Non
     def run(operands: Operands, index: Array | None) -> Array:
         return jax.lax.switch(index, kernels, operands)
 
+    if not context.current().runs_stages_at_once:
+        return run
+
     # Under a pipeline's `vmap`, a switch would run every kernel. So a device takes its stages one after another.
-    return jax.custom_batching.sequential_vmap(run) if context.current().runs_stages_at_once else run
+    # JAX's own `sequential_vmap` cannot be differentiated.
+    mappable = jax.custom_batching.custom_vmap(run)
+
+    @mappable.def_vmap
+    def _(stages: int, is_mapped: list[PyTree], *arguments: PyTree) -> tuple[Array, bool]:
+        def by_stage(x: Array, has_stages: bool) -> Array:
+            return x if has_stages else jax.lax.broadcast(x, [stages])
+
+        return jax.lax.map(lambda each: run(*each), jax.tree.map(by_stage, list(arguments), is_mapped)), True
+
+    return mappable
 
 
 def _choose(asked: KernelName, case: Case) -> str:
