@@ -1,9 +1,11 @@
 """Compares a family of decoders with Transformers, on a tiny random model. Tests that use this are slow."""
 
+import copy
 import json
 from pathlib import Path
 from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from rebec import NestedMap, load_model
 from rebec.data import tokenizers
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.target import Request, open_target, read_weights
-from support import assert_close, command
+from support import assert_close, command, weights_in
 
 SIZES = {"vocab_size": 264, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 1}
@@ -29,12 +31,15 @@ def transformers():
     return pytest.importorskip("transformers")
 
 
+def their_config(config):
+    return transformers().AutoConfig.for_model(**copy.deepcopy(config))  # Transformers edits nested entries.
+
+
 def save_random(folder, config, auto_class="AutoModelForCausalLM"):
     """Saves a model with the byte tokenizer. Every weight is drawn, since biases of 0 and scales of 1 hide a mix-up."""
     library = transformers()
     library.set_seed(0)
-    settings = library.AutoConfig.for_model(**json.loads(json.dumps(config)))  # Transformers edits nested entries.
-    model = getattr(library, auto_class).from_config(settings)
+    model = getattr(library, auto_class).from_config(their_config(config))
     for weight in model.parameters():
         weight.data.normal_(float(weight.ndim == 1) / 2, 0.2)
     _save(model, folder)
@@ -101,12 +106,20 @@ def packed_pass(model):
     return jax.jit(jax.grad(loss_and_logits, has_aux=True))
 
 
-def train_and_export(experiment, text_file, **knobs):
-    """Trains the run "run" for a step, exports it to "out", and returns the export's config.json."""
+def knob_flags(**knobs):
+    return [f"--fdl.{name}={value}" for name, value in knobs.items()]
+
+
+def training_flags(experiment, text_file, **knobs):
     knobs = {"TRAIN_DATA": text_file, "MAX_SEQ_LEN": ROW_LENGTH, "NUM_TRAIN_STEPS": 1, "BATCH_SIZE": 2} | knobs
     knobs |= {"LEARNING_RATE": 0.01, "WARMUP_STEPS": 0, "EVAL_INTERVAL_STEPS": 0}
-    flags = [f"--fdl.{name}={value}" for name, value in knobs.items()]
-    assert command(f"--exp={experiment}", "--job_log_dir=run", "--mesh=1,1,1", *flags, "--json").json["step"] == 1
+    return [f"--exp={experiment}", *knob_flags(**knobs), "--json"]
+
+
+def train_and_export(experiment, text_file, **knobs):
+    """Trains the run "run" for a step, exports it to "out", and returns the export's config.json."""
+    flags = training_flags(experiment, text_file, **knobs)
+    assert command(*flags, "--job_log_dir=run", "--mesh=1,1,1").json["step"] == 1
     assert command("export", "--job_log_dir=run", "--format=hf", "--to=out", "--json").json["step"] == 1
     return json.loads(Path("out/config.json").read_text())
 
@@ -146,3 +159,15 @@ def assert_matches_transformers(config, text_file):
     _, trained_logits = run(ours(run="run").weights)
     np.testing.assert_allclose(trained_logits, their_packed_logits(their_model("out")).detach(), atol=3e-5)
     assert np.abs(trained_logits - logits).max() > 0.05
+
+
+def assert_meshes_and_restarts_change_nothing(config, text_file):
+    """Runs `rebec check`, and compares a run that was resumed with one that never stopped."""
+    save_random("model", config)
+    verdict = command("check", *training_flags("hf:model", text_file), "--mesh=1,2,2", "--mesh=2,1,4").json
+    assert verdict["ok"] and len(verdict["meshes"]) == 3
+
+    for run, steps in [("straight", 2), ("resumed", 1), ("resumed", 2)]:
+        flags = training_flags("hf:model", text_file, NUM_TRAIN_STEPS=steps)
+        assert command(*flags, f"--job_log_dir={run}", "--mesh=1,1,1").json["step"] == steps
+    chex.assert_trees_all_equal(weights_in("resumed"), weights_in("straight"))

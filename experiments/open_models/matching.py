@@ -14,7 +14,13 @@ from rebec.experiments.families import FAMILIES
 from rebec.experiments.open_models import encoder_parts
 from rebec.experiments.open_models.config_json import EXPORT_ADVICE, ConfigJson, Knobs
 from rebec.experiments.open_models.family import Family
-from rebec.experiments.open_models.model_knobs import KNOB_PATHS, dense_layers, knobs_in, unrolled_settings
+from rebec.experiments.open_models.model_knobs import (
+    KNOB_PATHS,
+    KNOBS_AT_OTHER_PATHS,
+    dense_layers,
+    knobs_in,
+    unrolled_settings,
+)
 from rebec.layers.classifier import BertClassifierModel
 from rebec.layers.encoders import TransformerEncoder
 from rebec.runs import settings
@@ -134,6 +140,7 @@ def _differences(table: Mapping[str, object], knobs: Knobs, family: Family) -> l
     differing = [path for path in unequal if _must_match(table, path)]
     outermost = [path for path in differing if not any(path.startswith(f"{parent}.") for parent in differing)]
     knob_at = {path: f"{knob}, at " for knob, path in (KNOB_PATHS | encoder_parts.KNOB_PATHS).items()}
+    knob_at |= {path: f"{knob}, at " for path, knob in KNOBS_AT_OTHER_PATHS.items()}
     return [
         f"{knob_at.get(path, '')}model.lm_tpl.{path}: {table[path]}, where it needs {needed[path]}"
         for path in outermost

@@ -57,6 +57,13 @@ KNOB_PATHS = {
     "SEPARATE_EMBEDDING": "separate_embedding_tpl",
     "SOFTMAX_CAP_LOGITS": "softmax_tpl.soft_cap_logits",
 }
+# The other settings that some of those knobs decide, so that an error can name the knob.
+KNOBS_AT_OTHER_PATHS = {
+    f"{_ATTENTION}.qk_norm_spans_heads": "QK_NORM",
+    f"{_ATTENTION}.omits_output_bias": "USE_BIAS",
+    "softmax_tpl.scale_sqrt_depth": "SCALE_EMBEDDING",
+    "separate_embedding_tpl.scale_sqrt_depth": "SCALE_EMBEDDING",
+}
 
 
 def unrolled_settings(lm: Config[TransformerLm]) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """Tiny random models that Transformers makes or loads."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import transformers_side as side
@@ -7,6 +10,7 @@ from transformers_side import LLAMA_SIZES, SIZES
 
 from rebec.data import tokenizers
 from rebec.data.chat import encode_prompt
+from rebec.experiments.open_models.importing import OpenModel
 from support import command
 
 pytestmark = pytest.mark.slow
@@ -17,6 +21,17 @@ LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 YARN = {"rope_type": "yarn", "factor": 4.0, LENGTH: 16}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.9], "long_factor": [1.5, 4.0, 9.0]}
+LONG_LLAMA = {
+    "rope_type": "longrope",
+    "short_factor": [1, 1, 2, 2],
+    "long_factor": [2, 3, 5, 9],
+    "factor": 3,
+    LENGTH: 12,
+}
+BY_LAYER_TYPE = {
+    "full_attention": YARN | {"rope_theta": 70.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+}
 WINDOW = {"sliding_window": 4}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3}
 GEMMA = WINDOW | {"head_dim": 6, "query_pre_attn_scalar": 11, "num_hidden_layers": 3}
@@ -33,7 +48,7 @@ FAMILIES = {
     "qwen3": {"head_dim": 12, "attention_bias": True, "rope_theta": 20.0, "rope_scaling": YARN},
     "mistral": WINDOW,
     "olmo2": {"rope_scaling": YARN | {"truncate": False, "beta_fast": 2, "mscale": 2.0, "mscale_all_dim": 0.5}},
-    "olmo3": WINDOW | {"num_hidden_layers": 5, "rope_theta": 70.0, "rope_scaling": YARN},
+    "olmo3": WINDOW | {"num_hidden_layers": 5, "rope_parameters": BY_LAYER_TYPE},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.5},
     "gemma3_text": GEMMA | {"sliding_window_pattern": 2, "rope_scaling": LINEAR, "rope_local_base_freq": 30.0},
     # The short document takes LongRoPE's short factors, and decoding crosses from those to the long ones.
@@ -50,6 +65,54 @@ CONFIGS["gpt2"] = SIZES | {"model_type": "gpt2", "layer_norm_epsilon": 0.01}
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_gradients_decoding_and_an_export_match(text_file, name):
     side.assert_matches_transformers(CONFIGS[name], text_file)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_neither_a_mesh_nor_a_restart_changes_a_run(text_file, name):
+    side.assert_meshes_and_restarts_change_nothing(CONFIGS[name], text_file)
+
+
+def knobs_of(config):
+    Path("config.json").write_text(json.dumps(config))
+    knobs = OpenModel("hf:.").knobs
+    implied = {"DIMS_PER_HEAD": knobs["MODEL_DIMS"] // knobs["NUM_HEADS"], "NUM_KV_HEADS": knobs["NUM_HEADS"]}
+    return knobs | {knob: knobs.get(knob) or value for knob, value in implied.items()}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_old_and_missing_entries_mean_what_they_do_to_transformers(name):
+    """`CONFIGS` mostly has the spelling of Transformers 4. Transformers 5 writes its own, with every default filled in."""
+    for config in (CONFIGS[name], {"model_type": name}):
+        assert knobs_of(config) == knobs_of(side.their_config(config).to_dict())
+
+
+def test_an_olmo_3_of_transformers_4_has_one_base_and_scales_only_its_full_layers():
+    knobs = knobs_of({"model_type": "olmo3", "rope_theta": 70.0, "rope_scaling": YARN})
+    assert (knobs["ROTARY_BASE"], knobs["WINDOW_ROTARY_BASE"], knobs["ROTARY_SCALING"]) == (70, 70, YARN)
+
+
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION |= {"image_size": 8, "patch_size": 4}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "text", "vision"),
+    [
+        ("gemma3", CONFIGS["gemma3_text"] | {"final_logit_softcapping": 2.0}, "siglip_vision_model"),
+        ("mistral3", CONFIGS["mistral"], "pixtral"),
+        ("llava", CONFIGS["llama"], "clip_vision_model"),
+        ("llava_next", CONFIGS["mistral"], "clip_vision_model"),
+        ("llava_onevision", CONFIGS["qwen2"], "siglip_vision_model"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_text_model_is_read_out_of_a_multimodal_checkpoint(wrapper, text, vision):
+    config = {"model_type": wrapper, "text_config": text, "vision_config": VISION | {"model_type": vision}}
+    side.save_random("model", config | {"mm_tokens_per_image": 4}, "AutoModelForImageTextToText")
+    assert command("export", "--exp=hf:model", "--format=hf", "--to=out").status == 0
+    expected = side.their_logits(side.their_model("model", "AutoModelForImageTextToText"), side.IDS[0])
+    found = side.their_logits(side.their_model("out"), side.IDS[0])
+    np.testing.assert_allclose(found.detach(), expected.detach(), atol=1e-5)
 
 
 def test_greedy_decoding_gives_the_same_ids():
@@ -70,6 +133,7 @@ def test_greedy_decoding_gives_the_same_ids():
             "llama",
         ),
         ("Llama", {"QK_NORM": True, "SLIDING_WINDOW": [None, 5], "ROTARY_SCALING": YARN, "Z_LOSS": 0.01}, "qwen3"),
+        ("Llama", {"ROTARY_SCALING": LONG_LLAMA, "CONTEXT_LEN": 64}, "llama"),
         ("Mistral", {"SLIDING_WINDOW": [5, None]}, "ministral"),
         ("Llama", {"NUM_EXPERTS": 3, "EXPERT_HIDDEN_DIMS": 20}, "mixtral"),
         ("Gpt2", {"ACTIVATION_CLS": "ReLU", "COMBINE_QKV": True, "SEPARATE_EMBEDDING": True}, "gpt2"),

@@ -1,16 +1,16 @@
 """The parts of the open decoders, as knobs that a researcher mixes."""
 
 import functools
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from scipy import special
-from transformers_side import packed_batch
+from transformers_side import knob_flags, packed_batch
 
-from rebec import experiments
+from rebec import ConfigError, experiments
 from rebec.core.mesh import Devices
+from rebec.experiments.open_models import matching
 from rebec.inference.decoder import Decoder
 from rebec.layers.kernels import blockwise
 from rebec.planning import tracing
@@ -100,10 +100,6 @@ def test_a_plan_counts_each_layer_with_its_own_window(shape):
     assert {attention.case.window: copies for attention, copies in attentions.items()} == {3: 2, None: 1, 7: 1}
 
 
-def flags(**knobs):
-    return [f"--fdl.{name}={value}" for name, value in knobs.items()]
-
-
 @pytest.mark.parametrize(
     ("knobs", "words"),
     [
@@ -119,7 +115,7 @@ def flags(**knobs):
     ],
 )
 def test_a_wrong_value_is_refused_by_name(knobs, words):
-    outcome = command("show", "--exp=Llama", "--mesh=1,1,1", *flags(**TINY | {"NUM_LAYERS": 1} | knobs))
+    outcome = command("show", "--exp=Llama", "--mesh=1,1,1", *knob_flags(**TINY | {"NUM_LAYERS": 1} | knobs))
     assert outcome.status == 2 and words in outcome.err
 
 
@@ -127,16 +123,22 @@ def test_a_wrong_value_is_refused_by_name(knobs, words):
     ("name", "knobs", "words"),
     [
         ("Mistral", {"SLIDING_WINDOW": [4, 8]}, "SLIDING_WINDOW, at"),
-        ("Llama", {"QK_NORM": "all_heads"}, "differs in"),
-        ("Qwen2", {"QK_NORM": True}, "differs in"),
+        ("Llama", {"QK_NORM": "all_heads"}, "QK_NORM, at"),
+        ("Qwen2", {"QK_NORM": True}, "QK_NORM, at"),
         ("Qwen3", {"ROTARY_LAYERS": [True, False]}, "ROTARY_LAYERS, at"),
         ("Olmo2", {"CLIP_QKV": 8}, "CLIP_QKV, at"),
         ("Gemma3", {"ATTEN_LOGIT_CAP": 50}, "ATTEN_LOGIT_CAP, at"),
         ("Gemma2", {"WINDOW_ROTARY_BASE": 50}, "WINDOW_ROTARY_BASE, at"),
-        ("Phi3", {"ROTARY_FRACTION": 0.5, "ROTARY_SCALING": {"rope_type": "linear", "factor": 2}}, "ROTARY_SCALING, at"),
+        (
+            "Phi3",
+            {"ROTARY_FRACTION": 0.5, "ROTARY_SCALING": {"rope_type": "linear", "factor": 2}},
+            "ROTARY_SCALING, at",
+        ),
+        ("Gemma2", {"SCALE_EMBEDDING": False}, "SCALE_EMBEDDING, at"),
         ("Gpt2", {"SLIDING_WINDOW": 8}, "SLIDING_WINDOW, at"),
     ],
 )
 def test_a_mix_that_no_family_has_is_not_exported(name, knobs, words):
-    outcome = command("export", f"--exp={name}", *flags(**TINY | knobs), "--format=hf", "--to=out")
-    assert outcome.status == 2 and words in outcome.err and not Path("out").exists()
+    model = experiment(getattr(experiments, name), **knobs)
+    with pytest.raises(ConfigError, match=words):
+        matching.match(model.task().model, 16, experiment=type(model))
