@@ -81,7 +81,7 @@ def knobs_of(config):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_old_and_missing_entries_mean_what_they_do_to_transformers(name):
-    """`CONFIGS` mostly has the spelling of Transformers 4. Transformers 5 writes its own, with every default filled in."""
+    """`CONFIGS` mostly has the spelling of Transformers 4. Transformers 5 writes its own, with all defaults."""
     for config in (CONFIGS[name], {"model_type": name}):
         assert knobs_of(config) == knobs_of(side.their_config(config).to_dict())
 

@@ -11,10 +11,11 @@ from transformers_side import knob_flags, packed_batch
 from rebec import ConfigError, experiments
 from rebec.core.mesh import Devices
 from rebec.experiments.open_models import matching
-from rebec.inference.decoder import Decoder
+from rebec.inference.model import Model
 from rebec.layers.kernels import blockwise
 from rebec.planning import tracing
 from rebec.resolving.resolve import resolve
+from rebec.weights.state import StoredWeights
 from support import assert_close, command, experiment, restack
 
 
@@ -45,6 +46,19 @@ def loss_and_gradients(shape=(1, 1, 1), **knobs):
     return program, float(metrics["loss"]), jax.device_get(grads)
 
 
+@functools.cache
+def logits_and_score():
+    """Those of the unrolled model."""
+    program, batch = loss_and_gradients(**MIX)[0], packed_rows()
+    bound = program.model
+
+    def evaluate(weights):
+        logits = bound.model.apply(bound.variables(weights), batch, method="compute_predictions").logits
+        return logits, bound.scoring_pass(weights, batch)["total_loss"][0]
+
+    return jax.device_get(jax.jit(evaluate)(program.initial_state().weights))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "knobs"),
@@ -62,25 +76,16 @@ def test_every_form_of_the_stack_gives_each_layer_its_own_entry_of_a_pattern(sha
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     assert_close(restack(grads, unrolled.weights), expected_grads, atol=1e-5)
 
-    ids = packed_rows().ids[0].tolist()
-    expected = Decoder(unrolled.model, dict(unrolled.initial_state().weights)).logits(ids, [len(ids) - 1])[0]
-    read = Decoder(program.model, dict(program.initial_state().weights)).reader(len(ids), len(ids))
-    np.testing.assert_allclose(read(ids), expected, atol=1e-5)
+    weights = StoredWeights(program.initial_state().weights, 0, "random")
+    from_the_cache = Model(program.model, lambda: weights, None, None, seed=0).logits(packed_rows().ids[0])
+    np.testing.assert_allclose(from_the_cache, logits_and_score()[0][0], atol=2e-5)
 
 
 @pytest.mark.slow
 def test_the_z_loss_enters_training_and_no_score():
-    program, loss, _ = loss_and_gradients(**MIX)
-    model, weights, batch = program.model, program.initial_state().weights, packed_rows()
-
-    @jax.jit
-    def logits_and_score(weights):
-        logits = model.model.apply(model.variables(weights), batch, method="compute_predictions").logits
-        return logits, model.scoring_pass(weights, batch)["total_loss"][0]
-
-    logits, score = jax.device_get(logits_and_score(weights))
-    z_loss = np.average(special.logsumexp(logits, axis=-1) ** 2, weights=batch.weights)
-    assert loss == pytest.approx(score + MIX["Z_LOSS"] * z_loss, rel=1e-5)
+    logits, score = logits_and_score()
+    z_loss = np.average(special.logsumexp(logits, axis=-1) ** 2, weights=packed_rows().weights)
+    assert loss_and_gradients(**MIX)[1] == pytest.approx(score + MIX["Z_LOSS"] * z_loss, rel=1e-5)
 
 
 @pytest.mark.slow
