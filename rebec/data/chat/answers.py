@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rebec.data.chat.completeness import REASONING_FIELDS
+from rebec.data.chat.sandbox import Span
 from rebec.data.chat.templates import TAG, Message, Messages, RejectedError, Rendering, Template, shared_length
 
 _LONGEST_TAG = 64
@@ -45,7 +46,9 @@ def find(
                     # The first message has no prompt of its own, so it borrows that of a question.
                     before = messages[:turn] or [{"role": "user", "content": "?"}]
                     headers[after] = _generation_prompt(template, before, text[:start])
-                start = _after_header(message, headers[after], text, start, end, body)
+                # After a tool's result, a model may well have to go on without any prompt.
+                is_bare = not any(map(message.get, REASONING_FIELDS)) and (after != "tool" or bool(headers[after]))
+                start = _after_header(headers[after], text, start, body, is_bare)
             found.append(_closed(text, start, end, body, specials))
     return found
 
@@ -54,14 +57,14 @@ def _generation_prompt(template: Template, messages: Messages, known: str) -> st
     """Returns what decoding would write after these messages, whose text is likely to be `known`."""
     try:
         prompt = template.render(messages, add_generation_prompt=True).text
-        if not known or not prompt.startswith(known):
+        if known in ("", prompt) or not prompt.startswith(known):
             known = template.render(messages).text
     except RejectedError:
         return ""
     return prompt[shared_length(known, prompt) :]
 
 
-def _body(message: Message, text: str, start: int, end: int) -> tuple[int, int] | None:
+def _body(message: Message, text: str, start: int, end: int) -> Span | None:
     """Returns where the message's content lies within its stretch, or None if the template has rewritten it."""
     content = message.get("content") or ""
     content = content if isinstance(content, str) else content[0]["text"]
@@ -79,15 +82,20 @@ def _is_within_tag(text: str, start: int, end: int) -> bool:
     return any(tag.start() <= start and end <= tag.end() and tag.span() != (start, end) for tag in tags)
 
 
-def _after_header(message: Message, header: str, text: str, start: int, end: int, body: tuple[int, int] | None) -> int:
-    """Returns where the model takes over from the generation prompt, in the stretch of an answer."""
+def _after_header(header: str, text: str, start: int, body: Span | None, is_bare: bool) -> int:
+    """Returns where the model takes over from the generation prompt, in an answer whose stretch begins at `start`.
+
+    If the text does not have that prompt, an answer that `is_bare` is taken to begin with its content.
+    """
     shared = shared_length(header, text, start)
-    if not header[:shared].strip() and body and not any(message.get(field) for field in REASONING_FIELDS):
-        return body[0]  # The prompt says nothing about this answer, so all before its content is the header.
-    return min(start + shared, body[0] if body else end)
+    if header[:shared].strip():
+        return min(start + shared, body[0]) if body else start + shared
+    if header.strip() and text.endswith(header, 0, start):  # The template wrote it at the end of the question.
+        return start
+    return body[0] if body and is_bare and text[start : body[0]].strip() else start
 
 
-def _closed(text: str, start: int, end: int, body: tuple[int, int] | None, specials: Specials) -> Answer:
+def _closed(text: str, start: int, end: int, body: Span | None, specials: Specials) -> Answer:
     """Returns the answer that begins at `start` and ends with its closer, which is usually the last of its stretch."""
     said = body[1] if body else start
     end = said + len(text[said:end].rstrip())

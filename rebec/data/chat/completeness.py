@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rebec.core.errors import ConfigError
 from rebec.data.chat.templates import TAG, Message, Messages, RejectedError, Rendering, Template
 
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _PLAIN_FIELDS = {"role", "content", "weight"}
 # These say where a message came from. They are neither its text nor bear on the loss.
@@ -76,14 +76,31 @@ def _refuse_unknown_fields(template: Template, messages: Messages) -> None:
 
 def _forms(template: Template, messages: Messages) -> Iterator[Messages]:
     """Yields the conversation in each form that some templates need, starting with the one that most take."""
+    messages = list(map(_with_reasoning_aliases, messages))
     if template.needs_parts:
         messages = [{**m, "content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
     if not any("tool_calls" in message for message in messages):
         yield messages
         return
     for as_text in (False, True):
-        yield (form := [_with_calls(message, as_text) for message in messages])
-        yield [{**m, "content": m.get("content") or None} if "tool_calls" in m else m for m in form]
+        form = [_with_calls(message, as_text) for message in messages]
+        # OpenAI's null content reaches a template as no content at all, and some templates need an empty one.
+        yield list(map(_without_blank_content, form))
+        yield [{"content": "", **message} for message in form]
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """Returns the message with its reasoning under both names that templates read, as Transformers gives it."""
+    for name in REASONING_FIELDS:
+        if name in message:
+            return {"thinking": message[name], "reasoning_content": message[name], **message}
+    return message
+
+
+def _without_blank_content(message: Message) -> Message:
+    if message.get("content") or "tool_calls" not in message:
+        return message
+    return {name: value for name, value in message.items() if name != "content"}
 
 
 def _with_calls(message: Message, as_text: bool) -> Message:
@@ -136,7 +153,7 @@ def _check(
                 if within != marker.numbers.get(turn, set()):
                     misplaced.append(turn)
         if lost:
-            error = _left_out(template, messages, lost[0])
+            error = _left_out(messages, lost[0])
             error.lost_parts = len(lost)
             raise error
     if misplaced:
@@ -158,7 +175,7 @@ def _is_spelt_in(text: str, part: str) -> bool:
     return part in text or any(json.dumps(part, ensure_ascii=escapes)[1:-1] in text for escapes in (False, True))
 
 
-def _left_out(template: Template, messages: Messages, part: _Part) -> RejectedError:
+def _left_out(messages: Messages, part: _Part) -> RejectedError:
     if part.turn is None:
         return RejectedError(
             "The chat template leaves out the record's 'tools'. Set CHAT_TEMPLATE to a template that writes them, or "
@@ -168,10 +185,7 @@ def _left_out(template: Template, messages: Messages, part: _Part) -> RejectedEr
     what, advice = f"the {part.field}", "write it into a message that the template keeps"
     if part.field in REASONING_FIELDS or (part.field == "content" and "</think>" in message["content"]):
         what, advice = "the reasoning", "remove it"
-        read = [name for name in REASONING_FIELDS if template.mentions(name)]
-        if read and part.field not in read:
-            advice = f"give it as {read[0]!r}"
-        elif any(later["role"] == "assistant" for later in messages[part.turn + 1 :]):
+        if any(later["role"] == "assistant" for later in messages[part.turn + 1 :]):
             advice = "make a record for each answer, with reasoning only in its last"
     return RejectedError(
         f"The chat template leaves out {what} of message {part.turn + 1}, whose role is {message['role']!r}. Set "
@@ -188,10 +202,14 @@ class _Marker:
 
     def message(self, message: Message, turn: int) -> Message:
         marked = dict(message)
-        for field in (*REASONING_FIELDS, "content", "tool_calls"):
+        by_text: dict[str, Any] = {}  # It is enough that reasoning comes out under one of its names.
+        for field in REASONING_FIELDS:
             if field in message:
-                marked[field] = self._value(message[field], turn, field)
-        return marked
+                if repr(message[field]) not in by_text:
+                    by_text[repr(message[field])] = self._value(message[field], turn, field)
+                marked[field] = by_text[repr(message[field])]
+        said = [field for field in ("content", "tool_calls") if field in message]
+        return marked | {field: self._value(message[field], turn, field) for field in said}
 
     def tool(self, tool: Any) -> Any:
         if not isinstance(tool, dict):

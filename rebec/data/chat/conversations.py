@@ -28,8 +28,8 @@ def encode_prompt(
 
     `options` are its `chat_template_kwargs`. As in training, a conversation of which a part would vanish is refused.
     """
-    messages = _without_own_frame(tokenizer, messages)
-    _, rendering = completeness.render_whole(Template(tokenizer, tools, options), messages, (), add_generation_prompt)
+    template = Template(tokenizer, tools, options)
+    _, rendering = completeness.render_whole(template, _prepared(tokenizer, messages), (), add_generation_prompt)
     return tokenizer.vocabulary.encode_marked([rendering.text])[0]
 
 
@@ -64,7 +64,7 @@ def located(
     if not learned:
         raise ConfigError("The conversation has no answer to learn. Leave it out.")
     template = Template(tokenizer, tools, options)
-    form, rendering = completeness.render_whole(template, _without_own_frame(tokenizer, messages), learned)
+    form, rendering = completeness.render_whole(template, _prepared(tokenizer, messages), learned)
     return rendering.text, answers.find(template, form, learned, rendering, _specials(tokenizer))
 
 
@@ -86,12 +86,13 @@ def _encoded(
             yield np.append(ids, tokenizer.end_id), np.append(is_scored, True)
 
 
-def _without_own_frame(tokenizer: "Tokenizer", messages: Messages) -> Messages:
+def _prepared(tokenizer: "Tokenizer", messages: Messages) -> Messages:
     """Returns the messages without a start token before the first, or an end token after an answer.
 
     Data that was once written for a template often has these, and the template adds them again.
     """
-    start, ends = tokenizer.named_tokens.get("bos_token"), tuple(_specials(tokenizer).ends)
+    specials = _specials(tokenizer)
+    start, ends = tokenizer.named_tokens.get("bos_token"), tuple(specials.ends)
     bare: list[Message] = []
     for message in messages:
         content = message.get("content")
@@ -102,6 +103,12 @@ def _without_own_frame(tokenizer: "Tokenizer", messages: Messages) -> Messages:
                 content = next(content.rstrip().removesuffix(end) for end in ends if content.rstrip().endswith(end))
             message = {**message, "content": content}
         bare.append(message)
+    # With this setting, Transformers would spell the token out as text.
+    if tokenizer.vocabulary.settings.get("sanitize_control_tokens") and (token := specials.pattern.search(repr(bare))):
+        raise ConfigError(
+            f"A message has the special token {token[0]}, which this tokenizer's sanitize_control_tokens keeps out of "
+            "messages. Remove it, or leave the conversation out."
+        )
     return bare
 
 
