@@ -125,7 +125,7 @@ def check_start(prompt, last_word, text, start):
     """Checks that scoring starts where the text departs from decoding's prompt, give or take one tag and spaces."""
     prompt, before = prompt[prompt.rfind(last_word) :], text.rfind(last_word, 0, start)
     if "zq" not in prompt[2:]:  # Some templates move the tools to the last question.
-        shared, unscored = os.path.commonprefix([prompt, text[before:]]), text[before:start]
+        shared, unscored = os.path.commonprefix([prompt, text[before:]]), text[before:start]  # noqa: RUF071
         assert re.fullmatch(r"\s*(<[^>]*|<think>\s*)?", shared.removeprefix(unscored)) or (
             unscored == f"{shared}/think>"  # DeepSeek V4's prompt for an earlier answer ends in </think>.
         )
