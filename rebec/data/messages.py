@@ -90,6 +90,8 @@ def as_tool(function: object) -> object:
 
 
 def _message(given: Mapping[str, Any], record: Record, what: str) -> Message:
+    if len(given) == 2 and given.get("role") in ROLES and isinstance(given.get("content"), str):
+        return {**given, "content": checked_text(given["content"], record, f"the content of {what}")}  # Most are so.
     message = {name: value for name, value in given.items() if value is not None}
     for name, usual in _SHAREGPT_FIELDS.items():
         if name in message and usual not in message:

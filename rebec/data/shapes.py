@@ -109,7 +109,10 @@ def _as_in_json(record: Record) -> Record:
 
 def _first_of(record: Record, names: tuple[str, ...]) -> str | None:
     """Returns the first of these fields that holds something, where an empty cell or list holds nothing."""
-    return next((name for name in names if record.fields.get(name) not in (None, "", [], {}, "[]", "{}")), None)
+    for name in names:
+        if name in record.fields and record.fields[name] not in (None, "", [], {}, "[]", "{}"):
+            return name
+    return None
 
 
 def _left_out_by_flag(record: Record, given: set[str]) -> LeftOut | None:
