@@ -1,6 +1,6 @@
 """Reads text and records from users' files, in bounded memory. A mistake is reported with its file and line."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 from rebec.core.errors import ConfigError
@@ -22,7 +22,7 @@ __all__ = [
     "utf8",
 ]
 
-_READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Record]]] = {
+_READERS: dict[str, Callable[[Path, Sequence[str]], Generator[Record, None, None]]] = {
     ".jsonl": json_files.read,
     ".ndjson": json_files.read,
     ".json": json_files.read,
@@ -38,7 +38,7 @@ def holds_records(file: Path) -> bool:
     return format_of(file) in _READERS
 
 
-def read(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read(file: Path, wanted: Sequence[str]) -> Generator[Record, None, None]:
     """Yields the records of a file. Fields that are not `wanted` may be None.
 
     The header of a CSV or TSV file must name one of the `wanted` fields. If it does not, the error asks for the first.

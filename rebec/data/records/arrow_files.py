@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,7 +36,7 @@ class _Size(NamedTuple):
     num_bytes: int
 
 
-def read_parquet(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read_parquet(file: Path, wanted: Sequence[str]) -> Generator[Record, None, None]:
     """Yields the rows of a Parquet file. Columns that are not `wanted` are not read."""
     with _opened_parquet(file) as table:
         names = table.schema_arrow.names
@@ -50,7 +50,7 @@ def read_parquet(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
         yield from _records(file, names, batches())
 
 
-def read_arrow(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read_arrow(file: Path, wanted: Sequence[str]) -> Generator[Record, None, None]:
     """Yields the rows of an Arrow stream, as `datasets` saves it, or of an Arrow or Feather file."""
     with _opened_arrow(file) as (schema, batches):
         _check_buffers(file)

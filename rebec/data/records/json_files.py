@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +19,7 @@ _UP_TO_A_VALUE = re.compile(r'(?:"(?:[^"\\]++|\\.?)*+"?|[^",\[{]++)*+(?:[,\[{]|\
 _DECODER = json.JSONDecoder()
 
 
-def read(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read(file: Path, wanted: Sequence[str]) -> Generator[Record, None, None]:
     """Yields the records of a JSON file with all of their fields, whichever are `wanted`."""
     with open_text(file) as stream:
         scanner = _Scanner(stream)

@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -28,7 +28,7 @@ class _Header(NamedTuple):
     known: frozenset[str]  # The wanted fields among its cells.
 
 
-def read(file: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read(file: Path, wanted: Sequence[str]) -> Generator[Record, None, None]:
     """Yields each row under the header that is not empty. Every value is text.
 
     The header is the first line that names one of the `wanted` fields, in any case. It also shows the delimiter.
