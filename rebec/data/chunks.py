@@ -126,7 +126,8 @@ def name_of(pieces: Sequence[Piece], reader: DocumentReader) -> str:
     """Returns the name of the chunk of these pieces: a hash of all that decides their tokens."""
     identity = hashlib.sha256(reader.identity.encode())
     for piece in pieces:
-        identity.update(f"{piece.kind} {piece.ends_document} {len(piece.data)} ".encode() + piece.data)
+        identity.update(f"{piece.kind} {piece.ends_document} {piece.repeated_ids} {len(piece.data)} ".encode())
+        identity.update(piece.data)
     return identity.hexdigest()[:32]
 
 

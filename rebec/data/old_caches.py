@@ -24,7 +24,10 @@ def tokens_of(pieces: Sequence[Piece], reader: DocumentReader, folder: Path) -> 
     Only plain text is converted. Ids cost nothing to read again, and the tokens of an example may have been wrong.
     """
     old_folder = folder / "v1" / "chunks"
-    if any(piece.kind != "text" for piece in pieces) or reader.tokenizer.vocabulary.changes or not old_folder.is_dir():
+    if not old_folder.is_dir() or any(piece.kind != "text" for piece in pieces):
+        return None
+    # That release ignored the settings that change a vocabulary, and gave the parts of a long document no context.
+    if reader.tokenizer.vocabulary.changes or any(piece.repeated_ids for piece in pieces):
         return None
     identity = hashlib.sha256(reader.tokenizer.source_fingerprint.encode())
     for piece in pieces:
@@ -35,22 +38,9 @@ def tokens_of(pieces: Sequence[Piece], reader: DocumentReader, folder: Path) -> 
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         summary, checksums = json.loads(header["__metadata__"]["summary"])
         parts = [json.dumps(summary).encode(), arrays["ends"].tobytes(), arrays["tokens"].tobytes()]
-        if checksums == list(map(zlib.crc32, parts)) and _are_right(arrays["tokens"], arrays["ends"], pieces, reader):
+        # It could give a second start or end token to a text that has special tokens of its own.
+        special_tokens = np.count_nonzero(np.isin(arrays["tokens"], list(reader.tokenizer.special_ids)))
+        if checksums == list(map(zlib.crc32, parts)) and special_tokens == len(arrays["ends"]):
             stretch = chunks.stretch_of(arrays["tokens"], arrays["ends"], np.zeros(0, bool))
             return chunks.summarise(stretch, len(pieces), summary["digest"]), stretch
     return None
-
-
-def _are_right(tokens: np.ndarray, ends: np.ndarray, pieces: Sequence[Piece], reader: DocumentReader) -> bool:
-    """Returns whether the old tokens of these pieces are free of the mistakes that 1.0.0 made in plain text."""
-    # A text that has special tokens of its own may have been given a second start or end token.
-    if np.count_nonzero(np.isin(tokens, list(reader.tokenizer.special_ids))) != len(ends):
-        return False
-    # A cut in a long document may have added a token. Tokenising the pieces around one cut shows whether cuts did.
-    first_cut = next((number for number, piece in enumerate(pieces) if not piece.ends_document), 0)
-    for number in {0, first_cut}:
-        start = ends[number - 1] if number else 0
-        ids = np.concatenate([encoded.ids for encoded in reader.encode_all(pieces[number : number + 2])])
-        if not np.array_equal(tokens[start : start + len(ids)], ids):
-            return False
-    return True

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from data_files import ids, tokens_of, write
 
 from support import ROOT, SMALL, command, free_port, process, rows, servers, small_flags, wait_for
 
@@ -94,3 +95,22 @@ def test_the_pods_train_together_with_the_code_that_was_submitted(kubernetes, te
     assert [row["loss"] for row in rows(run)] == pytest.approx([row["loss"] for row in rows("alone")], rel=1e-5)
     kubectl(f"delete job,service {name}")
     wait_for(lambda: name not in kubectl("get secrets"))
+
+
+def test_the_pods_of_an_indexed_job_prepare_a_corpus(kubernetes):
+    texts = [f"This is file {number}. " * 20_000 for number in range(2)]
+    for number, text in enumerate(texts):
+        write(f"volume/raw/{number}.txt", text)
+    flags = ["--exp=TinyLm", "--fdl.TRAIN_DATA=volume/raw", "--to=volume/corpus", "--workers=2", "--json"]
+    name = command("prepare", *flags, "--cluster=kubernetes", "--image=rebec:1", "--nodes=2").json["job"]
+    pods = lambda: json.loads(kubectl(f"get pods --selector=job-name={name} --output=json"))["items"]  # noqa: E731
+    wait_for(lambda: len(pods()) == 2)
+    assert name not in kubectl("get services")
+    finished = []
+    for pod in pods():  # The tasks never wait for each other, so one may end before the next starts.
+        (container,) = pod["spec"]["containers"]
+        assert container["resources"] == {"requests": {"cpu": "2"}}
+        index = pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]
+        env = {variable["name"]: variable.get("value", index) for variable in container["env"]}
+        finished.append(process(*container["command"][3:], env=os.environ | env).json["finished"])
+    assert finished == [False, True] and tokens_of("volume/corpus") == ids(*texts)

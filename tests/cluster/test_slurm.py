@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from data_files import ids, tokens_of, write
 
 from support import ROOT, SMALL, command, free_port, process, rows, servers, small_flags, wait_for
 
@@ -148,6 +149,22 @@ def test_a_mistake_is_not_requeued_and_a_sweep_is_one_array(slurm, text_file):
     array = command(*sweep, "--cluster=slurm").json["job"]
     assert [ended(f"{array}_{index}")[0] for index in (0, 1)] == ["COMPLETED"] * 2
     assert [trial["status"] for trial in command(*sweep, "--dry_run").json] == ["finished"] * 2
+
+
+def test_an_array_prepares_a_corpus_that_needs_no_raw_text(slurm):
+    texts = [f"This is file {number}. " * 20_000 for number in range(3)]
+    for number, text in enumerate(texts):
+        write(f"raw/{number}.txt", text)
+    corpus = Path("""it's "100%j" $(touch pwned)""")
+    flags = ["--exp=TinyLm", "--fdl.TRAIN_DATA=raw", f"--to={corpus}", "--workers=2", "--json"]
+    array = command("prepare", *flags, "--cluster=slurm", "--nodes=2").json["job"]
+    states = [ended(f"{array}_{index}")[0] for index in (0, 1)]
+    logs = [(corpus / "logs" / f"slurm-{array}_{index}.out").read_text() for index in (0, 1)]
+    assert states == ["COMPLETED"] * 2, logs
+    assert "Tokenising 2 files" in logs[0] and "Tokenising 2.txt" in logs[1]
+    assert "CPUs/Task=2" in subprocess.getoutput(f"scontrol show job {array}_0").split()
+    shutil.rmtree("raw")
+    assert tokens_of(corpus.rename("moved")) == ids(*texts) and not Path("pwned").exists()
 
 
 def test_a_command_in_sruns_shell_runs_alone_and_a_step_from_that_shell_joins(slurm):
