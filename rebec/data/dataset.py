@@ -290,7 +290,8 @@ class Dataset:
         """Returns the fingerprint that the same data would have with the weights of another plan."""
         annotations = b"".join(array.tobytes() for array in self._annotations if array is not None)
         shares = {step: [f"{share:.6g}" for share in plan.shares(step)] for step in plan.weights}
-        identity = self.vocabulary.fingerprint, self.digests, shares.pop(0), *shares.items()
+        # The digests cover what the tokenizer's settings do to this data, so settings that do nothing to it pass.
+        identity = self.vocabulary.source_fingerprint, self.digests, shares.pop(0), *shares.items()
         excluded = b"".join(blocks["key"].tobytes() for blocks in self._evaluation_copies)
         token_hash = hashlib.sha256(repr(identity).encode() + excluded).hexdigest()
         return hashlib.sha256(annotations + token_hash.encode()).hexdigest() if annotations else token_hash

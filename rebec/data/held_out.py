@@ -226,7 +226,10 @@ def _is_same(source: Dataset, training: Dataset) -> bool:
 def _why_nothing_is_held_out(record: Record | None) -> str:
     if record is None:
         return "The data has too few distinct records or tokens to hold any out."
-    return "The run has held out none of this data: it had too few distinct records, had EVAL_DATA, or had other data."
+    return (
+        "The run has held out none of this data: it had too few distinct records, had EVAL_DATA, or had other tokens, "
+        "from other data or another release of Rebec."
+    )
 
 
 def _trained_file(source: Dataset, record: Record) -> Path | None:

@@ -27,6 +27,7 @@ from rebec.weights import checkpoints
 from rebec.weights.pax_checkpoints import PaxCheckpoint
 
 _LOCK = ".lock"
+_DATA = ("train_input.paths", "train_input.mixture_stages")
 
 _log = logging.getLogger(__name__)
 
@@ -177,11 +178,14 @@ class RunDirectory:
         if any(change.path.startswith("train_input.") for change in changes):
             lines += "".join(f"\n{sentence}" for sentence in consequences())
         if changes and not allow_change:
-            keep_old = option("give only --job_log_dir", in_python="undo the changes")
+            keep_old = option("give only --job_log_dir", in_python="undo the changes") + " to resume with the old, "
+            names_same_data = all(self.settings.get(path) == new_settings.get(path) for path in _DATA)
+            if names_same_data and [change.path for change in changes] == ["train_input.fingerprint"]:
+                keep_old = ""  # The same files give other tokens, which no setting brings back.
             raise ConfigError(
                 f"The run in {self.path} was trained with other settings:{lines}\n"
-                f"Pass {option('--allow_config_change')} to resume with the new ones, {keep_old} to resume with "
-                "the old, or choose another folder."
+                f"Pass {option('--allow_config_change')} to resume with the new ones, {keep_old}or choose another "
+                "folder."
             )
         if changes:
             _log.warning("Resuming with changed settings:%s", lines)

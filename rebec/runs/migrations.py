@@ -61,7 +61,7 @@ _LAYOUT = ("train_input.seq_len", "train_input.input_random_seed", "train_input.
 _OTHER_TOKENS = (
     "The checkpoint is from Rebec 1.0.0. Unless you have changed the data or the tokenizer, this release gives other "
     "tokens for the same data: 1.0.0 misread some chats, long documents, tokenizers and token files. Resuming trains "
-    "on the new tokens, and may repeat some data. To carry on with the old tokens, use Rebec 1.0.0."
+    "on the new tokens, may repeat some data, and evaluates only on EVAL_DATA. To keep the old tokens, use Rebec 1.0.0."
 )
 
 

@@ -16,6 +16,7 @@ from rebec import ConfigError
 from rebec.data import held_out, mixture, order, places
 from rebec.data.base import History
 from rebec.data.mixer import Mixer
+from rebec.trainer import TextInput
 from support import command, rows, small_flags
 
 
@@ -131,6 +132,12 @@ def test_a_stage_that_cannot_be_honoured_is_refused(paths, stages, message):
         text_input(paths, mixture_stages=stages)
 
 
+@pytest.mark.parametrize("stages", [{-1: {"a.jsonl": 1}}, {2: {"a.jsonl": -1}}, {2.5: {"a.jsonl": 1}}, {2: "a.jsonl"}])
+def test_the_knob_takes_only_steps_and_weights(stages):
+    outcome = command("prepare", *small_flags({"a.jsonl": 1, "b.jsonl": 1}, MIXTURE_STAGES=stages))
+    assert outcome.status == 2 and "MIXTURE_STAGES" in outcome.err, outcome.err
+
+
 def test_epochs_end_where_they_say_after_a_change_of_weights_and_of_batch_size():
     take(first := training({"a": 3, "b": 1}, num_epochs=1.5), 10)
     second = training({"a": 2, "b": 1}, num_epochs=1.5, batch_size=7)
@@ -203,3 +210,34 @@ def test_a_run_scores_each_source_and_says_what_a_change_repeats(monkeypatch):
         elsewhere.chdir("run")
         assert command(run, "--restore_checkpoint_step=1").status == 0
     assert [row["loss"] for row in rows("run")] == [row["loss"] for row in straight]
+
+
+@pytest.mark.slow
+def test_a_run_on_one_text_takes_a_second_source_and_repeats_none_of_the_first(text_file, monkeypatch):
+    served, get_next = [], TextInput.get_next
+
+    def noting(source):
+        batch = get_next(source)
+        if source.is_training:
+            served[-1][source.get_state()["step"]] = [row.tobytes() for row in batch.labels]
+        return batch
+
+    def rows_of(steps, *flags):
+        served.append({})
+        outcome = command(*flags)
+        assert outcome.status == 0 and "repeat" not in outcome.err, outcome.err
+        return [row for step in steps for row in served[-1][step]]
+
+    monkeypatch.setattr(TextInput, "get_next", noting)
+    flags = [*small_flags(text_file), "--job_log_dir=run"]
+    unchanged = rows_of(range(1, 7), *flags, "--job_log_dir=straight")
+    before = rows_of((1, 2), *flags, "--fdl.NUM_TRAIN_STEPS=2")
+    mixed = f"--fdl.TRAIN_DATA={ {'a.jsonl': 1, str(text_file): 3} }"
+    after = rows_of(range(3, 7), *flags, mixed, "--allow_config_change")
+    assert before + [row for row in after if row in unchanged] == unchanged[: 16 + 24]
+    assert {f"eval/held_out/{name}/loss" for name in ("a.jsonl", text_file.name)} <= rows("run")[-1].keys()
+
+    text_file.write_text(text_file.read_text() + "One more line.")
+    edited = command(*flags, mixed)
+    assert f"will repeat some data of {text_file.name}: the tokens" in edited.err.partition("--allow_config")[0]
+    assert edited.status == 2 and "give only --job_log_dir" not in edited.err

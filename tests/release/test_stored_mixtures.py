@@ -1,6 +1,8 @@
 """A run of release 1.0.0 keeps each source's place, and never changes its tokens silently."""
 
 import ast
+import json
+from pathlib import Path
 
 import grain
 import pytest
@@ -10,6 +12,8 @@ from rebec.data import places
 from rebec.runs import migrations
 from rebec.weights import checkpoints
 from support import rows
+
+EVALUATE = "--fdl.EVAL_INTERVAL_STEPS=3"
 
 
 def test_each_source_carries_on_from_where_grain_s_mixer_left_it():
@@ -32,16 +36,46 @@ def test_a_stored_mixture_takes_new_weights_and_keeps_its_held_out_data(monkeypa
     refusal = resume(run, weights)
     assert refusal.status == 2 and "carries on from its own place" in refusal.err and "1.0.0" not in refusal.err
     for rollback in ([], ["--restore_checkpoint_step=3"]):
-        outcome = resume(run, weights, "--allow_config_change", *rollback)
+        outcome = resume(run, weights, EVALUATE, "--allow_config_change", *rollback)
         assert outcome.status == 0 and "Resuming from step 3" in outcome.err, outcome.err
         (position,) = checkpoints.saved(run / "checkpoints")[-1].progress().input_positions
         assert [place[-1] for place in ast.literal_eval(position)["places"]] == [9 + 6, 3 + 6]
         assert "eval_loss" in rows(run)[-1]
 
 
+def add_token(run, text):
+    """Lists a token only in the tokenizer's settings, where 1.0.0 passed over it, and Transformers does not."""
+    added = json.dumps({"75": {"content": text, "special": False, "normalized": False}})
+    edit(run / "experiment/tokenizer/tokenizer_config.json", "{", f'{{"added_tokens_decoder": {added},')
+
+
+@pytest.mark.slow
+def test_a_tokenizer_that_is_now_read_otherwise_asks_nothing_if_the_data_gives_the_same_tokens(monkeypatch):
+    run = copy_of("Examples", monkeypatch)
+    add_token(run, "<tool>")
+    outcome = resume(run, EVALUATE)
+    assert outcome.status == 0 and "Warning" not in outcome.err, outcome.err
+    stored_losses = json.loads(Path("losses.json").read_text())["Examples"]
+    assert [row["loss"] for row in rows(run)] == pytest.approx(stored_losses, rel=1e-4)
+    assert "eval_loss" in rows(run)[-1]
+
+
 def test_other_tokens_for_a_stored_run_s_data_need_consent(monkeypatch):
     run = copy_of("Examples", monkeypatch)
-    edit(run / "config.json", '"train_input.fingerprint": "', '"train_input.fingerprint": "0')
+    add_token(run, "plus 1")
     before, refusal = files(run), resume(run)
-    assert refusal.status == 2 and "this release gives other tokens" in refusal.err, refusal.err
-    assert "--allow_config_change" in refusal.err and files(run) == before
+    assert refusal.status == 2 and files(run) == before
+    assert "this release gives other tokens" in refusal.err.partition("--allow_config_change")[0], refusal.err
+
+
+@pytest.mark.slow
+def test_with_consent_a_stored_run_carries_on_from_its_place_in_the_new_tokens(monkeypatch):
+    run = copy_of("Examples", monkeypatch)
+    add_token(run, "plus 1")
+    outcome = resume(run, EVALUATE, "--allow_config_change")
+    assert outcome.status == 0 and "this release gives other tokens" in outcome.err, outcome.err
+    (position,) = checkpoints.saved(run / "checkpoints")[-1].progress().input_positions
+    assert [place[-1] for place in ast.literal_eval(position)["places"]] == [6 * 4]
+    assert "eval_loss" not in rows(run)[-1]  # What was held out cannot be told from what was trained on.
+    again = resume(run, "--fdl.NUM_TRAIN_STEPS=7")
+    assert again.status == 0 and "other tokens for" not in again.err
