@@ -36,7 +36,7 @@ def write(
     files: dict[str, bytes] = {}
     generation: dict[str, object] = {"bos_token_id": None, "eos_token_id": None}
     if tokenizer:
-        files = tokenizer.files_for_export(config["model_type"])
+        files = tokenizer.files_for_export(model.family.model_type)
         config |= _token_ids(tokenizer, config)
         generation = {"bos_token_id": tokenizer.start_id} | tokenizer.generation
         generation["eos_token_id"] = chat.stop_ids(tokenizer, in_chat=True)
