@@ -15,7 +15,7 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_
 def token(value: str | Mapping[str, Any], is_special: bool = False) -> Token:
     """Returns the entry for a token that settings give as text, or as an object with some of its flags."""
     given = {"content": value} if isinstance(value, str) else value
-    is_special = is_special or given.get("special", False)
+    is_special = is_special or bool(given.get("special"))
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not is_special}
     return {
         "content": given["content"],

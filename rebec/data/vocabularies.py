@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -156,6 +156,7 @@ class TokenizerJson(Vocabulary):
             self.changes = [effect, self.settings["tokenizer_class"], splits_special]
 
         library = tokenizers.Tokenizer.from_str(json.dumps(self._description))
+        self._encode: Callable[..., list[Any]]
         if hasattr(library, "compile"):
             self._library = library.compile()
             self._encode = functools.partial(self._library.encode_batch, encode_special_tokens=splits_special)

@@ -173,4 +173,4 @@ def test_a_prompt_with_masks_has_the_ids_of_transformers(auto_tokenizer, layout)
     prompt = "3 [MASK] 4 is[MASK]."
     own_prompt = prompt.replace("[MASK]", theirs.mask_token)
     for text in (prompt, own_prompt):
-        assert prompts.encode(text, model, ours, prompts.Options(), 99) == theirs(own_prompt).input_ids
+        assert prompts.Prompter(model, ours, 99).encode(text, "The prompt").ids == theirs(own_prompt).input_ids
