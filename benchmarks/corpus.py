@@ -18,10 +18,11 @@ from pathlib import Path
 import measuring
 import numpy as np
 
-from rebec.data import blocks, chunks, files, index, prepared, tables, tokenizers
+from rebec.data import files, prepared, tokenizers
 from rebec.data.documents import DocumentReader
-from rebec.data.file_groups import Group
-from rebec.data.store import Store
+from rebec.data.stores import blocks, chunks, index, tables
+from rebec.data.stores.file_groups import Group
+from rebec.data.stores.store import Store
 from rebec.data.text import TextInput
 
 SIZES = (10**9, 10**12)

@@ -5,12 +5,13 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from rebec.data import documents, file_groups, files, prepared
+from rebec.data import documents, files, prepared
 from rebec.data.corpus import Corpus, Shard, no_tokens
 from rebec.data.documents import DocumentReader
-from rebec.data.file_groups import Group
-from rebec.data.store import Store
-from rebec.data.tables import Repair
+from rebec.data.stores import file_groups
+from rebec.data.stores.file_groups import Group
+from rebec.data.stores.store import Store
+from rebec.data.stores.tables import Repair
 
 
 class Entry:

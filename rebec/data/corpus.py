@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rebec.core.errors import ConfigError
-from rebec.data import chunks
-from rebec.data.chunks import Stretch
 from rebec.data.documents import DocumentReader
-from rebec.data.index import Index
+from rebec.data.stores import chunks
+from rebec.data.stores.chunks import Stretch
+from rebec.data.stores.index import Index
 
 _STRETCH_TOKENS = 2**22
 

@@ -1,8 +1,8 @@
 """A prepared corpus: a folder of tokens that is a dataset in its own right.
 
-It is a store (see `store.py`) with one index of all its chunks, which a small manifest names. So opening it takes the
-same time at any size. `sources.json` says which files the tokens came from, and is read only to repair damage or to
-name a record in a message.
+It is a store (see `stores/store.py`) with one index of all its chunks, which a small manifest names. So opening it
+takes the same time at any size. `sources.json` says which files the tokens came from, and is read only to repair damage
+or to name a record in a message.
 """
 
 import bisect
@@ -20,14 +20,15 @@ from typing import Any, NamedTuple
 
 from rebec.core import storage
 from rebec.core.errors import ConfigError
-from rebec.data import chunks, documents, files, index, tables
-from rebec.data.chunks import Summary
+from rebec.data import documents, files
 from rebec.data.corpus import Shard, no_tokens
 from rebec.data.documents import DocumentReader
-from rebec.data.file_groups import Group
-from rebec.data.index import Index, Layout
-from rebec.data.store import VERSION, Listing, Store
-from rebec.data.tables import Repair
+from rebec.data.stores import chunks, index, tables
+from rebec.data.stores.chunks import Summary
+from rebec.data.stores.file_groups import Group
+from rebec.data.stores.index import Index, Layout
+from rebec.data.stores.store import VERSION, Listing, Store
+from rebec.data.stores.tables import Repair
 from rebec.data.tokenizers import Tokenizer
 
 _SOURCES = "sources.json"

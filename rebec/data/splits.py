@@ -19,9 +19,9 @@ import numpy as np
 
 from rebec.core import storage
 from rebec.core.errors import ConfigError
-from rebec.data.blocks import BLOCK, LONGEST, by_key, key_of, moved, scan, with_lowest_keys
 from rebec.data.corpus import Corpus
-from rebec.data.index import Index, indexed_length
+from rebec.data.stores.blocks import BLOCK, LONGEST, by_key, key_of, moved, scan, with_lowest_keys
+from rebec.data.stores.index import Index, indexed_length
 
 Part = Literal["all", "kept", "held_out"]  # "kept" is the training side of a split, and "held_out" the other side.
 Rule = Literal["content", "position"]  # "position" holds out the end of a text, or of a fixed shuffle of examples.

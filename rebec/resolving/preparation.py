@@ -8,11 +8,11 @@ from rebec.core import storage
 from rebec.core.errors import ConfigError
 from rebec.data import files, prepared
 from rebec.data.base import Prepared, outline
-from rebec.data.chunks import Summary
 from rebec.data.dataset import Dataset
-from rebec.data.file_groups import Group
 from rebec.data.row_formats.labels import LabelFormat
-from rebec.data.store import Store
+from rebec.data.stores.chunks import Summary
+from rebec.data.stores.file_groups import Group
+from rebec.data.stores.store import Store
 from rebec.data.text import TextInput
 from rebec.resolving import pretrained
 from rebec.runs.directory import RunDirectory

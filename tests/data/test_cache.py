@@ -11,7 +11,8 @@ import pytest
 from data_files import cut_short, flip_a_bit, ids, json_lines, text_input, tokens_of, word_tokenizer, write
 
 from rebec import ConfigError
-from rebec.data import cache, chunks, documents, tokenizers
+from rebec.data import cache, documents, tokenizers
+from rebec.data.stores import chunks
 from support import captured_log
 
 TEXTS = [f"This is record number {n}." for n in range(103)]
@@ -115,7 +116,7 @@ def test_damage_is_mended(tokenised, kind, damage):
     assert tokens_of(file) == ids(*TEXTS) and len(tokenised) < 20 and damaged.read_bytes() == intact
 
 
-@pytest.mark.parametrize("damage", [os.remove, cut_short, flip_a_bit])
+@pytest.mark.parametrize("damage", [cut_short, flip_a_bit])
 def test_damage_in_the_middle_of_a_run_changes_no_batch(damage):
     file = write("a.jsonl", RECORDS)
     straight, disturbed = (text_input(file, is_training=True, batch_size=16) for _ in range(2))

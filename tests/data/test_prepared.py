@@ -10,7 +10,8 @@ import pytest
 from data_files import CHATML, cut_short, flip_a_bit, ids, json_lines, text_input, tokens_of, word_tokenizer, write
 
 from rebec import ConfigError
-from rebec.data import chunks, file_groups, index, splits, tokenizers
+from rebec.data import splits, tokenizers
+from rebec.data.stores import chunks, file_groups, index
 from support import command, rows, small_flags
 
 TEXTS = [f"This is record number {n}." for n in range(120)]
@@ -73,6 +74,7 @@ def test_a_run_that_began_on_text_resumes_on_its_corpus_and_survives_a_lost_chun
     assert [row["loss"] for row in rows("run")] == [row["loss"] for row in rows("straight")]
 
 
+@pytest.mark.slow
 def test_tasks_share_the_work_in_any_order_and_give_the_corpus_of_one_machine(tokenised, monkeypatch):
     assert not prepare("--num_hosts=3", "--host_idx=2").json["finished"]
     assert not prepare("--num_hosts=3", "--host_idx=0").json["finished"] and len(tokenised) == 60
@@ -85,6 +87,7 @@ def test_tasks_share_the_work_in_any_order_and_give_the_corpus_of_one_machine(to
     assert Path("corpus/corpus.rebec").read_bytes() == Path("alone/corpus.rebec").read_bytes()
 
 
+@pytest.mark.slow
 def test_preparing_again_tokenises_nothing_and_never_changes_a_finished_corpus(tokenised):
     tokens_of("raw")
     tokenised.clear()
@@ -116,6 +119,7 @@ def test_a_start_opens_the_index_and_only_the_chunks_of_its_rows(monkeypatch):
     assert len(source.dataset.split.keys) == 2
 
 
+@pytest.mark.slow
 def test_a_large_index_finds_what_reading_every_token_finds(monkeypatch):
     monkeypatch.setattr(chunks, "LEAST_BYTES", 2**16)
     monkeypatch.setattr(index, "_BLOCKS_SORTED_AT_ONCE", 700)
@@ -187,6 +191,7 @@ def test_another_chat_template_is_refused_only_for_a_corpus_of_chats():
         tokens_of("chats", tokenizer=other)
 
 
+@pytest.mark.slow
 def test_corpora_and_files_can_be_listed_together_or_lie_in_one_folder():
     assert prepare(data="raw/[01].jsonl", to="all/a").status == prepare(data="raw/2.jsonl", to="all/b").status == 0
     assert tokens_of(["all", "raw/3.jsonl"]) == tokens_of(["all/*", "raw/3.jsonl"]) == ids(*TEXTS)
@@ -198,6 +203,7 @@ def test_only_those_who_can_read_the_text_can_read_its_tokens():
     assert {file.stat().st_mode & 0o777 for file in Path("corpus").rglob("*") if file.is_file()} == {0o600}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rebec import ConfigError
-from rebec.data import chunks
+from rebec.data.stores import chunks
 from support import captured_log
 
 

@@ -11,7 +11,8 @@ from data_files import json_lines, segments, text_input, write
 
 from rebec import ConfigError, experiments
 from rebec.core.mesh import Devices
-from rebec.data import chunks, splits
+from rebec.data import splits
+from rebec.data.stores import chunks
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
 from rebec.trainer import held_out

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rebec.core.errors import ConfigError
-from rebec.data import tables
 from rebec.data.documents import DocumentReader, Piece
+from rebec.data.stores import tables
 
 # Every chunk but the last holds at least this much data. The mean is about twice as much, and the limit four times.
 LEAST_BYTES = 2**21

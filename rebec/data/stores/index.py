@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rebec.data import blocks, chunks, tables
-from rebec.data.chunks import Chunk, Stretch, Summary
-from rebec.data.tables import Repair, Table
+from rebec.data.stores import blocks, chunks, tables
+from rebec.data.stores.chunks import Chunk, Stretch, Summary
+from rebec.data.stores.tables import Repair, Table
 
 CHUNK = np.dtype([("name", "V16"), ("start", "<i8"), ("stop", "<i8"), ("id_bytes", "u1"), ("seed", "<u4")])
 

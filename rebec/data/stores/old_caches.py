@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from rebec.data import chunks
-from rebec.data.chunks import Stretch, Summary
 from rebec.data.documents import DocumentReader, Piece
+from rebec.data.stores import chunks
+from rebec.data.stores.chunks import Stretch, Summary
 
 
 def tokens_of(pieces: Sequence[Piece], reader: DocumentReader, folder: Path) -> tuple[Summary, Stretch] | None:

@@ -25,12 +25,12 @@ from rich import filesize
 from rebec.core import locks, storage
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
-from rebec.data import chunks, index, old_caches, tables
-from rebec.data.chunks import Chunk, Summary
 from rebec.data.documents import DocumentReader, Piece
-from rebec.data.file_groups import Group, Stamp
-from rebec.data.index import Index, Layout
-from rebec.data.tables import Repair
+from rebec.data.stores import chunks, index, old_caches, tables
+from rebec.data.stores.chunks import Chunk, Summary
+from rebec.data.stores.file_groups import Group, Stamp
+from rebec.data.stores.index import Index, Layout
+from rebec.data.stores.tables import Repair
 
 VERSION = 2  # Raise this when the layout changes, or when a file that was read before would give other tokens.
 

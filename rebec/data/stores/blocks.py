@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from rebec.data.chunks import Stretch
+from rebec.data.stores.chunks import Stretch
 
 BLOCK = np.dtype([("key", "<u8"), ("start", "<i8"), ("stop", "<i8")])
 KEY_LIMIT = 2**64
