@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rebec.core import hub, storage, terminal
+from rebec.core import hub, runtime, storage, terminal
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Natural
 from rebec.data import tokenizers
@@ -50,6 +50,7 @@ def load_model(
                 "Live weights are used as they are. To choose a step, a mesh or knobs, name the run's folder."
             )
         return _live(source)
+    runtime.use_compilation_cache()
     if mesh is not None and not isinstance(mesh, str):
         mesh = ",".join(map(str, mesh))
     request = target.Request(

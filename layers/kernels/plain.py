@@ -17,16 +17,17 @@ def attend(operands: Operands, case: Case) -> Float[Array, "B T N H"]:
     probs = probabilities(operands, case.cap, case.extra_logit)
     batch, heads, queries, keys = probs.shape
     probs_BKGTS = probs.reshape(batch, operands.value.shape[2], -1, queries, keys)
-    output = einsum("bkgts,bskh->btkgh", probs_BKGTS, operands.value).reshape(batch, queries, heads, -1)
-    return checkpoint_name(output, "context")
+    output_BNTH = einsum("bkgts,bskh->bkgth", probs_BKGTS, operands.value).reshape(batch, heads, queries, -1)
+    return checkpoint_name(output_BNTH.swapaxes(1, 2), "context")
 
 
 def probabilities(operands: Operands, cap: float | None, extra_logit: float | None) -> Float[Array, "B N T S"]:
     """Returns the attention probabilities after dropout."""
     query, key, _, mask, bias, dropout = operands
     batch, queries, heads, width = query.shape
-    query_BTKGH = query.reshape(batch, queries, key.shape[2], -1, width)  # Repeating the keys would copy the cache.
-    logits = einsum("btkgh,bskh->bkgts", query_BTKGH, key, jnp.float32).reshape(batch, heads, queries, -1)
+    # The queries are grouped, since repeating the keys would copy the decoding cache.
+    query_BKGTH = query.swapaxes(1, 2).reshape(batch, key.shape[2], -1, queries, width)
+    logits = einsum("bkgth,bskh->bkgts", query_BKGTH, key, jnp.float32).reshape(batch, heads, queries, -1)
     allowed = mask.allowed()
     if bias is not None:
         logits = logits + bias

@@ -86,13 +86,13 @@ def _run(invocation: Invocation) -> int:
     lab.start(snapshot.lab_modules() or flags.module, snapshot.folder())
     if trains_or_scores:
         ahead.try_kernels(lambda: _survey_kernels(invocation), _own_gpu())
-    has_joined = trains_or_scores and _join(invocation)
+    has_joined = (trains_or_scores or command == "decode") and _join(invocation)
     with membership.together() if has_joined else contextlib.nullcontext():
         for name in invocation.flag_names:
             joined_the_job = has_joined and name == "jax_fully_async_checkpoint"
             if name in NOTES and not joined_the_job:
                 _log.info("--%s has nothing to do: %s.", name, NOTES[name])
-        with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not mix with the result.
+        with terminal.printing_aside():
             module = _MODULES.get(command, command)
             output = importlib.import_module(f"rebec.cli.{module}").run(invocation)
         text = metrics.as_json(output.document) if flags.json else terminal.printable(output.text)

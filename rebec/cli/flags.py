@@ -12,7 +12,7 @@ from absl import flags
 COMMANDS = {
     "train": "Trains an experiment, or resumes its run. This is the default command.",
     "eval": "Scores a checkpoint on all of the evaluation data.",
-    "decode": "Continues a prompt or, with BERT, fills in its masks.",
+    "decode": "Continues prompts, holds a conversation or, with BERT, fills in masks.",
     "export": "Writes a checkpoint's weights for other programs.",
     "prepare": "Tokenises the data ahead of a run.",
     "list": "Lists the registered experiments.",
@@ -100,12 +100,18 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
     ]
     decode = [
         _string("prompt", "The text to continue."),
-        _boolean("chat", "Puts the prompt in the tokenizer's chat template."),
+        _string("prompts", "A file of records with `prompt` or `messages`, or a .txt file with a prompt on each line."),
+        _boolean("chat", "Puts each prompt in the chat template. With no prompt, it holds a conversation."),
+        _string("system", "A system prompt. It makes each prompt a user's message in a chat."),
+        _strings("stop", "Ends an answer before this text. It may be repeated."),
+        _integer("samples", "The number of answers to sample for each prompt.", 1, default=1),
+        _boolean("logprobs", "Also gives the log-probability of each token."),
         _integer("max_tokens", "The largest number of tokens to generate.", 0),
         _float("temperature", "The temperature for sampling. The default, 0, takes the likeliest token.", 0, default=0),
         _integer("top_k", "Samples from only this many of the likeliest tokens.", 1),
         _float("top_p", "Samples from the likeliest tokens whose probabilities add up to this.", 0, 1),
         _integer("seed", "The seed for sampling.", 0, 2**32 - 1, default=0),
+        _integer("batch_size", "The number of texts to write at once. The default suits the device's memory.", 1),
     ]
     to = _string("to", "The output: a folder for export or prepare, HTML for report, or a .json, .yaml or .py config.")
     export = [
@@ -168,8 +174,8 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         ([*_READ_A_CHECKPOINT, "sweep"], [consent]),
         ([*_TRAIN, "doctor"], [deterministic]),
         (_TRAIN, training),
-        (["train", "eval"], processes),
-        (["train", "eval", "prepare"], hosts),
+        (["train", "eval", "decode"], processes),
+        (["train", "eval", "decode", "prepare"], hosts),
         (["decode"], decode),
         (["export", "prepare", "report", "show"], [to]),
         (["export"], export),

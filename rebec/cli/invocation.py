@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Words that users try as commands, each with the command to suggest.
 _SYNONYMS = {"resume": "train", "run": "train", "generate": "decode", "sample": "decode", "submit": "launch"}
 # A repeated flag normally replaces the earlier value. These are refused, as the user would expect a result for each.
-_NOT_REPEATABLE = ("prompt", "against", "mesh")
+_NOT_REPEATABLE = ("prompt", "prompts", "against", "mesh")
 _SAMPLING_FLAGS = ("top_k", "top_p", "seed")
 
 

@@ -1,9 +1,11 @@
 """What a person sees while a command runs. It all goes to standard error, which leaves standard output for results."""
 
 import contextlib
+import contextvars
 import logging
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, TypeVar, cast
@@ -17,6 +19,7 @@ LONGEST_SILENCE_S = 30
 _LABELS_AND_STYLES = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}
 
 T = TypeVar("T")
+_result_stream: contextvars.ContextVar[IO[str] | None] = contextvars.ContextVar("rebec.result_stream")
 _log = logging.getLogger(__name__)
 
 
@@ -61,6 +64,22 @@ class _Console(Console):
 
 
 console = _Console(stderr=True)
+
+
+@contextlib.contextmanager
+def printing_aside() -> Iterator[None]:
+    """Sends standard output to standard error, so that what the user's code prints does not mix with a result."""
+    token = _result_stream.set(sys.stdout)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _result_stream.reset(token)
+
+
+def result_stream() -> IO[str] | None:
+    """Returns the real standard output, for a result that is printed as it grows."""
+    return _result_stream.get(sys.stdout)
 
 
 def printable(text: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from flax.typing import VariableDict
 from jaxtyping import Array
 
-from rebec.core import terminal
+from rebec.core import processes, terminal
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data.tokenizers import Tokenizer
@@ -106,7 +107,7 @@ class Model:
         if fills_masks:
             self._check_masks(encoded, options)
         tokenizer = self.tokenizer
-        with self._computing() as (decoder, variables):
+        with self._computing(encoded, options) as (decoder, variables):
             writer = Writer(decoder, variables, tokenizer, self.positions, options)
             if fills_masks:
                 return list(writer.fill_masks(encoded))
@@ -123,7 +124,7 @@ class Model:
         """Does what `score` does, and also says of each continuation whether greedy decoding would write it."""
         self._require("score a continuation", DecodingTask.CONTINUE_TEXT)
         encoded = [self._prompter.pair(pair, f"Pair {number:,}") for number, pair in enumerate(pairs, start=1)]
-        with self._computing() as (decoder, variables):
+        with self._computing(encoded) as (decoder, variables):
             return scoring.score(decoder, variables, encoded)
 
     def logits(self, ids: Any) -> Any:
@@ -136,7 +137,7 @@ class Model:
         is_batch = isinstance(rows, list | tuple) and len(rows) > 0 and np.ndim(rows[0]) > 0
         numbered = enumerate(rows if is_batch else [rows], start=1)
         texts = [self._prompter.checked(row, f"Row {number:,}") for number, row in numbered]
-        with self._computing() as (decoder, variables):
+        with self._computing(texts) as (decoder, variables):
             results = scoring.logits(decoder, variables, texts)
         if not is_batch:
             return results[0]
@@ -163,7 +164,10 @@ class Model:
         return weights
 
     @contextlib.contextmanager
-    def _computing(self) -> Iterator[tuple[Decoder, VariableDict]]:
+    def _computing(self, *request: object) -> Iterator[tuple[Decoder, VariableDict]]:
+        """Yields what a computation needs, once all processes are known to have asked for the same one."""
+        if jax.process_count() > 1 and len(set(processes.gather(zlib.crc32(repr(request).encode())).values())) > 1:
+            raise ConfigError("The job's processes have different prompts or options. Give all of them the same.")
         arrays = self._weights.arrays
         if any(array.is_deleted() for array in jax.tree.leaves(arrays)):
             raise ConfigError(

@@ -8,6 +8,7 @@ import pty
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from rebec.data import tokenizers
 from rebec.data.chat import stop_ids
 from rebec.inference.answers import Draft, Prompt
 from rebec.inference.sampling import Sampler
-from support import ROOT, SMALL, command, small_flags
+from support import ROOT, SMALL, command, free_port, small_flags, start_process
 
 BYTES = tokenizers.load("bytes")
 LINE = "où est le café?"
@@ -49,6 +50,29 @@ def test_greedy_text_follows_the_prompt_and_stops_at_the_end_token(run):
     assert command("decode", f"--job_log_dir={run}", "--prompt=où e", "--max_tokens=5").out == "st le\n"
 
 
+def test_a_file_of_prompts_is_answered_in_order(run):
+    Path("prompts.txt").write_text("où est le\r\n\r\no\r\noù est le café?\r\n", encoding="utf-8-sig")
+    answers = decode(run, "--prompts=prompts.txt", "--stop=t l", "--stop=fé", "--logprobs").json
+    assert [(answer["text"], answer["stop"]) for answer in answers] == [(" ca", "stop"), ("ù es", "stop"), ("", "end")]
+    assert all(BYTES.decode(answer["ids"]) == answer["text"] for answer in answers)
+    scores = rebec.load_model(run).score([("où est le", " ca"), ("o", "ù es"), ("o", "")])
+    assert [sum(answer["logprobs"]) for answer in answers] == pytest.approx(scores, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": "x" * 40}, "line 2 has 41 tokens"),
+        ({"promt": "x"}, "line 2 has no field 'prompt'"),
+        ({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}, "line 2 ends with"),
+    ],
+)
+def test_a_bad_prompt_is_named_before_any_work(run, record, message, compilations):
+    Path("prompts.jsonl").write_text(f'{{"prompt": "o"}}\n{json.dumps(record)}\n')
+    outcome = decode(run, "--prompts=prompts.jsonl")
+    assert outcome.status == 2 and message in outcome.err and not compilations
+
+
 def test_draws_follow_the_seed_fill_the_trained_positions_and_are_the_tokenizers_ids(run):
     hot = "--prompt=o", "--temperature=1000"
     first, again, other = (decode(run, *hot, f"--seed={seed}") for seed in (1, 1, 2))
@@ -73,6 +97,8 @@ def test_positions_that_were_never_trained_are_not_used(run, text_file):
         (["--exp=TinyLm", "--temperature=nan"], "finite"),
         (["--exp=TinyLm", "--prompt=caf\udce9"], "not valid UTF-8"),
         (["--exp=Gpt2", "--fdl.TOKENIZER=bytes", "--prompt=" + "x" * 2000], "2,001 tokens, and the model has 1,024"),
+        (["--exp=TinyLm", "--samples=2"], "--samples has no effect"),
+        (["--exp=TinyLm", "--prompt=a", "--prompts=b"], "not both"),
         (["--exp=TinyBert", "--prompt=no mask"], "[MASK]"),
         (["--exp=TinyBert", "--prompt=[MASK][MASK]", "--max_tokens=1"], "2 masks"),
     ],
@@ -141,6 +167,35 @@ def test_chat_is_the_prompt_within_the_template(run):
     drawn = "--temperature=3", "--max_tokens=8"
     chat, plain = decode(run, "--chat", "--prompt=où", *drawn), decode(run, "--prompt=où", *drawn)
     assert chat.json == decode(run, "--prompt=user:\noù\nassistant:\n", *drawn).json != plain.json
+
+
+@pytest.mark.slow
+def test_a_conversation_keeps_its_earlier_turns(text_file, monkeypatch):
+    assert command(*small_flags(text_file, EVAL_INTERVAL_STEPS=0), "--job_log_dir=run").status == 0
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n\nAgain\n"))
+    first, second = decode("run", "--chat", "--system=Be brief.", "--max_tokens=6", "--logprobs").json
+    turns = {"system": "Be brief.", "user": "Hello", "assistant": first["text"]}
+    messages = [{"role": role, "content": text} for role, text in [*turns.items(), ("user", "Again")]]
+    answers = rebec.load_model("run").generate([messages[:2], messages], max_tokens=6, batch_size=1)
+    assert [first["logprobs"], second["logprobs"]] == [answer.logprobs for answer in answers]
+
+
+@pytest.mark.slow
+def test_two_processes_write_what_one_does_and_refuse_different_prompts(run):
+    Path("a.txt").write_text("où\no\noù est\n", encoding="utf-8")
+    Path("b.txt").write_text("o\n")
+    drawn = "--temperature=2", "--samples=3", "--max_tokens=12"
+
+    def together(*files):
+        flags = "decode", f"--job_log_dir={run}", "--json", *drawn, "--cpu_devices=2", "--mesh=1,2,2", "--num_hosts=2"
+        flags += (f"--server_addr=127.0.0.1:{free_port()}",)
+        pair = [start_process(*flags, f"--host_idx={index}", f"--prompts={file}") for index, file in enumerate(files)]
+        return [each.communicate(timeout=300) for each in pair]
+
+    (first, errors), (second, _) = together("a.txt", "a.txt")
+    assert first and not second, errors
+    assert json.loads(first) == decode(run, "--prompts=a.txt", *drawn).json
+    assert "different prompts" in "".join(errors for _, errors in together("a.txt", "b.txt"))
 
 
 @pytest.mark.slow

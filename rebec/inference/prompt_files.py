@@ -1,0 +1,35 @@
+"""Reads a file of prompts: records in any format that Rebec reads, or a text file with one prompt on each line."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from rebec.core.errors import ConfigError
+from rebec.data import records, shapes
+from rebec.data.records import Record
+from rebec.data.records.record import MAX_CHARS, too_long
+
+MAX_PROMPTS = 2**20
+
+
+def read(name: str) -> list[Record]:
+    """Returns a record for each prompt. Each knows its line, so that an error can name it."""
+    file = Path(name).expanduser()
+    if not file.exists() or file.is_dir():
+        raise ConfigError(f"--prompts={name} is no file. For a single text, use --prompt.")
+    found = _lines(file) if records.format_of(file) == ".txt" else records.read(file, ("prompt", *shapes.FIELDS))
+    prompts = list(itertools.islice(found, MAX_PROMPTS + 1))
+    if not prompts:
+        raise ConfigError(f"{file} holds no prompt.")
+    if len(prompts) > MAX_PROMPTS:
+        raise ConfigError(f"{file} is over the limit of {MAX_PROMPTS:,} prompts. Split it.")
+    return prompts
+
+
+def _lines(file: Path) -> Iterator[Record]:
+    with records.open_text(file) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_CHARS), ""), start=1):
+            if len(line) == MAX_CHARS:
+                raise too_long(Record(file, number, {}))
+            if line.strip():
+                yield Record(file, number, {"prompt": line.rstrip("\r\n")})
