@@ -83,8 +83,6 @@ def _read_bases(config: ConfigJson) -> Knobs:
 
 def write_config(knobs: Knobs) -> dict[str, object]:
     """Returns the entries of config.json for a ModernBERT with these knobs."""
-    windows = patterns.by_layer(knobs["SLIDING_WINDOW"], knobs["NUM_LAYERS"])
-    later_global_layers = (depth for depth, window in enumerate(windows) if depth and window is None)
     return {
         "vocab_size": knobs["VOCAB_SIZE"],
         "max_position_embeddings": knobs["CONTEXT_LEN"],
@@ -104,12 +102,23 @@ def write_config(knobs: Knobs) -> dict[str, object]:
         "tie_word_embeddings": not knobs["SEPARATE_EMBEDDING"],
         "local_attention": max(1, 2 * ((llama_like.window_of(knobs) or 65) - 1)),
         "layer_types": llama_like.write_windows(knobs)["layer_types"],
-        "global_attn_every_n_layers": next(later_global_layers, len(windows)),  # Transformers 4 reads only this.
+        "global_attn_every_n_layers": _global_period(knobs),
         "global_rope_theta": knobs["ROTARY_BASE"],
         "local_rope_theta": knobs["WINDOW_ROTARY_BASE"] or knobs["ROTARY_BASE"],
         # The defaults of these may lie beyond a small vocabulary, and the model would not load.
         **dict.fromkeys(("pad_token_id", "cls_token_id", "sep_token_id")),
     }
+
+
+def _global_period(knobs: Knobs) -> int | None:
+    """Returns the distance between the layers without a window, which is all that Transformers 4 reads of them.
+
+    For any other pattern it returns None, so that Transformers 4 fails and does not build another model.
+    """
+    windows = patterns.by_layer(knobs["SLIDING_WINDOW"], knobs["NUM_LAYERS"])
+    depths = [depth for depth, window in enumerate(windows) if window is None]
+    period = depths[1] if len(depths) > 1 else len(windows)
+    return period if depths == list(range(0, len(windows), period)) else None
 
 
 _BLOCK = llama_like.BLOCK

@@ -115,6 +115,7 @@ def assert_matches(config, auto_class, batch, documents, labels, data):
 
     exported = side.train_and_export("hf:model", data)
     assert (exported["model_type"], exported["architectures"]) == (config["model_type"], [type(theirs).__name__])
+    assert exported["max_position_embeddings"] == config["max_position_embeddings"]
     _, trained_logits = run(side.ours(run="run").weights)
     expected = their_logits(side.their_model("out", auto_class), documents)
     np.testing.assert_allclose(trained_logits, expected.detach(), atol=3e-5)
@@ -212,13 +213,16 @@ TINY |= {"BATCH_SIZE": 4, "MAX_SEQ_LEN": 16, "NUM_TRAIN_STEPS": 3, "WARMUP_STEPS
 
 
 @pytest.mark.parametrize(
-    ("name", "knobs"),
-    [("Roberta", {"USE_REPEATED_LAYER": True}), ("ModernBert", {"SLIDING_WINDOW": [None, 3]})],
+    ("name", "knobs", "mesh"),
+    [
+        ("Roberta", {"NUM_LAYERS": 1}, "2,2,2"),
+        ("ModernBert", {"SLIDING_WINDOW": [3, None], "USE_REPEATED_LAYER": True}, "1,2,4"),
+    ],
 )
-def test_pretraining_is_the_same_on_each_mesh_and_after_a_restart_and_exports(text_file, name, knobs):
+def test_pretraining_is_the_same_on_each_mesh_and_after_a_restart_and_exports(text_file, name, knobs, mesh):
     knobs = TINY | knobs | {"TRAIN_DATA": str(text_file), "FPROP_DTYPE": "float32"}
     flags = [f"--fdl.{knob}={value}" for knob, value in knobs.items()]
-    assert command("check", f"--exp={name}", *flags, "--mesh=2,2,2", "--mesh=1,1,4", "--json").json["ok"]
+    assert command("check", f"--exp={name}", *flags, f"--mesh={mesh}", "--json").json["ok"]
 
     experiment = getattr(experiments, name)(**knobs, ICI_MESH_SHAPE=[1, 2, 1])
     straight = rebec.train(experiment, "straight")

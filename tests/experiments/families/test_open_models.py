@@ -293,7 +293,8 @@ def test_gpt2s_entries_are_also_read_under_their_aliases():
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
 def test_a_family_reads_back_each_knob_that_it_writes(family):
     defaults = family.read_config(ConfigJson("defaults", {}))
-    changes = {bool: lambda x: not x, int: lambda x: 2 * x, float: lambda x: 2 * x, str: lambda x: "ReLU"}
+    changes = {bool: lambda x: not x, int: lambda x: 2 * x, float: lambda x: 2 * x}
+    changes[str] = lambda name: "mean" if name == "cls" else "ReLU"
     changes[list] = lambda pattern: pattern[::-1]
     for knob, value in defaults.items():
         knobs = defaults | {knob: None if value is None else changes[type(value)](value)}
