@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, sandbox, visitor
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 
 from rebec.data.chat import limits
 
@@ -24,6 +24,12 @@ Span = tuple[int, int]  # The offsets of a first character, and of the one after
 # Templates that ask for today's date get this one, which is also what Llama 3.2's writes when it has no clock.
 _DATE = datetime.datetime(2024, 7, 26)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+# Templates read these all the time, and the sandbox takes long to find them harmless.
+_SAFE_ATTRIBUTES: dict[type, set[str]] = {
+    LoopContext: {"first", "last", "index", "index0"},
+    str: {"strip", "lstrip", "rstrip", "startswith", "endswith", "split"},
+    dict: {"get", "items"},
+}
 
 
 def run(template: str, variables: Mapping[str, Any], budget: limits.Budget) -> tuple[str, dict[int, list[Span]]]:
@@ -190,9 +196,13 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # Jinja would get here through an exception.
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _SAFE_ATTRIBUTES.get(type(obj), ()):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument in obj:
+            return obj[argument]
         value = super().getitem(obj, argument)
         if type(argument) is int:
             trace = _trace.get()
