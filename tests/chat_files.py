@@ -6,8 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-import tokenizers
-from data_files import write
+from data_files import word_tokenizer, write
 
 _SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^<>]+\uff5c>|\[/?[A-Z_]+\]|<\w+_of_\w+>")
 
@@ -21,19 +20,23 @@ def shipped_templates():
 
 def stand_in(folder, template, special=None, merges=(), starts_texts=False, **settings):
     """Writes a tokenizer of bytes with some `merges`. By default, each marker in the template is a special token."""
-    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    model = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, list(merges)))
-    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    model.decoder = tokenizers.decoders.ByteLevel()
     settings = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"} | settings
     start = settings["bos_token"]
-    special = _SPECIAL.findall(template) if special is None else special
-    model.add_special_tokens(sorted({start, settings["eos_token"], *special}))
+    special = sorted({start, settings["eos_token"], *(_SPECIAL.findall(template) if special is None else special)})
+    # A byte-level vocabulary spells a visible byte as itself, and the 68 others from U+0100 on.
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 256 + 68)])
+    vocab = {piece: index for index, piece in enumerate([*special, *alphabet, *map("".join, merges)])}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    sections = {"model": {"type": "BPE", "vocab": vocab, "merges": merges}}
     if starts_texts:
-        model.post_processor = tokenizers.processors.TemplateProcessing(
-            single=f"{start} $A", special_tokens=[(start, model.token_to_id(start))]
-        )
-    write(f"{folder}/tokenizer.json", model.to_str())
+        single = [{"SpecialToken": {"id": start, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+        sections["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {start: {"id": start, "ids": [vocab[start]], "tokens": [start]}},
+        }
+    word_tokenizer(f"{folder}/tokenizer.json", [], special, pre_tokenizer=byte_level, decoder=byte_level, **sections)
     write(f"{folder}/tokenizer_config.json", json.dumps(settings))
     write(f"{folder}/chat_template.jinja", template)
     return str(folder)

@@ -28,7 +28,7 @@ def encode_prompt(
 
     `options` are its `chat_template_kwargs`. As in training, a conversation of which a part would vanish is refused.
     """
-    template = Template(tokenizer, tools, options)
+    template = Template(tokenizer, len(messages), tools, options)
     _, rendering = completeness.render_whole(template, _prepared(tokenizer, messages), (), add_generation_prompt)
     return tokenizer.vocabulary.encode_marked([rendering.text])[0]
 
@@ -63,7 +63,7 @@ def located(
     learned = templates.answers(messages)
     if not learned:
         raise ConfigError("The conversation has no answer to learn. Leave it out.")
-    template = Template(tokenizer, tools, options)
+    template = Template(tokenizer, len(messages), tools, options)
     form, rendering = completeness.render_whole(template, _prepared(tokenizer, messages), learned)
     return rendering.text, answers.find(template, form, learned, rendering, _specials(tokenizer))
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from jinja2.utils import Namespace
 
-MAX_SECONDS = 5
+MAX_SECONDS = 5  # This is for a short conversation.
 MAX_TEXT_CHARS = 2**25
 MAX_WORK_CHARS = 2**28  # The size of all the values that one rendering makes, added up.
 
@@ -35,17 +35,19 @@ class LimitError(Exception):
 class Budget:
     """What is left of the time and the size for one conversation."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_messages: int) -> None:
         self.chars = MAX_WORK_CHARS
-        self._cpu_deadline = time.thread_time() + MAX_SECONDS
-        self._next_check = time.monotonic() + MAX_SECONDS
+        # Some real templates, such as Gemma 4's, look through all the messages for each one.
+        self._seconds = MAX_SECONDS * (1 + (num_messages / 300) ** 2)
+        self._cpu_deadline = time.thread_time() + self._seconds
+        self._next_check = time.monotonic() + self._seconds
 
     def check_time(self) -> None:
         # Only CPU time counts, so that a busy machine refuses nothing. The wall clock is cheaper to ask first.
         if time.monotonic() > self._next_check:
             left = self._cpu_deadline - time.thread_time()
             if left < 0:
-                raise LimitError(f"runs for more than {MAX_SECONDS} seconds")
+                raise LimitError(f"runs for more than {self._seconds:.0f} seconds")
             self._next_check = time.monotonic() + left
 
     def charge(self, chars: int) -> None:

@@ -16,6 +16,7 @@ import jinja2
 from jinja2 import ext, nodes, sandbox, visitor
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
+from jinja2.utils import Cycler, Joiner, Namespace
 
 from rebec.data.chat import limits
 
@@ -196,6 +197,8 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # Jinja would get here through an exception.
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         if attribute in _SAFE_ATTRIBUTES.get(type(obj), ()):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
@@ -240,9 +243,9 @@ def _refuse(message: str) -> NoReturn:
 _GLOBALS = {
     "range": sandbox.safe_range,
     "dict": dict,
-    "namespace": jinja2.utils.Namespace,
-    "cycler": jinja2.utils.Cycler,
-    "joiner": jinja2.utils.Joiner,
+    "namespace": Namespace,
+    "cycler": Cycler,
+    "joiner": Joiner,
     "raise_exception": _refuse,
     "strftime_now": lambda form: _DATE.strftime(form),
 }

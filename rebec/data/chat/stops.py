@@ -4,9 +4,8 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING
 
-from rebec.core.errors import ConfigError
 from rebec.data.chat import completeness, conversations
-from rebec.data.chat.templates import Message
+from rebec.data.chat.templates import Message, RejectedError
 
 if TYPE_CHECKING:
     from rebec.data.tokenizers import Tokenizer
@@ -39,7 +38,7 @@ def _closers(tokenizer: "Tokenizer") -> list[str]:
     def sample(*messages: Message) -> list[tuple[str, str]]:
         """Returns the text and the closer of each answer."""
         for opening in ([], [{"role": "system", "content": "Answer."}]):
-            with contextlib.suppress(ConfigError):
+            with contextlib.suppress(RejectedError):
                 text, found = conversations.located(tokenizer, [*opening, *messages])
                 return [(text[answer.start : answer.end], answer.closer) for answer in found]
         return []

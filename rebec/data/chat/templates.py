@@ -48,7 +48,11 @@ class Template:
     """A tokenizer's chat template, with the tools and the `chat_template_kwargs` of one conversation."""
 
     def __init__(
-        self, tokenizer: "Tokenizer", tools: Sequence[object] | None = None, options: Mapping[str, Any] | None = None
+        self,
+        tokenizer: "Tokenizer",
+        num_messages: int,
+        tools: Sequence[object] | None,
+        options: Mapping[str, Any] | None,
     ) -> None:
         options = options or {}
         for name in (*_NOT_OPTIONS, "tools") if tools else _NOT_OPTIONS:
@@ -58,7 +62,7 @@ class Template:
         named = tokenizer.chat_templates
         self.source = named["tool_use" if self.tools and "tool_use" in named else "default"]
         self._variables = {"documents": None, **tokenizer.named_tokens, **options}
-        self._budget = limits.Budget()
+        self._budget = limits.Budget(num_messages)
 
     def mentions(self, name: str) -> bool:
         """Returns whether the template may read a field with this name."""
@@ -134,7 +138,7 @@ def _needs_parts(template: str) -> bool:
     def shows(content: object) -> bool:
         variables = {"messages": [{"role": "user", "content": content}], "bos_token": "", "eos_token": ""}
         try:
-            return _SAMPLE in sandbox.run(template, variables, limits.Budget())[0]
+            return _SAMPLE in sandbox.run(template, variables, limits.Budget(1))[0]
         except Exception:  # The user's own conversations will show what is wrong.
             return False
 
