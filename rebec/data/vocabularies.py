@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rebec.core.errors import ConfigError
-from rebec.data import added_tokens, descriptions, framing, offsets, sentencepieces, tokenizer_files
+from rebec.data import added_tokens, descriptions, framing, sentencepieces, tokenizer_files
 from rebec.data.added_tokens import Description, Token
 from rebec.data.tokenizer_classes import PLAIN
 from rebec.data.tokenizer_files import Saved
@@ -60,23 +60,18 @@ class Vocabulary:
 
     def encode_marked(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Returns the ids of texts in which special tokens are spelt by name, as chat templates write them."""
-        return [located.ids for located in self.locate(texts)]
+        return [self._encode_marked(text) for text in texts]
 
-    def locate(self, texts: Sequence[str]) -> list[offsets.Located]:
-        """Returns what `encode_marked` does, and where in its text each token lies."""
-        return [self._locate_marked(text) for text in texts]
-
-    def _locate_marked(self, text: str) -> offsets.Located:
+    def _encode_marked(self, text: str) -> np.ndarray:
         parts = re.split(f"({'|'.join(map(re.escape, self.special))})", text)
         # The odd parts are the names that the pattern matched, and the even parts are the text between them.
-        located = [
-            offsets.of_pairs([self.special[part]], [(0, len(part))]) if index % 2 else self._locate_plain(part)
-            for index, part in enumerate(parts)
-        ]
-        return offsets.joined(located, parts)
+        ids = [[self.special[part]] if index % 2 else self.encode(part) for index, part in enumerate(parts)]
+        return np.concatenate(ids).astype(np.int32)
 
-    def _locate_plain(self, text: str) -> offsets.Located:
-        raise NotImplementedError
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray | None:
+        """The number of bytes that each id stands for, if the tokens of a text in NFC spell it out byte for byte."""
+        return None
 
 
 class Bytes(Vocabulary):
@@ -110,10 +105,6 @@ class Bytes(Vocabulary):
 
     def encode(self, text: str) -> np.ndarray:
         return np.add(np.frombuffer(text.encode(), np.uint8), 2, dtype=np.int32)
-
-    def _locate_plain(self, text: str) -> offsets.Located:
-        ids = self.encode(text)
-        return offsets.of_bytes(text, ids, np.ones_like(ids))
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(index - 2 for index in ids if index >= 2).decode(errors="replace")
@@ -187,28 +178,25 @@ class TokenizerJson(Vocabulary):
 
     encode_marked = encode_batch
 
-    def locate(self, texts: Sequence[str]) -> list[offsets.Located]:
-        if not self._byte_lengths.applies:
-            return self._locate_in_library(texts)
-        located = map(self._byte_lengths.locate, texts, self.encode_batch(texts))
-        return [found or self._locate_in_library([text])[0] for text, found in zip(texts, located, strict=True)]
-
-    def _locate_in_library(self, texts: Sequence[str]) -> list[offsets.Located]:
-        encodings = self._with_offsets.encode_batch(texts, add_special_tokens=False)
-        return [offsets.of_pairs(encoding.ids, encoding.offsets) for encoding in encodings]
-
     @functools.cached_property
-    def _byte_lengths(self) -> offsets.ByteLengths:
-        return offsets.ByteLengths(self._description, self.size)
-
-    @functools.cached_property
-    def _with_offsets(self) -> Any:
-        import tokenizers
-
-        # A post-processor would trim the spaces from the offsets.
-        library = tokenizers.Tokenizer.from_str(json.dumps(self._description | {"post_processor": None}))
-        library.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
-        return library
+    def byte_lengths(self) -> np.ndarray | None:
+        model, splitter = self._description["model"], self._description.get("pre_tokenizer") or {}
+        steps = splitter.get("pretokenizers", [splitter])
+        changing = [
+            (step.get("type"), step.get("add_prefix_space"))
+            for step in steps
+            if step.get("type") not in ("Split", "Digits")
+        ]
+        if changing != [("ByteLevel", False)] or self._description.get("normalizer") not in (None, {"type": "NFC"}):
+            return None
+        if model.get("type") != "BPE" or model.get("end_of_word_suffix") or model.get("continuing_subword_prefix"):
+            return None
+        lengths = np.zeros(self.size, np.int64)
+        pieces = added_tokens.pieces_of(self._description)
+        lengths[list(pieces.values())] = list(map(len, pieces))  # A piece has one character for each byte.
+        for entry in self._description["added_tokens"]:
+            lengths[entry["id"]] = len(entry["content"].encode())
+        return lengths
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._library.decode(ids, skip_special_tokens=True)
@@ -263,11 +251,6 @@ class SentencePiece(Vocabulary):
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._library.encode(text), np.int32)
-
-    def _locate_plain(self, text: str) -> offsets.Located:
-        found = self._library.encode(text, return_type="offset_mapping")
-        # The first bytes of a character that has no piece come with an empty range.
-        return offsets.of_pairs(found["ids"], [(start, max(end, start + 1)) for start, end in found["offsets"]])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._library.decode(list(ids))

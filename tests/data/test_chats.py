@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import re
 import sys
 import tracemalloc
@@ -15,6 +16,7 @@ from data_files import CHATML, json_lines, segments, sentencepiece_model, text_i
 from rebec.core.errors import ConfigError
 from rebec.data import chat, tokenizers
 from rebec.data.chat import limits
+from rebec.inference.answers import Draft, Prompt
 
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "Port"}}, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tide times.", "parameters": PORT}}]
@@ -188,11 +190,26 @@ def test_a_closer_of_plain_text_is_scored_with_the_whole_answer_and_stops_decodi
     assert scored == ["Pear.<|im_end|>", "Plum.<|im_end|></s>"]
     tokenizer = tokenizers.load(folder)
     assert len(tokenizer.encode(".<")) == 1 and chat.stop_texts(tokenizer, in_chat=True) == ["<|im_end|>"]
-    written = iter(tokenizer.encode("1 <| 2 日.<|im_end|>\nMore").tolist())
-    assert tokenizer.decode(chat.until_stop_text(tokenizer, written, in_chat=True)) == "1 <| 2 日."
-    assert tokenizer.decode(written) == "\nMore"
-    cut_short = tokenizer.encode("Pear.<|im").tolist()
-    assert list(chat.until_stop_text(tokenizer, cut_short, in_chat=True)) == cut_short
+    draft = Draft(0, Prompt([0], is_chat=True), tokenizer, {}, dict.fromkeys(chat.stop_texts(tokenizer, True), "end"))
+    for token in tokenizer.encode("1 <| 2 日.<|im_end|>").tolist():
+        assert not draft.stop
+        draft.add(token, 0.0)
+    assert (draft.text, draft.stop) == ("1 <| 2 日.", "end")
+
+
+@pytest.mark.parametrize("special", [(), ["<|im_start|>", "<|im_end|>"]])
+def test_a_tokenizer_that_normalises_text_gets_the_same_mask_as_one_that_does_not(special):
+    merges = [(".", "<"), ("|", ">"), ("a", "a"), ("aa", "aa"), ("Ċ", "Ċ")]
+    plain, normalising = (stand_in(name, CHATML, special, merges) for name in ("plain", "normalising"))
+    file = Path(normalising, "tokenizer.json")
+    write(file, json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "NFKC"}}))
+    draw = random.Random(0)
+    texts = ["".join(draw.choices(["a", "a" * 99, " 日", ".", "\n"], k=draw.randint(1, 40))) for _ in range(40)]
+    ((ids, mask),), ((other_ids, other_mask),) = (
+        chat.encode_chats(tokenizers.load(name), [[turns(*texts), None]]) for name in (plain, normalising)
+    )
+    assert (ids.tolist(), mask.tolist()) == (other_ids.tolist(), other_mask.tolist())
+    assert np.count_nonzero(np.diff(mask, append=False)) == len(texts)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def find(
                 is_bare = not any(map(message.get, REASONING_FIELDS)) and (after != "tool" or bool(headers[after]))
                 start = _after_header(headers[after], text, start, body, is_bare)
             found.append(_closed(text, start, end, body, specials))
-    return found
+    return sorted(found)
 
 
 def _generation_prompt(template: Template, messages: Messages, known: str) -> str:

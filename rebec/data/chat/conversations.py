@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rebec.core.errors import ConfigError
-from rebec.data.chat import answers, completeness, templates
+from rebec.data.chat import answers, completeness, offsets, templates
 from rebec.data.chat.answers import Answer
 from rebec.data.chat.templates import Message, Messages, Template
 from rebec.data.chat.texts import BATCH_CHARS
@@ -72,12 +72,10 @@ def _encoded(
     tokenizer: "Tokenizer", batch: Sequence[tuple[str, list[Answer]]]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     vocabulary = tokenizer.vocabulary
-    for (_, found), (ids, starts, ends) in zip(batch, vocabulary.locate([text for text, _ in batch]), strict=True):
-        # A token is scored if any of its characters is.
-        firsts = ends.searchsorted([answer.start for answer in found], "right").tolist()
-        stops = starts.searchsorted([answer.end for answer in found]).tolist()
-        is_scored = np.zeros(max(stops), bool)
-        for first, stop in zip(firsts, stops, strict=True):
+    for (text, found), ids in zip(batch, vocabulary.encode_marked([text for text, _ in batch]), strict=True):
+        spans = offsets.token_spans(vocabulary, _specials(tokenizer).pattern, text, ids, [span[:2] for span in found])
+        is_scored = np.zeros(spans[-1][1], bool)
+        for first, stop in spans:
             is_scored[first:stop] = True
         ids = ids[: len(is_scored)]
         if found[-1].closer in vocabulary.special:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rebec.data.chat.offsets import common_length
+
 if TYPE_CHECKING:
     from rebec.data.tokenizers import Tokenizer
 
@@ -39,7 +41,7 @@ def split_pair(tokenizer: "Tokenizer", prompt: str, completion: str) -> tuple[np
     ids = np.append(prompt_ids, tokenizer.encode(completion))
     if not np.array_equal(ids, together) and tokenizer.decode(ids) != tokenizer.decode(together):
         ids = together  # Some tokenizers put a space before each text.
-    start = _common_length(ids, prompt_ids)
+    start = common_length(ids, prompt_ids)
     return ids[:start], ids[start:]
 
 
@@ -67,9 +69,3 @@ def _trimmed(tokenizer: "Tokenizer", text: str) -> str:
 def _ended(tokenizer: "Tokenizer", ids: np.ndarray) -> np.ndarray:
     """Returns the ids with an end token, which they may have already."""
     return ids if len(ids) and ids[-1] in tokenizer.end_ids else np.append(ids, tokenizer.end_id)
-
-
-def _common_length(a: np.ndarray, b: np.ndarray) -> int:
-    """Returns the length of the prefix that two arrays share."""
-    length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
