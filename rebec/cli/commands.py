@@ -109,7 +109,8 @@ def _has_devices_to_compare() -> bool:
 def _print(result: str) -> None:
     """Prints the result. A closed pipe or terminal, as in `rebec show | head`, is no error, but a full disk is."""
     try:
-        print(result, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # A terminal that lacks a character gets its escape.
+        print(result.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:
         terminal.discard(sys.stdout)
         terminal_has_closed = error.errno == errno.EIO and _IS_ON_A_TERMINAL

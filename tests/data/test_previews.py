@@ -1,9 +1,13 @@
 """`rebec prepare --show` prints what the model gets, for every row format."""
 
+import contextlib
+import io
+
 import numpy as np
 import pytest
 from data_files import CHATML, END, ids, json_lines, segments, text_input, word_tokenizer, write
 
+from rebec import cli
 from rebec.data import previews
 from rebec.data.row_formats import LabelFormat, TextFormat
 from rebec.data.row_formats.framed_text import FramedTextFormat
@@ -63,6 +67,12 @@ def test_a_text_can_neither_control_the_terminal_nor_imitate_a_mark():
         r"  scored | é\n",
         r"  scored | ⟦<|endoftext|>⟧",
     ]
+
+
+def test_a_terminal_without_unicode_gets_escapes():
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as screen:
+        assert cli.main(["prepare", *small_flags(write("a.txt", "é")), "--show=1"]) == 0
+    assert rb"scored | \xe9\u27e6<|endoftext|>\u27e7" in screen.buffer.getvalue()
 
 
 def test_a_truncated_example_is_shown_as_it_is_cut_and_one_without_an_answer_is_counted():
