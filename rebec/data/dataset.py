@@ -284,15 +284,18 @@ class Dataset:
     @property
     def fingerprint(self) -> str:
         """A hash of the tokenizer, the tokens, the weights, the records left out and any labels, but not the paths."""
-        return self.fingerprint_under(self.plan if self.is_training else self.plan.first_stage())
+        plan = self.plan if self.is_training else self.plan.first_stage()
+        return self.fingerprint_under(plan, range(len(plan.sources)))
 
-    def fingerprint_under(self, plan: mixture.Plan) -> str:
-        """Returns the fingerprint that the same data would have with the weights of another plan."""
-        annotations = b"".join(array.tobytes() for array in self._annotations if array is not None)
+    def fingerprint_under(self, plan: mixture.Plan, indices: Sequence[int]) -> str:
+        """Returns the fingerprint that the sources at these indices would have with the weights of another plan."""
+        arrays = (self._annotations[index] for index in indices)
+        annotations = b"".join(array.tobytes() for array in arrays if array is not None)
+        digests = [self.digests[index] for index in indices]
         shares = {step: [f"{share:.6g}" for share in plan.shares(step)] for step in plan.weights}
         # The digests cover what the tokenizer's settings do to this data, so settings that do nothing to it pass.
-        identity = self.vocabulary.source_fingerprint, self.digests, shares.pop(0), *shares.items()
-        excluded = b"".join(blocks["key"].tobytes() for blocks in self._evaluation_copies)
+        identity = self.vocabulary.source_fingerprint, digests, shares.pop(0), *shares.items()
+        excluded = b"".join(self._evaluation_copies[index]["key"].tobytes() for index in indices)
         token_hash = hashlib.sha256(repr(identity).encode() + excluded).hexdigest()
         return hashlib.sha256(annotations + token_hash.encode()).hexdigest() if annotations else token_hash
 

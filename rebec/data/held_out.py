@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from rebec.data.base import HeldOut, History
 from rebec.data.dataset import Dataset
 
 _WAY_OUT = "To evaluate, set EVAL_DATA."
+_MOST_CHOICES = 1000  # The number of ways to choose a run's earlier sources that are tried.
 
 _log = logging.getLogger(__name__)
 
@@ -122,6 +123,9 @@ def _for_todays_sources(earlier: Record, training: Dataset) -> Record:
     for index in unknown:
         if not _file_hashes(training, training.found_files[index]) & earlier.trained_files:
             training.untouched.add(index)
+    has_only_grown = earlier.sources <= set(_source_hashes(training)) and training.untouched == set(unknown)
+    if training.holds_out_by == "position" and earlier.identity and earlier.sources and has_only_grown:
+        return earlier._replace(identity=training.held_out_identity)  # Each source holds out its own end.
     if training.part != "kept" or training.holds_out_by != "content":
         return earlier._replace(sources=frozenset(), set_aside=frozenset())
     split = earlier.split._replace(keys=tuple(sorted({*earlier.split.keys, *earlier.set_aside})))
@@ -184,7 +188,7 @@ def _read(history: History | None, training: Dataset) -> Record | None:
 def _inferred(history: History, training: Dataset) -> Record:
     """Rebuilds the record of what a run has held out, when the stored one is missing or damaged.
 
-    Data counts as held out only if today's data is exactly what the run trained on.
+    Data counts as held out only if today's data has exactly the sources that the run trained on.
     """
     try:
         every_file = _file_hashes(training, training.named_files)
@@ -192,19 +196,32 @@ def _inferred(history: History, training: Dataset) -> Record:
         return Record(splits.NOTHING, None, frozenset())
     is_split = history.part == "kept"
     spared = frozenset(training.excluded_keys(None))
-    if not (is_split or spared) or not _has_same_data(history, training):
+    trained = _trained_sources(history, training) if is_split or spared else []
+    if not trained:
         # The run may also have trained on the files that today's EVAL_DATA leaves out.
         return Record(splits.NOTHING, None, every_file, cut_to=training.cut_to)
-    trained_files = _file_hashes(training, itertools.chain(*training.found_files))
+    trained_files = _file_hashes(training, (file for index in trained for file in training.found_files[index]))
     if not is_split:
         return Record(splits.NOTHING, None, trained_files, spared, training.cut_to)
-    return Record(training.split, training.held_out_identity, trained_files, spared, training.cut_to)
+    sources = frozenset(_source_hashes(training)[index] for index in trained)
+    return Record(training.split, training.held_out_identity, trained_files, spared, training.cut_to, sources)
 
 
-def _has_same_data(history: History, training: Dataset) -> bool:
-    """Returns whether the run was last trained on exactly this data, though perhaps with other weights."""
-    earlier_plan = mixture.Plan(training.plan.sources, {0: list(history.weights or [1.0])})
-    return history.fingerprint in (training.fingerprint, training.fingerprint_under(earlier_plan))
+def _trained_sources(history: History, training: Dataset) -> Sequence[int]:
+    """Returns the indices of today's sources that were exactly the run's last data, though perhaps with other weights.
+
+    The result is empty if there are no such sources. Others may have joined them only under the rule "position", by
+    which no source has a say in what another holds out.
+    """
+    today = range(len(training.corpora))
+    if history.fingerprint == training.fingerprint:
+        return today
+    weights = list(history.weights or [1.0])
+    plan = mixture.Plan(training.plan.sources, {0: weights})
+    choices: Iterable[Sequence[int]] = [today]
+    if training.holds_out_by == "position":
+        choices = itertools.islice(itertools.permutations(today, len(weights)), _MOST_CHOICES)
+    return next((choice for choice in choices if training.fingerprint_under(plan, choice) == history.fingerprint), [])
 
 
 def _follow(record: Record, training: Dataset, sources: Iterable[Dataset]) -> None:

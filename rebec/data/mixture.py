@@ -20,7 +20,7 @@ _ESCAPED_WILDCARD = re.compile(r"\[([*?[])\]")
 class Plan(NamedTuple):
     """The sources that give rows in any stage, and their weights."""
 
-    sources: list[files.Paths | None]
+    sources: Sequence[files.Paths | None]
     weights: dict[int, list[float]]  # The weight of each source, by the step after which it holds. The first is 0.
 
     def shares(self, step: int = 0) -> list[float]:
@@ -45,7 +45,8 @@ def plan(paths: files.Paths | files.Mixture | None, stages: Stages | None) -> Pl
             )
         return Plan([source for source, _ in files.shares(paths)], {0: [1.0]})
     by_step = {0: paths} | {step: _stage_of(paths, step, stage) for step, stage in sorted((stages or {}).items())}
-    sources = list(dict.fromkeys(source for stage in by_step.values() for source, _ in files.shares(stage)))
+    named = (source for stage in by_step.values() for source, _ in files.shares(stage) if source is not None)
+    sources = list(dict.fromkeys(named))
     weights = {step: [float(stage.get(source, 0)) for source in sources] for step, stage in by_step.items()}
     return Plan(sources, weights)
 

@@ -43,6 +43,23 @@ def test_a_stored_mixture_takes_new_weights_and_keeps_its_held_out_data(monkeypa
         assert "eval_loss" in rows(run)[-1]
 
 
+@pytest.mark.slow
+def test_a_stored_run_takes_new_sources_and_scores_each(monkeypatch):
+    run = copy_of("Adafactor", monkeypatch)
+    data = {"sums.jsonl": 1, "sums.txt": 1}
+    outcome = resume(run, EVALUATE, f"--fdl.TRAIN_DATA={data}", "--allow_config_change")
+    assert outcome.status == 0 and "repeat" not in outcome.err and "1.0.0" not in outcome.err, outcome.err
+    (position,) = checkpoints.saved(run / "checkpoints")[-1].progress().input_positions
+    assert [place[-1] for place in ast.literal_eval(position)["places"]] == [12 + 6, 6]
+    assert {f"eval/held_out/{name}/loss" for name in data} <= rows(run)[-1].keys()
+
+    Path("new.txt").write_text("Other words. " * 100)
+    grown = resume(run, f"--fdl.TRAIN_DATA={data | {'new.txt': 1}}")
+    assert grown.status == 2 and "without evaluation" not in grown.err
+    Path("sums.txt").write_text(Path("sums.txt").read_text()[:-50])  # Its end is now text that was trained on.
+    assert "without evaluation" in resume(run, f"--fdl.TRAIN_DATA={data}").err
+
+
 def add_token(run, text):
     """Lists a token only in the tokenizer's settings, where 1.0.0 passed over it, and Transformers does not."""
     added = json.dumps({"75": {"content": text, "special": False, "normalized": False}})
