@@ -1,10 +1,10 @@
 """The tokens of some files as one long sequence. Only what is asked for is read, and all that is read is checked."""
 
 import bisect
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from rebec.data.stores.index import Index
 _STRETCH_TOKENS = 2**22
 
 
-class Shard(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Shard:
     """A part of a corpus that has an index of its own, and that ends with the end of a document."""
 
     index: Index

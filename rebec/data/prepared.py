@@ -57,7 +57,7 @@ class _Source(NamedTuple):
 
     files: list[str]
     sizes: list[int]
-    index: str  # The name of the group's own index.
+    name: str  # The name of the group's own index.
     first_token: int
     first_document: int
 
@@ -198,7 +198,8 @@ def write(
             return None
         listings.append(listing)
     with store.locked("manifest") as drafts:
-        manifest = _finish(store, groups, listings, drafts, mode) | {"tokenizer_name": tokenizer_name}
+        manifest = _finish(store, groups, listings, drafts, mode)
+        manifest["tokenizer_name"] = tokenizer_name
         store.write(file, [tables.record(manifest)], drafts, mode)
     return Layout.of(manifest["layout"]).summary
 
@@ -245,7 +246,7 @@ def _finish(
 
 
 def _index_name(sources: Sequence[_Source]) -> str:
-    return index.name_of(source.index for source in sources)
+    return index.name_of(source.name for source in sources)
 
 
 def _write_index(store: Store, sources: Sequence[_Source], drafts: Path, mode: int) -> None:
@@ -256,11 +257,11 @@ def _write_index(store: Store, sources: Sequence[_Source], drafts: Path, mode: i
 
 
 def _source_index(store: Store, source: _Source) -> Index:
-    file = store.index_file(source.index)
+    file = store.index_file(source.name)
     repair = Repair(lambda: store.mend(source.group()), f"Put {source.files[0]} back as it was, to make it again.")
     if not _has_footer(file):
         repair.mend()
-    return store.index(source.index, Layout.read(file), lambda _: repair)
+    return store.index(source.name, Layout.read(file), lambda _: repair)
 
 
 def _has_footer(file: Path) -> bool:
