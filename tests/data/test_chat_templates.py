@@ -126,7 +126,7 @@ def check_start(prompt, last_word, text, start):
     prompt, before = prompt[prompt.rfind(last_word) :], text.rfind(last_word, 0, start)
     if "zq" not in prompt[2:]:  # Some templates move the tools to the last question.
         shared, unscored = os.path.commonprefix([prompt, text[before:]]), text[before:start]  # noqa: RUF071
-        assert re.fullmatch(r"\s*(<[^>]*|<think>\s*)?", shared.removeprefix(unscored)) or (
+        assert re.fullmatch(r"\s*(<[^>]*|<think>\s*)?", shared.removeprefix(unscored.rstrip())) or (
             unscored == f"{shared}/think>"  # DeepSeek V4's prompt for an earlier answer ends in </think>.
         )
 

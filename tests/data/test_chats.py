@@ -125,6 +125,7 @@ def test_chat_template_kwargs_reach_the_template():
         ("smollm2", turns("2+3?", {"content": "5", "reasoning_content": "5"}), "the reasoning of message 2"),
         ("qwen3", turns("2+3?", THOUGHT, "Doubled?", "10"), "the reasoning of message 2"),
         ("qwen3", turns("user", "user", "Poire.", first="developer"), "the content of message 1"),
+        ("qwen3", turns("<terse>", "A fruit?", "Pear.", first="developer"), "the content of message 1"),
         ("mistral_nemo", turns("In French.", "A fruit?", "Poire.", first="system"), "the content of message 1"),
         ("llama3_1", turns("High tide?", call(said="Brest")), "the content of message 2"),
         ("gptoss", turns("Tide?", {"tool_calls": call()["tool_calls"] * 2}), "the tool_calls of message 2"),
@@ -142,6 +143,12 @@ def test_tools_that_a_template_leaves_out_refuse_the_record_and_a_prompt():
         trained(folder, turns("Tide?", "Noon."), tools=TOOLS)
     with pytest.raises(ConfigError, match="leaves out the record's 'tools'"):
         chat.encode_prompt(tokenizers.load(folder), turns("Tide?"), tools=TOOLS)
+
+
+def test_a_prompt_may_lose_earlier_reasoning():
+    qwen = tokenizers.load(real("qwen3"))
+    with_reasoning, without = (chat.encode_prompt(qwen, turns("2+3?", said, "Doubled?")) for said in (THOUGHT, "5"))
+    assert with_reasoning.tolist() == without.tolist()
 
 
 def test_the_way_out_keeps_what_the_tokenizer_s_template_drops():
@@ -180,6 +187,7 @@ def test_data_that_a_template_has_written_gets_one_start_and_one_end_token(after
     assert trained(llama, **pair) == (whole, ["Hello.<|eot_id|>"])
     assert trained(llama, text=whole + after)[0] == whole
     assert trained(llama, turns(*pair.values())) == trained(llama, turns("Hi.", "Hello."))
+    assert trained(stand_in("t", CHATML), turns("Hi.", f"Hello.<|im_end|>{after}"))[1] == ["Hello.<|im_end|>"]
     gpt2 = stand_in("gpt2", CHATML, bos_token="<|endoftext|>", eos_token="<|endoftext|>")
     assert trained(gpt2, text=f"A: Hello.<|endoftext|>{after}")[0] == "<|endoftext|>A: Hello.<|endoftext|>"
 

@@ -152,6 +152,8 @@ def _check(
                 within = {int(n) for span in stretches.get(turn, ()) for n in _MARK.findall(text, *span)}
                 if within != marker.numbers.get(turn, set()):
                     misplaced.append(turn)
+        if add_generation_prompt:  # Many models are meant to answer without their earlier reasoning.
+            lost = [part for part in lost if part.field not in REASONING_FIELDS]
         if lost:
             error = _left_out(messages, lost[0])
             error.lost_parts = len(lost)
@@ -182,8 +184,8 @@ def _left_out(messages: Messages, part: _Part) -> RejectedError:
             "describe them in a system message."
         )
     message = messages[part.turn]
-    what, advice = f"the {part.field}", "write it into a message that the template keeps"
-    if part.field in REASONING_FIELDS or (part.field == "content" and "</think>" in message["content"]):
+    what, advice = f"the {part.field}", "write that into a message that it keeps"
+    if part.field in REASONING_FIELDS:
         what, advice = "the reasoning", "remove it"
         if any(later["role"] == "assistant" for later in messages[part.turn + 1 :]):
             advice = "make a record for each answer, with reasoning only in its last"
@@ -220,9 +222,10 @@ class _Marker:
 
     def _value(self, value: Any, turn: int | None, field: str, is_argument: bool = False) -> Any:
         if isinstance(value, str):
-            # Templates cut texts at tags such as </think>, and may keep only one side.
-            pieces = _AROUND_TAGS.split(value)
-            return "".join(piece if at % 2 else self._text(piece, turn, field) for at, piece in enumerate(pieces))
+            thought, closing, said = value.rpartition("</think>") if field == "content" else ("", "", value)
+            if not closing and not TAG.sub("", value).strip():
+                return self._text(value, turn, field)
+            return self._between_tags(thought, turn, "reasoning") + closing + self._between_tags(said, turn, field)
         if isinstance(value, list):
             return [self._value(item, turn, field, is_argument) for item in value]
         if not isinstance(value, dict):
@@ -231,6 +234,11 @@ class _Marker:
             return {self._text(key, turn, field): self._value(item, turn, field, True) for key, item in value.items()}
         said = value.keys() - _IDLE_FIELDS - {"type"} | value.keys() & {"name"}
         return value | {key: self._value(value[key], turn, field, key == "arguments") for key in sorted(said)}
+
+    def _between_tags(self, text: str, turn: int | None, field: str) -> str:
+        """Marks each piece of a text by itself, since templates cut texts at tags and may keep only one side."""
+        pieces = _AROUND_TAGS.split(text)
+        return "".join(piece if number % 2 else self._text(piece, turn, field) for number, piece in enumerate(pieces))
 
     def _text(self, text: str, turn: int | None, field: str) -> str:
         core = text.strip()

@@ -26,7 +26,8 @@ def encode_prompt(
 ) -> np.ndarray:
     """Returns the ids of a conversation, by default followed by the start of the assistant's turn.
 
-    `options` are its `chat_template_kwargs`. As in training, a conversation of which a part would vanish is refused.
+    `options` are its `chat_template_kwargs`. As in training, a conversation of which a part would vanish is refused,
+    but a prompt may lose the reasoning of earlier answers.
     """
     template = Template(tokenizer, len(messages), tools, options)
     _, rendering = completeness.render_whole(template, _prepared(tokenizer, messages), (), add_generation_prompt)
@@ -64,8 +65,17 @@ def located(
     if not learned:
         raise ConfigError("The conversation has no answer to learn. Leave it out.")
     template = Template(tokenizer, len(messages), tools, options)
-    form, rendering = completeness.render_whole(template, _prepared(tokenizer, messages), learned)
-    return rendering.text, answers.find(template, form, learned, rendering, _specials(tokenizer))
+
+    def locate(prepared: Messages) -> tuple[str, list[Answer]]:
+        form, rendering = completeness.render_whole(template, prepared, learned)
+        return rendering.text, answers.find(template, form, learned, rendering, _specials(tokenizer))
+
+    prepared = _prepared(tokenizer, messages)
+    text, found = locate(prepared)
+    # An answer may also bring the template's own closer, which is known only now.
+    closers = tuple({answer.closer for answer in found if templates.TAG.fullmatch(answer.closer)})
+    bare = [_without_ending(message, closers) for message in prepared]
+    return (text, found) if bare == prepared else locate(bare)
 
 
 def _encoded(
@@ -90,17 +100,9 @@ def _prepared(tokenizer: "Tokenizer", messages: Messages) -> Messages:
     Data that was once written for a template often has these, and the template adds them again.
     """
     specials = _specials(tokenizer)
-    start, ends = tokenizer.named_tokens.get("bos_token"), tuple(specials.ends)
-    bare: list[Message] = []
-    for message in messages:
-        content = message.get("content")
-        if isinstance(content, str):
-            if not bare and start and content.startswith(start):
-                content = content.removeprefix(start)
-            if message["role"] == "assistant" and content.rstrip().endswith(ends):
-                content = next(content.rstrip().removesuffix(end) for end in ends if content.rstrip().endswith(end))
-            message = {**message, "content": content}
-        bare.append(message)
+    bare = [_without_ending(message, tuple(specials.ends)) for message in messages]
+    if bare and isinstance(first := bare[0].get("content"), str):
+        bare[0] = {**bare[0], "content": first.removeprefix(tokenizer.named_tokens.get("bos_token", ""))}
     # With this setting, Transformers would spell the token out as text.
     if tokenizer.vocabulary.settings.get("sanitize_control_tokens") and (token := specials.pattern.search(repr(bare))):
         raise ConfigError(
@@ -108,6 +110,14 @@ def _prepared(tokenizer: "Tokenizer", messages: Messages) -> Messages:
             "messages. Remove it, or leave the conversation out."
         )
     return bare
+
+
+def _without_ending(message: Message, endings: tuple[str, ...]) -> Message:
+    content = message.get("content")
+    if message["role"] != "assistant" or not isinstance(content, str) or not content.rstrip().endswith(endings):
+        return message
+    ending = next(filter(content.rstrip().endswith, endings))
+    return {**message, "content": content.rstrip().removesuffix(ending)}
 
 
 @functools.lru_cache(maxsize=3)

@@ -36,11 +36,14 @@ _SAFE_ATTRIBUTES: dict[type, set[str]] = {
 def run(template: str, variables: Mapping[str, Any], budget: limits.Budget) -> tuple[str, dict[int, list[Span]]]:
     """Returns the text of a template, and the stretches of it for the index of each of the `messages`."""
     program = compiled(template)
-    trace = _Trace(variables["messages"], budget)
+    messages = list(map(dict, variables["messages"]))  # A turn is known by its object, so none may occur twice.
+    trace = _Trace(messages, budget)
     trace_token, budget_token = _trace.set(trace), limits.budget.set(budget)
     parts = []
     try:
-        for part in program.root_render_func(program.new_context({**_GLOBALS, **variables}, shared=True)):
+        for part in program.root_render_func(
+            program.new_context({**_GLOBALS, **variables, "messages": messages}, shared=True)
+        ):
             parts.append(part)
             trace.written += len(part)
             if trace.written > limits.MAX_TEXT_CHARS:
