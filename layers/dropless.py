@@ -79,8 +79,10 @@ class ExpertWeights(BaseLayer):
             self.create_variable("b", biases)
 
     def __call__(self) -> Dense:
-        # The matmul casts only the matrices that it uses. But devices exchange whole weights, so they cast them first.
-        w = self.theta.w if sharding.current_mesh().size > 1 else self.theta.stored("w")
+        if sharding.current_mesh().size > 1:  # Without this, devices would gather the weight first and then cast it.
+            w = self.shard(self.theta.w, self.weight_split_dims_mapping.wt)
+        else:  # The matmul casts only the matrices that it uses.
+            w = self.theta.stored("w")
         return Dense(w, self.theta.b if self.has_bias else None)
 
 
@@ -188,18 +190,18 @@ class DroplessMoe(BaseFeedForwardBlock):
         spec = sharding.to_spec(mapping, shape, mesh.axis_names, f"An activation of {self.label}")
         batch, length, hidden = sharding.fit_spec(spec, shape, mesh)
         tokens = PartitionSpec(batch, length)
-        dense: PyTree = (PartitionSpec(None, None, hidden), PartitionSpec(None, hidden))
+        up: PyTree = (PartitionSpec(None, None, hidden), PartitionSpec(None, hidden))
+        gate = None if operands.gate is None else Dense(*up)
         dropout = PartitionSpec(batch, length, None, hidden)
-        specs: PyTree = (tokens, tokens, tokens, dropout, Dense(*dense), Dense(*dense), PartitionSpec(None, hidden))
-        if operands.gate is None:
-            specs = (*specs[:5], None, specs[6])
+        specs: PyTree = (tokens, tokens, tokens, dropout, Dense(*up), gate, PartitionSpec(None, hidden))
         run = jax.shard_map(
             lambda operands: self._run(operands)[None],
             in_specs=(_Operands(*specs),),
             out_specs=PartitionSpec(hidden, batch, length),
             check_vma=False,
         )
-        return run(operands).sum(axis=0)  # The compiler picks the collective that suits the output's sharding.
+        # The compiler picks the collective that suits the output's sharding.
+        return run(operands).sum(axis=0, dtype=operands.x.dtype)
 
     @nn.nowrap
     def _run(self, operands: _Operands) -> Float[Array, "B T D"]:
