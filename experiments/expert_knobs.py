@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Count, Natural, Size
+from rebec.core.hints import Amount, Natural, Size
 from rebec.layers import Config
-from rebec.layers.dropless import DroplessMoe
+from rebec.layers.dropless import DroplessMoe, ExpertsPerToken
 
 _COPIED_FROM_DENSE = ("ln_tpl", "activation_tpl", "use_gated_activation", "has_bias")
 
@@ -16,7 +16,7 @@ class ExpertKnobs:
     """The part of DecoderExperiment that adds experts."""
 
     NUM_EXPERTS: Natural | None = None  # The number of experts in each layer. None or 0 keeps the blocks dense.
-    EXPERTS_PER_TOKEN: Count = 2  # The number of experts that each token passes through.
+    EXPERTS_PER_TOKEN: ExpertsPerToken = 2  # The number of experts that each token passes through.
     EXPERT_HIDDEN_DIMS: Size | None = None  # The width within each expert. None takes HIDDEN_DIMS.
     DENSE_LAYERS: Sequence[Natural] = ()  # The layers, counted from 0, that keep a dense block in place of experts.
     NORMALIZE_GATES: bool = True  # Whether the router's probabilities of a token's experts are rescaled to add up to 1.

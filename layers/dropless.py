@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 from rebec.core import sharding
 from rebec.core.config import Config
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Count, Natural, SplitDims
+from rebec.core.hints import Amount, Natural, Range, SplitDims
 from rebec.core.tags import Shape, TrainingOnly
 from rebec.layers import balance, context
 from rebec.layers.base import BaseLayer
@@ -26,6 +26,8 @@ from rebec.layers.initializers import WeightInit
 from rebec.layers.kernels.grouped import grouped_matmul
 from rebec.layers.kernels.matmul import einsum
 from rebec.layers.weights import WeightHParams
+
+ExpertsPerToken = Annotated[int, Range(1, 256)]  # Each choice is compiled separately. Open models make about 8.
 
 
 class Dense(NamedTuple):
@@ -102,7 +104,7 @@ class DroplessMoe(BaseFeedForwardBlock):
         ffn1: SplitDims = None  # [B, T, D]
 
     num_experts: Annotated[Natural, Shape] = 0
-    experts_per_token: Count = 2
+    experts_per_token: ExpertsPerToken = 2
     normalize_gates: bool = True  # Whether the probabilities of a token's experts are rescaled to add up to 1.
     balance_loss_weight: Annotated[Amount, TrainingOnly] = 0.01
     has_bias: bool = False

@@ -10,10 +10,12 @@ from rebec import experiments, layers
 from rebec.core import hardware
 from rebec.core.errors import ConfigError
 from rebec.core.mesh import Devices
+from rebec.data import tokenizers
+from rebec.inference.model import Model
 from rebec.layers.kernels.grouped import grouped_matmul
 from rebec.resolving.overrides import Overrides
 from rebec.resolving.resolve import resolve
-from rebec.trainer.program import Program
+from rebec.weights.state import StoredWeights
 from support import assert_close, experiment, restack
 
 STACK = "model.lm_tpl.stacked_transformer_tpl"
@@ -27,7 +29,7 @@ class PipelinedLlama(experiments.Llama, experiments.TransformerLmSpmdPipelineAda
 
 def shapes_only(flags=None, base=experiments.Llama, **knobs):
     job = resolve(experiment(base, **SIZES | knobs), Overrides(flags or {}), devices=Devices(1)).job
-    return Program(job.task, job.abstract_mesh, job.sample_batch())
+    return job.check(Devices(1))
 
 
 @pytest.mark.parametrize(("platform", "rows"), [("cpu", 200), ("gpu", 200), ("gpu", 3)])
@@ -87,6 +89,8 @@ def test_a_token_counts_for_the_flops_and_parameters_of_its_own_experts():
     ("knobs", "message"),
     [
         ({"EXPERTS_PER_TOKEN": 5}, "EXPERTS_PER_TOKEN=5 must be at most NUM_EXPERTS=4"),
+        ({"EXPERTS_PER_TOKEN": 10**6}, "EXPERTS_PER_TOKEN=1000000 must be .* 256"),
+        ({"flags": {f"{STACK}.num_groups": "4"}}, "dropless experts form no groups"),
         ({"DENSE_LAYERS": [1]}, "must count from 0 within NUM_LAYERS=1"),
         ({"DENSE_LAYERS": [0], "NUM_LAYERS": 2, "base": PipelinedLlama}, "stages must be alike"),
     ],
@@ -124,6 +128,24 @@ def test_no_layout_changes_the_balance_loss_the_loads_or_the_gradients():
         _, other_metrics, other_grads = results_of(base, shape, **knobs, **layout)
         assert_close(other_metrics, metrics, atol=1e-5)
         assert_close(restack(other_grads, weights), grads, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_pipeline_with_dense_layers_decodes_as_the_unrolled_stack_reads():
+    def model_of(base, shape, **layout):
+        knobs = SIZES | {"NUM_LAYERS": 4, "NUM_EXPERTS": 5, "DENSE_LAYERS": [0, 2]} | layout
+        job = resolve(experiment(base, **knobs)).job.on_mesh(shape)
+        program = job.program(job.sample_batch())
+        weights = StoredWeights(program.initial_state().weights, 0, "random")
+        return Model(program.model, lambda: weights, tokenizers.load("bytes"), None, seed=0)
+
+    unrolled = model_of(experiments.Llama, (1, 1, 1))
+    pipeline = model_of(PipelinedLlama, (2, 1, 2, 2), USE_REPEATED_LAYER=True)
+    prompts = [[5], [7, 8, 9], [3, 4]]
+    for prompt, answer in zip(prompts, pipeline.generate(prompts, max_tokens=4), strict=True):
+        ids = np.array([[*prompt, *answer.ids, *[0] * (3 - len(prompt))]])
+        logprobs = jax.nn.log_softmax(unrolled.logits(ids))[0, len(prompt) - 1 :]
+        np.testing.assert_allclose(answer.logprobs, logprobs[np.arange(4), np.array(answer.ids)], atol=1e-5)
 
 
 @pytest.mark.slow
