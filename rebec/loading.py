@@ -1,9 +1,10 @@
 """Opens a model for use: from a run, a checkpoint, the Hub, or the live weights of a training run."""
 
 import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rebec.core import hub, runtime, storage, terminal
@@ -53,8 +54,8 @@ def load_model(
     runtime.use_compilation_cache()
     if mesh is not None and not isinstance(mesh, str):
         mesh = ",".join(map(str, mesh))
-    request = target.Request(
-        **_located(source, values.convert(step, Natural | None, "step")),
+    request = dataclasses.replace(
+        _request_for(source, values.convert(step, Natural | None, "step")),
         overrides=Overrides({name: _as_flag(value) for name, value in knobs.items()}, mesh),
         trust_remote_code=trust_remote_code,
         allow_config_change=allow_config_change,
@@ -88,25 +89,25 @@ def _live(run: Result | Run) -> Model:
     return Model(run.program.model, lambda: weights, tokenizer, origin.positions, seed, is_live=True)
 
 
-def _located(source: object, step: int | None) -> Mapping[str, object]:
-    """Returns the fields of a request that say where the weights are."""
+def _request_for(source: object, step: int | None) -> target.Request:
+    """Returns a request that says only where the weights are."""
     if isinstance(source, type) and issubclass(source, BaseExperiment):
         source = source()
     if isinstance(source, BaseExperiment):
-        return {"experiment": source, "step": step}
+        return target.Request(source, step=step)
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"load_model takes a run's folder, a checkpoint or hf:NAME, not {source!r:.60}.")
     name = os.path.expanduser(source)
     if not name.startswith(hub.PREFIX):
         path = storage.as_path(name)
         if holds_a_run(path):
-            return {"job_log_dir": name, "step": step}
+            return target.Request(job_log_dir=name, step=step)
         runs = [folder for folder in Path(name).resolve().parents if holds_a_run(folder)]
         if runs and (path / "manifest").is_dir():
             own_step = checkpoints.Checkpoint(Path(name).resolve()).step
             if step not in (None, own_step):
                 raise ConfigError(f"{name} is the checkpoint of step {own_step:,}. For another step, name {runs[0]}.")
-            return {"job_log_dir": str(runs[0]), "step": own_step}
+            return target.Request(job_log_dir=str(runs[0]), step=own_step)
         if not (path / "config.json").is_file():
             raise ConfigError(
                 f"{name} is no run, no checkpoint in one, and no folder that Transformers has saved. For a model on "
@@ -115,7 +116,7 @@ def _located(source: object, step: int | None) -> Mapping[str, object]:
         name = hub.PREFIX + os.path.abspath(name)
     if step is not None:
         raise ConfigError(f"{name} has no steps. Leave out step={step}, or name a run's folder.")
-    return {"experiment": name, "ignores_runs": True}
+    return target.Request(name, ignores_runs=True)
 
 
 def _as_flag(value: object) -> str:

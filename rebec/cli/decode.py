@@ -48,7 +48,7 @@ def _options(invocation: Invocation) -> dict[str, Any]:
     if flags.prompts and flags.prompt is not None:
         raise ConfigError("decode takes --prompt or --prompts, not both.")
     names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "samples", "batch_size")
-    options = {name: flags[name].value for name in names}
+    options: dict[str, Any] = {name: flags[name].value for name in names}
     # A shell passes \n as two characters. Either reading of them stops the text.
     options["stop"] = [*flags.stop, *(text.replace("\\n", "\n").replace("\\t", "\t") for text in flags.stop)]
     Options(**options)

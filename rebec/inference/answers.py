@@ -53,7 +53,7 @@ class Options:
     def num_tokens(self) -> int:
         return _DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
 
-    def _require(self, name: str, kind: type, low: float, high: float) -> None:
+    def _require(self, name: str, kind: Any, low: float, high: float) -> None:
         value = getattr(self, name)
         if isinstance(value, kind) and (value is None or (low <= value <= high and value < math.inf)):
             return

@@ -74,7 +74,7 @@ class Writer:
             ((_, logits),) = cache.read([Span(ids, 0, len(ids))])
             places = np.flatnonzero(np.equal(ids, mask_id)).astype(np.int32)
             for sample in range(self._options.samples):
-                identity = np.tile(np.int32([index, sample]), (len(places), 1))
+                identity = np.tile(np.array([index, sample], np.int32), (len(places), 1))
                 tokens, logprobs = jax.device_get(self._decoder.draw(logits, sampler, identity, places))
                 check_finite(logprobs.sum())
                 filled = np.array(ids)

@@ -32,7 +32,8 @@ class Sampler(NamedTuple):
         and the row's `identity`, which is the index of its prompt and of its sample.
         """
         scores = jnp.where(self.allowed, logits, -jnp.inf)
-        scores = jax.lax.cond(self.temperature > 0, self._perturbed, lambda x, *_: x, scores, identity, position)
+        is_random = jnp.greater(self.temperature, 0)
+        scores = jax.lax.cond(is_random, self._perturbed, lambda x, *_: x, scores, identity, position)
         token = argmax(scores)
         chosen = jnp.take_along_axis(logits, token[:, None], axis=-1)[:, 0]
         return token, chosen - jax.nn.logsumexp(logits, axis=-1)
@@ -40,8 +41,8 @@ class Sampler(NamedTuple):
     def _perturbed(self, scores: Array, identity: Array, position: Array) -> Array:
         """Returns scores whose largest is a sample, by adding Gumbel noise."""
         scores -= scores.max(axis=-1, keepdims=True)
-        scores = jax.lax.cond(self.top_k > 0, self._top_k, lambda x: x, scores) / self.temperature
-        scores = jax.lax.cond(self.top_p < 1, self._top_p, lambda x: x, scores)
+        scores = jax.lax.cond(jnp.greater(self.top_k, 0), self._top_k, lambda x: x, scores) / self.temperature
+        scores = jax.lax.cond(jnp.less(self.top_p, 1), self._top_p, lambda x: x, scores)
         key = jax.random.key(jnp.uint32(self.seed), impl=GENERATOR)
         keys = jax.vmap(lambda row, place: fold_in(key, row[0], row[1], place))(identity, position)
         return scores + jax.vmap(lambda key: jax.random.gumbel(key, scores.shape[1:]))(keys)

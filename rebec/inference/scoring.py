@@ -42,7 +42,7 @@ def score(decoder: Decoder, variables: VariableDict, pairs: Sequence[Pair]) -> l
     logprobs, is_greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
     lengths = {index: len(context) + len(ids) - 1 for index, (context, ids) in enumerate(pairs) if len(ids)}
     least = min(max(lengths.values(), default=0), _SHARED_LENGTH)
-    by_length = collections.defaultdict(dict[int, Pair])
+    by_length: dict[int, dict[int, Pair]] = collections.defaultdict(dict)
     for index, length in lengths.items():
         by_length[slots.bucket(decoder, max(length, least))][index] = pairs[index]
 
@@ -94,7 +94,7 @@ def _token_scores(
 
 def _readings(decoder: Decoder, pairs: dict[int, Pair], num_slots: int) -> Iterator[tuple[Span, _Targets]]:
     """Yields a span for each context, and after it one for each continuation, which branches off the context's slot."""
-    groups = collections.defaultdict(list[int])
+    groups: dict[tuple[tuple[int, ...], object], list[int]] = collections.defaultdict(list)
     for index, (context, ids) in pairs.items():
         regime = tuple(len(context) + len(ids) - 1 > limit for limit in decoder.layout.limits)
         groups[tuple(context), regime if decoder.uses_cache else index].append(index)
@@ -128,6 +128,6 @@ def _gathered(pieces: Sequence[Piece], targets: Sequence[_Targets], width: int) 
         (row * width + position - piece.start, *target)
         for row, piece in enumerate(pieces)
         for position in range(piece.start, piece.end)
-        for target in targets[piece.index].pop(position, ())
+        for target in targets[piece.number].pop(position, ())
     ]
     return np.array(columns, np.int32).reshape(-1, 3).T

@@ -35,7 +35,7 @@ class Piece(NamedTuple):
     """The part of a span that one row of a pass holds."""
 
     span: Span
-    index: int  # The span's index among those that are being read.
+    number: int  # The span's index among those that are being read.
     start: int
     end: int
 
