@@ -21,15 +21,19 @@ SHARD_BYTES = 5 * 10**9
 
 def read(source: str) -> dict[str, StoredArray]:
     """Returns the tensors of `hf:NAME` by name. Their files are downloaded if need be, and checked to be whole."""
-    folder = hub.folder(source, (WHOLE, INDEX))
-    if (folder / WHOLE).exists():
-        return tensor_files.read(folder / WHOLE)
-    if not (folder / INDEX).exists():
+    config = hub.folder(source, ("config.json",)) / "config.json"
+    own_name = read_json(config).get("transformers_weights") if config.exists() else None
+    names = [_within_folder(own_name, config)] if own_name else [WHOLE, INDEX]
+    folder = hub.folder(source, tuple(map(glob.escape, names)))
+    found = next((name for name in names if (folder / name).exists()), "")
+    if found.endswith(".safetensors"):
+        return tensor_files.read(folder / found)
+    if not found.endswith(".safetensors.index.json"):
         raise ConfigError(
-            f"{source} has no {WHOLE}, whole or in shards. Rebec reads no .bin file, since those can run code: "
-            "load the model in Transformers and save it again."
+            f"{source} has no {own_name or WHOLE}, whole or in shards. Rebec reads no .bin file, since those can run "
+            "code: load the model in Transformers and save it again."
         )
-    files = _files_in(folder / INDEX)
+    files = _files_in(folder / found)
     folder = hub.folder(source, tuple(map(glob.escape, files)))
     tensors: dict[str, StoredArray] = {}
     for file in files:
@@ -38,18 +42,22 @@ def read(source: str) -> dict[str, StoredArray]:
 
 
 def _files_in(index: Path) -> list[str]:
-    """Returns the shards that an index names, and refuses any that lies outside its folder."""
+    """Returns the shards that an index names."""
     weight_map = read_json(index).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise ConfigError(f"{index} has no weight_map. Fetch or save the model again.")
-    paths = sorted({PurePosixPath(str(file)) for file in weight_map.values()})
-    for path in paths:
-        if path.is_absolute() or ".." in path.parts:
-            raise ConfigError(
-                f"{index} names {str(path)!r:.200}, which lies outside the model's folder. Move the file into the "
-                "folder, and correct the index."
-            )
-    return list(map(str, paths))
+    return sorted({_within_folder(file, index) for file in weight_map.values()})
+
+
+def _within_folder(file: object, named_by: Path) -> str:
+    """Returns a file's name, and refuses one that lies outside the model's folder."""
+    path = PurePosixPath(str(file))
+    if path.is_absolute() or ".." in path.parts:
+        raise ConfigError(
+            f"{named_by} names {str(path)!r:.200}, which lies outside the model's folder. Move the file into the "
+            "folder, and correct that name."
+        )
+    return str(path)
 
 
 def write(folder: Path, tensors: Mapping[str, StoredArray], dtype: DTypeLike) -> None:

@@ -11,7 +11,7 @@ from rebec.inference.sampling import Sampler
 from support import command, experiment, small
 
 PAIRS = [("12 times", " 12"), ("12 times", " 1"), ("", "1")]
-KNOBS = {"NUM_TRAIN_STEPS": 4, "SAVE_INTERVAL_STEPS": 2, "EVAL_INTERVAL_STEPS": 0, "SUMMARY_INTERVAL_STEPS": 2}
+KNOBS = {"NUM_TRAIN_STEPS": 4, "CHECKPOINT_EVERY_N_STEPS": 2, "EVAL_INTERVAL_STEPS": 0, "SUMMARY_INTERVAL_STEPS": 2}
 
 
 @pytest.mark.slow
@@ -42,7 +42,7 @@ def test_live_weights_give_the_scores_of_their_checkpoint(text_file, compilation
 
 @pytest.mark.slow
 def test_the_compiled_loop_copies_neither_stacked_weights_nor_the_cache():
-    sizes = {"NUM_LAYERS": 8, "MODEL_DIMS": 256, "HIDDEN_DIMS": 1024, "NUM_HEADS": 4, "USE_REPEATED_LAYER": True}
+    sizes = {"NUM_LAYERS": 8, "MODEL_DIMS": 256, "HIDDEN_DIMS": 1024, "NUM_HEADS": 8, "USE_REPEATED_LAYER": True}
     job = rebec.resolving.resolve.resolve(experiment(**sizes, ICI_MESH_SHAPE=[1, 1, 1])).job
     bound = job.bound_model(job.sample_batch())
     decoder, shape = Decoder(bound, seed=0), Shape(slots=8, length=256)

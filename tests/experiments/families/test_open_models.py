@@ -406,6 +406,13 @@ def test_a_broken_download_is_refused_with_the_name_of_its_file(name):
         assert len(str(refusal.value)) < 400, kind
 
 
+def test_the_file_that_the_config_names_wins_over_the_usual_one():
+    save("llama", LLAMA | {"transformers_weights": "chosen.safetensors"})
+    Path("llama/model.safetensors").rename("llama/chosen.safetensors")
+    Path("llama/model.safetensors").write_text("stale")
+    assert "lm/final_ln/scale" in reading.weights(OpenModel("hf:llama"), paths=())
+
+
 @pytest.mark.parametrize(
     ("index", "words"),
     [
