@@ -32,6 +32,8 @@ class Sizes(NamedTuple):
 
 _CPU_SIZES = Sizes(pass_tokens=256, steps=4, slots=(1, 8, 32))
 _ACCELERATOR_SIZES = Sizes(pass_tokens=1024, steps=16, slots=(1, 8, 32, 128))
+# XLA's default schedule on a CPU slices every layer out of stacked weights first, and so holds a copy of them all.
+_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Shape(NamedTuple):
@@ -120,6 +122,7 @@ class Decoder:
                 functools.partial(getattr(self, name), shape),
                 donate_argnums=() if name == "grow" else 0,
                 out_shardings=(placements, self._replicated if name == "write" else None),
+                compiler_options=_CPU_OPTIONS if hardware.current().platform == "cpu" else None,
             )
         return self._programs[name, shape]
 

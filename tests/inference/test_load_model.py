@@ -8,6 +8,7 @@ import rebec
 from rebec import ConfigError
 from rebec.inference.decoder import Decoder, Rows, Shape
 from rebec.inference.sampling import Sampler
+from rebec.resolving.resolve import resolve
 from support import command, experiment, small
 
 PAIRS = [("12 times", " 12"), ("12 times", " 1"), ("", "1")]
@@ -43,7 +44,7 @@ def test_live_weights_give_the_scores_of_their_checkpoint(text_file, compilation
 @pytest.mark.slow
 def test_the_compiled_loop_copies_neither_stacked_weights_nor_the_cache():
     sizes = {"NUM_LAYERS": 8, "MODEL_DIMS": 256, "HIDDEN_DIMS": 1024, "NUM_HEADS": 8, "USE_REPEATED_LAYER": True}
-    job = rebec.resolving.resolve.resolve(experiment(**sizes, ICI_MESH_SHAPE=[1, 1, 1])).job
+    job = resolve(experiment(**sizes, ICI_MESH_SHAPE=[1, 1, 1])).job
     bound = job.bound_model(job.sample_batch())
     decoder, shape = Decoder(bound, seed=0), Shape(slots=8, length=256)
     column, pairs = np.zeros(8, np.int32), np.zeros((8, 2), np.int32)
@@ -58,7 +59,7 @@ def test_the_compiled_loop_copies_neither_stacked_weights_nor_the_cache():
 def test_an_open_model_is_never_the_run_that_began_from_it(text_file):
     sizes = {"NUM_LAYERS": 1, "MODEL_DIMS": 16, "HIDDEN_DIMS": 16, "NUM_HEADS": 2, "VOCAB_SIZE": 264}
     knobs = KNOBS | {"TRAIN_DATA": text_file, "MAX_SEQ_LEN": 16, "BATCH_SIZE": 8, "LEARNING_RATE": 0.01}
-    first = rebec.train(experiment(rebec.experiments.Llama, **sizes, **knobs, TOKENIZER="bytes"), "first")
+    first = rebec.train(experiment(rebec.experiments.Llama, **sizes, **knobs, FPROP_DTYPE="float32"), "first")
     assert command("export", "--job_log_dir=first", "--format=hf", "--to=open").status == 0
     assert command("--exp=hf:open", *(f"--fdl.{name}={value}" for name, value in knobs.items())).status == 0
     expected = rebec.load_model(first).score(PAIRS)
