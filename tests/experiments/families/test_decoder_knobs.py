@@ -105,6 +105,16 @@ def test_a_plan_counts_each_layer_with_its_own_window(shape):
     assert {attention.case.window: copies for attention, copies in attentions.items()} == {3: 2, None: 1, 7: 1}
 
 
+def test_the_flops_of_a_token_leave_out_the_keys_beyond_a_window():
+    def flops(window):
+        job = job_of(SLIDING_WINDOW=window, USE_REPEATED_LAYER=True)
+        return job.bound_model(job.sample_batch()).inventory.flops_per_token
+
+    hidden_keys = (24 - 6) ** 2 / 2 / 24  # A triangle of pairs, shared among the row's tokens.
+    one_layer = 3 * 4 * TINY["MODEL_DIMS"] * hidden_keys
+    assert flops(None) - flops([6, None, None]) == pytest.approx(2 * one_layer)
+
+
 @pytest.mark.parametrize(
     ("knobs", "words"),
     [
