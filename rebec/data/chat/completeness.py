@@ -232,8 +232,8 @@ class _Marker:
             return value
         if is_argument:
             return {self._text(key, turn, field): self._value(item, turn, field, True) for key, item in value.items()}
-        said = value.keys() - _IDLE_FIELDS - {"type"} | value.keys() & {"name"}
-        return value | {key: self._value(value[key], turn, field, key == "arguments") for key in sorted(said)}
+        keys = [key for key in value if key == "name" or key not in (*_IDLE_FIELDS, "type")]
+        return value | {key: self._value(value[key], turn, field, key == "arguments") for key in keys}
 
     def _between_tags(self, text: str, turn: int | None, field: str) -> str:
         """Marks each piece of a text by itself, since templates cut texts at tags and may keep only one side."""
