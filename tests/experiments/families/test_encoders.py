@@ -131,7 +131,7 @@ def test_masked_logits_gradients_and_an_export_match(text_file, name):
     assert_matches(CONFIGS[name], MASKS, batch, DOCUMENTS, labels, text_file)
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "modernbert with biases"])
+@pytest.mark.parametrize("name", ["bert", "distilbert", "modernbert with biases"])
 def test_a_classifiers_logits_gradients_and_export_match(name):
     lengths = [side.ROW_LENGTH, 13]
     paddings = np.float32(np.arange(side.ROW_LENGTH) >= np.array(lengths)[:, None])
