@@ -49,8 +49,8 @@ class DecoderExperiment(ExpertKnobs, TransformerLmSpmdAdafactor):
     Z_LOSS: Amount = 0.0  # The weight of a loss on the squared log of the softmax's denominator, such as 1e-4.
     CONTEXT_LEN: Count | None = None  # The context length that an export declares, if it is more than MAX_SEQ_LEN.
     INIT_STDDEV: Amount = 0.02  # The standard deviation with which every matrix is initialized.
-    ATTEN_LOGIT_CAP = None
-    SOFTMAX_CAP_LOGITS = None
+    ATTEN_LOGIT_CAP: float | None = None
+    SOFTMAX_CAP_LOGITS: float | None = None
     COMBINE_QKV = False
 
     LEARNING_RATE = 6e-4

@@ -20,7 +20,7 @@ class Choice(NamedTuple, Generic[Entry]):
     """The entries of a pattern that the current layer may have, and which of them it has."""
 
     options: tuple[Entry, ...]
-    index: Int[Array, ""] | None  # This is None if there is only one option.
+    chosen: Int[Array, ""] | None  # An index into the options, or None if there is only one option.
 
 
 def as_pattern(setting: Any) -> tuple[Any, ...]:

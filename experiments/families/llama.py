@@ -1,5 +1,7 @@
 """Llama: its experiment and its config.json."""
 
+from typing import Literal
+
 from rebec import layers
 from rebec.core.hints import Size
 from rebec.experiments.decoders import DecoderExperiment, FineTuning
@@ -21,7 +23,7 @@ class Llama(DecoderExperiment):
     NORM_CLS = layers.RmsNorm
     ACTIVATION_CLS: type[layers.BaseLayer] = layers.SiLU
     USE_GATED_ACTIVATION = True
-    USE_BIAS = False
+    USE_BIAS: bool | Literal["qkv"] = False
     USE_FFN_BIAS = False
     USE_ROTARY_POSITION_EMB = True
     SEPARATE_EMBEDDING = True

@@ -115,10 +115,15 @@ class LLaMARotaryEmbedding(RotaryPositionalEmbedding):
     supports_cache = True
 
     def __call__(
-        self, inputs: Float[Array, "B T N H"], position: Int[Array, "#B T"] | None = None
+        self,
+        inputs: Float[Array, "B T N H"],
+        position: Int[Array, "#B T"] | None = None,
+        segments: Int[Array, "#B T"] | None = None,
     ) -> Float[Array, "B T N H"]:
+        if self.fraction != 1:
+            raise ConfigError(f"LLaMARotaryEmbedding rotates whole heads. Set its fraction to 1, not {self.fraction}.")
         halves = jnp.concatenate([inputs[..., 0::2], inputs[..., 1::2]], axis=-1)
-        evens, odds = jnp.split(super().__call__(halves, position), 2, axis=-1)
+        evens, odds = jnp.split(super().__call__(halves, position, segments), 2, axis=-1)
         return jnp.stack([evens, odds], axis=-1).reshape(inputs.shape)
 
 
