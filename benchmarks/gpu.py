@@ -1,4 +1,4 @@
-"""Checks Rebec on one GPU, and times it beside tuned PyTorch. It needs the `cuda` and `test` extras, and PyTorch.
+"""Checks Rebec on one GPU, and times it beside tuned PyTorch. It needs the `cuda` and `dev` extras.
 
 python benchmarks/gpu.py              # every part, the most important first
 python benchmarks/gpu.py 8x2048 gpt2  # some of them
@@ -15,6 +15,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -63,6 +64,23 @@ class Parts:
 
     def deterministic(self):
         return self._ratio(self._ours(DEFAULT_MODEL, "--deterministic"), self._ours(DEFAULT_MODEL))
+
+    def decode(self):
+        return "\n" + self._with_open_model("decode.py", "one", "batch")
+
+    def decode_uneven(self):
+        return self._with_open_model("decode.py", "uneven")
+
+    def multiple_choice(self):
+        return self._with_open_model("multiple_choice.py", f"--items={8 if self.is_toy else 2000}")
+
+    def _with_open_model(self, script, *flags):
+        """Runs a script on its own model from the Hub or, in a rehearsal, on a tiny random one."""
+        if not self.is_toy:
+            return self._run(HERE / script, *flags)
+        with tempfile.TemporaryDirectory() as folder:
+            self._run(HERE / "toy_model.py", folder)
+            return self._run(HERE / script, *flags, f"--model={folder}")
 
     def _sizes(self, sizes):
         return [f"--{name}={size}" for name, size in (TOY if self.is_toy else sizes).items()]

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rebec.core import hub, runtime, storage, terminal
 from rebec.core.errors import ConfigError
@@ -55,7 +56,7 @@ def load_model(
     if mesh is not None and not isinstance(mesh, str):
         mesh = ",".join(map(str, mesh))
     request = dataclasses.replace(
-        _request_for(source, values.convert(step, Natural | None, "step")),
+        request_for(source, values.convert(step, Natural | None, "step")),
         overrides=Overrides({name: _as_flag(value) for name, value in knobs.items()}, mesh),
         trust_remote_code=trust_remote_code,
         allow_config_change=allow_config_change,
@@ -68,17 +69,30 @@ def load_model(
 @contextlib.contextmanager
 def opened(request: target.Request) -> Iterator[Model]:
     """Yields the model that a request names. Its weights are not read yet, so that bad input can be refused first."""
-    with target.open_target(request, "read") as ((experiment, job), _, folder):
-        origin = target.find_provenance(request, folder, job)
-        tokenizer = pretrained.tokenizer_of(experiment, job, origin)
-        bound = job.bound_model(job.sample_batch())
-        yield Model(
-            bound,
-            functools.partial(target.read_weights, request, folder, job, bound),
-            tokenizers.load(tokenizer) if tokenizer else None,
-            origin.positions if origin else None,
-            job.task.train.random_seed,
-        )
+    with target.open_target(request, "read") as found:
+        yield model_of(request, found)
+
+
+def model_of(request: target.Request, found: target.Target) -> Model:
+    """Returns the model of a target that is open for reading."""
+    (experiment, job), _, folder = found
+    origin = target.find_provenance(request, folder, job)
+    tokenizer = pretrained.tokenizer_of(experiment, job, origin)
+    bound = job.bound_model(job.sample_batch())
+    return Model(
+        bound,
+        functools.partial(target.read_weights, request, folder, job, bound),
+        tokenizers.load(tokenizer) if tokenizer else None,
+        origin.positions if origin else None,
+        job.task.train.random_seed,
+        _context_length(job.settings(), origin),
+    )
+
+
+def _context_length(settings: Mapping[str, Any], origin: provenance.Provenance | None) -> int | None:
+    """Returns the longer of CONTEXT_LEN, which an open model brings along, and the rows that trained the weights."""
+    row_length = origin.settings.get(provenance.ROW_LENGTH) if origin else None
+    return max(settings.get("model.decoder_tpl.seqlen") or 0, row_length or 0) or None
 
 
 def _live(run: Result | Run) -> Model:
@@ -86,10 +100,11 @@ def _live(run: Result | Run) -> Model:
     weights = StoredWeights(dict(run.weights), run.step, str(run.directory.path))
     tokenizer = tokenizers.load(origin.tokenizer) if origin.tokenizer else None
     seed = run.program.task.train.random_seed
-    return Model(run.program.model, lambda: weights, tokenizer, origin.positions, seed, is_live=True)
+    context_length = _context_length(origin.settings, origin)
+    return Model(run.program.model, lambda: weights, tokenizer, origin.positions, seed, context_length, is_live=True)
 
 
-def _request_for(source: object, step: int | None) -> target.Request:
+def request_for(source: object, step: int | None) -> target.Request:
     """Returns a request that says only where the weights are."""
     if isinstance(source, type) and issubclass(source, BaseExperiment):
         source = source()

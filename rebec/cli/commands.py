@@ -84,7 +84,7 @@ def _run(invocation: Invocation) -> int:
     pax.install()
     hub.forget_commits()
     lab.start(snapshot.lab_modules() or flags.module, snapshot.folder())
-    if trains_or_scores:
+    if trains_or_scores and not flags.tasks:  # Benchmarks decode, which needs no fused kernel.
         ahead.try_kernels(lambda: _survey_kernels(invocation), _own_gpu())
     has_joined = (trains_or_scores or command == "decode") and _join(invocation)
     with membership.together() if has_joined else contextlib.nullcontext():

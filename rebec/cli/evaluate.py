@@ -3,13 +3,20 @@
 import math
 
 from rebec import api
+from rebec.cli import benchmark
 from rebec.cli.invocation import Invocation, Output
+from rebec.core.errors import ConfigError
 from rebec.trainer.evaluation import Evaluation
 
 _REPEAT_THE_HEADLINE = ("total_loss", "avg_xent", "log_pplx", "num_predictions")  # The text leaves these out.
 
 
 def run(invocation: Invocation) -> Output:
+    if invocation.flags.tasks:
+        return benchmark.run(invocation)
+    for name in (*benchmark.FLAGS, "against"):
+        if name in invocation.flag_names:
+            raise ConfigError(f"--{name} is for benchmarks. Name some, as in --tasks=arc_easy,piqa, or leave it out.")
     result = api.evaluate(invocation.request)
     return Output(_as_document(result), _as_text(result))
 

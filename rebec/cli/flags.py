@@ -11,7 +11,7 @@ from absl import flags
 
 COMMANDS = {
     "train": "Trains an experiment, or resumes its run. This is the default command.",
-    "eval": "Scores a checkpoint on all of the evaluation data.",
+    "eval": "Scores a checkpoint on all of the evaluation data or, with --tasks, on benchmarks.",
     "decode": "Continues prompts, holds a conversation or, with BERT, fills in masks.",
     "export": "Writes a checkpoint's weights for other programs.",
     "prepare": "Tokenises the data ahead of a run.",
@@ -98,11 +98,20 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         _integer("num_hosts", "The number of processes that you start yourself.", 1),
         _integer("host_idx", "The index of this process among those that you start yourself, from 0.", 0),
     ]
+    chat = [
+        _boolean("chat", "Puts each prompt in the chat template. With no prompt, decode holds a conversation."),
+        _string("system", "A system prompt. It makes each prompt a user's message in a chat."),
+    ]
+    benchmarks = [
+        _strings("tasks", "Runs these tasks or groups of lm-eval, as in --tasks=arc_easy,piqa."),
+        _string("include_path", "A folder with the .yaml files of your own tasks."),
+        _integer("num_fewshot", "The number of solved examples before each item. The default is the task's.", 0),
+        _integer("limit", "Scores only the first so many items of each task.", 1),
+        _boolean("confirm_run_unsafe_code", "Lets a task run code that the model writes, or that it downloads."),
+    ]
     decode = [
         _string("prompt", "The text to continue."),
         _string("prompts", "A file of records with `prompt` or `messages`, or a .txt file with a prompt on each line."),
-        _boolean("chat", "Puts each prompt in the chat template. With no prompt, it holds a conversation."),
-        _string("system", "A system prompt. It makes each prompt a user's message in a chat."),
         _strings("stop", "Ends an answer before this text. It may be repeated."),
         _integer("samples", "The number of answers to sample for each prompt.", 1, default=1),
         _boolean("logprobs", "Also gives the log-probability of each token."),
@@ -127,9 +136,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         _boolean("origins", "Says which class or flag set each knob."),
         _string("graph", "Draws the config as a graph in this .dot, .svg, .png or .pdf file."),
     ]
-    diff = [
-        _string("against", "The experiment or run directory to compare with."),
-    ]
+    against = _string("against", "The run to compare with. diff also takes an experiment; eval RUN:STEP or hf:NAME.")
     plan = [
         _integer("devices", "The number of devices to plan for.", 1, 2**20),
         _string("device", "The kind of device to plan for, such as h100, or its memory, such as 24GiB."),
@@ -176,12 +183,14 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         (_TRAIN, training),
         (["train", "eval", "decode"], processes),
         (["train", "eval", "decode", "prepare"], hosts),
+        (["eval"], benchmarks),
         (["decode"], decode),
+        (["decode", "eval"], chat),
         (["export", "prepare", "report", "show"], [to]),
         (["export"], export),
         (["prepare"], prepare),
         (["show"], show),
-        (["diff"], diff),
+        (["diff", "eval"], [against]),
         (["plan"], plan),
         (["sweep"], sweep),
         (["report"], report),

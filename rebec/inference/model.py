@@ -25,7 +25,7 @@ from rebec.inference.generation import Writer
 from rebec.inference.prompts import Prompter, as_list
 from rebec.layers.cache import MAX_POSITIONS
 from rebec.layers.models import DecodingTask
-from rebec.weights import memory_errors
+from rebec.weights import checkpoints, memory_errors
 from rebec.weights.bound_model import BoundModel
 from rebec.weights.state import StoredWeights
 
@@ -50,12 +50,16 @@ class Model:
         tokenizer: Tokenizer | None,
         trained_positions: int | None,
         seed: int,
+        context_length: int | None = None,
         is_live: bool = False,
     ) -> None:
         """The weights are read when they are first needed. Live ones belong to a training run, and are never copied."""
         table = bound.model.position_limit
         self.bound = bound
         self.positions = MAX_POSITIONS if table is None else min(table, trained_positions or table)
+        # The longest text that the model has learned to read. Benchmarks cut their prompts to it.
+        row_length = bound.abstract_batch["ids"].shape[-1] if "ids" in bound.abstract_batch else MAX_POSITIONS
+        self.context_length = self.positions if table else min(context_length or row_length, MAX_POSITIONS)
         self._prompter = Prompter(bound.model, tokenizer, self.positions)
         self._read_weights = read_weights
         self._seed = seed
@@ -149,6 +153,11 @@ class Model:
         """Returns one prompt as the model would read it, or refuses it under the name `where`. It reads no weights."""
         self._require("decode", *DecodingTask)
         return self._prompter.encode(prompt, where, chat, system)
+
+    def checksums(self) -> list[int]:
+        """Returns a checksum of each weight, which is the same on every mesh."""
+        with self._computing() as (_, variables):
+            return [int(checkpoints.checksum(array)) for array in jax.tree.leaves(variables)]
 
     def load(self) -> None:
         """Reads the weights now, if they have not been read yet."""

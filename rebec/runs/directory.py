@@ -27,6 +27,7 @@ from rebec.weights import checkpoints
 from rebec.weights.pax_checkpoints import PaxCheckpoint
 
 _LOCK = ".lock"
+_BENCHMARKS = "benchmarks"
 _DATA = ("train_input.paths", "train_input.mixture_stages")
 
 _log = logging.getLogger(__name__)
@@ -159,6 +160,10 @@ class RunDirectory:
         """The newest start that was given --restore_checkpoint_step, or None."""
         return next((start for start in reversed(self.starts) if start["restore_step"] is not None), None)
 
+    def benchmarks_of(self, step: int) -> Path:
+        """Returns the folder that keeps the benchmark results of a step."""
+        return self.path / _BENCHMARKS / f"benchmarks_{step:08}"
+
     def changes(self, new_settings: Mapping[str, Any]) -> list[Change]:
         """Returns the differences from the stored settings that would change what the run computes."""
         return settings.material_changes(self.settings, new_settings) if self.has_settings else []
@@ -279,9 +284,11 @@ class RunDirectory:
         publishing.write_together(self.path, files)
 
     def set_aside_after(self, step: int) -> None:
-        """Moves later and unfinished checkpoints into `set_aside`, with a copy of the metrics. It deletes nothing."""
+        """Moves later benchmarks, and later or unfinished checkpoints, into `set_aside`, with a copy of the metrics."""
         later = [checkpoint.folder for checkpoint in checkpoints.saved(self.checkpoints) if checkpoint.step > step]
         later += checkpoints.unfinished(self.checkpoints)
+        benchmarks = (self.path / _BENCHMARKS).glob("benchmarks_*")
+        later += sorted(path for path in benchmarks if path.name[11:].isdecimal() and int(path.name[11:]) > step)
         metrics = self._fetched("metrics.jsonl")
         # A start from step 0 must not erase the metrics of an earlier start that saved no checkpoint.
         would_erase_metrics = step == 0 and metrics.exists() and metrics.stat().st_size > 0
