@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from rebec import layers
 from rebec.core import hub
 from rebec.core.errors import ConfigError
-from rebec.core.hints import Amount, Fraction, Natural
+from rebec.core.hints import Fraction, Natural
 from rebec.data import tokenizers
 from rebec.data.row_formats.framed_text import FramedTextFormat, how_to_classify
 from rebec.experiments.bert import mask_id_of
@@ -22,6 +22,7 @@ from rebec.layers.encoders import (
     PositionsAfterPadding,
     TransformerEncoder,
 )
+from rebec.layers.residuals import NormPolicy
 from rebec.layers.stacks import innermost_stack
 from rebec.trainer import BaseInput, SingleTask, TextInput
 
@@ -40,10 +41,10 @@ class EncoderExperiment(DecoderExperiment):
     MODEL_DIMS = 768
     HIDDEN_DIMS = 3072
     NORM_CLS = layers.LayerNorm
-    NORM_POLICY = "post_skip"
+    NORM_POLICY: NormPolicy = "post_skip"
     NORM_EPSILON = 1e-12
     ACTIVATION_CLS: type[layers.BaseLayer] = layers.activations.ExactGELU
-    USE_BIAS = True
+    USE_BIAS: bool = True
     USE_FFN_BIAS = True
     TRAINABLE_POSITION_EMB = True
     TRAINABLE_PE_MAX_SEQ_LEN = 512
@@ -65,7 +66,7 @@ class EncoderExperiment(DecoderExperiment):
     LABELS: Sequence[str | int | bool] | None = None  # Setting this is refused, with the command that classifies.
     # Records with this field are refused, since their labels would not be learned. None trains on their texts alone.
     LABEL_FIELD: str | None = "label"
-    LEARNING_RATE: Amount | None = 1e-4
+    LEARNING_RATE = 1e-4
     WEIGHT_DECAY = 0.01
 
     def _unrolled_task(self) -> tuple[Config[SingleTask], Config[Any]]:

@@ -73,7 +73,7 @@ def knobs_of(origin: Provenance, least_length: int) -> dict[str, Any]:
 def copy_settings(origin: Provenance, lm: Config[Any], dropout_prob: float) -> None:
     """Makes the config `lm` that of the encoder in `origin`, in all that a classifier has no knob for."""
     if is_open(origin):
-        lm.cls = TransformerEncoder
+        lm.set(cls=TransformerEncoder)
         set_dropout(lm, dropout_prob)
     _copy_settings(provenance.unrolled(origin.settings), lm, "model.lm_tpl")
 

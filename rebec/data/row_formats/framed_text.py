@@ -102,7 +102,7 @@ class FramedWindows(Rows):
         """Returns where the pieces of a row lie in the corpus."""
         low, high = index * self._stride, (index + 1) * self._stride
         first = np.searchsorted(self._places, low, "right") - 1
-        stop = min(np.searchsorted(self._places, high), len(self._sizes))
+        stop = min(int(np.searchsorted(self._places, high)), len(self._sizes))
         spans = []
         for document in range(first, stop):
             start, place = self._starts[document], self._places[document]
