@@ -1,5 +1,7 @@
 """The experiment that fine-tunes a pretrained BERT to classify texts."""
 
+import contextlib
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -7,18 +9,21 @@ from typing import Any
 from rebec.core import hub
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Amount, DType
+from rebec.data import files, label_values, labelled_texts
 from rebec.data.row_formats import labels
 from rebec.experiments import init_from, pretrained_encoder
 from rebec.experiments.knobs import is_set_by_user
 from rebec.experiments.presets import TinyBert
 from rebec.experiments.registry import register
 from rebec.layers import Config
+from rebec.layers.class_metrics import MULTI_LABEL, REGRESSION, SINGLE_LABEL, ProblemType
 from rebec.layers.classifier import BertClassifierModel
 from rebec.layers.stacks import innermost_stack
 from rebec.runs.provenance import Provenance
 from rebec.trainer import BaseInput, SingleTask
 
 _HEAD = "^classifier/"
+_SAMPLE = 1000  # If LABELS names the classes, so many records show whether a text may have several.
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +34,12 @@ class BertClassifier(TinyBert):
 
     # The classes, in order. None takes the labels that TRAIN_DATA holds.
     LABELS: Sequence[str | int | bool] | None = None
-    LABEL_FIELD: str = "label"  # The field of a record that holds its label, as a whole number or text.
+    LABEL_FIELD: str = "label"  # The field of a record that holds its label.
+    # Whether a text has one class, any number of classes, or a number. With None, lists in TRAIN_DATA mean several
+    # classes, fractions mean a number, and all else, whole numbers too, means one class.
+    PROBLEM_TYPE: ProblemType | None = None
+    # The field with the second text of a pair. "auto" looks for well-known names, and None reads single texts.
+    TEXT_PAIR_FIELD: str | None = labelled_texts.AUTO
     COMBINE_QKV: bool = True  # Whether the query, key and value projections are stored as one weight.
     BATCH_SIZE = 32
     MAX_SEQ_LEN = 128
@@ -49,9 +59,7 @@ class BertClassifier(TinyBert):
         self._origin = origin
         if origin:
             self._inherit_knobs(origin)
-        train_data = self._added("TRAIN_DATA") if self.LABELS is None else None
-        if train_data is not None:
-            self.LABELS = labels.class_names(train_data, self.LABEL_FIELD)
+        self._settle_outputs()
         task = super().task()
         layer = innermost_stack(task.model.lm_tpl.stacked_transformer_tpl).transformer_layer_params_tpl
         layer.tr_atten_tpl.combine_qkv = self.COMBINE_QKV
@@ -59,20 +67,50 @@ class BertClassifier(TinyBert):
 
     def datasets(self) -> list[Config[BaseInput]]:
         row_format = Config(labels.LabelFormat, label_field=self.LABEL_FIELD, class_names=self._class_names())
+        row_format.set(pair_field=self.TEXT_PAIR_FIELD, problem_type=self.PROBLEM_TYPE or SINGLE_LABEL)
         if pretrained_encoder.is_open(self._origin or pretrained_encoder.origin_of(self)):
-            row_format.set(is_framed=True, accepts_ids=True)
+            row_format.set(is_framed=True, accepts_ids=True, packs=True)
         return [config.set(row_format=row_format.clone()) for config in super().datasets()]
+
+    def _settle_outputs(self) -> None:
+        """Sets PROBLEM_TYPE and LABELS, where the user has not, from the run, the head in INIT_FROM, or the data."""
+        run = vars(self).get("_run")
+        stored = run.settings if run and run.has_settings else self._origin.settings if self._origin else {}
+        if "model.class_names" in stored:
+            self.PROBLEM_TYPE = self.PROBLEM_TYPE or stored.get("model.problem_type", SINGLE_LABEL)
+            self.LABELS = stored["model.class_names"] if self.LABELS is None else self.LABELS
+        elif survey := self._survey():
+            self.PROBLEM_TYPE, self.LABELS = survey.problem_type, survey.names
+
+    def _survey(self) -> label_values.Survey | None:
+        """Returns the outputs that the user's knobs and TRAIN_DATA ask for, or None if they ask for none."""
+        data = self._added("TRAIN_DATA")
+        paths = (file for source in files.entries(data) for file in files.find(source)) if data is not None else None
+        if self.LABELS is None:
+            return paths and label_values.survey(paths, self.LABEL_FIELD, self.PROBLEM_TYPE)
+        has_lists = False
+        if paths and self.PROBLEM_TYPE is None:
+            with contextlib.suppress(ConfigError):  # Data that cannot be read is left to the inputs.
+                labelled = (pair for file in paths for pair in label_values.labelled(file, self.LABEL_FIELD, None))
+                has_lists = any(isinstance(label, list) for _, label in itertools.islice(labelled, _SAMPLE))
+        problem_type = self.PROBLEM_TYPE or (MULTI_LABEL if has_lists else SINGLE_LABEL)
+        return label_values.Survey(problem_type, list(map(str, self.LABELS)))
 
     def _without_unfit_head(self, origin: Provenance) -> Provenance:
         """Leaves an open classifier's head out of the weights to load, if the user's classes are not its own."""
-        stored = origin.settings["model.class_names"]
-        train_data = self._added("TRAIN_DATA")
-        if is_set_by_user(self, "LABELS") and self.LABELS is not None:
-            names = self._class_names()
-            fits = names == stored
+        stored, stored_type = origin.settings["model.class_names"], origin.settings["model.problem_type"]
+        problem_type, names, is_declared = self._survey() or (self.PROBLEM_TYPE or stored_type, stored, False)
+        spelling = label_values.loosely if is_declared else label_values.key
+        ids = list(labels.ids_as_labels(stored))
+        if self.LABELS is not None:
+            fits = names == stored and self.PROBLEM_TYPE in (None, stored_type)
+        elif stored_type == REGRESSION and problem_type == SINGLE_LABEL:  # Whole numbers suit such a head too.
+            fits = self.PROBLEM_TYPE is None and len(stored) == 1 and all(map(label_values.is_number, names))
+        elif problem_type == REGRESSION:
+            fits = stored_type == REGRESSION and len(names) == len(stored)
         else:
-            names = stored if train_data is None else labels.class_names(train_data, self.LABEL_FIELD)
-            fits = set(names) <= set(stored) or names == list(labels.ids_as_labels(stored))
+            are_ids = names == ids or (problem_type == MULTI_LABEL and set(names) <= set(ids))
+            fits = problem_type == stored_type and (are_ids or {*map(spelling, names)} <= {*map(spelling, stored)})
         if fits:
             return origin
         _log.info("The head of %s has the classes %.200r. A new one is made for %.200r.", origin.source, stored, names)
@@ -98,15 +136,13 @@ class BertClassifier(TinyBert):
 
     def _model(self) -> Config[Any]:
         model = Config(BertClassifierModel, name="bert_classifier", class_names=self._class_names())
-        if self._origin and "model.problem_type" in self._origin.settings:
-            model.problem_type = self._origin.settings["model.problem_type"]
-        return model
+        return model.set(problem_type=self.PROBLEM_TYPE or SINGLE_LABEL)
 
     def _class_names(self) -> list[str]:
         if self.LABELS is None:
             return ["0", "1"]  # These placeholders let `rebec show` work without data.
         names = list(map(str, self.LABELS))
-        if len(set(names)) < max(2, len(names)):
+        if len(set(names)) < max(2 if self.PROBLEM_TYPE in (None, SINGLE_LABEL) else 1, len(names)):
             raise ConfigError(
                 f"A classifier needs two or more different classes, not {names!r:.200}. They come from LABELS, or else "
                 f"from the field {self.LABEL_FIELD!r} of TRAIN_DATA's records."

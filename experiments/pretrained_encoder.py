@@ -62,10 +62,7 @@ def knobs_of(origin: Provenance, least_length: int) -> dict[str, Any]:
         "MAX_SEQ_LEN": max(row_length, min(least_length, positions)),
     }
     if "model.class_names" in stored_settings:  # The stored model is already a classifier.
-        return knobs | {
-            "LEARNING_RATE": stored_settings[provenance.RATE],
-            "LABELS": stored_settings["model.class_names"],
-        }
+        return knobs | {"LEARNING_RATE": stored_settings[provenance.RATE]}
     least_rate = FineTuning.LEARNING_RATE if is_open(origin) else 0
     return knobs | {"LEARNING_RATE": max(0.3 * stored_settings[provenance.RATE], least_rate)}
 

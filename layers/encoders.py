@@ -125,7 +125,8 @@ class TransformerEncoder(TransformerLm):
     def compute_loss(self, activations: Float[Array, "B T D"], labels: NestedMap | None = None) -> NestedMap:
         return super().compute_loss(self.transform(activations), labels)
 
-    def pool(self, activations: Float[Array, "B T D"], paddings: Shaped[Array, "B T"]) -> Float[Array, "B D"]:
-        x_BD = activations[:, 0] if self.pooling == "cls" else super().pool(activations, paddings)
+    def pool(self, activations: Float[Array, "B T D"], is_member: Shaped[Array, "B K T"]) -> Float[Array, "B K D"]:
+        if self.pooling == "cls":
+            is_member = is_member & (is_member.cumsum(axis=-1) == 1)
         head = self.transform if self.pooler_tpl is None else self.pooler
-        return self.dropout(head(x_BD))
+        return self.dropout(head(super().pool(activations, is_member)))

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 import fiddle as fdl
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from flax.typing import VariableDict
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -19,6 +20,7 @@ from rebec.core.hints import Batch, Fraction, Natural
 from rebec.core.tags import Inert, TrainingOnly
 from rebec.layers import balance, cache, context
 from rebec.layers.base import BaseLayer, filled
+from rebec.layers.class_metrics import SetMetrics
 from rebec.layers.encoders import TransformerEncoder
 from rebec.layers.linears import MLPBlock
 from rebec.layers.nested_map import NestedMap
@@ -27,6 +29,8 @@ from rebec.layers.stochastics import MaskedLmDataAugmenter
 from rebec.layers.transformer_lm import LanguageModelType, TransformerLm
 
 Metrics = dict[str, tuple[Any, Any]]  # Each metric's mean and weight, by name.
+# While scoring, a model may return an array under this name. Its rows, from all batches, go to `metrics_of_set`.
+GATHERED = "gathered"
 
 _log = logging.getLogger(__name__)
 
@@ -76,6 +80,11 @@ class BaseModel(BaseLayer):
         raise ConfigError(f"{type(self).__name__} gives no log-probabilities of tokens. A LanguageModel does.")
 
     @nn.nowrap
+    def metrics_of_set(self, gathered: np.ndarray) -> SetMetrics:
+        """Returns the metrics that are no mean over batches, such as F1, from the rows of the metric `GATHERED`."""
+        return SetMetrics({}, {})
+
+    @nn.nowrap
     def apply_for_metrics(
         self,
         variables: VariableDict,
@@ -93,7 +102,7 @@ class BaseModel(BaseLayer):
         balance.settle(notes)
         scalars = _scalars(metrics, notes.summaries)
         if loss_name is None:
-            return scalars, updated
+            return scalars | {name: metrics[name] for name in metrics if name == GATHERED}, updated
         left_out = ", ".join(name for name in metrics if name not in scalars)
         if left_out:
             _log.warning(

@@ -121,11 +121,10 @@ class TransformerLm(BaseLayer):
         cache = context.current().cache
         return self.position_emb(seq_length=cache.length if cache else ids.shape[1], position=segment_pos)
 
-    def pool(self, activations: Float[Array, "B T D"], paddings: Shaped[Array, "B T"]) -> Float[Array, "B D"]:
-        """Returns one vector for each row, for a classifier: the mean of its tokens' final activations."""
-        is_real_BT1 = (paddings == 0)[..., None]
-        sum_BD = jnp.sum(activations, axis=1, dtype=jnp.float32, where=is_real_BT1)
-        return sum_BD / jnp.maximum(is_real_BT1.sum(axis=1), 1)
+    def pool(self, activations: Float[Array, "B T D"], is_member: Shaped[Array, "B K T"]) -> Float[Array, "B K D"]:
+        """Returns one vector for each of a row's K texts, for a classifier: the mean of its tokens' activations."""
+        sum_BKD = jnp.matmul(jnp.float32(is_member), jnp.float32(activations), precision="highest")
+        return sum_BKD / jnp.maximum(is_member.sum(axis=-1, keepdims=True), 1)
 
     def compute_loss(self, activations: Float[Array, "B T D"], labels: NestedMap | None = None) -> NestedMap:
         """Returns the softmax's outputs and the weighted loss of each token and row. Without labels, only logits."""

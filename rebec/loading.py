@@ -86,6 +86,7 @@ def model_of(request: target.Request, found: target.Target) -> Model:
         origin.positions if origin else None,
         job.task.train.random_seed,
         _context_length(job.settings(), origin),
+        settings=job.settings(),
     )
 
 
@@ -101,7 +102,8 @@ def _live(run: Result | Run) -> Model:
     tokenizer = tokenizers.load(origin.tokenizer) if origin.tokenizer else None
     seed = run.program.task.train.random_seed
     context_length = _context_length(origin.settings, origin)
-    return Model(run.program.model, lambda: weights, tokenizer, origin.positions, seed, context_length, is_live=True)
+    parts = run.program.model, lambda: weights, tokenizer, origin.positions, seed, context_length
+    return Model(*parts, is_live=True, settings=run.directory.settings)
 
 
 def request_for(source: object, step: int | None) -> target.Request:

@@ -12,7 +12,7 @@ from rebec.core.hints import Arrays, Batch
 from rebec.data.base import num_rows
 from rebec.layers import balance
 from rebec.layers.context import Routings
-from rebec.layers.models import Metrics
+from rebec.layers.models import GATHERED, Metrics
 
 
 class Pass(NamedTuple):
@@ -80,6 +80,8 @@ def _divided(total: Array, weight: Array) -> Array:
 
 def _pooled(name: str, means: Array, weights: Array) -> tuple[Array, Array]:
     """Combines a metric's (mean, weight) pairs, one from each microbatch, into a single pair."""
+    if name == GATHERED:
+        return jax.lax.collapse(means, 0, 2), weights.sum()
     if name.startswith("num_"):  # A count, such as num_predictions.
         return means.sum(), weights.mean()
     return _divided(_weighted(means, weights).sum(), weights.sum()), weights.sum()

@@ -125,6 +125,8 @@ class Job:
     def reader(self, source: BaseInput) -> Reader:
         """Returns a reader that shards the input's batches over the job's mesh."""
         mapping = self.task.train.inputs_split_mapping
+        shards = sharding.num_shards(self._batch_axes, self.abstract_mesh)
+        source.allow_fewer_rows(shards, self.task.train.grad_accum_steps)
         return Reader(source, functools.partial(meshes.batch_placement, self.mesh, mapping))
 
     def sample_batch(self) -> NestedMap:

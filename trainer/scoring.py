@@ -3,9 +3,10 @@
 import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
@@ -14,12 +15,12 @@ from rebec.core.errors import ConfigError
 from rebec.core.hints import Arrays, Batch
 from rebec.data.base import num_rows
 from rebec.data.reader import Reader
-from rebec.layers.models import Metrics
+from rebec.layers.models import GATHERED, Metrics
 from rebec.trainer.accumulation import Pass, in_microbatches
 from rebec.trainer.task import Train
 from rebec.weights.bound_model import BoundModel
 
-_Pairs = dict[str, list[tuple[float, float]]]  # For each metric, its mean and its weight in each batch.
+_Pairs = dict[str, list[tuple[Any, float]]]  # For each metric, its mean and its weight in each batch.
 
 
 class Score(NamedTuple):
@@ -29,6 +30,7 @@ class Score(NamedTuple):
     tokens: float  # The total weight of the scored tokens.
     metrics: dict[str, float]  # The mean of each metric, or the sum if its name starts with "num_".
     sources: Mapping[str, "Score"] = {}  # The score on each source, if the set is a mixture.
+    classes: Mapping[str, Mapping[str, float]] = {}  # The metrics of each class, for a classifier.
 
 
 class Scorer:
@@ -67,17 +69,21 @@ class Scorer:
         pairs = collections.defaultdict(list)
         for batch in batches:
             for name, (mean, weight) in jax.device_get(self.eval_step(weights, batch)).items():
-                pairs[name].append((float(mean), float(weight)))
+                pairs[name].append((np.float64(mean) if name == GATHERED else float(mean), float(weight)))
         pairs.pop("aux_loss", None)  # Layers add no auxiliary loss while scoring.
         return pairs
 
     def _summary(self, pairs: _Pairs) -> Score:
-        means = {name: weighted_mean(pairs[name]) for name in pairs}
+        means = {name: weighted_mean(pairs[name]) for name in pairs if name != GATHERED}
         means |= {name: sum(count for count, _ in pairs[name]) for name in pairs if name.startswith("num_")}
         if not means:
             return Score(float("nan"), 0, {})
         loss_name = "avg_xent" if "avg_xent" in means else self._train.learner.loss_name_in(means)
-        return Score(means[loss_name], sum(weight for _, weight in pairs[loss_name]), means)
+        score = Score(means[loss_name], sum(weight for _, weight in pairs[loss_name]), means)
+        if GATHERED not in pairs or not score.tokens:
+            return score
+        whole = self._model.model.metrics_of_set(np.concatenate([rows for rows, _ in pairs[GATHERED]]))
+        return score._replace(metrics=means | whole.metrics, classes=whole.classes)
 
     def check(self, name: str, batch: Batch) -> None:
         """Refuses the evaluation set `name` if the model cannot score batches like this one. It needs only shapes."""

@@ -1,12 +1,13 @@
 """What the families of encoders share: the tensors of their heads, and the classes in a classifier's config.json."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
-from rebec.data.row_formats.labels import MAX_CLASSES
+from rebec.data.label_values import MAX_CLASSES
 from rebec.experiments.open_models import tensors
 from rebec.experiments.open_models.config_json import ConfigJson, Knobs
 from rebec.experiments.open_models.tensors import Tensor
+from rebec.layers.class_metrics import ProblemType
 
 TOKEN_TYPES = "lm/type_emb/emb_var"
 EMBEDDING_NORM = "lm/embedding_ln"
@@ -16,7 +17,7 @@ LOGITS_BIAS = "lm/softmax/logits_ffn/bias/b"
 POOLER = "lm/pooler/dense"
 CLASSIFIER = "classifier/logits_ffn"
 
-PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
+PROBLEM_TYPES = get_args(ProblemType)
 
 # Where the knobs that only encoders have end up in a model's `lm_tpl`.
 KNOB_PATHS = {

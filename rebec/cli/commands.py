@@ -73,7 +73,7 @@ def _run(invocation: Invocation) -> int:
     command = invocation.command
     flags = invocation.flags
     trains_or_scores = command in ("train", "eval") or flags.trial is not None
-    computes = trains_or_scores or command in ("decode", "check", "doctor")
+    computes = trains_or_scores or command in ("decode", "predict", "check", "doctor")
     if flags.cpu_devices or not computes or accelerators.is_cpu_asked_for():
         jax.config.update("jax_platforms", "cpu")
     if computes and accelerators.expected_platform() == "cpu":
@@ -86,7 +86,7 @@ def _run(invocation: Invocation) -> int:
     lab.start(snapshot.lab_modules() or flags.module, snapshot.folder())
     if trains_or_scores and not flags.tasks:  # Benchmarks decode, which needs no fused kernel.
         ahead.try_kernels(lambda: _survey_kernels(invocation), _own_gpu())
-    has_joined = (trains_or_scores or command == "decode") and _join(invocation)
+    has_joined = (trains_or_scores or command in ("decode", "predict")) and _join(invocation)
     with membership.together() if has_joined else contextlib.nullcontext():
         for name in invocation.flag_names:
             joined_the_job = has_joined and name == "jax_fully_async_checkpoint"

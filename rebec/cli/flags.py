@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "Trains an experiment, or resumes its run. This is the default command.",
     "eval": "Scores a checkpoint on all of the evaluation data or, with --tasks, on benchmarks.",
     "decode": "Continues prompts, holds a conversation or, with BERT, fills in masks.",
+    "predict": "Classifies the records of a file.",
     "export": "Writes a checkpoint's weights for other programs.",
     "prepare": "Tokenises the data ahead of a run.",
     "list": "Lists the registered experiments.",
@@ -28,7 +29,7 @@ COMMANDS = {
 }
 _TAKE_AN_EXPERIMENT = [name for name in COMMANDS if name not in ("list", "golden", "report")]
 _TAKE_A_MESH = [name for name in _TAKE_AN_EXPERIMENT if name != "doctor"]
-_READ_A_CHECKPOINT = ["train", "eval", "decode", "export", "launch"]
+_READ_A_CHECKPOINT = ["train", "eval", "decode", "predict", "export", "launch"]
 _TRAIN = ["train", "launch", "sweep"]
 
 # What follows the commands that take paths.
@@ -122,7 +123,7 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         _integer("seed", "The seed for sampling.", 0, 2**32 - 1, default=0),
         _integer("batch_size", "The number of texts to write at once. The default suits the device's memory.", 1),
     ]
-    to = _string("to", "The output: a folder for export or prepare, HTML for report, or a .json, .yaml or .py config.")
+    to = _string("to", "The output: a folder for export or prepare, or a file for predict, report or show.")
     export = [
         _choice("format", "The format: safetensors, or hf for Transformers.", ["safetensors", "hf"], "safetensors"),
         _choice("dtype", "The type of the weights. The default is float32.", ["float32", "bfloat16", "float16"]),
@@ -181,12 +182,13 @@ def _groups() -> list[tuple[Collection[str], list[flags.Flag]]]:
         ([*_READ_A_CHECKPOINT, "sweep"], [consent]),
         ([*_TRAIN, "doctor"], [deterministic]),
         (_TRAIN, training),
-        (["train", "eval", "decode"], processes),
-        (["train", "eval", "decode", "prepare"], hosts),
+        (["train", "eval", "decode", "predict"], processes),
+        (["train", "eval", "decode", "predict", "prepare"], hosts),
         (["eval"], benchmarks),
         (["decode"], decode),
         (["decode", "eval"], chat),
-        (["export", "prepare", "report", "show"], [to]),
+        (["predict"], [_string("input", "A file of records to classify, or a .txt file with a text on each line.")]),
+        (["predict", "export", "prepare", "report", "show"], [to]),
         (["export"], export),
         (["prepare"], prepare),
         (["show"], show),

@@ -17,7 +17,14 @@ if TYPE_CHECKING:
     from rebec.resolving.target import Request
 
 # Words that users try as commands, each with the command to suggest.
-_SYNONYMS = {"resume": "train", "run": "train", "generate": "decode", "sample": "decode", "submit": "launch"}
+_SYNONYMS = {
+    "resume": "train",
+    "run": "train",
+    "generate": "decode",
+    "sample": "decode",
+    "classify": "predict",
+    "submit": "launch",
+}
 # A repeated flag normally replaces the earlier value. These are refused, as the user would expect a result for each.
 _NOT_REPEATABLE = ("prompt", "prompts", "against", "mesh")
 _SAMPLING_FLAGS = ("top_k", "top_p", "seed")

@@ -24,11 +24,23 @@ def write_named_file(file: Path, content: bytes, signature: re.Pattern[bytes], f
 
     An existing file is refused unless it is empty or has a match for `signature`, which marks this command's output.
     """
-    try:
-        old = storage.content_of(file)
-        if old and not signature.search(old):
-            raise ConfigError(f"{file} exists, and this command did not write it. Move it, or choose another {flag}.")
+    check_named_file(file, signature, flag)
+    with _blaming(file, flag):
         storage.write_whole(file, content)
+
+
+def check_named_file(file: Path, signature: re.Pattern[bytes], flag: str) -> None:
+    """Refuses a file that `write_named_file` would not overwrite, so that a command can ask before it does its work."""
+    with _blaming(file, flag):
+        old = storage.content_of(file)
+    if old and not signature.search(old):
+        raise ConfigError(f"{file} exists, and this command did not write it. Move it, or choose another {flag}.")
+
+
+@contextlib.contextmanager
+def _blaming(file: Path, flag: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ConfigError(f"{file} cannot be written ({error}). Choose another file for {flag}.") from None
 

@@ -148,6 +148,9 @@ class BaseInput(Configurable):
         """
         return None
 
+    def allow_fewer_rows(self, shards: int, microbatches: int) -> None:
+        """Lets the input pack a batch into fewer rows, as long as those can be divided in both of these ways."""
+
     def batch_for_shapes(self) -> NestedMap:
         """Returns a batch with the shapes and types of the whole batch of all processes. It may use up a batch."""
         share = next(map(as_arrays, self), None)

@@ -169,12 +169,13 @@ class Dataset:
 
         The files must belong to one source of the mixture.
         """
-        corpus = cache.Entry(chosen, self._reader, self.cache_dir).corpus(self.workers)
+        corpus = cache.Entry(chosen, self._reader(chosen), self.cache_dir).corpus(self.workers)
         return set(self.records(corpus, keys, cut_to)["key"].tolist())
 
-    @property
-    def _reader(self) -> documents.DocumentReader:
-        return documents.DocumentReader(self.vocabulary, self.text_field, self.refuses_padding, self.token_dtype)
+    def _reader(self, paths: Sequence[Path]) -> documents.DocumentReader:
+        """Returns the reader of one source's files."""
+        usual = documents.DocumentReader(self.vocabulary, self.text_field, self.refuses_padding, self.token_dtype)
+        return self.row_format.reader(usual, paths)
 
     @functools.cached_property
     def entries(self) -> list[cache.Entry]:
@@ -182,7 +183,7 @@ class Dataset:
         if self.token_dtype is None and self.refuses_padding:
             vocab_size = max(self.id_limit or 0, self.vocabulary.vocab_size)
             token_files.require_known_widths(itertools.chain(*self.found_files), vocab_size)
-        return [cache.Entry(source_files, self._reader, self.cache_dir) for source_files in self.found_files]
+        return [cache.Entry(paths, self._reader(paths), self.cache_dir) for paths in self.found_files]
 
     def reads_only_ids(self) -> bool:
         """Returns whether all of the files hold token ids. If the files cannot be found, it returns False."""
@@ -262,7 +263,7 @@ class Dataset:
 
     @functools.cached_property
     def _annotations(self) -> list[np.ndarray | None]:
-        return [self.row_format.annotate(source_files, self._reader, self.part) for source_files in self.found_files]
+        return [self.row_format.annotate(paths, self._reader(paths), self.part) for paths in self.found_files]
 
     def sources(self, row_length: int, truncate: bool) -> Iterator[Source]:
         """Yields each source of the mixture, with the part of it that this dataset may serve."""

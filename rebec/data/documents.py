@@ -98,10 +98,10 @@ class DocumentReader:
                 case shapes.LeftOut(reason):
                     return [Piece("left_out", reason.encode(), True, place)]
                 case shapes.Pair():
-                    return [_example("pair", _as_json(content, place), place)]
+                    return [example("pair", _as_json(content, place), place)]
                 case shapes.Conversation(messages, tools, template_kwargs):
                     arguments = [messages, tools, template_kwargs] if template_kwargs else [messages, tools]
-                    return [_example("chat", _as_json(arguments, place), place)]
+                    return [example("chat", _as_json(arguments, place), place)]
                 case _:
                     return _id_pieces(content, place)
         except RecursionError:
@@ -172,7 +172,7 @@ def holds_ids(file: Path, text_field: str) -> bool:
 def _id_pieces(content: Ids, place: Record) -> Iterator[Piece]:
     ids, is_scored = content
     if is_scored is not None:
-        yield _example("scored_ids", np.rec.fromarrays([ids, is_scored], _SCORED_ID).tobytes(), place)
+        yield example("scored_ids", np.rec.fromarrays([ids, is_scored], _SCORED_ID).tobytes(), place)
         return
     for start in range(0, len(ids), token_files.PART_IDS):
         stop = start + token_files.PART_IDS
@@ -183,7 +183,8 @@ def _as_json(content: object, place: Record) -> bytes:
     return records.utf8(json.dumps(content, ensure_ascii=False, default=str), place, "the example")
 
 
-def _example(kind: Literal["pair", "chat", "scored_ids"], data: bytes, place: Record) -> Piece:
+def example(kind: Literal["pair", "chat", "scored_ids"], data: bytes, place: Record) -> Piece:
+    """Returns the piece of a whole example, and refuses one that is too large."""
     if len(data) > MAX_EXAMPLE_BYTES:
         raise ConfigError(
             f"{place.where} is over the limit of {MAX_EXAMPLE_BYTES >> 20} MiB for an example. Shorten it."

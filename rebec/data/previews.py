@@ -89,7 +89,7 @@ def _documents(row_format: RowFormat, name: str, source: Source, count: int, is_
         ids, scored = _tokens_in(batch, row_format, is_masked)
         if isinstance(row_format, FramedTextFormat):  # An encoder never masks its special tokens.
             scored &= ~np.isin(ids, list(source.tokenizer.special_ids))
-        label = row_format.class_names[batch.labels[0]] if isinstance(row_format, LabelFormat) else None
+        label = row_format.label_as_text(batch.labels[0]) if isinstance(row_format, LabelFormat) else None
         yield Shown(name, index + 1, ids.tolist(), scored.tolist(), label, bool(is_held_out[index]), shown_stop == stop)
 
 

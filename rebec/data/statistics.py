@@ -94,9 +94,11 @@ def _of_source(row_format: RowFormat, source: Source, rows: Rows) -> Statistics:
 
 def _lengths(row_format: RowFormat, source: Source) -> Lengths:
     sizes = np.diff(previews.first_ends(source.corpus, _MOST_DOCUMENTS), prepend=0)
-    if source.corpus.holds_examples:  # An example's first token is only read, so it takes no place.
+    if isinstance(row_format, LabelFormat):
+        sizes = row_format.sizes(source, sizes)
+    elif source.corpus.holds_examples:  # An example's first token is only read, so it takes no place.
         sizes -= 1
-    if isinstance(row_format, FramedTextFormat) or (isinstance(row_format, LabelFormat) and row_format.is_framed):
+    if isinstance(row_format, FramedTextFormat):
         sizes += source.tokenizer.vocabulary.frame.size(is_pair=False) - 1  # The frame replaces the end token.
     return Lengths(len(sizes), *np.quantile(sizes, [0, 0.5, 0.95, 1], method="inverted_cdf").tolist())
 
@@ -104,8 +106,7 @@ def _lengths(row_format: RowFormat, source: Source) -> Lengths:
 def _classes(row_format: RowFormat, source: Source) -> dict[str, int] | None:
     if not isinstance(row_format, LabelFormat) or source.annotations is None:
         return None
-    counts = np.bincount(source.annotations[source.documents()], minlength=len(row_format.class_names))
-    return dict(zip(row_format.class_names, counts.tolist(), strict=True))
+    return row_format.counts(source.annotations[source.documents()])
 
 
 def _held_out_tokens(source: Source) -> int:

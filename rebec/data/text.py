@@ -3,6 +3,7 @@
 import ast
 import copy
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -88,6 +89,8 @@ class TextInput(BaseInput):
         )
         self._batch_size = self.batch_size
         self._own_rows: Sequence[int] = range(self.batch_size)
+        self._rows_held: Callable[[tuple[int, ...]], Sequence[int]] = lambda shape: range(shape[0])
+        self._packer: Callable[[Sequence[object]], NestedMap] | None = None
         self._only_source: int | None = None  # The index of the one source to serve, in an input for its own score.
 
     def get_next(self) -> NestedMap:
@@ -97,7 +100,12 @@ class TextInput(BaseInput):
             end = min(end, self._epochs.end_after(start))
         if start >= end:
             raise StopIteration
-        batch = self._batch_of(self._order.take(end - start, self._own_rows))
+        if self._packer:  # Where a text goes depends on all the others, so each process packs the whole batch.
+            whole = self._packer(self._order.take(end - start, range(self._batch_size)))
+            own = list(self._rows_held(whole.ids.shape))
+            batch = jax.tree.map(lambda entry: entry[own], whole)
+        else:
+            batch = self._batch_of(self._order.take(end - start, self._own_rows))
         self._check_ids(batch)
         return batch
 
@@ -224,8 +232,15 @@ class TextInput(BaseInput):
     def serve_own_rows(self, own_rows: Callable[[tuple[int, ...]], Sequence[int]]) -> int:
         if jax.process_count() > 1 and self._only_source is None:
             self.dataset.refuse_other_data_in_processes(self.name)
+        self._rows_held = own_rows
         self._own_rows = own_rows((self._batch_size, self.seq_len))
         return self._batch_size
+
+    def allow_fewer_rows(self, shards: int, microbatches: int) -> None:
+        size = self._batch_size
+        if size % shards == 0 and size % microbatches == 0:  # Otherwise, an error should name the user's BATCH_SIZE.
+            multiple = math.gcd(size, shards * microbatches)
+            self._packer = self.dataset.row_format.packer(self.sources, size, self.seq_len, multiple)
 
     def batch_for_shapes(self) -> NestedMap:
         """Returns a whole batch of padding. It needs no file, and the memory of only one row."""

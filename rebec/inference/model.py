@@ -5,7 +5,7 @@ import functools
 import logging
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,13 +17,15 @@ from jaxtyping import Array
 from rebec.core import processes, terminal
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
+from rebec.data.framing import Framed
 from rebec.data.tokenizers import Tokenizer
-from rebec.inference import scoring
+from rebec.inference import classifying, scoring
 from rebec.inference.answers import Answer, Draft, Options, Prompt
 from rebec.inference.decoder import Decoder
 from rebec.inference.generation import Writer
 from rebec.inference.prompts import Prompter, as_list
 from rebec.layers.cache import MAX_POSITIONS
+from rebec.layers.classifier import BertClassifierModel
 from rebec.layers.models import DecodingTask
 from rebec.weights import checkpoints, memory_errors
 from rebec.weights.bound_model import BoundModel
@@ -52,10 +54,12 @@ class Model:
         seed: int,
         context_length: int | None = None,
         is_live: bool = False,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         """The weights are read when they are first needed. Live ones belong to a training run, and are never copied."""
         table = bound.model.position_limit
         self.bound = bound
+        self.reading = classifying.Reading.of(settings or {})  # `settings` are those of the job, by path.
         self.positions = MAX_POSITIONS if table is None else min(table, trained_positions or table)
         # The longest text that the model has learned to read. Benchmarks cut their prompts to it.
         row_length = bound.abstract_batch["ids"].shape[-1] if "ids" in bound.abstract_batch else MAX_POSITIONS
@@ -131,16 +135,35 @@ class Model:
         with self._computing(encoded) as (decoder, variables):
             return scoring.score(decoder, variables, encoded)
 
+    def predict(self, texts: Any) -> list[classifying.Prediction]:
+        """Returns a classifier's `label` and `probabilities` for each of `texts`: a text, a pair of texts, or a record.
+
+        >>> model.predict(["A joy.", ("It rains.", "It is wet."), {"text": "Dull."}])
+        """
+        model = self.bound.model
+        if not isinstance(model, BertClassifierModel):
+            raise ConfigError(
+                f"The model cannot predict classes: its {type(model.linen_module).__name__} is no classifier of texts. "
+                "Name a classifier, or train one from an encoder on labelled TRAIN_DATA."
+            )
+        inputs = classifying.encode(texts, self.reading, self.tokenizer, model.reads_frames, self.positions)
+        return classifying.predictions(self.bound, self._class_logits(inputs))
+
     def logits(self, ids: Any) -> Any:
         """Returns float32 logits [T, V] for ids [T], or [B, T, V] for ids [B, T]. Rows of uneven length give a list.
 
-        The ids are read as they are, so they must include any start token.
+        The ids are read as they are, so they must include any start token. A classifier gives [C] or [B, C].
         """
-        self._require("give the logits of tokens", *DecodingTask)
+        classifies = isinstance(self.bound.model, BertClassifierModel)
+        if not classifies:
+            self._require("give the logits of tokens", *DecodingTask)
         rows = ids.tolist() if hasattr(ids, "tolist") else ids
         is_batch = isinstance(rows, list | tuple) and len(rows) > 0 and np.ndim(rows[0]) > 0
         numbered = enumerate(rows if is_batch else [rows], start=1)
         texts = [self._prompter.checked(row, f"Row {number:,}") for number, row in numbered]
+        if classifies:
+            by_text = self._class_logits([Framed(np.array(text), np.zeros(len(text), int)) for text in texts])
+            return by_text if is_batch else by_text[0]
         with self._computing(texts) as (decoder, variables):
             results = scoring.logits(decoder, variables, texts)
         if not is_batch:
@@ -187,6 +210,10 @@ class Model:
             _decoders[self.bound] = Decoder(self.bound, self._seed)
         with memory_errors.explained(self.bound):
             yield _decoders[self.bound], self.bound.variables(arrays)
+
+    def _class_logits(self, inputs: Sequence[Framed]) -> np.ndarray:
+        with self._computing([zlib.crc32(np.stack(tokens)) for tokens in inputs]) as (_, variables):
+            return classifying.logits(self.bound, variables, inputs, self.positions)
 
     def _require(self, action: str, *tasks: DecodingTask) -> None:
         model = self.bound.model

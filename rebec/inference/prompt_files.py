@@ -17,7 +17,9 @@ def read(name: str) -> list[Record]:
     file = Path(name).expanduser()
     if not file.exists() or file.is_dir():
         raise ConfigError(f"--prompts={name} is no file. For a single text, use --prompt.")
-    found = _lines(file) if records.format_of(file) == ".txt" else records.read(file, ("prompt", *shapes.FIELDS))
+    found = (
+        lines(file, "prompt") if records.format_of(file) == ".txt" else records.read(file, ("prompt", *shapes.FIELDS))
+    )
     prompts = list(itertools.islice(found, MAX_PROMPTS + 1))
     if not prompts:
         raise ConfigError(f"{file} holds no prompt.")
@@ -26,10 +28,11 @@ def read(name: str) -> list[Record]:
     return prompts
 
 
-def _lines(file: Path) -> Iterator[Record]:
+def lines(file: Path, field: str) -> Iterator[Record]:
+    """Yields a record with this one field for each line that is not blank."""
     with records.open_text(file) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_CHARS), ""), start=1):
             if len(line) == MAX_CHARS:
                 raise too_long(Record(file, number, {}))
             if line.strip():
-                yield Record(file, number, {"prompt": line.rstrip("\r\n")})
+                yield Record(file, number, {field: line.rstrip("\r\n")})

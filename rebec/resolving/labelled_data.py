@@ -43,7 +43,7 @@ def _classifies(encoder: EncoderExperiment, overrides: Overrides) -> bool:
         return True
     data = _knob(encoder, overrides, "TRAIN_DATA")
     with contextlib.suppress(ConfigError, TypeError):  # Data that names no readable file is left to the inputs.
-        if record := first_record_with([label_field], files.find(files.entries(data)[:1])[:1]):
+        if record := first_record_with([label_field, f"{label_field}s"], files.find(files.entries(data)[:1])[:1]):
             _log.info("%s has a label, so this is a classifier. To fill masks, set LABEL_FIELD=None.", record.where)
             return True
     return False

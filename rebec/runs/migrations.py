@@ -39,6 +39,7 @@ _OBJECT_IN_FORMAT_1 = re.compile(rf"[\w.<>]+\(.*\)|<\w+[ .\[].*>|(?=b){plain_val
 # Knobs and fields that are newer than format 1, by class, each with the value that behaves as that format did.
 _IMPLICIT_IN_FORMAT_1 = {
     "BaseExperiment": {"FIT_SCHEDULE": "False", "DECAY_NORMS_AND_BIASES": "True"},
+    "BertClassifier": {"TEXT_PAIR_FIELD": "None"},
     "C4Adam": {"ZERO_MEANS_DEFAULT": "True"},
     "DecoderExperiment": {"SET_UP_EXPERTS": "False"},
     "DotProductAttention": {"floors_query_width": "False"},

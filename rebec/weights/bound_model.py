@@ -128,6 +128,13 @@ class BoundModel:
             metrics, _ = self.model.apply_for_metrics(self.variables(weights), batch, streams, [], loss_name=None)
         return metrics
 
+    def outputs(self, variables: VariableDict, batch: Batch) -> Mapping[str, Array]:
+        """Returns the model's outputs for each example, such as a classifier's logits, as they are in scoring."""
+        key = random_keys.key(0, "eval", 0)
+        with self._tracing(key=key, rows=random_keys.row_checksums(batch), do_eval=True, is_scoring=True):
+            result: Any = self.model.linen_module.apply(variables, batch, rngs=_streams(key, None))
+        return result[1]
+
     def init(self, key: PRNGKeyArray) -> Arrays:
         """Returns the weights that Linen's own initializers give, by path."""
         with self._tracing():

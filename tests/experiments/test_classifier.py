@@ -51,7 +51,7 @@ def test_an_epoch_and_the_held_out_share_hold_each_example_once_with_its_label()
         trained, scored = served(train), served(held_out)
     assert train.row_format.class_names == [str(n) for n in range(11)] and len(scored) == 5
     assert sorted(trained + scored) == sorted((f"text {n}", str(n % 11)) for n in range(101))
-    assert log.getvalue().count("blank text are left out") == 1
+    assert log.getvalue().count("left out where the text is blank") == 1
 
 
 def test_a_changed_label_changes_the_fingerprint():
@@ -74,11 +74,10 @@ def test_a_long_text_is_cut_only_if_asked():
 @pytest.mark.parametrize(
     ("record", "knobs", "message"),
     [
-        ({"text": "b", "labels": 1}, {}, "line 2 has no field 'label'. Did you mean labels?"),
-        ({"text": "b", "label": 0.5}, {}, "line 2: 'label' must be a whole number or a name, not 0.5"),
-        ({"text": "b", "label": None}, {}, "line 2: 'label' must be a whole number or a name, not null"),
-        ({"text": "b", "label": " "}, {}, "line 2: 'label' must be a whole number or a name"),
-        ({"prompt": "b", "completion": "c", "label": 1}, {}, "line 2 holds a completion or messages"),
+        ({"text": "b", "lable": 1}, {}, "line 2 has no field 'label'. Did you mean lable?"),
+        ({"text": "b", "label": None}, {}, "line 2: 'label' must be a name, a number or a list of those, not null"),
+        ({"text": "b", "label": " "}, {}, "line 2: 'label' must be a name, a number or a list of those"),
+        ({"prompt": "b", "completion": "c", "label": 1}, {}, "line 2 holds a completion, messages or ids"),
         ({"text": "b", "label": 2}, {"LABELS": [0, 1]}, "line 2 has the label '2', which is none of"),
         ({"text": "b", "label": 0}, {}, "two or more different classes"),
         ({"sentence": "b", "label": 1}, {}, "line 2 has no field 'text'"),

@@ -69,7 +69,8 @@ def class_names(file: Path, field: str) -> list[str] | None:
     else:
         return None
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        return list(json.loads(metadata[b"huggingface"])["info"]["features"][field]["names"])
+        feature = json.loads(metadata[b"huggingface"])["info"]["features"][field]
+        return list(dict(feature).get("feature", feature)["names"])  # A list has an inner feature.
     return None
 
 

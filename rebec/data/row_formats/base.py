@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,6 +77,15 @@ class RowFormat(Settings):
         """Returns the arrays for these rows, with padding for each None. By default it is a language model's batch."""
         return pack(rows, row_length)
 
+    def packer(
+        self, all_rows: Sequence[Rows], batch_size: int, row_length: int, row_multiple: int
+    ) -> Callable[[Sequence[Any]], NestedMap] | None:
+        """Returns a function that stands in for `batch` on a mesh, and gives fewer or shorter rows, or None.
+
+        `all_rows` has the rows of each source. The function's number of rows must be a multiple of `row_multiple`.
+        """
+        return None
+
     def split_unit(self, corpus: Corpus) -> splits.Unit:
         """Returns the unit in which data is held out. A format that serves `documents` must hold out whole ones."""
         return splits.EXAMPLES if corpus.holds_examples else splits.TEXT
@@ -88,6 +97,10 @@ class RowFormat(Settings):
     def find_files(self, paths: files.Paths | None) -> list[Path]:
         """Returns the data files that `paths` names. None stands for the default text, Python's standard library."""
         return files.find(paths)
+
+    def reader(self, reader: DocumentReader, paths: Sequence[Path]) -> DocumentReader:
+        """Returns what turns these files into documents of tokens. `reader` is the usual one."""
+        return reader
 
     def annotate(self, paths: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray | None:
         """Returns what rows need besides tokens, such as each document's label, or None if they need nothing.
