@@ -49,7 +49,7 @@ class Fields(NamedTuple):
 
 def fields_of(record: Record, text_field: str, pair_field: str | None, label_field: str) -> Fields:
     """Returns the fields with a record's texts. The default `text_field` also stands for other well-known names."""
-    present = record.fields.keys() - {label_field}
+    present = dict.fromkeys(name for name in record.fields if name != label_field).keys()
     first = text_field
     if text_field == "text":
         paired = [name for name, partners in _PARTNERS.items() if pair_field == AUTO and present & {*partners}]
@@ -62,6 +62,11 @@ def fields_of(record: Record, text_field: str, pair_field: str | None, label_fie
         raise ConfigError(
             f"{record.where} has the fields {seconds[0]!r} and {seconds[1]!r}, and a classifier reads at most two "
             f"texts. Name the one that follows {first!r} in TEXT_PAIR_FIELD."
+        )
+    if not seconds and first not in (text_field, "sentence"):
+        raise ConfigError(
+            f"{record.where} has {first!r}, which usually starts a pair, and no known second text. Name that in "
+            f"TEXT_PAIR_FIELD, or set TEXT_FIELD={first} to read one text. Its fields are: {', '.join(present):.200}."
         )
     return Fields(first, seconds[0] if seconds else None)
 

@@ -13,6 +13,7 @@ from rebec.core.config import instantiate
 from rebec.data import packing
 from rebec.data.framing import Framed
 from rebec.layers.class_metrics import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from support import captured_log
 
 
 def jsonl(records, name="data.jsonl"):
@@ -161,6 +162,11 @@ def test_a_second_text_is_dropped_or_cut_only_if_asked():
     assert read(jsonl([single, pair]), TEXT_PAIR_FIELD=None, MAX_SEQ_LEN=32)[1][1] == ("b" * 20 + "|", 1)
     with pytest.raises(ConfigError, match="reads at most two texts"):
         read(jsonl([pair | {"hypothesis": "d"}, single]))
+    with pytest.raises(ConfigError, match="has 'query', which usually starts a pair"):
+        read(table("query,reply,label\na,b,0\nc,d,1\n"))
+    with captured_log() as log:
+        read(table("text,title,label\na,On many words,0\nc,d,1\n"))
+    assert "To read 'title' too, name it in TEXT_PAIR_FIELD" in log.getvalue()
     pairs = [single | {"text_pair": None}, pair]
     with pytest.raises(ConfigError, match="line 2 has 26 tokens"):
         read(jsonl(pairs))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -82,13 +83,11 @@ class LabelFormat(RowFormat):
 
     def reader(self, reader: DocumentReader, paths: Sequence[Path]) -> DocumentReader:
         """Returns a reader of the fields that the first record has."""
-        fields = labelled_texts.Fields(reader.text_field, None)
         wanted = [reader.text_field, self.label_field, *filter(None, [self.pair_field]), *labelled_texts.KNOWN_FIELDS]
-        for file in paths:
-            with contextlib.closing(records.read(file, wanted)) as all_records:
-                if record := next(all_records, None):
-                    fields = labelled_texts.fields_of(record, reader.text_field, self.pair_field, self.label_field)
-                    break
+        record = next((record for file in paths for record in itertools.islice(records.read(file, wanted), 1)), None)
+        fields = labelled_texts.Fields(reader.text_field, None)
+        if record:
+            fields = labelled_texts.fields_of(record, reader.text_field, self.pair_field, self.label_field)
         skips_unlabelled = self.problem_type == SINGLE_LABEL and NO_LABEL not in map(key, self.class_names)
         return LabelledReader(
             reader.tokenizer,
@@ -100,6 +99,7 @@ class LabelFormat(RowFormat):
 
     def annotate(self, paths: Sequence[Path], reader: DocumentReader, part: splits.Part) -> np.ndarray:
         """Returns each document's class id, its numbers, or the ids of its classes padded with -1."""
+        is_pair = isinstance(reader, LabelledReader) and reader.pair_field is not None
         targets: list[Any] = []
         left_out = collections.defaultdict(list)
         for file in paths:
@@ -108,7 +108,7 @@ class LabelFormat(RowFormat):
                 piece = next(iter(reader.record_pieces(record)))
                 if piece.kind == "left_out":
                     left_out[piece.data.decode()].append(record.where)
-                elif piece.is_example != bool(getattr(reader, "pair_field", None)) or piece.kind == "ids":
+                elif piece.is_example != is_pair or piece.kind == "ids":
                     raise ConfigError(
                         f"{record.where} holds a completion, messages or ids, and a classifier reads one or two texts. "
                         "Remove those fields, or name the texts' fields in TEXT_FIELD and TEXT_PAIR_FIELD."
@@ -117,6 +117,8 @@ class LabelFormat(RowFormat):
                     places.append(record._replace(fields={}))
                     labels.append(label)
             targets += self._targets(file, places, labels)
+        if part != "held_out" and self.pair_field == AUTO and not is_pair:
+            self._warn_of_other_texts(paths[0], reader)
         for reason, wheres in left_out.items():
             if part != "held_out":  # For held-out data, the training input has already warned.
                 _log.warning("Records are left out where %s: %s in all, such as %s.", reason, len(wheres), wheres[0])
@@ -124,6 +126,16 @@ class LabelFormat(RowFormat):
             most = max(map(len, targets), default=0)
             targets = [ids + [-1] * (most - len(ids)) for ids in targets]
         return np.array(targets, "<f4" if self.problem_type == REGRESSION else "<i4")
+
+    def _warn_of_other_texts(self, file: Path, reader: DocumentReader) -> None:
+        """Points out a field of several words that is not read, since it may be a second text with an unusual name."""
+        names = [name for record in itertools.islice(records.read(file, reader.fields), 1) for name in record.fields]
+        own = reader.text_field, self.label_field, "labels"
+        with contextlib.suppress(ConfigError):  # A column that is not needed may be unreadable.
+            for record in itertools.islice(records.read(file, [*own, *names]), 1):
+                for name, value in record.fields.items():
+                    if name not in own and isinstance(value, str) and len(value.split(maxsplit=3)) > 2:
+                        _log.warning("Only %r is read. To read %r too, name it in TEXT_PAIR_FIELD.", own[0], name)
 
     def _targets(self, file: Path, places: Sequence[Record], labels: Sequence[Label]) -> list[Any]:
         pairs = zip(places, labels, strict=True)
