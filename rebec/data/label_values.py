@@ -23,7 +23,7 @@ NO_LABEL = "-1"  # This is what `datasets` writes for an example whose class is 
 Label = str | list[str]  # One spelling, or a list of them.
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_WHOLE = re.compile(r"(-?\d+)(\.0+)?")
+_WHOLE = re.compile(r"(-?\d+)(\.0*)?")
 _SEPARATORS = re.compile("[,;|]")
 
 _log = logging.getLogger(__name__)
@@ -166,7 +166,7 @@ def _without_no_label(names: list[str], places: dict[str, Record]) -> list[str]:
 
 def _refuse_hidden_forms(places: dict[str, Record]) -> None:
     """Refuses labels that would each become a class, though they seem to be decimal numbers or lists of classes."""
-    are_numbers = all(is_number(name.replace(",", ".")) for name in places)
+    are_numbers = all(re.fullmatch(r"[-+]?[\d\s.,']+", key(name)) for name in places)
     for name, place in places.items():
         parts = [part.strip() for part in _SEPARATORS.split(name)]
         if len(parts) > 1 and (are_numbers or all(part in places for part in parts)):

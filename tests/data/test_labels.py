@@ -124,7 +124,7 @@ def test_fractions_are_numbers_to_predict_and_whole_numbers_are_if_asked():
         (["good", "Bad"], {"LABELS": ["good", "bad"]}, "line 2 has the label 'Bad', which is none of"),
         ([0, -1, 1], {}, r"line 2 has the label -1.* LABELS=\[0,1\]"),
         (["a", "b", "a,b"], {}, "line 3 has the label 'a,b', which may be one class or several"),
-        (["3,5", "4"], {}, "line 1 .* decimal point"),
+        (["3,5", "1.234,5"], {}, "line 1 .* decimal point"),
         ([0.5, 1.5, "N/A"], {}, "line 3 has the label 'N/A', and the model predicts a number"),
         ([0.5, float("nan")], {}, "line 2: 'label' must be a name, a number or a list of those, not NaN"),
         (["a", ["a", "b"]], {"PROBLEM_TYPE": SINGLE_LABEL}, "line 2 has a list of labels"),
