@@ -42,7 +42,7 @@ def inputs(base=experiments.BertClassifier, overrides=None, **knobs):
 
 def texts_of(source):
     rows = (each.row(index) for each in source.sources for index in range(len(each)))
-    return [source.tokenizer_of_ids().decode(row.tokens.labels) for row in rows]
+    return [source.tokenizer_of_ids().decode(row.tokens.ids) for row in rows]
 
 
 def test_blocks_are_held_out_across_the_corpus_whatever_the_order_of_its_files():
