@@ -87,7 +87,7 @@ class BertClassifier(TinyBert):
         data = self._added("TRAIN_DATA")
         paths = (file for source in files.entries(data) for file in files.find(source)) if data is not None else None
         if self.LABELS is None:
-            return paths and label_values.survey(paths, self.LABEL_FIELD, self.PROBLEM_TYPE)
+            return label_values.survey(paths, self.LABEL_FIELD, self.PROBLEM_TYPE) if paths else None
         has_lists = False
         if paths and self.PROBLEM_TYPE is None:
             with contextlib.suppress(ConfigError):  # Data that cannot be read is left to the inputs.

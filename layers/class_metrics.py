@@ -28,7 +28,7 @@ def of_one_label(predicted: np.ndarray, labels: np.ndarray, names: Sequence[str]
     spread = np.sqrt((total**2 - chosen @ chosen) * (total**2 - support @ support))
     metrics = {
         "accuracy": _ratio(right.sum(), total),
-        "f1": _ratio(f1.sum(), np.count_nonzero(chosen + support)),
+        "f1": _ratio(f1.sum(), int(np.count_nonzero(chosen + support))),
         "f1_weighted": _ratio(f1 @ support, total),
         "matthews": _ratio(right.sum() * total - chosen @ support, spread),
     }

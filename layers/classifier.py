@@ -104,5 +104,6 @@ class BertClassifierModel(BaseModel):
         if self.problem_type != SINGLE_LABEL:
             return class_metrics.of_numbers(predicted, labels)
         is_class = (labels >= 0) & (labels < len(self.class_names))  # Any other label is refused for its infinite loss.
-        ids = (each[is_class].astype(int) for each in (predicted, labels))
-        return class_metrics.of_one_label(*ids, self.class_names)
+        return class_metrics.of_one_label(
+            predicted[is_class].astype(int), labels[is_class].astype(int), self.class_names
+        )

@@ -35,8 +35,18 @@ _PARTNERS = {
     "sentence": (),
 }
 # These fields hold a second text whatever the first is called.
-_SECONDS = ("text_pair", "sentence2", "hypothesis", "question2", "text2", "text_b", "sentence_2", "text_2")
-_SECONDS += ("sentence_b", "sentence_B")
+_SECONDS = (
+    "text_pair",
+    "sentence2",
+    "hypothesis",
+    "question2",
+    "text2",
+    "text_b",
+    "sentence_2",
+    "text_2",
+    "sentence_b",
+    "sentence_B",
+)
 KNOWN_FIELDS = tuple(dict.fromkeys([*_PARTNERS, *_SECONDS, *(name for each in _PARTNERS.values() for name in each)]))
 
 

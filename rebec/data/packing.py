@@ -86,7 +86,7 @@ class Packer:
         self._batch_size = batch_size
         self._row_multiple = row_multiple
         shape = math.ceil(_TRIAL_TEXTS / batch_size), min(batch_size, len(sizes))
-        trials = np.random.RandomState(0).choice(sizes, shape) if len(sizes) else [[]]
+        trials: list[list[int]] = np.random.RandomState(0).choice(sizes, shape).tolist() if len(sizes) else [[]]
         most = max(len(arrange(trial, self._length, self._places)) for trial in trials)
         self._usual_rows = _rounded_up(max(1, most), row_multiple)
 

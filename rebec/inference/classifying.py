@@ -114,7 +114,7 @@ def predictions(bound: BoundModel, all_logits: np.ndarray) -> list[Prediction]:
         return [Prediction(row[0] if len(row) == 1 else row, None) for row in all_logits.tolist()]
     wide = all_logits.astype(np.float64)
     if model.problem_type == MULTI_LABEL:
-        labels: list[Any] = [[names[index] for index in np.flatnonzero(row > 0)] for row in wide]
+        labels: list[Any] = [[names[index] for index in np.flatnonzero(row > 0).tolist()] for row in wide]
         logprobs = -np.logaddexp(0, -wide)
     else:
         labels = [names[index] for index in wide.argmax(axis=1)]

@@ -212,7 +212,7 @@ class Model:
             yield _decoders[self.bound], self.bound.variables(arrays)
 
     def _class_logits(self, inputs: Sequence[Framed]) -> np.ndarray:
-        with self._computing([zlib.crc32(np.stack(tokens)) for tokens in inputs]) as (_, variables):
+        with self._computing([zlib.crc32(np.stack(tokens).tobytes()) for tokens in inputs]) as (_, variables):
             return classifying.logits(self.bound, variables, inputs, self.positions)
 
     def _require(self, action: str, *tasks: DecodingTask) -> None:

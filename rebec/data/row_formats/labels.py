@@ -212,7 +212,7 @@ class LabelFormat(RowFormat):
         if self.problem_type == SINGLE_LABEL:
             return self.class_names[int(label)]
         if self.problem_type == MULTI_LABEL:
-            return ", ".join(self.class_names[index] for index in np.flatnonzero(label))
+            return ", ".join(self.class_names[index] for index in np.flatnonzero(label).tolist())
         return ", ".join(f"{number:g}" for number in label)
 
 
