@@ -29,6 +29,8 @@ class Described(NamedTuple):
 
 def class_of(saved: Saved, file: Description | None = None) -> str | None:
     """Returns the class that Transformers would use, or None if nothing names one. An unknown class is refused."""
+    if saved.kind == tokenizer_files.JSON and not saved.follows_class:
+        return PLAIN
     steps = json.dumps([(file or {}).get(name) for name in ("pre_tokenizer", "decoder")])
     name = tokenizer_classes.chosen(saved.config, saved.settings(tokenizer_files.MODEL_CONFIG), '"ByteLevel"' in steps)
     if name in (None, PLAIN, *CLASSES):

@@ -44,6 +44,8 @@ class TextInput(BaseInput):
     holds_out_by: splits.Rule = "content"  # The rule that divides the data into the parts "kept" and "held_out".
     seq_len: Count = 128  # The number of tokens in a row.
     tokenizer: Annotated[str | os.PathLike[str], Bookkeeping, NamesFiles] = tokenizers.BYTES
+    # Whether the tokenizer's class may overrule its tokenizer.json, as it does in Transformers.
+    follows_tokenizer_class: Annotated[bool, Bookkeeping] = True
     row_format: RowFormat | None = None  # With None, each source gives text or examples, whichever it holds.
     text_field: str = "text"  # The field of a record that holds its text.
     # The type of the ids in a file with no header. The data's fingerprint shows whether it has changed any token.
@@ -80,7 +82,7 @@ class TextInput(BaseInput):
             holds_out_by=self.holds_out_by,
             is_training=self.is_training,
             row_format=self.row_format or TextOrExamples(),
-            tokenizer=self.tokenizer,
+            tokenizer=_tokenizer_name(self),
             text_field=self.text_field,
             token_dtype=self.token_dtype,
             refuses_padding=self.refuses_padding,
@@ -188,7 +190,7 @@ class TextInput(BaseInput):
     @classmethod
     def outline_from_config(cls, config: Config[Self]) -> Outline:
         return Outline(
-            tokenizer=os.fspath(config.tokenizer),
+            tokenizer=_tokenizer_name(config),
             row_length=config.seq_len,
             global_batch_size=config.batch_size,
             num_epochs=config.num_epochs,
@@ -343,3 +345,8 @@ class TextInput(BaseInput):
 def _with_datasets(inputs: Mapping[str, BaseInput]) -> dict[str, TextInput]:
     """Returns the inputs whose files and records can be compared with those of a text input."""
     return {name: source for name, source in inputs.items() if isinstance(source, TextInput)}
+
+
+def _tokenizer_name(fields: TextInput | Config[TextInput]) -> str:
+    name = os.fspath(fields.tokenizer)
+    return name if fields.follows_tokenizer_class else tokenizers.as_written(name)

@@ -47,6 +47,7 @@ class Saved:
     content: bytes  # The content of the vocabulary's file.
     beside: tuple[tuple[str, bytes], ...] = ()  # The name and the content of each other file.
     is_named: bool = True  # Whether the vocabulary's own file was named, rather than its folder.
+    follows_class: bool = True  # Whether the tokenizer's class may overrule how a tokenizer.json splits text.
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -83,6 +84,12 @@ class Saved:
             return self.settings(GENERATION)
         model = self.settings(MODEL_CONFIG)
         return {key: value for key, value in model.items() if _OF_GENERATION.fullmatch(key) and value is not None}
+
+    def generation_file(self) -> bytes:
+        """Returns `generation` as a file, which is the original one unless something had to be left out of that."""
+        original = dict(self.beside).get(GENERATION)
+        settings = self.generation()
+        return original if original and json.loads(original) == settings else json.dumps(settings).encode()
 
     def chat_templates(self) -> dict[str, str]:
         """Returns the chat templates by name. Those in files of their own replace those in the settings."""

@@ -1,5 +1,6 @@
 """Tokenizers: a vocabulary, the roles of its special tokens, and its chat templates."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -20,6 +21,7 @@ BYTES = "bytes"
 MAX_EXTRA_TOKENS = 2**17
 
 _WITH = ' with {"'  # In a tokenizer's name, this starts the JSON object that `amended` appends.
+_EXTRA_TOKENS = "rebec_extra_tokens"  # Under this key, the settings of a copy list its EXTRA_TOKENS.
 # For each role, the names by which its token is recognised if no settings name it.
 _USUAL_NAMES = {
     "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>", "[SEP]"),
@@ -52,6 +54,7 @@ class Tokenizer:
         self.chat_templates: Mapping[str, str] = {"default": start + chat.PLAIN_TEMPLATE} | templates
         vocabulary.complete(needed, [_extra_token(text, self.chat_templates.values()) for text in extra_tokens])
 
+        self.extra_tokens: list[str] = list(dict.fromkeys([*saved.config.get(_EXTRA_TOKENS, ()), *extra_tokens]))
         special = vocabulary.special
         self.vocab_size = vocabulary.size
         self.is_bytes = isinstance(vocabulary, vocabularies.Bytes)
@@ -64,6 +67,7 @@ class Tokenizer:
         # An export gives these two back to Transformers.
         self.model_ids = saved.model_ids()
         self.generation = saved.generation()
+        self._generation_file = saved.generation_file()
         # A model may list several end tokens. Training uses `end_id`.
         listed = self.generation.get("eos_token_id", self.model_ids.get("eos_token_id"))
         self.end_ids = [self.end_id, *map(int, np.ravel([] if listed is None else listed))]
@@ -125,9 +129,14 @@ class Tokenizer:
     def files(self) -> dict[str, bytes]:
         """The tokenizer's files, by name. A folder of them loads as the same tokenizer, here and in Transformers."""
         settings = self.vocabulary.settings | self._own_tokens
-        of_model = {tokenizer_files.MODEL_CONFIG: self.model_ids, tokenizer_files.GENERATION: self.generation}
-        files = {name: json.dumps(content).encode() for name, content in of_model.items() if content}
-        return {self.main_file: self.vocabulary.content, **files, **self._side_files(settings)}
+        if self.extra_tokens:
+            settings[_EXTRA_TOKENS] = self.extra_tokens
+        files = {self.main_file: self.vocabulary.content}
+        if self.model_ids:
+            files[tokenizer_files.MODEL_CONFIG] = json.dumps(self.model_ids).encode()
+        if self.generation:
+            files[tokenizer_files.GENERATION] = self._generation_file
+        return files | self._side_files(settings)
 
     def files_for_export(self, model_type: str) -> dict[str, bytes]:
         """Returns files from which Transformers gets this tokenizer's ids, in the folder of a model of this type."""
@@ -135,6 +144,7 @@ class Tokenizer:
         settings = self.vocabulary.settings | dict(self.named_tokens)
         settings |= tokenizer_classes.as_it_is(own_class, model_type)
         settings.pop("added_tokens_decoder", None)
+        settings.pop(_EXTRA_TOKENS, None)
         segments = ["token_type_ids"] if own_class == "BertTokenizer" and model_type != "distilbert" else []
         settings.setdefault("model_input_names", ["input_ids", *segments, "attention_mask"])
         return {tokenizer_files.JSON: self.vocabulary.as_json(), **self._side_files(settings)}
@@ -183,7 +193,8 @@ def load(name: str | os.PathLike[str]) -> Tokenizer:
     if source.startswith(hub.PREFIX) and template is None and own_template.is_file():
         chat.check_syntax(own_template)  # A run on plain text would pass any damage on to its export.
     try:
-        return _built(tokenizer_files.read(file, is_named), extra_tokens, template)
+        saved = dataclasses.replace(tokenizer_files.read(file, is_named), follows_class=follows_class(os.fspath(name)))
+        return _built(saved, extra_tokens, template)
     except Exception as error:  # The `tokenizers` library raises plain Exceptions.
         cause = str(error).splitlines()[0][:300].strip(". ") if str(error) else type(error).__name__
         advice = "" if isinstance(error, ConfigError) else f" {tokenizer_files.ADVICE}"
@@ -203,21 +214,35 @@ def amended(name: str, extra_tokens: Sequence[str] = (), chat_template: str | os
     changes: dict[str, object] = {"extra_tokens": list(extra_tokens)} if extra_tokens else {}
     if chat_template is not None:
         changes["chat_template"] = os.path.abspath(os.path.expanduser(chat_template))
-    return f"{name} with {json.dumps(changes)}" if changes else name
+    return _with(name, changes)
+
+
+def as_written(name: str) -> str:
+    """Returns the name of the tokenizer `name` that splits text as its tokenizer.json says, whatever its class."""
+    return name if unamended(name) == BYTES else _with(name, {"follows_class": False})
+
+
+def follows_class(name: str) -> bool:
+    """Returns False for a result of `as_written`."""
+    return _parsed(name)[1].get("follows_class", True)
+
+
+def without_additions(name: str) -> str:
+    """Returns the name without the extra tokens and the chat template that `amended` has added."""
+    return unamended(name) if follows_class(name) else as_written(unamended(name))
 
 
 def unamended(name: str) -> str:
-    """Returns the name that `amended` was given."""
+    """Returns the part of a name that says where the files are."""
     return name.partition(_WITH)[0]
 
 
 def least_vocab_size(name: str) -> int:
     """Returns the number of ids that a model needs for the extra tokens in this name, or 0 if it has none."""
-    extra_tokens = _parsed(name)[1].get("extra_tokens")
-    if not extra_tokens:
+    if not _parsed(name)[1].get("extra_tokens"):
         return 0
-    added = load(name).vocabulary.added
-    return 1 + max(added[text] for text in extra_tokens)
+    tokenizer = load(name)
+    return 1 + max(tokenizer.vocabulary.added[text] for text in tokenizer.extra_tokens)
 
 
 def is_in(model: str) -> bool:
@@ -228,6 +253,11 @@ def is_in(model: str) -> bool:
 def as_metadata(tokenizer: Tokenizer) -> dict[str, str]:
     """Returns a tokenizer's files as text for the header of a safetensors file, from which `load` can read them."""
     return tokenizer_files.packed(tokenizer.files)
+
+
+def _with(name: str, changes: Mapping[str, object]) -> str:
+    source, earlier = _parsed(name)
+    return f"{source} with {json.dumps({**earlier, **changes}, sort_keys=True)}" if changes else name
 
 
 def _parsed(name: str) -> tuple[str, dict[str, Any]]:

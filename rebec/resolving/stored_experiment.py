@@ -73,6 +73,7 @@ def describe(experiment: BaseExperiment, job: Job, overrides: Overrides) -> tupl
         "overrides": redaction.without_credentials({name: text for name, text in texts.items() if text is not None}),
         "paths": redaction.without_credentials(paths),
         "tokenizer": {"fingerprint": tokenizer.fingerprint, "file": tokenizer.main_file if is_kept else None},
+        "follows_tokenizer_class": tokenizers.follows_class(tokenizer_name),
         "knobs": lost_knobs.record(experiment, overrides),
         "fiddlers": [fiddlers.portable(text) for text in overrides.fiddlers],
         "mesh": overrides.mesh,
@@ -186,8 +187,9 @@ def _has_gone(experiment: BaseExperiment, knob: str, run: RunDirectory) -> bool:
 def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
     if run.tokenizer == tokenizers.BYTES:
         return {}
-    template = os.path.join(os.path.dirname(run.tokenizer), tokenizer_files.TEMPLATE)
-    copies = {"TOKENIZER": run.tokenizer, "CHAT_TEMPLATE": template}
+    file = tokenizers.unamended(run.tokenizer)
+    template = os.path.join(os.path.dirname(file), tokenizer_files.TEMPLATE)
+    copies = {"TOKENIZER": file, "CHAT_TEMPLATE": template}
     named = run.starts[-1]["paths"]  # It lacks the knobs if `datasets()` names the tokenizer.
     return {knob: repr(path) for knob, path in copies.items() if knob in named}
 

@@ -19,7 +19,7 @@ from rebec.core import locks, processes, publishing, redaction, storage
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.core.storage import write_whole
-from rebec.data import tokenizers
+from rebec.data import tokenizer_files, tokenizers
 from rebec.runs import records, settings
 from rebec.runs.records import Start
 from rebec.runs.settings import Change
@@ -36,6 +36,13 @@ _log = logging.getLogger(__name__)
 def holds_a_run(folder: Path) -> bool:
     """Returns whether the folder has a run's records. Unlike `RunDirectory`, this accepts any folder."""
     return any((folder / name).exists() for name in (records.RUN, records.SPARE))
+
+
+def tokenizer_in(folder: Path, start: Start) -> str:
+    """Returns a value of TOKENIZER for the tokenizer that a start used, and whose copy is in `folder`."""
+    file = start["tokenizer"]["file"]
+    name = os.path.abspath(folder / file) if file else tokenizers.BYTES
+    return name if start.get("follows_tokenizer_class", True) else tokenizers.as_written(name)
 
 
 class RunDirectory:
@@ -143,8 +150,7 @@ class RunDirectory:
     @property
     def tokenizer(self) -> str:
         """A value of TOKENIZER that names the run's own copy."""
-        file = self._read(records.RUN)["starts"][-1]["tokenizer"]["file"]
-        return os.path.abspath(self.kept / "tokenizer" / file) if file else tokenizers.BYTES
+        return tokenizer_in(self.kept / "tokenizer", self._read(records.RUN)["starts"][-1])
 
     def paths_of(self, knob: str) -> list[str]:
         """Returns the paths that `knob`, such as "INIT_FROM", has named since the run last began at step 0.
@@ -265,10 +271,13 @@ class RunDirectory:
         starts = self.starts
         files = {}
         earlier = f"experiment/before_start_{len(starts) + 1}"
+        # Rebec words a tokenizer's settings itself, so they may differ for the same tokenizer.
+        has_same_tokenizer = bool(starts) and starts[-1]["tokenizer"] == start["tokenizer"]
+        reworded = f"tokenizer/{tokenizer_files.CONFIG}" if has_same_tokenizer else None
         for name, content in kept.items():
             file = self.path / "experiment" / name
             old = storage.retried(file.read_bytes) if file.exists() else None
-            if old not in (None, content):
+            if old not in (None, content) and name != reworded:
                 files[f"{earlier}/{name}"] = old
                 label = name.partition("/")[2] or name
                 _log.info("%s has changed. The run's earlier copy is now in %s", label, self.path / earlier)

@@ -46,7 +46,12 @@ _IMPLICIT_IN_FORMAT_1 = {
     "Transformer": {"cross_atten_copies_positions": "False"},
     "FromOptax": {"checks_peak": "False", "follows_optax": "False"},
     "BaseInput": {"takes_seed": "False"},
-    "TextInput": {"hashes_seed": "False", "holds_out_by": "'position'", "refuses_padding": "False"},
+    "TextInput": {
+        "hashes_seed": "False",
+        "holds_out_by": "'position'",
+        "refuses_padding": "False",
+        "follows_tokenizer_class": "False",
+    },
 }
 
 # The rules by which format 1 held out evaluation data, which its records leave implicit.
@@ -203,7 +208,7 @@ def _start_of_format_1(start: dict[str, Any]) -> dict[str, Any]:
     is_raw = bool(suffixes) and suffixes <= {"npy", "bin", "u16", "uint16"} and not start["tokenizer"]["file"]
     implicit |= {"positions": None, "raw_ids": is_raw, "replaced": {}, "commits": {}, "knobs": None}
     implicit |= {"account": None, "code": None, "source_folders": {}, "imports": [], "held_out_checksum": None}
-    implicit |= {"fiddlers": [], "configs": {}}
+    implicit |= {"follows_tokenizer_class": False, "fiddlers": [], "configs": {}}
     redacted = {key: redaction.without_credentials(_renamed(start[key])) for key in ("overrides", "paths")}
     experiment = _MOVED_EXPERIMENTS.get(start["experiment"], start["experiment"])
     return implicit | start | redacted | {"experiment": experiment}

@@ -16,7 +16,7 @@ from rebec.core.errors import ConfigError
 from rebec.data import chat, tokenizers
 from rebec.data.tokenizers import Tokenizer
 from rebec.runs import settings
-from rebec.runs.directory import RunDirectory, holds_a_run
+from rebec.runs.directory import RunDirectory, holds_a_run, tokenizer_in
 from rebec.runs.settings import Change
 from rebec.weights import checkpoints
 
@@ -95,7 +95,7 @@ def _before(run: RunDirectory, step: float) -> Provenance:
         earlier = starts[-1]["tokenizer"]
         if earlier != later["tokenizer"]:
             folder = replaced if (replaced / str(earlier["file"])).exists() else run.kept / "tokenizer"
-            tokenizer = os.path.abspath(folder / earlier["file"]) if earlier["file"] else tokenizers.BYTES
+            tokenizer = tokenizer_in(folder, starts[-1])
     start = starts[-1]
     has_read_bytes = table.get("train_input.tokenizer") is not None and not start["raw_ids"]
     is_known = tokenizer != tokenizers.BYTES or has_read_bytes

@@ -1,6 +1,7 @@
 """Sets the knobs that an experiment takes over from the weights in its INIT_FROM."""
 
 from rebec.core import hub
+from rebec.data import tokenizers
 from rebec.experiments.base import BaseExperiment
 from rebec.experiments.init_from import origin_of, path_in
 from rebec.experiments.knobs import is_knob, is_set_by_user, raw_knob
@@ -31,6 +32,20 @@ def adopt(experiment: BaseExperiment, run: RunDirectory | None) -> None:
     if tokenizer and hub.is_on_hub(tokenizer):
         is_the_models = source is not None and tokenizer == hub.without_revision(source)
         attributes["TOKENIZER"] = source if is_the_models else commits.pinned(tokenizer, run)
+    _adopt_extra_tokens(experiment)
+
+
+def _adopt_extra_tokens(experiment: BaseExperiment) -> None:
+    """Takes over the EXTRA_TOKENS of INIT_FROM's weights, unless the experiment has its own or another vocabulary."""
+    source, name = path_in(experiment, "INIT_FROM"), path_in(experiment, "TOKENIZER")
+    if not (source and name) or source.startswith(hub.PREFIX) or is_set_by_user(experiment, "EXTRA_TOKENS"):
+        return
+    origin = origin_of(experiment)
+    if origin is None or origin.tokenizer is None or origin.is_lost:
+        return
+    theirs = tokenizers.load(origin.tokenizer)
+    if theirs.extra_tokens and theirs.vocabulary.content == tokenizers.load(name).vocabulary.content:
+        vars(experiment)["EXTRA_TOKENS"] = theirs.extra_tokens
 
 
 def _follow_commit(experiment: BaseExperiment, source: str) -> None:

@@ -51,9 +51,11 @@ def mismatch(
     # A run may start with more tokens or another template than its first weights had, but may not reuse their ids.
     run = vars(experiment).get("_run")
     are_first_weights = run is None or origin.source != str(run.path)
-    if are_first_weights and provenance.reads_alike(theirs, tokenizers.load(tokenizers.unamended(name))):
+    before_additions = tokenizers.amended(tokenizers.without_additions(name), theirs.extra_tokens)
+    if are_first_weights and provenance.reads_alike(theirs, tokenizers.load(before_additions)):
         added = {index: text for text, index in ours.vocabulary.added.items()}
-        if all(added.get(index, text) == text for text, index in theirs.vocabulary.added.items()):
+        has_their_extras = set(theirs.extra_tokens) <= set(added.values())
+        if has_their_extras and all(added.get(index, text) == text for text, index in theirs.vocabulary.added.items()):
             return None
     return f"{origin.tokenizer} -> {name}"
 
@@ -77,8 +79,12 @@ def named_tokenizer(experiment: BaseExperiment, train_input: Config[BaseInput]) 
     if name := outline(train_input).tokenizer:
         return name
     if "TOKENIZER" in reads(experiment).by_rebec:
-        return tokenizer_name(experiment._added)
-    return path_in(experiment, "TOKENIZER") or tokenizers.BYTES
+        name = tokenizer_name(experiment._added)
+    else:
+        name = path_in(experiment, "TOKENIZER") or tokenizers.BYTES
+    run = vars(experiment).get("_run")
+    follows_class = run is None or run.starts[-1].get("follows_tokenizer_class", True)
+    return name if follows_class else tokenizers.as_written(name)
 
 
 def _is_bytes_by_default(experiment: BaseExperiment, name: str) -> bool:
