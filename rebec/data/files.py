@@ -176,6 +176,8 @@ def _matches(pattern: str) -> list[Path]:
                 f"The run's records were given in memory, and their copy {pattern} is gone. Pass them to rebec.train "
                 "again, which restores it, or name other data in TRAIN_DATA or EVAL_DATA."
             )
+        if pattern.startswith("{"):
+            raise ConfigError(f"{pattern} is no file, and no mixture such as {{'a.txt': 3, 'b.txt': 1}}. Mend it.")
         siblings = os.listdir(folder or ".") if os.path.isdir(folder or ".") and not os.path.exists(pattern) else []
         advice = did_you_mean(name, siblings) or " Name a file, a folder of them or a glob."
         raise ConfigError(f"No data file is at {pattern!r}.{advice}")

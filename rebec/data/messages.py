@@ -61,7 +61,8 @@ def structured(value: object, record: Record, what: str) -> Any:
         raise
     except ValueError:
         raise ConfigError(
-            f"{record.where}: {what} must be a list or an object, or the JSON text of one, not {value!r:.60}. Mend it."
+            f"{record.where}: {what} must be a list or an object, or the JSON text of one, not {value!r:.60}. If a "
+            "program wrote this table, have it write JSON Lines or Parquet instead."
         ) from None
 
 

@@ -13,7 +13,8 @@ from rebec.data.messages import Message, as_number, structured
 from rebec.data.records import Record, checked_text
 
 _CHATS = ("messages", "conversations", "conversation")
-_BESIDE_MESSAGES = ("system", "history", "tools", "functions", "chat_template_kwargs")
+_SYSTEM = ("system", "system_prompt")
+_BESIDE_MESSAGES = (*_SYSTEM, "history", "tools", "functions", "chat_template_kwargs")
 _PREFERENCES = ("chosen", "rejected", "completions")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _WEIGHTS = ("weight", "loss_weight", "sample_weight")
@@ -21,12 +22,13 @@ _SWITCHES = ("loss", "train", "kto_tag")
 # These choose the scored tokens in other trainers. Rebec honours masks only beside `input_ids`.
 _MASKS = (*labelled_ids.MASKS, "mask", "train_on_input", "train_on_inputs", "train_on_prompt")
 _ALPACA = ("instruction", "input", "context", "output", "response")
+_REASONING = ("reasoning", "reasoning_content", "thinking")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 # The fields to ask `records.read` for, for `prompt_of` and for `content_of`.
 FIELDS = (
     *("prompt", "completion", "label"),
-    *(*_CHATS, *_ALPACA, *_BESIDE_MESSAGES, *labelled_ids.FIELDS),
+    *(*_CHATS, *_ALPACA, *_REASONING, *_BESIDE_MESSAGES, *labelled_ids.FIELDS),
     *(*_PREFERENCES, *_MEDIA, *_WEIGHTS, *_SWITCHES, *_MASKS),
 )
 
@@ -200,13 +202,29 @@ def _example(record: Record, given: set[str]) -> Pair | Conversation | LeftOut:
         if record.field(field) is None:
             return LeftOut(f"{field} is missing")
         answer = {"role": "assistant", "content": checked_text(record.fields[field], record, repr(field))}
+        _refuse_lost_text(record, _REASONING, field)
         return _conversation(record, [_instruction(record), answer])
-    if record.field("completion") is None:
-        return LeftOut("completion is missing")
-    if isinstance(record.field("prompt"), list) or isinstance(record.fields["completion"], list):
+    field = "response" if "completion" not in record.fields and "response" in record.fields else "completion"
+    if record.field(field) is None:
+        return LeftOut(f"{field} is missing")
+    if isinstance(record.field("prompt"), list) or isinstance(record.fields[field], list):
         prompt = [_unlearned(message) for message in _turns(record, "prompt", "user")]
-        return _conversation(record, [*prompt, *_turns(record, "completion", "assistant")])
-    return Pair(_plain_prompt(record), checked_text(record.fields["completion"], record, "'completion'"))
+        return _conversation(record, [*prompt, *_turns(record, field, "assistant")])
+    pair = Pair(_plain_prompt(record), checked_text(record.fields[field], record, repr(field)))
+    _refuse_lost_text(record, ("instruction", "input", "context"), "prompt")
+    _refuse_lost_text(record, _REASONING, field)
+    return pair
+
+
+def _refuse_lost_text(record: Record, names: tuple[str, ...], holder: str) -> None:
+    """Refuses a record in which one of these fields has a text that the text in the field `holder` lacks."""
+    for name in names:
+        text = record.fields.get(name)
+        if isinstance(text, str) and text.strip() not in record.fields[holder]:
+            raise ConfigError(
+                f"{record.where} has text in {name!r}, which the model would never get. Write it into {holder!r}, or "
+                "remove the field."
+            )
 
 
 def _plain_prompt(record: Record) -> str:
@@ -243,11 +261,12 @@ def _conversation(record: Record, turns: list[Message]) -> Conversation:
     if not turns:
         raise ConfigError(f"{record.where} has no messages. Leave it out.")
     messages.limited(turns, record)
-    if system := record.fields.get("system"):
+    for name in filter(record.fields.get, _SYSTEM):
+        system = record.fields[name]
         if turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": checked_text(system, record, "'system'")})
+            turns.insert(0, {"role": "system", "content": checked_text(system, record, repr(name))})
         elif turns[0]["content"] != system:
-            raise ConfigError(f"{record.where} has one system prompt in 'system', and another as a message. Keep one.")
+            raise ConfigError(f"{record.where} has one system prompt in {name!r}, and another as a message. Keep one.")
     tools = _field_of_type(record, "tools", list)
     if record.fields.get("messages") is None:  # The other shapes list bare functions.
         tools = list(map(messages.as_tool, tools))

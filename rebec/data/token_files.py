@@ -102,6 +102,10 @@ def _headerless(file: Path, token_dtype: str | None) -> Iterator[Part]:
             f"{file} cannot be read: it ends in the middle of a {dtype.name} id. Replace it, or check TOKEN_DTYPE."
         )
     sample = np.fromfile(file, dtype, PART_IDS)
+    if _seem_to_be_64_bits(sample):
+        raise ConfigError(
+            f"{file} seems to hold 64-bit ids, which need a header. Save them with numpy.save, or as uint32."
+        )
     if declared is None and _seem_to_be_halves(sample):
         raise ConfigError(
             f"{file} seems to start with 32-bit ids or an unknown header. Set TOKEN_DTYPE='uint32', or 'uint16' if "
@@ -113,6 +117,12 @@ def _headerless(file: Path, token_dtype: str | None) -> Iterator[Part]:
             "TOKEN_DTYPE='uint16', or end the file's name in .u16."
         )
     return _documents(file, dtype, [length])
+
+
+def _seem_to_be_64_bits(numbers: np.ndarray) -> bool:
+    """Returns whether the bytes of some numbers are varied 64-bit ids, whose upper halves are all zero."""
+    halves = np.frombuffer(numbers.tobytes(), "<u4", numbers.nbytes // 4)
+    return not halves[1::2].any() and len(np.unique(halves[::2])) >= 8
 
 
 def _seem_to_be_halves(numbers: np.ndarray) -> bool:

@@ -54,6 +54,8 @@ SAVED = {
     "sep.csv": "sep=;\n" + table(";"),
     "title.csv": "Film reviews, March;\nExported on Monday;\n;\n" + table(";"),
     "title_is_a_field.csv": "Text,\n\n" + table(),
+    "title_is_another_field.csv": "Label;\n;\n" + table(";"),
+    "jq.json": "".join(json.dumps(review, indent=2) + "\r\n" for review in REVIEWS),
     "empty_rows.csv": table().replace("bad\n", "bad\n\n,\n , \n") + ",\n",
     "empty_columns.csv": table().replace("label\n", "label,,\n").replace("bad\n", "bad,,\n"),
     "capitals.csv": table(header=(" Text", "LABEL ")),
@@ -72,6 +74,20 @@ def test_every_way_to_save_records_gives_the_same_records(name):
     assert read(write(name, SAVED[name])) == REVIEWS
 
 
+@pytest.mark.parametrize(
+    "content", ["Text;\n;\nid;text\n1;Fine\n", "Output,,\nid,text,\n1,Fine,\n", "Text\n\ntext\nFine\n"]
+)
+def test_a_title_that_is_the_name_of_a_field_is_not_the_header(content):
+    assert tokens_of(write("a.csv", content)) == ids("Fine")
+
+
+def test_the_quotes_of_a_tsv_file_without_quoting_are_text():
+    texts = ['"Dull," she said.', '"Slow', "Fine.", 'A 12"', '"Good."']
+    content = "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
+    assert tokens_of(write("a.tsv", content)) == ids(*texts)
+    assert tokens_of(write("excel.tsv", 'id\ttext\n1\t"A 12"""\n')) == ids('A 12"')
+
+
 def test_the_texts_of_a_table_are_trained_on():
     assert tokens_of(write("a.csv", table(";"))) == ids(*(review["text"] for review in REVIEWS))
     assert tokens_of(write("b.csv", "Id, Review Text\n1, Fine\n"), text_field="review_text") == ids("Fine")
@@ -85,6 +101,7 @@ def test_the_texts_of_a_table_are_trained_on():
         ("text,label\nDull, slow,bad\n", "line 2 ends at column 3, and the header at 2"),
         ("text,label\nDull.,bad\nSource: a survey\n", "line 3 ends at column 1"),
         ('text,label\n"Dull,bad\nFine.,good\n', "line 2 has a quote that does not close"),
+        ('text\tid\n"Dull\t1\nSlow\t2\n12"\t3\n', "has a quote that closes on a later line"),
         ("text,Text\na,b\n", "line 1 has 2 columns called 'text'"),
         ("text\ncafé\n".encode("cp1252"), "line 2 is not UTF-8"),
         ("text\ta\n".encode("utf-16"), "line 1 is not UTF-8"),

@@ -57,6 +57,15 @@ def test_each_shape_gives_the_tokens_of_the_same_chat_in_messages(name):
     assert scored_text(record) == "Pear."
 
 
+def test_a_pair_may_have_a_response_and_the_parts_that_it_was_made_from():
+    assert content({"prompt": "Add 1+1=", "response": "2", "input": "1+1", "context": ""}) == ("Add 1+1=", "2")
+
+
+def test_a_system_prompt_has_two_names():
+    system = {"role": "system", "content": "Be brief."}
+    assert content(SHAPES["alpaca"] | {"system_prompt": "Be brief."}).messages == [system, ASK, ANSWER]
+
+
 def test_no_part_of_an_alpaca_record_is_lost():
     record = {"system": "S", "history": [["Q", "A"]], "instruction": "Add.", "input": "1, 2", "output": "3"}
     turns = [(message["role"], message["content"]) for message in content(record).messages]
@@ -132,6 +141,9 @@ def test_ids_without_labels_are_documents():
     ("record", "message"),
     [
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "is a preference record"),
+        (PAIR | {"context": "In base 2."}, "has text in 'context', which the model would never get"),
+        (PAIR | {"system_prompt": "Be brief."}, "has the field 'system_prompt'"),
+        (SHAPES["alpaca"] | {"reasoning": "Leeks are not."}, "has text in 'reasoning'.*into 'output'"),
         (PAIR | {"weight": 0.5}, "has the weight 0.5"),
         (PAIR | {"label": 0}, "has the label 0, which may mark a bad answer"),
         (PAIR | {"loss_mask": [0, 1]}, "has the field 'loss_mask'"),

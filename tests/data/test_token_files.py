@@ -84,3 +84,10 @@ def test_a_large_vocabulary_needs_the_width_of_a_file_with_no_header():
     assert refused.status == 2 and "Set TOKEN_DTYPE='uint32' or 'uint16'" in refused.err
     for dtype, count in (("uint16", 4), ("uint32", 2)):
         assert command("prepare", *flags, f"--fdl.TOKEN_DTYPE={dtype}", "--json").json["tokens"] == count
+
+
+@pytest.mark.parametrize("token_dtype", [None, "uint16", "uint32"])
+def test_64_bit_ids_without_a_header_are_refused(token_dtype):
+    file = write("a.bin", np.asarray(WIDE_IDS, "<i8").tobytes())
+    with pytest.raises(ConfigError, match="seems to hold 64-bit ids"):
+        tokens_of(file, token_dtype=token_dtype)

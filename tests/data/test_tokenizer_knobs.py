@@ -103,6 +103,13 @@ def test_a_larger_vocabulary_keeps_the_rows_of_init_from(text_file):
         assert (old.shape, new.shape) == ((16, 259), (16, 261))
         np.testing.assert_array_equal(new[:, :259], old)
 
+    for run, change in {"inherited": {}, "named": {"TOKENIZER": "bytes"}}.items():
+        for steps in (1, 2):
+            flags = small_flags(text_file, **knobs | change | {"NUM_TRAIN_STEPS": steps, "FIT_SCHEDULE": False})
+            assert command(*flags, f"--job_log_dir={run}", "--json").json["step"] == steps
+        assert rebec.load_tokenizer(run).encode("<a>").tolist() == [258]
+        np.testing.assert_array_equal(weights_in(run)["lm/softmax/logits_ffn/linear/w"], old)
+
     # Here <b> would take over the row that was trained for <a>.
     clash = command(*small_flags(text_file, **knobs, TOKENIZER="bytes", EXTRA_TOKENS=["<b>"]), "--job_log_dir=clash")
     assert clash.status and "tokenizer:" in clash.err

@@ -2,16 +2,19 @@
 
 import ast
 import json
+import shutil
 from pathlib import Path
 
 import grain
 import pytest
-from stored_runs import copy_of, edit, files, resume
+from stored_runs import copy_of, edit, files, flags, resume
 
-from rebec.data import places
+import rebec
+from rebec import experiments
+from rebec.data import places, tokenizers
 from rebec.runs import migrations
 from rebec.weights import checkpoints
-from support import rows
+from support import command, rows
 
 EVALUATE = "--fdl.EVAL_INTERVAL_STEPS=3"
 
@@ -96,3 +99,29 @@ def test_with_consent_a_stored_run_carries_on_from_its_place_in_the_new_tokens(m
     assert "eval_loss" not in rows(run)[-1]  # What was held out cannot be told from what was trained on.
     again = resume(run, "--fdl.NUM_TRAIN_STEPS=7")
     assert again.status == 0 and "other tokens for" not in again.err
+
+
+@pytest.mark.slow
+def test_a_stored_run_keeps_the_ids_of_its_tokenizer_json_whatever_its_class(monkeypatch):
+    run = copy_of("Examples", monkeypatch)
+    copy = run / "experiment/tokenizer"
+    expected = rebec.load_tokenizer(run).prompt("1 PLUS 1").tolist()
+    edit(copy / "tokenizer_config.json", "PreTrainedTokenizerFast", "BertTokenizer")
+    (copy / "generation_config.json").write_text('{\n  "eos_token_id": 0\n}\n')
+    shutil.copytree(copy, "original")
+    assert tokenizers.load("original").prompt("1 PLUS 1").tolist() != expected
+
+    assert rebec.load_tokenizer(run).prompt("1 PLUS 1").tolist() == expected
+    assert command("eval", *flags(run), "--json").json["step"] == 3
+    assert command("export", *flags(run), "--to=out", "--json").json["step"] == 3
+    assert tokenizers.load("out/model.safetensors").prompt("1 PLUS 1").tolist() == expected
+    fine_tune = rebec.resolve(experiments.TinyLm(INIT_FROM=run, EXTRA_TOKENS=["<tool>"]))
+    assert tokenizers.load(fine_tune.train_input.tokenizer).prompt("1 PLUS 1").tolist() == expected
+
+    for more in ([], ["--fdl.TOKENIZER=original", "--fdl.NUM_TRAIN_STEPS=7"]):
+        outcome = resume(run, EVALUATE, *more)
+        assert outcome.status == 0 and "Warning" not in outcome.err and "has changed" not in outcome.err, outcome.err
+    stored_losses = json.loads(Path("losses.json").read_text())["Examples"]
+    assert [row["loss"] for row in rows(run)[:6]] == pytest.approx(stored_losses, rel=1e-4)
+    assert "eval_loss" in rows(run)[-1]
+    assert rebec.load_tokenizer(run).prompt("1 PLUS 1").tolist() == expected

@@ -1,4 +1,4 @@
-"""Reads JSON records: one on each line, or all in one array, which is never held in memory whole."""
+"""Reads JSON records: one after another, or all in one array, which is never held in memory whole."""
 
 import itertools
 import json
@@ -25,6 +25,12 @@ def read(file: Path, wanted: Sequence[str]) -> Generator[Record, None, None]:
         scanner = _Scanner(stream)
         if scanner.peek() == "[":
             yield from _items(file, scanner)
+            return
+        if scanner.is_at_indented_object():
+            numbers = itertools.count(1)
+            while scanner.peek():
+                place = Record(file, next(numbers), {}, "record")
+                yield place._replace(fields=scanner.take_object(place))
             return
     with open_text(file) as stream:
         yield from _lines(file, stream)
@@ -82,6 +88,10 @@ class _Scanner:
                 return ""
         self._position = found.start()
         return found[0]
+
+    def is_at_indented_object(self) -> bool:
+        """Returns whether a brace comes next, with nothing after it on its line."""
+        return self.peek() == "{" and self._text.startswith("{\n", self._position)
 
     def take(self, character: str) -> bool:
         """Moves past `character` if it comes next, and returns whether it did."""

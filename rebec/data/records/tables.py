@@ -16,6 +16,8 @@ _HEAD_CHARS = 2**17  # The header lies within so many characters and lines of th
 _HEAD_LINES = 100
 _LINES_AFTER_TITLE = 10
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)  # Excel takes a table's delimiter from such a first line.
+# Tab-separated text in which every quote follows CSV's rules.
+_QUOTED_TSV = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\n]*+)[\t\n])*+')
 _QUOTING = 'Put quotes around a cell that holds {!r}, a line break or a quote, and write each quote in it as "".'
 
 
@@ -26,6 +28,12 @@ class _Header(NamedTuple):
     delimiter: str
     cells: list[str]
     known: frozenset[str]  # The wanted fields among its cells.
+    has_quoting: bool = True  # Whether a quote at the start of a cell encloses the cell, rather than being text.
+
+    @property
+    def width(self) -> int:
+        """The number of cells that are not blank."""
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
 def read(file: Path, wanted: Sequence[str]) -> Generator[Record, None, None]:
@@ -89,9 +97,35 @@ def _find_header(file: Path, wanted: Sequence[str]) -> _Header | None:
             f"{file} has no header with the column {name!r}.{advice} Add a header row, or name the column in "
             "TEXT_FIELD or LABEL_FIELD."
         )
-    # A title may be the name of a field too. The header under it then names that field and more.
-    following = lines[first.lines_above :][:_LINES_AFTER_TITLE]
-    return next((line for line in following if line.known > first.known), first)
+    header = _under_title(first, lines[first.lines_above + 1 :][:_LINES_AFTER_TITLE]) or first
+    if header.delimiter != "\t":
+        return header
+    whole_lines = head.split("\n")[header.lines_above : -1 if len(head) == _HEAD_CHARS else None]
+    return header._replace(has_quoting=_has_quoting(file, whole_lines))
+
+
+def _under_title(first: _Header, following: Sequence[_Header]) -> _Header | None:
+    """Returns the real header if `first` is a title that happens to be the name of a field, and otherwise None."""
+    below = next((line for line in following if line.width), None)
+    if first.width == 1 and below and below.known and (below.width > 1 or below is not following[0]):
+        return below
+    return next((line for line in following if line.known > first.known), None)
+
+
+def _has_quoting(file: Path, lines: Sequence[str]) -> bool:
+    """Returns whether tab-separated lines quote cells, as spreadsheets do. Many programs leave quotes as they are."""
+    lines = [line for line in lines if line.strip()]
+    tab_counts = {line.count("\t") for line in lines}
+    if len(tab_counts) != 1 or tab_counts == {0}:  # Without quoting, each line would be a whole row.
+        return True
+    if not _QUOTED_TSV.fullmatch("\n".join(lines) + "\n"):
+        return False
+    if unclosed := next((line for line in lines if line.count('"') % 2), None):
+        raise ConfigError(
+            f"{file} has a quote that closes on a later line, in {unclosed!r:.100}, though each line has all the cells "
+            "of a row. So those lines may be one row or several. Save the table as CSV or JSON Lines."
+        )
+    return True
 
 
 def _rows(file: Path, stream: IO[str], header: _Header) -> Iterator[tuple[Record, list[str]]]:
@@ -114,7 +148,8 @@ def _rows(file: Path, stream: IO[str], header: _Header) -> Iterator[tuple[Record
     # Who types a space after each comma of the header does so in the rows too. Elsewhere, a space is part of the text.
     is_spaced = header_line.count(header.delimiter) == header_line.count(f"{header.delimiter} ") > 0
     all_lines = map(within_limits, itertools.chain([header_line], lines))
-    reader = csv.reader(all_lines, delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True)
+    quote = '"' if header.has_quoting else None
+    reader = csv.reader(all_lines, delimiter=header.delimiter, quotechar=quote, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:
             yield place, cells
