@@ -96,6 +96,14 @@ class Corpus:
         within = bisect.bisect(range(ends.rows), position - self._starts[number], key=ends.row)
         return self._first_documents[number] + within
 
+    def start_of(self, document: int) -> int:
+        """Returns the position at which the document with this index starts, or `size` for the one after the last."""
+        if document == self.documents:
+            return self.size
+        number = bisect.bisect(self._first_documents, document) - 1
+        within = document - self._first_documents[number]
+        return self._starts[number] + (self._shards[number].index.ends.row(within - 1) if within else 0)
+
     def where(self, document: int) -> str:
         """Returns the file and line of the document with this index, for a message."""
         number = bisect.bisect(self._first_documents, document) - 1

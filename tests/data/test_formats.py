@@ -210,7 +210,7 @@ def test_an_id_beyond_the_model_s_vocabulary_is_refused_with_its_file():
         ("field.jsonl", '{"Text": "a"}', "line 1 has no field 'text'. Did you mean Text"),
         ("field.parquet", parquet([{"body": "a"}]), "row 1 has no field 'text'. Its fields are: body. TEXT_FIELD"),
         ("time.parquet", parquet([{"at": pa.scalar(1, pa.timestamp("ns"))}]), "row 1 has no field 'text'"),
-        ("pair.jsonl", '{"prompt": "a", "response": "b"}', "line 1 has no field 'completion'"),
+        ("pair.jsonl", '{"prompt": "a", "solution": "b"}', "line 1 has no field 'completion'"),
         ("number.jsonl", '{"prompt": "a", "completion": 4}', "line 1: 'completion' must be text, not 4"),
         ("chat.jsonl", '{"messages": "Hi"}', "line 1: 'messages' must be a list"),
         ("role.jsonl", json_lines([{"messages": [*CHAT, {"content": "a"}]}]), "line 1: the role of message 3"),

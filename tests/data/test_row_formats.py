@@ -8,6 +8,7 @@ from data_files import END, json_lines, segments, text_input, write
 
 from rebec import ConfigError
 from rebec.data.row_formats import ExampleFormat, RowFormat, TextFormat, Windows
+from rebec.data.row_formats.framed_text import FramedTextFormat, FramedWindows
 from support import ROOT, command, rows, small_flags
 
 EXAMPLE = ROOT / "examples" / "row_format.py"
@@ -80,3 +81,17 @@ def test_an_id_that_a_format_adds_must_be_in_the_vocabulary(text_file):
     source.join_job([], vocab_limit=288)
     with pytest.raises(ConfigError, match="to 300, and the model's vocabulary has 288"):
         source.get_next()
+
+
+def test_an_encoder_s_rows_hold_each_kept_token_once_without_reading_every_length(monkeypatch):
+    texts = [f"{number} " * (number % 9 + 1) for number in range(300)]
+    paths = [write(f"{part}.jsonl", json_lines({"text": text} for text in texts[part::2])) for part in range(2)]
+    for path in paths:
+        command("prepare", "--exp=TinyLm", f"--fdl.TRAIN_DATA={path}", f"--to={path}.corpus", "--cache_dir=cache")
+    source = text_input([f"{path}.corpus" for path in paths], row_format=FramedTextFormat(), part="kept")
+    (served,) = source.dataset.sources(16, truncate=False)
+    monkeypatch.delattr(type(served.corpus), "ends")
+    rows = FramedWindows(served)
+    positions = [position for index in range(len(rows)) for span in rows.spans(index) for position in span]
+    assert len(served.spans()) > 2 and positions == [position for span in served.spans() for position in span]
+    assert max(len(rows.row(index).ids) for index in range(len(rows))) <= 16

@@ -1,8 +1,10 @@
 """Rows of running text for an encoder: each piece of a document comes between special tokens, as [CLS] text [SEP]."""
 
+import bisect
 import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -82,10 +84,14 @@ class FramedWindows(Rows):
         if source.row_length <= 2 * frame_size + 1:
             raise ConfigError(f"MAX_SEQ_LEN={source.row_length} leaves no room between the special tokens. Raise it.")
         self._stride = source.row_length - frame_size
-        self._starts, self._sizes = _documents_in(source.spans(), corpus.offsets())
-        self._places = np.append(0, np.cumsum(self._sizes + frame_size))  # Where each document starts on the line.
-        self._line_length = max(0, int(self._places[-1]) - frame_size)
-        self.tokens = int(self._sizes.sum())
+        self._served = [span for span in source.spans() if span]
+        self._documents = [
+            range(corpus.document_at(span[0]), corpus.document_at(span[-1]) + 1) for span in self._served
+        ]
+        lengths = [len(span) + frame_size * len(of) for span, of in zip(self._served, self._documents, strict=True)]
+        self._places = [0, *itertools.accumulate(lengths)]  # Where each served span starts on the line.
+        self._line_length = max(0, self._places[-1] - frame_size)
+        self.tokens = sum(map(len, self._served))
         self.summary = f"{self.tokens:,} tokens"
 
     def __len__(self) -> int:
@@ -101,14 +107,30 @@ class FramedWindows(Rows):
     def spans(self, index: int) -> list[range]:
         """Returns where the pieces of a row lie in the corpus."""
         low, high = index * self._stride, (index + 1) * self._stride
-        first = np.searchsorted(self._places, low, "right") - 1
-        stop = min(int(np.searchsorted(self._places, high)), len(self._sizes))
-        spans = []
-        for document in range(first, stop):
-            start, place = self._starts[document], self._places[document]
-            whole = range(start, start + self._sizes[document])
-            spans.append(whole[max(0, low - place) : high - place])
-        return [span for span in spans if span]
+        first = bisect.bisect(self._places, low) - 1
+        stop = min(bisect.bisect_left(self._places, high), len(self._served))
+        return [piece for number in range(first, stop) for piece in self._pieces(number, low, high) if piece]
+
+    def _pieces(self, number: int, low: int, high: int) -> Iterator[range]:
+        """Yields the parts of the documents in a served span that lie between two places on the line.
+
+        It searches the corpus's index, so that no start has to read the length of every document.
+        """
+        span, documents = self._served[number], self._documents[number]
+
+        def start_of(document: int) -> int:
+            return min(max(self._corpus.start_of(document), span.start), span.stop)
+
+        def place_of(document: int) -> int:
+            gaps = len(self._frame) * (document - documents.start)
+            return self._places[number] + start_of(document) - span.start + gaps
+
+        first = max(0, bisect.bisect(documents, low, key=place_of) - 1)
+        for document in documents[first:]:
+            place = place_of(document)
+            if place >= high:
+                return
+            yield range(start_of(document), start_of(document + 1))[max(0, low - place) : high - place]
 
     def _text(self, span: range) -> np.ndarray:
         """Returns a piece's ids, without the cache's end token, and without a frame that ready-made ids have."""
@@ -118,14 +140,3 @@ class FramedWindows(Rows):
         if len(ids) and ids[0] in self._frame[:1]:
             ids = ids[1:]
         return ids
-
-
-def _documents_in(spans: Sequence[range], offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the start and the size of each part of a document within `spans`. Documents start at `offsets`."""
-    starts, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    for span in filter(None, spans):
-        first, stop = np.searchsorted(offsets, [span.start + 1, span.stop])
-        bounds = np.concatenate([[span.start], offsets[first:stop], [span.stop]])
-        starts.append(bounds[:-1])
-        sizes.append(np.diff(bounds))
-    return np.concatenate(starts), np.concatenate(sizes)
