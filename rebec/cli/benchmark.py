@@ -15,7 +15,7 @@ FLAGS = ("include_path", "num_fewshot", "limit", "chat", "system", "confirm_run_
 def run(invocation: Invocation) -> Output:
     flags = invocation.flags
     against = benchmarking.baseline(invocation.request, flags.against) if flags.against else None
-    suite = Suite(flags.tasks, **{name: flags[name].value for name in FLAGS})
+    suite = Suite(flags.tasks, **{name: getattr(flags, name) for name in FLAGS})
     report, *others = benchmarking.run(suite, invocation.request, against)
     if not others:
         return Output(_as_document(report), f"{_title('Step', report)}\n{_scores(report)}")

@@ -296,8 +296,10 @@ class RunDirectory:
         """Moves later benchmarks, and later or unfinished checkpoints, into `set_aside`, with a copy of the metrics."""
         later = [checkpoint.folder for checkpoint in checkpoints.saved(self.checkpoints) if checkpoint.step > step]
         later += checkpoints.unfinished(self.checkpoints)
-        benchmarks = (self.path / _BENCHMARKS).glob("benchmarks_*")
-        later += sorted(path for path in benchmarks if path.name[11:].isdecimal() and int(path.name[11:]) > step)
+        benchmarks = self.path / _BENCHMARKS
+        for path in storage.entries(benchmarks) if benchmarks.is_dir() else []:
+            if (named := re.fullmatch(r"benchmarks_(\d+)", path.name)) and int(named[1]) > step:
+                later.append(path)
         metrics = self._fetched("metrics.jsonl")
         # A start from step 0 must not erase the metrics of an earlier start that saved no checkpoint.
         would_erase_metrics = step == 0 and metrics.exists() and metrics.stat().st_size > 0

@@ -33,6 +33,11 @@ TEMPLATE = (
 CHOICE = {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"}
 WRITE = {"output_type": "generate_until", "doc_to_target": "answer"}
 STOPPED = {"until": ["e t", "7"], "max_gen_toks": 6}
+SAMPLED = STOPPED | {"do_sample": True, "temperature": 2, "top_p": 0.99}
+FILTERS = [
+    {"name": "first", "filter": [{"function": "take_first"}]},
+    {"name": "most", "filter": [{"function": "majority_vote"}, {"function": "take_first"}]},
+]
 TASKS = {
     "choose": CHOICE | {"metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}]},
     "begun": CHOICE | {"gen_prefix": "It is"},
@@ -42,6 +47,7 @@ TASKS = {
     "write": WRITE | {"generation_kwargs": STOPPED},
     "bleu": WRITE | {"generation_kwargs": STOPPED, "metric_list": [{"metric": "bleu"}]},
     "long": WRITE,
+    "vote": WRITE | {"generation_kwargs": SAMPLED, "repeats": 3, "filter_list": FILTERS, "unsafe_code": True},
     "beams": WRITE | {"generation_kwargs": STOPPED | {"num_beams": 4}},
     "unsafe": CHOICE | {"unsafe_code": True},
     "fetches": CHOICE | {"metric_list": [{"metric": "no_such_metric", "aggregation": "mean"}]},
@@ -274,6 +280,12 @@ def test_responses_are_reused_only_for_the_same_weights_items_and_settings(run, 
     assert os.listdir(run / "benchmarks") == ["benchmarks_00000002"]
     shutil.move(run / "set_aside/1_after_step_4/benchmarks_00000006", run / "benchmarks")
     assert not is_reused()
+
+
+def test_a_task_with_consent_samples_each_repeat_and_names_its_filters(tasks, run):
+    report = benchmark(tasks, "vote", "--job_log_dir=run", "--limit=2", "--chat", "--confirm_run_unsafe_code").json
+    assert list(report["tasks"]["vote"]) == ["exact_match/first", "exact_match/most"]
+    assert len(set(kept(run, 6, "vote")["responses"])) == 6
 
 
 def test_a_run_that_cannot_be_written_still_gives_its_results(tasks, run):

@@ -41,8 +41,9 @@ class Encoder:
         self._ids = functools.lru_cache(maxsize=4)(self._encode)  # An item's choices share a context.
 
     def request(self, kind: str, arguments: Sequence[Any]) -> Request:
-        encode = {"loglikelihood": self._pair, "loglikelihood_rolling": self._windows, "generate_until": self._prompt}
-        return encode[kind](*arguments)
+        if kind == "generate_until":
+            return self._prompt(*arguments)
+        return self._windows(*arguments) if kind == "loglikelihood_rolling" else self._pair(*arguments)
 
     def chat(self, messages: templates.Messages, add_generation_prompt: bool = True) -> str:
         """Returns the text of a conversation. Without the generation prompt, its last message stays open."""
@@ -126,7 +127,7 @@ def fingerprint(requests: Sequence[Request]) -> str:
 def respond(model: Model, requests: Sequence[Request], is_chat: bool) -> list[Any]:
     """Returns the model's response to each request, in the form that lm-eval's tasks take."""
     responses: list[Any] = [None] * len(requests)
-    by_options = collections.defaultdict(list[int])
+    by_options = collections.defaultdict[Options | None, list[int]](list)
     for index, request in enumerate(requests):
         by_options[request.options].append(index)
 

@@ -167,7 +167,7 @@ class Suite:
         items = []
         for index, document in task.doc_iterator(limit=self._limit):
             instances = sorted(by_item[index], key=lambda instance: instance.idx)
-            item = {}
+            item: dict[str, Any] = {}
             for filter_name in instances[0].filtered_resps:
                 scores = task.process_results(document, [each.filtered_resps[filter_name] for each in instances])
                 item |= {f"{metric},{filter_name}": score for metric, score in scores.items()}
