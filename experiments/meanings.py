@@ -88,7 +88,8 @@ def _classes_in(source: str) -> dict[str, dict[str, tuple[int, str]]]:
     comments = {token.start[0]: token for token in tokens if token.type == tokenize.COMMENT}
 
     def comment_on(statement: ast.stmt) -> str:
-        lines = [statement.lineno] if statement.lineno in comments else []
+        beside = comments.get(statement.lineno)
+        lines = [statement.lineno] if beside and not _FOR_A_TOOL.match(beside.string) else []
         if not lines:
             above = statement.lineno - 1
             while above in comments and comments[above].line.lstrip().startswith("#"):
