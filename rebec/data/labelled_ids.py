@@ -11,7 +11,9 @@ from rebec.data.records import Record
 
 UNSCORED = -100  # The label of a token that is not scored.
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
-FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *MASKS)
+# Other trainers keep a value for each token in these, which chooses or weighs what is scored.
+_UNREAD = ("label", "label_ids", "label_mask", "mask", "loss_masks", "loss_weights", "weights")
+FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *MASKS, *_UNREAD)
 
 
 class Ids(NamedTuple):
@@ -23,12 +25,18 @@ class Ids(NamedTuple):
 
 def has_mask(record: Record) -> bool:
     """Returns whether the record says which of its tokens are scored."""
-    return _has_labels(record) or any(record.fields.get(name) is not None for name in MASKS)
+    return _holds_list(record, "labels") or any(record.fields.get(name) is not None for name in MASKS)
 
 
 def read(record: Record) -> Ids:
     """Returns the ids of a record. A token is scored if its label and every mask say so, unless it is the first."""
     ids = _numbers(record, "input_ids")
+    for name in _UNREAD:
+        if _holds_list(record, name):
+            raise ConfigError(
+                f"{record.where} has a list in {name!r}, which Rebec does not read. Name it 'labels' if it holds ids, "
+                "or 'loss_mask' if it holds 0 and 1, or remove it."
+            )
 
     def per_token(name: str) -> np.ndarray:
         numbers = _numbers(record, name)
@@ -58,7 +66,7 @@ def read(record: Record) -> Ids:
     if not has_mask(record):
         return Ids(ids[is_real], None)
     is_scored = np.logical_and.reduce([is_real, *map(mask, MASKS)])
-    if _has_labels(record):
+    if _holds_list(record, "labels"):
         labels = per_token("labels")
         is_scored &= labels != UNSCORED
         if np.any(labels[is_scored] != ids[is_scored]):
@@ -71,10 +79,10 @@ def read(record: Record) -> Ids:
     return Ids(ids[is_real], is_scored)
 
 
-def _has_labels(record: Record) -> bool:
-    """Returns whether `labels` is a list, also as a table spells it. A single value is the class of a text."""
-    labels = record.fields.get("labels")
-    return isinstance(labels, list) or (isinstance(labels, str) and labels.startswith("["))
+def _holds_list(record: Record, name: str) -> bool:
+    """Returns whether a field holds a list, also as a table spells it. A single label is the class of a text."""
+    value = record.fields.get(name)
+    return isinstance(value, list) or (isinstance(value, str) and value.startswith("["))
 
 
 def _numbers(record: Record, name: str) -> np.ndarray:

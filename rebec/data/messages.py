@@ -31,6 +31,10 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _IDLE_PART_FIELDS = {"type", "text", "annotations", "cache_control", "logprobs"}
 
 
+class MissingAnswerError(ConfigError):
+    """A turn of the assistant holds nothing but null."""
+
+
 def normalised(messages: object, record: Record, field: str) -> list[Message]:
     """Returns the checked messages in a record's `field`. Each has one of the `ROLES`, and text as its content.
 
@@ -102,6 +106,8 @@ def _message(given: Mapping[str, Any], record: Record, what: str) -> Message:
     if role not in ROLES:  # An answer under another name would silently go unlearned.
         raise ConfigError(f"{record.where}: {what} has the role {message['role']!r:.40}. Use {', '.join(ROLES)}.")
     message["role"] = role
+    if message == {"role": "assistant"} and not given.keys().isdisjoint(("content", "value")):
+        raise MissingAnswerError(f"{record.where}: the content of {what} must be text, not null.")
     if speaker in ("function_call", "tool_call"):
         message["function_call"] = message.pop("content", "")
     if "function_call" in message or "tool_calls" in message:

@@ -27,7 +27,7 @@ _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 # The fields to ask `records.read` for, for `prompt_of` and for `content_of`.
 FIELDS = (
-    *("prompt", "completion", "label"),
+    *("prompt", "completion", "label", "documents"),
     *(*_CHATS, *_ALPACA, *_REASONING, *_BESIDE_MESSAGES, *labelled_ids.FIELDS),
     *(*_PREFERENCES, *_MEDIA, *_WEIGHTS, *_SWITCHES, *_MASKS),
 )
@@ -69,7 +69,10 @@ def content_of(record: Record, text_field: str) -> str | Pair | Conversation | I
     if "input_ids" in given and given.isdisjoint((*_CHATS, "completion", "instruction")):
         return _answer(record, given, labelled_ids.read(record))
     if not given.isdisjoint((*_CHATS, "prompt", "completion", "instruction", *_PREFERENCES)):
-        return _answer(record, given, _example(record, given))
+        try:
+            return _answer(record, given, _example(record, given))
+        except messages.MissingAnswerError:
+            return LeftOut("an answer is missing")
     for name in (text_field, *_CHATS, "prompt", "instruction", "input_ids"):
         if name in record.fields:
             return LeftOut(f"{name} is missing")
@@ -143,14 +146,16 @@ def _answer(
     label = record.fields.get("label")
     if messages.is_false(label):
         return LeftOut("label is false")
-    if as_number(label) == 0:
+    if as_number(label) in (0, -1) or label == "rejected":
         raise ConfigError(
-            f"{record.where} has the label {label!r}, which may mark a bad answer or be the number of a class. "
+            f"{record.where} has the label {label!r}, which may mark a bad answer or be a class. "
             "Write false to leave the record out, or remove the field to learn it."
         )
     if isinstance(example, Ids):
         return example if np.any(example.is_scored) else LeftOut("no token is scored")
     _refuse_masks(record, given)
+    if isinstance(example, Pair | Conversation):
+        _refuse_lost_text(record, example)
     if isinstance(example, Conversation):
         answers = [message for message in example.messages if message["role"] == "assistant"]
         if not answers:
@@ -202,7 +207,6 @@ def _example(record: Record, given: set[str]) -> Pair | Conversation | LeftOut:
         if record.field(field) is None:
             return LeftOut(f"{field} is missing")
         answer = {"role": "assistant", "content": checked_text(record.fields[field], record, repr(field))}
-        _refuse_lost_text(record, _REASONING, field)
         return _conversation(record, [_instruction(record), answer])
     field = "response" if "completion" not in record.fields and "response" in record.fields else "completion"
     if record.field(field) is None:
@@ -210,21 +214,35 @@ def _example(record: Record, given: set[str]) -> Pair | Conversation | LeftOut:
     if isinstance(record.field("prompt"), list) or isinstance(record.fields[field], list):
         prompt = [_unlearned(message) for message in _turns(record, "prompt", "user")]
         return _conversation(record, [*prompt, *_turns(record, field, "assistant")])
-    pair = Pair(_plain_prompt(record), checked_text(record.fields[field], record, repr(field)))
-    _refuse_lost_text(record, ("instruction", "input", "context"), "prompt")
-    _refuse_lost_text(record, _REASONING, field)
-    return pair
+    return Pair(_plain_prompt(record), checked_text(record.fields[field], record, repr(field)))
 
 
-def _refuse_lost_text(record: Record, names: tuple[str, ...], holder: str) -> None:
-    """Refuses a record in which one of these fields has a text that the text in the field `holder` lacks."""
+def _refuse_lost_text(record: Record, example: Pair | Conversation) -> None:
+    """Refuses a record with a part of the question or of the answer that the example lacks."""
+    # A single word, such as "on", says whether there is reasoning.
+    names = [name for name in _REASONING if name in record.fields and " " in str(record.fields[name])]
+    if isinstance(example, Pair):
+        names += ["instruction", "input", "context"]
+    elif _first_of(record, ("documents",)):
+        raise ConfigError(
+            f"{record.where} has the field 'documents', which the model would never get. Move it into "
+            "'chat_template_kwargs' if the template reads it, or write it into a message, or remove it."
+        )
+    elif not any(message["role"] == "user" for message in example.messages):
+        names += ["prompt", "instruction"]
     for name in names:
         text = record.fields.get(name)
-        if isinstance(text, str) and text.strip() not in record.fields[holder]:
+        if isinstance(text, str) and not any(text.strip() in part for part in _texts_of(example)):
             raise ConfigError(
-                f"{record.where} has text in {name!r}, which the model would never get. Write it into {holder!r}, or "
-                "remove the field."
+                f"{record.where} has text in {name!r}, which the model would never get. Write it into the question "
+                "or the answer, or remove the field."
             )
+
+
+def _texts_of(example: Pair | Conversation) -> list[str]:
+    if isinstance(example, Pair):
+        return list(example)
+    return [value for message in example.messages for value in message.values() if isinstance(value, str)]
 
 
 def _plain_prompt(record: Record) -> str:

@@ -75,7 +75,7 @@ def test_every_way_to_save_records_gives_the_same_records(name):
 
 
 @pytest.mark.parametrize(
-    "content", ["Text;\n;\nid;text\n1;Fine\n", "Output,,\nid,text,\n1,Fine,\n", "Text\n\ntext\nFine\n"]
+    "content", ["Text;\n;\nid;text\n1;Fine\n", "Output,,\nOf Monday,,\nid,text,\n1,Fine,\n", "Text\n\ntext\nFine\n"]
 )
 def test_a_title_that_is_the_name_of_a_field_is_not_the_header(content):
     assert tokens_of(write("a.csv", content)) == ids("Fine")

@@ -97,16 +97,20 @@ def _find_header(file: Path, wanted: Sequence[str]) -> _Header | None:
             f"{file} has no header with the column {name!r}.{advice} Add a header row, or name the column in "
             "TEXT_FIELD or LABEL_FIELD."
         )
-    header = _under_title(first, lines[first.lines_above + 1 :][:_LINES_AFTER_TITLE]) or first
+    following = lines[first.lines_above + 1 :][:_LINES_AFTER_TITLE]
+    header = _under_title(first, following, _key(wanted[0])) or first
     if header.delimiter != "\t":
         return header
     whole_lines = head.split("\n")[header.lines_above : -1 if len(head) == _HEAD_CHARS else None]
     return header._replace(has_quoting=_has_quoting(file, whole_lines))
 
 
-def _under_title(first: _Header, following: Sequence[_Header]) -> _Header | None:
-    """Returns the real header if `first` is a title that happens to be the name of a field, and otherwise None."""
-    below = next((line for line in following if line.width), None)
+def _under_title(first: _Header, following: Sequence[_Header], main_field: str) -> _Header | None:
+    """Returns the real header if `first` is a title that happens to be the name of a field, and otherwise None.
+
+    Under `main_field` alone, the lines may well be texts, so only the next one is considered.
+    """
+    below = next((line for line in following if (line.width if main_field in first.known else line.known)), None)
     if first.width == 1 and below and below.known and (below.width > 1 or below is not following[0]):
         return below
     return next((line for line in following if line.known > first.known), None)
