@@ -230,7 +230,7 @@ def _refuse_lost_text(record: Record, example: Pair | Conversation) -> None:
         )
     elif not any(message["role"] == "user" for message in example.messages):
         names += ["prompt", "instruction"]
-    for name in names:
+    for name in (*names, "completion"):
         text = record.fields.get(name)
         if isinstance(text, str) and not any(text.strip() in part for part in _texts_of(example)):
             raise ConfigError(

@@ -144,6 +144,7 @@ def test_ids_without_labels_are_documents():
     [
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "is a preference record"),
         (PAIR | {"context": "In base 2."}, "has text in 'context', which the model would never get"),
+        ({"messages": [{"role": "assistant", "content": "Yes."}], "completion": "No."}, "has text in 'completion'"),
         (PAIR | {"system_prompt": "Be brief."}, "has the field 'system_prompt'"),
         (SHAPES["alpaca"] | {"reasoning": "Leeks are not."}, "has text in 'reasoning'"),
         ({"messages": [ASK, ANSWER], "reasoning": "Leeks are not."}, "has text in 'reasoning'"),
