@@ -1,6 +1,6 @@
 """The ways to slow rotary positions down for a longer context: linear, Llama 3.1's, YaRN and LongRoPE.
 
-A scaling is a dict with the keys of `rope_scaling` in Transformers. Without a `rope_type`, it is Llama 3.1's.
+A scaling is a dict with the keys of `rope_scaling` in Transformers. Without a type, it is Llama 3.1's.
 """
 
 import math
@@ -14,6 +14,7 @@ from rebec.core.errors import ConfigError
 Scaling = Mapping[str, float | bool | Sequence[float] | str]
 
 LENGTH = "original_max_position_embeddings"  # The context length before the scaling.
+TYPE_KEYS = ("rope_type", "type")  # Older files, and Qwen's model cards, have the second.
 
 
 class Keys(NamedTuple):
@@ -33,7 +34,7 @@ KEYS = {
 
 def type_of(scaling: Mapping[str, Any] | None) -> str | None:
     """Returns the scaling's `rope_type`, or None if there is no scaling."""
-    return str(scaling.get("rope_type", "llama3")) if scaling else None
+    return str(scaling.get("rope_type", scaling.get("type", "llama3"))) if scaling else None
 
 
 def problem(scaling: Mapping[str, Any]) -> str | None:
@@ -42,7 +43,7 @@ def problem(scaling: Mapping[str, Any]) -> str | None:
     if rope_type not in KEYS:
         return f"have one of {', '.join(KEYS)} as its rope_type"
     required, optional = KEYS[rope_type]
-    given = {key: value for key, value in scaling.items() if key != "rope_type"}
+    given = {key: value for key, value in scaling.items() if key not in TYPE_KEYS}
     if not set(required) <= given.keys() <= {*required, *optional}:
         others = f"may give {', '.join(optional)}" if optional else "nothing else"
         return f"give {', '.join(required)}, and {others}, for the rope_type {rope_type}"
@@ -68,7 +69,7 @@ def stretched(timescales: np.ndarray, scaling: Mapping[str, Any], base: float, i
     `base` is the ratio that the timescales span. `is_long` asks for LongRoPE's timescales beyond the original length.
     """
     if words := problem(scaling):
-        raise ConfigError(f"ROTARY_SCALING={scaling!r:.200} must {words}.")
+        raise ConfigError(f"ROTARY_SCALING={dict(scaling)!r:.200} must {words}.")
     match type_of(scaling):
         case "linear":
             return timescales * scaling["factor"]

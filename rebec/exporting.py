@@ -113,7 +113,7 @@ def _to_transformers(request: Request, to: Path, dtype: str | None) -> Export:
         arrays.update(zip(weight.unrolled_paths, layers[path], strict=True))
     with exports.drafted(to, owner, folders.PATTERNS) as draft:
         folders.write(draft, match, arrays, tokenizer, dtype or "float32")
-    return Export(to, step, f"a {match.architecture} for Transformers")
+    return Export(to, step, f"Transformers' {match.architecture}")
 
 
 FORMATS: Mapping[str, Callable[[Request, Path, str | None], Export]] = {

@@ -67,8 +67,12 @@ def read_shared(config: ConfigJson, slides: Callable[[int], bool]) -> Knobs:
 
 def write_shared(knobs: Knobs) -> dict[str, Any]:
     """Returns the entries of config.json that Gemma 2 and Gemma 3 write alike."""
+    entries = llama_like.write_config(knobs)
+    if knobs["ACTIVATION_CLS"] == "GELU":  # Of this function's names, vLLM accepts only this one in a Gemma.
+        entries["hidden_act"] = "gelu_pytorch_tanh"
     return {
-        **llama_like.write_config(knobs, "hidden_activation"),
+        **entries,
+        "hidden_activation": entries["hidden_act"],  # Transformers reads this key, and vLLM reads both.
         **llama_like.write_windows(knobs),
         "query_pre_attn_scalar": knobs["QUERY_SCALE_DIMS"],
         "final_logit_softcapping": knobs["SOFTMAX_CAP_LOGITS"] or None,

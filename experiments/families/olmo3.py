@@ -46,6 +46,9 @@ def write_config(knobs: Knobs) -> dict[str, Any]:
             rotary.FULL: {"rope_type": "default", "rope_theta": base} | (entries["rope_scaling"] or {}),
             rotary.SLIDING: {"rope_type": "default", "rope_theta": window_base},
         }
+    if window_base != base:
+        # Transformers 4 ignores `rope_parameters`. Without a base it fails, where it would give all layers the same.
+        entries["rope_theta"] = None
     return entries
 
 

@@ -81,4 +81,5 @@ FAMILY = Family(
     write_config=write_config,
     tensors=TENSORS,
     base_prefix="model.",
+    adopted_code=("modeling_phi3",),
 )

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -77,6 +77,20 @@ class ConfigJson:
         for key, value in supported.items():
             if self.get(key, value) != value:
                 self.refuse(key, "Choose a model without it.")
+
+    def allow_only_code(self, modules: Collection[str] = ()) -> None:
+        """Refuses a model whose `auto_map` names code for it outside these modules, since that may compute anything."""
+        classes = self.get("auto_map", {})
+        if not isinstance(classes, dict):
+            self._refuse_type("auto_map", "a JSON object")
+        # A class is named as MODULE.CLASS, or as REPOSITORY--MODULE.CLASS in a model that was tuned from another.
+        named = [str(name).rpartition("--")[2] for auto, name in classes.items() if auto.startswith("AutoModel")]
+        if any(name.rpartition(".")[0] not in modules for name in named):
+            self.refuse(
+                "auto_map",
+                "It runs no code that comes with a model. If Transformers' own class computes the same, remove that "
+                "entry from config.json in a copy of the model.",
+            )
 
     def refuse(self, key: str, advice: str) -> NoReturn:
         """Raises a ConfigError which says that Rebec does not support this entry's value."""

@@ -27,6 +27,8 @@ class Family:
             `tensors` then covers both heads, and `architecture` fills masks. It is None for a decoder.
         idle_weights: Weights that Rebec's model never uses and Transformers' lacks. An export leaves them out, and an
             import copies each from the weight that it maps to.
+        adopted_code: The modules that published models name in `auto_map`, and that Transformers has since taken in.
+            A model that names any other code is refused.
     """
 
     model_type: str
@@ -38,6 +40,7 @@ class Family:
     base_prefix: str
     classifier_architecture: str | None = None
     idle_weights: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    adopted_code: tuple[str, ...] = ()
 
     @property
     def is_encoder(self) -> bool:

@@ -24,7 +24,8 @@ class OpenModel:
         self.source = source
         self.family = _family_of(config)
         is_encoder = self.family.is_encoder
-        config.allow_only(quantization_config=None, pruned_heads={}, is_causal=not is_encoder, auto_map=None)
+        config.allow_only(quantization_config=None, pruned_heads={}, is_causal=not is_encoder)
+        config.allow_only_code(self.family.adopted_code)
         self.knobs = {"SEPARATE_EMBEDDING": False} | self.family.read_config(config)
         # The fields of a classifier's model that describe its classes. Any other model has none.
         self.classes = encoder_parts.read_classes(config) if is_encoder and _classifies(config) else {}

@@ -45,7 +45,7 @@ def read_config(config: ConfigJson, default_base: float = 10_000.0) -> Knobs:
     return read_sizes(config) | rotary.read_config(config, default_base)
 
 
-def write_config(knobs: Knobs, activation_key: str = "hidden_act") -> dict[str, Any]:
+def write_config(knobs: Knobs) -> dict[str, Any]:
     """Returns the entries of config.json that `read_config` reads."""
     return {
         "vocab_size": knobs["VOCAB_SIZE"],
@@ -56,7 +56,7 @@ def write_config(knobs: Knobs, activation_key: str = "hidden_act") -> dict[str, 
         "num_attention_heads": knobs["NUM_HEADS"],
         "num_key_value_heads": knobs["NUM_KV_HEADS"],
         "head_dim": knobs["DIMS_PER_HEAD"],
-        activation_key: activation_name(knobs["ACTIVATION_CLS"]),
+        "hidden_act": activation_name(knobs["ACTIVATION_CLS"]),
         "rms_norm_eps": knobs["NORM_EPSILON"],
         **rotary.write_config(knobs),
         "tie_word_embeddings": not knobs["SEPARATE_EMBEDDING"],

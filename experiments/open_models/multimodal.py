@@ -19,7 +19,8 @@ def text_config(config: ConfigJson) -> ConfigJson:
     model_type = str(config.get("model_type"))
     if model_type not in WRAPPERS:
         return config
-    config.allow_only(quantization_config=None, auto_map=None)
+    config.allow_only(quantization_config=None)
+    config.allow_only_code()
     if not isinstance(config.get("text_config"), dict):
         config.refuse("text_config", "It must describe the text model.")
     entries = {"model_type": WRAPPERS[model_type], **config.get("text_config")}

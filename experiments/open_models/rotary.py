@@ -68,8 +68,9 @@ def standard_scaling(scaling: Mapping[str, Any] | None) -> dict[str, Any] | None
     if not scaling:
         return None
     standard = {key: list(value) if isinstance(value, tuple) else value for key, value in scaling.items()}
-    if rotary_scaling.type_of(scaling) == "llama3":
-        standard.pop("rope_type", None)
+    standard = {key: value for key, value in standard.items() if key not in rotary_scaling.TYPE_KEYS}
+    if rotary_scaling.type_of(scaling) != "llama3":
+        standard = {"rope_type": rotary_scaling.type_of(scaling)} | standard
     if rotary_scaling.type_of(scaling) == "longrope":
         standard["attention_factor"] = rotary_scaling.gain(scaling)
         standard.pop("factor", None)

@@ -22,7 +22,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, LENGTH: 16}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.9], "long_factor": [1.5, 4.0, 9.0]}
 LONG_LLAMA = {
-    "rope_type": "longrope",
+    "type": "longrope",
     "short_factor": [1, 1, 2, 2],
     "long_factor": [2, 3, 5, 9],
     "factor": 3,

@@ -321,6 +321,41 @@ def test_the_settings_of_transformers_5_are_read():
     assert lookup.find("hf:new").ROTARY_BASE == 77
 
 
+@pytest.mark.parametrize(
+    "auto_map",
+    [
+        {},
+        {"AutoConfig": "configuration_phi3.Phi3Config", "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+        {"AutoModelForCausalLM": "microsoft/Phi-3.5-mini--modeling_phi3.Phi3ForCausalLM", "AutoTokenizer": "lab/bpe"},
+    ],
+)
+def test_a_phi_3_may_name_the_code_that_it_was_published_with(auto_map):
+    Path("config.json").write_text(json.dumps(LLAMA | {"model_type": "phi3", "auto_map": auto_map}))
+    assert OpenModel("hf:.").knobs["ROTARY_BASE"] == 500
+
+
+def config_json_of(base, **knobs):
+    return matching.match(experiment(base, **TINY | knobs).task().model, 16, experiment=base).config
+
+
+def test_a_gemma_names_its_activation_as_the_published_ones_do():
+    config = config_json_of(experiments.Gemma2)
+    assert config["hidden_act"] == config["hidden_activation"] == "gelu_pytorch_tanh"
+
+
+def test_an_olmo_3_with_two_bases_gives_transformers_4_neither():
+    assert config_json_of(experiments.Olmo3, ROTARY_BASE=70, WINDOW_ROTARY_BASE=70)["rope_theta"] == 70
+    config = config_json_of(experiments.Olmo3, ROTARY_BASE=70, WINDOW_ROTARY_BASE=20)
+    assert config["rope_theta"] is None
+    assert [kind["rope_theta"] for kind in config["rope_parameters"].values()] == [70, 20]
+
+
+def test_a_scaling_may_have_the_older_key_for_its_type():
+    numbers = {"factor": 4, "original_max_position_embeddings": 8}
+    config = config_json_of(experiments.Qwen2, ROTARY_SCALING={"type": "yarn", **numbers})
+    assert config["rope_scaling"] == {"rope_type": "yarn", **numbers}
+
+
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
 def test_llama_3s_scaling_is_read_and_written(key):
     numbers = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8}
@@ -350,6 +385,9 @@ def test_llama_3s_scaling_is_read_and_written(key):
         ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers=[1, 0]"),
         ({"model_type": "mistral", "num_hidden_layers": 10**12}, "at most 9,999 layers"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config="),
+        (LLAMA | {"auto_map": {"AutoModel": "modeling_phi3.Phi3Model"}}, "auto_map={'AutoModel'"),
+        ({"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "mine.Phi3ForCausalLM"}}, "runs no code"),
+        ({"model_type": "llava", "auto_map": {"AutoModel": "mine.Llava"}}, "runs no code"),
         (LLAMA | {"hidden_act": "mish"}, "hidden_act='mish'"),
         (LLAMA | {"num_attention_heads": 0}, "num_attention_heads=0"),
         (LLAMA | {"rope_theta": float("inf")}, "rope_theta=inf"),
