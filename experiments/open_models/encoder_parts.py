@@ -60,6 +60,8 @@ def read_classes(config: ConfigJson) -> dict[str, Any]:
         names = {str(index): f"LABEL_{index}" for index in range(count)}
     if not names or not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
         config.refuse("id2label", "It needs a name for each id from 0 on.")
+    if len(set(map(str, names.values()))) < len(names):
+        config.refuse("id2label", "Give each class a name of its own, in a copy of the model.")
     problem_type = config.get("problem_type", "regression" if len(names) == 1 else PROBLEM_TYPES[0])
     if problem_type not in PROBLEM_TYPES:
         config.refuse("problem_type", f"It has {', '.join(PROBLEM_TYPES)}.")

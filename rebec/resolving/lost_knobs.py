@@ -18,8 +18,10 @@ from rebec.core.config_trees import are_same, config_fields, configs_in
 from rebec.core.errors import ConfigError
 from rebec.experiments import registry, values
 from rebec.experiments.base import BaseExperiment
+from rebec.experiments.decoders import DecoderExperiment
 from rebec.experiments.inputs import PATH_KNOBS
 from rebec.experiments.knobs import is_knob, is_set_by_user, knob_owner, raw_knob, reads
+from rebec.experiments.language import TransformerLmSpmdAdafactor
 from rebec.pax import params
 from rebec.resolving import near_misses
 from rebec.resolving.overrides import Overrides
@@ -139,8 +141,8 @@ def _repeats_idle_knob(experiment: BaseExperiment, name: str) -> bool:
     return name not in _known_knobs() and any(are_same(value, raw_knob(experiment, name)) for value in values_in_pax)
 
 
-def _unknown_name(cls: type, name: str, owner: type | None, read: Set[str]) -> _Problem | None:
-    """Returns an error if an unread attribute looks like a misspelt knob, and a warning for any other knob.
+def _unknown_name(cls: type[BaseExperiment], name: str, owner: type | None, read: Set[str]) -> _Problem | None:
+    """Returns an error if an unread attribute is a misspelt knob or a family's, and a warning for any other knob.
 
     It returns None if the user's source uses `name`, or if that is no knob's name. `owner` is the class that set it,
     and `read` holds the attributes that were read.
@@ -148,6 +150,10 @@ def _unknown_name(cls: type, name: str, owner: type | None, read: Set[str]) -> _
     if near_misses.is_used_in_source(cls, name):
         return None
     message = f"{(owner or cls).__name__} sets {name}, but nothing reads it."
+    # A task of the user's own, or a file of Pax's, may have a knob of its own by the same name.
+    is_rebecs = is_shipped(cls.task) and not any(map(params.module_of, cls.__mro__))
+    if is_rebecs and name in _shipped_knobs(DecoderExperiment) - _shipped_knobs(TransformerLmSpmdAdafactor):
+        return _Problem(f"{message} Derive from a family's class, such as Llama or Bert, or remove it.", is_error=True)
     if meant := near_misses.meant_by(name, filter(is_knob, read | _shipped_knobs(cls))):
         return _Problem(f"{message} Did you mean {meant}? If not, rename or remove it.", is_error=True)
     return _Problem(message, is_error=False) if is_knob(name) else None

@@ -70,6 +70,14 @@ def test_a_near_miss_in_a_class_is_refused_unless_a_run_began_with_it(name):
     assert job_of(model, run).task_config.train.learner.optimizer.learning_rate == 3e-3
 
 
+@pytest.mark.parametrize("name", ["QK_NORM", "SLIDING_WINDOW", "Z_LOSS", "NUM_EXPERTS"])
+def test_a_familys_knob_is_refused_in_another_class_unless_that_has_its_own_task(name, caplog):
+    with pytest.raises(ConfigError, match=f"sets {name}, but nothing reads it. Derive from a family's class"):
+        job_of(experiment(**{name: 4}))
+    job_of(experiment(OwnOptimizer, **{name: 4}))
+    assert f"sets {name}, but nothing reads it." in caplog.text
+
+
 class FreshStack(experiments.TinyLm):
     def task(self):
         task = super().task()

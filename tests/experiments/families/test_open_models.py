@@ -388,6 +388,10 @@ def test_llama_3s_scaling_is_read_and_written(key):
         (LLAMA | {"auto_map": {"AutoModel": "modeling_phi3.Phi3Model"}}, "auto_map={'AutoModel'"),
         ({"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "mine.Phi3ForCausalLM"}}, "runs no code"),
         ({"model_type": "llava", "auto_map": {"AutoModel": "mine.Llava"}}, "runs no code"),
+        (
+            {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "id2label": {0: "a", 1: "a"}},
+            "a name of its own",
+        ),
         (LLAMA | {"hidden_act": "mish"}, "hidden_act='mish'"),
         (LLAMA | {"num_attention_heads": 0}, "num_attention_heads=0"),
         (LLAMA | {"rope_theta": float("inf")}, "rope_theta=inf"),
