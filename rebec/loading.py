@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rebec.core import hub, runtime, storage, terminal
 from rebec.core.errors import ConfigError
 from rebec.core.hints import Natural
@@ -54,7 +56,7 @@ def load_model(
         return _live(source)
     runtime.use_compilation_cache()
     if mesh is not None and not isinstance(mesh, str):
-        mesh = ",".join(map(str, mesh))
+        mesh = ",".join(map(str, np.ravel(mesh)))
     request = dataclasses.replace(
         request_for(source, values.convert(step, Natural | None, "step")),
         overrides=Overrides({name: _as_flag(value) for name, value in knobs.items()}, mesh),

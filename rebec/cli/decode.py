@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
+import jax
 from rich.progress import MofNCompleteColumn, Progress
 
 from rebec import loading
@@ -26,8 +27,8 @@ def run(invocation: Invocation) -> Output:
     records = prompt_files.read(flags.prompts) if flags.prompts else None
     screen = terminal.result_stream() if processes.is_leader() and not flags.json else None
     with loading.opened(invocation.request) as model:
-        if flags.chat and flags.prompt is None and records is None:
-            answers = _converse(model, flags.system, options, screen)
+        if (flags.chat or flags.system is not None) and flags.prompt is None and records is None:
+            answers = _converse(model, flags.system, options, screen, flags.logprobs)
             return Output([_as_document(answer, flags.logprobs) for answer in answers], "")
         named = [(record, record.where) for record in records] if records else [(flags.prompt or "", "The prompt")]
         prompts = [model.encode(prompt, where, chat=flags.chat, system=flags.system) for prompt, where in named]
@@ -66,7 +67,9 @@ def _continue_one(
     return Output(_as_document(answer, with_logprobs), "" if was_shown else _as_text(answer, with_logprobs))
 
 
-def _converse(model: Model, system: str | None, options: dict[str, Any], screen: IO[str] | None) -> list[Answer]:
+def _converse(
+    model: Model, system: str | None, options: dict[str, Any], screen: IO[str] | None, with_logprobs: bool
+) -> list[Answer]:
     """Answers each line of standard input, with all earlier turns in view, until the input ends."""
     if options["samples"] > 1:
         raise ConfigError("A conversation takes one answer at a time. Leave out --samples, or give a --prompt.")
@@ -83,13 +86,21 @@ def _converse(model: Model, system: str | None, options: dict[str, Any], screen:
                 raise
             _log.error("%s That message is left out.", error)
             continue
-        (answer,) = model.generate([prompt], **options, watch=Stream(screen) if screen else None)
+        try:
+            (answer,) = model.generate([prompt], **options, watch=Stream(screen) if screen else None)
+        except KeyboardInterrupt:
+            if jax.process_count() > 1 or not _is_typed():  # Other processes would write on.
+                raise
+            _log.info("\nThat message and its answer are left out. Ctrl-D ends the conversation.")
+            continue
+        if with_logprobs and screen:
+            print(_summed_logprob(answer), file=terminal.Forgiving(screen), flush=True)
         if answer.stop == "max_tokens":
             _log.info("The answer was cut after %s tokens. --max_tokens allows more.", f"{len(answer.ids):,}")
         messages = [*asked, {"role": "assistant", "content": answer.text}]
         answers.append(answer)
     if not answers and not _is_typed():
-        raise ConfigError("--chat with no prompt holds a conversation, and its input is empty. Give a --prompt.")
+        raise ConfigError("A chat with no prompt is a conversation, and its input is empty. Give a --prompt.")
     return answers
 
 
@@ -107,6 +118,7 @@ def _lines() -> Iterator[str]:
             terminal.console.out("> " if is_typed else "", end="")
             line = sys.stdin.readline()
         if not (line := processes.gather(line).get(0)):
+            terminal.console.out("\n" if is_typed and processes.is_leader() else "", end="")
             return
         if line.strip():
             yield line.rstrip("\r\n")
@@ -116,7 +128,8 @@ def _lines() -> Iterator[str]:
 def _progress(count: int) -> Iterator[Callable[[Draft], None] | None]:
     """Shows a bar on a terminal. Elsewhere it yields None, so that the model logs its own lines of progress."""
     start = time.monotonic()
-    _log.info("Writing %s answers. Compiling...", f"{count:,}")
+    answers = "1 answer" if count == 1 else f"{count:,} answers"
+    _log.info("Writing %s. Compiling...", answers)
     if terminal.console.is_terminal and processes.is_leader():
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=terminal.console, transient=True) as bar:
@@ -124,7 +137,7 @@ def _progress(count: int) -> Iterator[Callable[[Draft], None] | None]:
             yield lambda draft: bar.advance(task, draft.stop is not None)
     else:
         yield None
-    _log.info("Wrote %s answers in %.0f s", f"{count:,}", time.monotonic() - start)
+    _log.info("Wrote %s in %.0f s", answers, time.monotonic() - start)
 
 
 def _as_document(answer: Answer, with_logprobs: bool) -> dict[str, object]:
@@ -135,9 +148,11 @@ def _as_document(answer: Answer, with_logprobs: bool) -> dict[str, object]:
 
 def _as_text(answer: Answer, with_logprobs: bool) -> str:
     text = answer.text if answer.filled is None else answer.filled
-    if not with_logprobs:
-        return text
-    return f"{text}\nLog-probability {sum(answer.logprobs):.4f}, over {len(answer.ids):,} tokens"
+    return f"{text}\n{_summed_logprob(answer)}" if with_logprobs else text
+
+
+def _summed_logprob(answer: Answer) -> str:
+    return f"Log-probability {sum(answer.logprobs):.4f}, over {len(answer.ids):,} tokens"
 
 
 class Stream:

@@ -233,7 +233,7 @@ def describe(
         arguments.append(f"--exp={lookup.name_in_a_job(cls) or request.experiment}")
     arguments += [*flags, *fiddlers.as_flags(transforms), *setting_flags(settings)]
     checks_trust = cluster.kind == "kubernetes" and not (request.experiment or request.trust_remote_code)
-    if checks_trust and stored_experiment.runs_code(RunDirectory(folder)):
+    if checks_trust and stored_experiment.runs_code(RunDirectory(folder).starts[-1]):
         # The run's stored code has passed the trust check here, and would fail it in pods, which run as another user.
         arguments.append("--trust_remote_code")
     if cluster.kind != "local" or cluster.dry_run:

@@ -83,10 +83,10 @@ def content_of(record: Record, text_field: str) -> str | Pair | Conversation | I
     )
 
 
-def prompt_of(record: Record) -> str | Conversation:
+def prompt_of(record: Record, is_chat: bool = False) -> str | Conversation:
     """Returns what a model should continue: the record's plain prompt, or its conversation, which needs no answer.
 
-    A `completion` or an `output` is not part of it.
+    A `completion` or an `output` is not part of it. With `is_chat`, a plain prompt is a user's message.
     """
     record = _as_in_json(record)
     _refuse_media(record)
@@ -94,7 +94,10 @@ def prompt_of(record: Record) -> str | Conversation:
         return _conversation(record, messages.normalised(record.fields[field], record, field))
     if record.fields.get("prompt") is None and record.fields.get("instruction") is not None:
         return _conversation(record, [_instruction(record)])
-    if isinstance(record.field("prompt", " A prompt is in 'prompt' or 'messages'."), list):
+    prompt = record.field("prompt", " A prompt is in 'prompt' or 'messages'.")
+    if record.has_cells and not prompt:
+        raise ConfigError(f"{record.where} has an empty 'prompt'. Fill it in, or remove the row.")
+    if is_chat or isinstance(prompt, list):
         return _conversation(record, _turns(record, "prompt", "user"))
     return _plain_prompt(record)
 

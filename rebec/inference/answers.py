@@ -1,6 +1,7 @@
 """What a caller asks of generation, and the texts that it gives back."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,10 @@ from rebec.core.errors import ConfigError
 from rebec.data.tokenizers import Tokenizer
 
 MAX_SAMPLES = 2**16
+MAX_ANSWERS = 2**24
 _DEFAULT_MAX_TOKENS = 128
 _LEAD_IN = 8  # A token's text depends on no more than this many tokens before it.
+_HALF_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 # Why a text ended: at an end token, at a stop string, after `max_tokens`, or at the model's last position.
 Stop = Literal["end", "stop", "max_tokens", "positions"]
@@ -56,6 +59,8 @@ class Options:
     def _require(self, name: str, kind: Any, low: float, high: float) -> None:
         value = getattr(self, name)
         if isinstance(value, kind) and (value is None or (low <= value <= high and value < math.inf)):
+            if isinstance(value, numbers.Integral):  # NumPy's integers overflow, and lack some of Python's methods.
+                object.__setattr__(self, name, int(value))
             return
         noun = "finite number" if isinstance(0.5, kind) else "whole number"
         limits = f"of {low} or more" if high == math.inf else f"from {low} to {high:,}"
@@ -73,8 +78,8 @@ class Prompt(NamedTuple):
 class Answer:
     """What a model wrote after a prompt, or in place of its masks."""
 
-    text: str  # It ends before any stop string.
-    ids: list[int]  # The tokens of that text. The last may reach into a stop string.
+    text: str  # It ends before any stop string. It is empty if the model has no tokenizer.
+    ids: list[int]  # The tokens of that text, without an end token. The last may reach into a stop string.
     stop: Stop
     logprobs: list[float]  # The model's log-probability of each id, before the temperature, top-k and top-p.
     filled: str | None = None  # With a masked language model, the whole prompt with its masks replaced.
@@ -86,7 +91,7 @@ class Draft:
 
     index: int  # Its place among all the answers: each prompt's samples in turn.
     prompt: Prompt
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     # The ids and the strings that end the text, each with the reason that it gives.
     stop_ids: Mapping[int, Stop]
     stop_texts: Mapping[str, Stop]
@@ -103,10 +108,10 @@ class Draft:
     @property
     def text(self) -> str:
         """The text so far. It leaves out half a character, and what may turn out to be the start of a stop string."""
-        text = self._text_from(0)
+        text = self._text_of(self.ids)
         if self.stop:
             return text[: self._end]
-        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        text = text.rstrip(_HALF_CHARACTER)
         starts = [stop[:size] for stop in self.stop_texts for size in range(1, len(stop))]
         return text[: len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)]
 
@@ -123,24 +128,38 @@ class Draft:
             return
         self.ids.append(token)
         self.logprobs.append(logprob)
-        if self.stop_texts:
+        if self.stop_texts and self.tokenizer:
             # A token has at least one byte, so a stop string spans no more tokens than it has bytes.
             reach = max(len(stop.encode(errors="replace")) for stop in self.stop_texts)
-            tail = self._text_from(max(0, len(self.ids) - reach - _LEAD_IN))
+            count = reach + _LEAD_IN
+            tail = self.tokenizer.decode(_last(self.tokenizer, [*self._lead_in, *self.ids[-count:]], count))
             if any(stop in tail for stop in self.stop_texts):
-                self._cut_at_stop_text()
+                self._cut_at_stop_text(reach)
 
-    def _cut_at_stop_text(self) -> None:
-        text = self._text_from(0)
+    def _cut_at_stop_text(self, reach: int) -> None:
+        text = self._text_of(self.ids)
         if found := [(text.index(stop), reason) for stop, reason in self.stop_texts.items() if stop in text]:
             self._end, self.stop = min(found)
-            while self.ids and self._text_from(0, len(self.ids) - 1).startswith(text[: self._end]):
-                del self.ids[-1], self.logprobs[-1]
+            counts = range(max(0, len(self.ids) - reach), len(self.ids) + 1)
+            kept = next(count for count in counts if self._text_of(self.ids[:count]).startswith(text[: self._end]))
+            del self.ids[kept:], self.logprobs[kept:]
 
-    def _text_from(self, first: int, last: int | None = None) -> str:
-        prompt = [] if self.prompt.is_chat else self.prompt.ids[-_LEAD_IN:]
-        before = [*prompt, *self.ids[max(0, first - _LEAD_IN) : first]]
-        return self.tokenizer.decode_after(before, self.ids[first:last])
+    @functools.cached_property
+    def _lead_in(self) -> list[int]:
+        """The end of the prompt, which decides whether the text starts with a space."""
+        return _last(self.tokenizer, self.prompt.ids, _LEAD_IN) if self.tokenizer and not self.prompt.is_chat else []
+
+    def _text_of(self, ids: list[int]) -> str:
+        return self.tokenizer.decode_after(self._lead_in, ids) if self.tokenizer else ""
+
+
+def _last(tokenizer: Tokenizer, ids: list[int], count: int) -> list[int]:
+    """Returns the last `count` ids, less those that end a character which began before them.
+
+    A tokenizer that falls back on bytes would decode all the bytes that follow half a character as invalid too.
+    """
+    tails = [ids[-count:][skipped:] for skipped in range(4)]  # A character has at most four bytes.
+    return next((tail for tail in tails if not tokenizer.decode(tail).startswith(_HALF_CHARACTER)), tails[0])
 
 
 def check_finite(logprob: float) -> None:

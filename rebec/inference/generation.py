@@ -22,10 +22,13 @@ _ROOM_FOR_EACH = 64
 
 
 class Writer:
-    """Generates with one set of options. `positions` is the most tokens that the model may read."""
+    """Generates with one set of options. `positions` is the most tokens that the model may read.
+
+    Without a tokenizer, answers have ids and no text.
+    """
 
     def __init__(
-        self, decoder: Decoder, variables: VariableDict, tokenizer: Tokenizer, positions: int, options: Options
+        self, decoder: Decoder, variables: VariableDict, tokenizer: Tokenizer | None, positions: int, options: Options
     ) -> None:
         self._decoder = decoder
         self._variables = variables
@@ -66,8 +69,8 @@ class Writer:
 
     def fill_masks(self, prompts: Sequence[Prompt]) -> Iterator[Answer]:
         """Fills in all of a prompt's masks from a single forward pass, as in training."""
-        mask_id = self._decoder.model.mask_token_id
-        sampler = self._sampler(banned=(mask_id, self._tokenizer.end_id))
+        mask_id, tokenizer = self._decoder.model.mask_token_id, self._tokenizer
+        sampler = self._sampler(banned=(mask_id, tokenizer.end_id) if tokenizer else (mask_id,))
         cache = Slots(self._decoder, self._variables, 1)
         for index, (ids, _) in enumerate(prompts):
             cache.reserve(len(ids))
@@ -79,8 +82,8 @@ class Writer:
                 check_finite(logprobs.sum())
                 filled = np.array(ids)
                 filled[places] = tokens
-                text = self._tokenizer.decode(tokens)
-                yield Answer(text, tokens.tolist(), "end", logprobs.tolist(), self._tokenizer.decode(filled))
+                text, whole = (tokenizer.decode(tokens), tokenizer.decode(filled)) if tokenizer else ("", "")
+                yield Answer(text, tokens.tolist(), "end", logprobs.tolist(), whole)
 
     def _drafts(self, prompts: Sequence[Prompt]) -> list[Draft]:
         stops = {is_chat: self._stops(is_chat) for is_chat in {prompt.is_chat for prompt in prompts}}
@@ -89,6 +92,8 @@ class Writer:
 
     def _stops(self, is_chat: bool) -> tuple[dict[int, Stop], dict[str, Stop]]:
         """Returns the ids and the strings that end a text. A special token has no text, so its id must end it."""
+        if self._tokenizer is None:
+            return {}, {}
         special = self._tokenizer.vocabulary.special
         ids: dict[int, Stop] = {special[text]: "stop" for text in self._options.stop if text in special}
         texts: dict[str, Stop] = {text: "stop" for text in self._options.stop if text not in special}
@@ -100,10 +105,12 @@ class Writer:
         """Returns a sampler over the ids that both the model and the tokenizer know."""
         options = self._options
         ids = np.arange(self._decoder.layout.num_logits)
-        known = min(self._tokenizer.vocab_size, self._decoder.model.vocab_limit or len(ids))
+        known, masks = self._decoder.model.vocab_limit or len(ids), []
+        if self._tokenizer:
+            known = min(known, self._tokenizer.vocab_size)
+            masks = [] if self._tokenizer.mask_id is None else [self._tokenizer.mask_id]
         return Sampler(
-            allowed=(ids < known)
-            & ~np.isin(ids, [index for index in (self._tokenizer.mask_id, *banned) if index is not None]),
+            allowed=(ids < known) & ~np.isin(ids, [*masks, *banned]),
             temperature=np.float32(min(options.temperature, 1e30)),
             top_k=np.int32(min(options.top_k or 0, known)),
             top_p=np.float32(1 if options.top_p is None else options.top_p),

@@ -18,9 +18,10 @@ from rebec.core import processes, terminal
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data.framing import Framed
+from rebec.data.records import in_memory
 from rebec.data.tokenizers import Tokenizer
 from rebec.inference import classifying, scoring
-from rebec.inference.answers import Answer, Draft, Options, Prompt
+from rebec.inference.answers import MAX_ANSWERS, Answer, Draft, Options, Prompt
 from rebec.inference.decoder import Decoder
 from rebec.inference.generation import Writer
 from rebec.inference.prompts import Prompter, as_list
@@ -105,21 +106,23 @@ class Model:
         """Returns `samples` answers for each prompt, in order. A masked language model fills in each prompt's masks.
 
         A prompt is a text, a list of messages, a record with `prompt` or `messages`, or a list of ids. `watch` is
-        called whenever an answer has grown. The other arguments are the flags of `rebec decode`.
+        called whenever an answer has grown. The other arguments are as the flags of `rebec decode`.
         """
-        stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+        stops = () if stop is None else tuple(as_list(stop))
         options = Options(max_tokens, temperature, top_k, top_p, seed, stops, samples, batch_size)
         items = enumerate(as_list(prompts), start=1)
         encoded = [self.encode(item, f"Prompt {number:,}", chat=chat, system=system) for number, item in items]
+        if (count := len(encoded) * options.samples) > MAX_ANSWERS:
+            raise ConfigError(f"{count:,} answers are over the limit of {MAX_ANSWERS:,}. Split the prompts.")
         fills_masks = self.bound.model.decoding_task == DecodingTask.FILL_MASKS
         if fills_masks:
             self._check_masks(encoded, options)
-        tokenizer = self.tokenizer
+        tokenizer = self.tokenizer if stops else self._prompter.known_tokenizer
         with self._computing(encoded, options) as (decoder, variables):
             writer = Writer(decoder, variables, tokenizer, self.positions, options)
             if fills_masks:
                 return list(writer.fill_masks(encoded))
-            return self._collected(writer.continue_texts(encoded), len(encoded) * samples, watch)
+            return self._collected(writer.continue_texts(encoded), count, watch)
 
     def score(self, pairs: Iterable[Any]) -> list[float]:
         """Returns the summed log-probability of the continuation in each (prompt, continuation).
@@ -146,7 +149,9 @@ class Model:
                 f"The model cannot predict classes: its {type(model.linen_module).__name__} is no classifier of texts. "
                 "Name a classifier, or train one from an encoder on labelled TRAIN_DATA."
             )
-        inputs = classifying.encode(texts, self.reading, self.tokenizer, model.reads_frames, self.positions)
+        inputs = classifying.encode(
+            in_memory.rows(texts), self.reading, self.tokenizer, model.reads_frames, self.positions
+        )
         return classifying.predictions(self.bound, self._class_logits(inputs))
 
     def logits(self, ids: Any) -> Any:

@@ -1,6 +1,7 @@
 """Turns a prompt into ids, and refuses one that the model cannot read. It needs no weights."""
 
 import dataclasses
+import json
 import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from rebec.core.advice import option
 from rebec.core.errors import ConfigError
 from rebec.data import chat, shapes
-from rebec.data.records import Record
+from rebec.data.records import Record, in_memory
 from rebec.data.tokenizers import Tokenizer
 from rebec.inference.answers import Prompt
 from rebec.layers.models import BaseModel, DecodingTask
@@ -61,21 +62,31 @@ class Prompter:
 
     def pair(self, pair: object, where: str) -> tuple[list[int], list[int]]:
         """Returns the ids of a prompt and of its continuation, cut where training cuts a prompt from its completion."""
+        pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
         if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
             raise ConfigError(f"{where} must be a prompt and its continuation, as in ('The sky is', ' blue').")
         prompt, continuation = pair
-        context: Any = self.encode(prompt, where).ids
+        encoded = self.encode(prompt, where)
+        context: Any = encoded.ids
         if isinstance(continuation, str):
             _check_text(continuation, where)
-            if isinstance(prompt, str):
-                context, continuation = chat.split_pair(self.tokenizer, prompt, continuation)
+            text = _content(prompt, where, False, None) if isinstance(prompt, Mapping | Record) else prompt
+            if isinstance(text, str):
+                context, continuation = chat.split_pair(self.tokenizer, text, continuation)
                 context = context if len(context) else [self.tokenizer.start_id]  # Its one token has merged.
             else:
-                continuation = self.tokenizer.encode(continuation)
+                continuation = self._following(encoded, continuation)
         if not _are_ids(continuation):
             raise ConfigError(f"{where}: the continuation must be a text or ids, not {continuation!r:.60}.")
         ids = self.checked([*context, *continuation], where, unread=1 if len(continuation) else 0)
         return ids[: len(context)], ids[len(context) :]
+
+    def _following(self, prompt: Prompt, text: str) -> np.ndarray:
+        """Returns the ids of a text after a prompt, without the space that some tokenizers put before a new text."""
+        before = self.tokenizer.decode(prompt.ids)
+        # A template that ends on a marker, as Llama 2's does, writes that space before the answer.
+        is_new_text = not before[-1:].isspace() if prompt.is_chat else not before
+        return self.tokenizer.encode(text) if is_new_text else chat.split_pair(self.tokenizer, "\n", text)[1]
 
     def checked(self, ids: Any, where: str, unread: int = 0) -> list[int]:
         """Returns ids as a list, if the model has them all. The last `unread` of them need no position."""
@@ -99,7 +110,7 @@ def as_list(prompts: Any) -> list[Any]:
     """Returns the prompts in a collection of them. One text, record, conversation or list of ids is one prompt."""
     if isinstance(prompts, str | bytes | Mapping | Prompt | Record) or not isinstance(prompts, Iterable):
         return [prompts]
-    items = np.asarray(prompts).tolist() if isinstance(prompts, jax.Array | np.ndarray) else list(prompts)
+    items = prompts.tolist() if isinstance(prompts, jax.Array | np.ndarray) else list(in_memory.rows(prompts))
     is_conversation = all(isinstance(item, Mapping) and item.keys() & {"role", "from"} for item in items)
     return [items] if items and (is_conversation or _are_ids(items)) else items
 
@@ -112,25 +123,29 @@ def _are_ids(value: Any) -> bool:
     return is_list and all(isinstance(item, numbers.Integral) for item in value)
 
 
-def _check_text(text: str, where: str) -> None:
+def _check_text(text: object, where: str) -> None:
+    if not isinstance(text, str):
+        raise ConfigError(f"{where} must be a text, not {text!r:.60}.")
     if re.search("[\ud800-\udfff]", text):  # These are Python's stand-ins for bytes that it could not decode.
         raise ConfigError(f"{where} is not valid UTF-8. Convert it, for example with iconv.")
 
 
 def _content(prompt: object, where: str, is_chat: bool, system: str | None) -> str | shapes.Conversation:
     """Returns the text or the conversation that a prompt stands for."""
+    is_chat = is_chat or system is not None
     if isinstance(prompt, str):
         _check_text(prompt, where)
         content: str | shapes.Conversation = prompt
     elif isinstance(prompt, Record):
-        content = shapes.prompt_of(prompt)
-    elif isinstance(prompt, Mapping | list | tuple):
-        fields = dict(prompt) if isinstance(prompt, Mapping) else {"messages": list(prompt)}
-        content = shapes.prompt_of(_Given(Path(where), 0, fields))
+        content = shapes.prompt_of(prompt, is_chat)
+    elif isinstance(prompt, Mapping | list | tuple | np.ndarray):
+        given = prompt if isinstance(prompt, Mapping) else {"messages": prompt}
+        fields = {name: _with_lists(value) for name, value in given.items()}
+        content = shapes.prompt_of(_Given(Path(where), 0, fields), is_chat)
     else:
         raise ConfigError(f"{where} must be a text, a list of messages, a record or ids, not {prompt!r:.60}.")
     if isinstance(content, str):
-        if not is_chat and system is None:
+        if not is_chat:
             return content
         content = shapes.Conversation([{"role": "user", "content": content}], None, {})
     if system is None:
@@ -139,6 +154,13 @@ def _content(prompt: object, where: str, is_chat: bool, system: str | None) -> s
     if content.messages[0]["role"] == "system":
         raise ConfigError(f"{where} has a system prompt of its own. Remove it, or leave out {option('--system')}.")
     return content._replace(messages=[{"role": "system", "content": system}, *content.messages])
+
+
+def _with_lists(value: Any) -> Any:
+    """Returns a list for a tuple or an array. pandas reads Parquet's lists as arrays, also within messages."""
+    if isinstance(value, np.ndarray):
+        return json.loads(json.dumps(value, default=in_memory.plain))
+    return list(value) if isinstance(value, tuple) else value
 
 
 class _Given(Record):

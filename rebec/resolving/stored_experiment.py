@@ -195,11 +195,16 @@ def _kept_tokenizer(run: RunDirectory) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[BaseExperiment]:
-    """Yields the run's experiment. This executes the run's copy of the user's code, if the experiment needs any."""
+def rebuilt(
+    run: RunDirectory, trust_remote_code: bool = False, needs_callbacks: bool = True
+) -> Iterator[BaseExperiment]:
+    """Yields the run's experiment. This executes the run's copy of the user's code, if the experiment needs any.
+
+    Without `needs_callbacks`, it leaves out callbacks that the run could not keep, such as a notebook's.
+    """
     way_out = option("an experiment with --exp, or another folder", in_python="a run directory")
     run.require_run(f"Name {way_out}.")
-    start = run.starts[-1]
+    start = run.starts[-1] if needs_callbacks else _without_unsaved(run.starts[-1], "CALLBACKS")
 
     def named(cls: type[BaseExperiment]) -> BaseExperiment:
         """Instantiates the class under the run's name, which differs if the run recorded the parent of its class."""
@@ -210,7 +215,7 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
             vars(experiment)[name] = serialized.from_json(serialized.from_word(word))
         return experiment
 
-    if runs_code(run) and not trust_remote_code:
+    if runs_code(start) and not trust_remote_code:
         trust.check(run)
     if start["unsaved"]:
         defined = [cls for cls in descendants(BaseExperiment) if cls.__name__ == start["name"]]
@@ -222,7 +227,7 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
             )
         yield named(defined[-1])
         return
-    if shipped := None if runs_code(run) else lookup.find_shipped(start["experiment"]):
+    if shipped := None if runs_code(start) else lookup.find_shipped(start["experiment"]):
         yield named(shipped)
         return
     source = run.kept / "source"
@@ -238,9 +243,16 @@ def rebuilt(run: RunDirectory, trust_remote_code: bool = False) -> Iterator[Base
         yield named(cls)
 
 
-def runs_code(run: RunDirectory) -> bool:
-    """Returns whether rebuilding the run's experiment imports or calls anything that the run holds or names."""
-    start = run.starts[-1]
+def _without_unsaved(start: dict[str, Any], knob: str) -> dict[str, Any]:
+    """Returns the record of a start without this knob, if the run could not keep it."""
+    if (phrase := f"the knob {knob}") not in start["unsaved"]:
+        return start
+    configs = {name: word for name, word in start["configs"].items() if name != knob}
+    return start | {"configs": configs, "unsaved": [other for other in start["unsaved"] if other != phrase]}
+
+
+def runs_code(start: dict[str, Any]) -> bool:
+    """Returns whether rebuilding a start's experiment imports or calls anything that the run holds or names."""
     if start["fiddlers"] or start["configs"]:  # Even an installed function may do anything with the run's arguments.
         return True
     return not start["unsaved"] and bool(start["imports"] or not lookup.find_shipped(start["experiment"]))

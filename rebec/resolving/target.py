@@ -100,7 +100,8 @@ def open_experiment(request: Request, purpose: Purpose = "inspect") -> Iterator[
             experiment = find_experiment(request.experiment)
         elif request.job_log_dir:
             run = RunDirectory(request.job_log_dir)
-            experiment = stack.enter_context(stored_experiment.rebuilt(run, request.trust_remote_code))
+            needs_callbacks = purpose not in ("read", "score")
+            experiment = stack.enter_context(stored_experiment.rebuilt(run, request.trust_remote_code, needs_callbacks))
         else:
             raise ConfigError("Name an experiment, such as --exp=TinyLm, or an existing run with --job_log_dir.")
         folder = request.job_log_dir or default_folder(type(experiment).__name__)

@@ -13,12 +13,15 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 import rebec
 from rebec.cli.decode import Stream
 from rebec.data import tokenizers
 from rebec.data.chat import stop_ids
-from rebec.inference.answers import Draft, Prompt
+from rebec.inference.answers import Answer, Draft, Prompt
+from rebec.inference.model import Model
+from rebec.inference.prompts import Prompter
 from rebec.inference.sampling import Sampler
 from support import ROOT, SMALL, command, free_port, small_flags, start_process
 
@@ -57,6 +60,76 @@ def test_a_file_of_prompts_is_answered_in_order(run):
     assert all(BYTES.decode(answer["ids"]) == answer["text"] for answer in answers)
     scores = rebec.load_model(run).score([("où est le", " ca"), ("o", "ù es"), ("o", "")])
     assert [sum(answer["logprobs"]) for answer in answers] == pytest.approx(scores, abs=1e-5)
+
+
+def test_prompts_and_options_may_come_from_pandas_and_numpy(run):
+    pandas = pytest.importorskip("pandas")
+    model, frame = rebec.load_model(run), pandas.DataFrame({"prompt": ["où e", "o"], "id": [7, 8]})
+    answers = model.generate(frame, max_tokens=np.uint8(255), stop=np.array(["caf", "?"]))
+    assert [answer.text for answer in answers] == ["st le ", "ù est le "]
+    assert model.score(np.array([["où e", "st"]])) == model.score([("où e", "st")])
+    with pytest.raises(rebec.ConfigError, match="16,842,752 answers are over the limit"):
+        model.generate(["o"] * 257, temperature=1, samples=2**16)
+
+
+def test_a_record_in_a_chat_keeps_its_system_prompt_and_an_empty_cell_is_no_prompt(run):
+    model = rebec.load_model(run)
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    expected = BYTES.prompt("system:\na\nuser:\nb\nassistant:\n").tolist()
+    for prompt in ({"prompt": "b", "system": "a"}, {"messages": np.array(messages)}, np.array(messages)):
+        assert model.encode(prompt, chat=True).ids == expected
+    Path("prompts.csv").write_text("id,prompt\n1,o\n2,\n")
+    assert "line 3 has an empty 'prompt'" in decode(run, "--prompts=prompts.csv").err
+
+
+def test_ctrl_c_drops_one_turn_of_a_conversation(run, monkeypatch):
+    typed, asked = io.StringIO("a\nb\n"), []
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+
+    def generate(model, prompts, **options):
+        asked.append(BYTES.decode(prompts[0].ids))
+        if len(asked) == 1:
+            raise KeyboardInterrupt
+        return [Answer("c", [101], "end", [-0.5])]
+
+    monkeypatch.setattr(Model, "generate", generate)
+    outcome = command("decode", f"--job_log_dir={run}", "--system=s", "--logprobs")
+    assert outcome.status == 0 and "Log-probability -0.5000" in outcome.out
+    assert asked == [f"system:\ns\nuser:\n{line}\nassistant:\n" for line in "ab"]
+
+
+@pytest.fixture
+def pieces(tmp_path):
+    """A tokenizer like Llama 2's, which puts a space before a text, and spells rare characters as bytes."""
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
+    vocabulary = {name: index for index, name in enumerate(names)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(names[:3])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return tokenizers.load(tmp_path / "tokenizer.json")
+
+
+@pytest.mark.parametrize(("stop", "expected"), [("\n", "中" * 9), ("文", "中" * 9 + "\n")])
+@pytest.mark.parametrize("prompt", ["a", "a中中中", "😀😀\n"])
+def test_characters_that_are_spelt_as_bytes_are_read_whole(pieces, prompt, stop, expected):
+    draft = Draft(0, Prompt(pieces.prompt(prompt).tolist()), pieces, {}, {stop: "stop"})
+    for byte in ("中" * 9 + "\n文中").encode():
+        if not draft.stop:
+            draft.add(3 + byte, logprob=-1.0)
+    assert (draft.text, draft.stop, draft.ids) == (expected, "stop", [3 + byte for byte in expected.encode()])
+
+
+@pytest.mark.parametrize("continuation", ["b", " b"])
+def test_a_continuation_gets_no_space_of_its_own_after_any_kind_of_prompt(run, pieces, continuation):
+    prompter = Prompter(rebec.load_model(run).bound.model, pieces, positions=99)
+    expected = pieces.prompt("a" + continuation).tolist()
+    for prompt in ("a", {"prompt": "a"}, expected[:-1]):
+        assert prompter.pair((prompt, continuation), "") == (expected[:-1], expected[-1:])
+    assert prompter.pair(([{"role": "user", "content": "a"}], continuation), "")[1] == expected[-1:]
 
 
 @pytest.mark.parametrize(

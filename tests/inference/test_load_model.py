@@ -67,6 +67,21 @@ def test_an_open_model_is_never_the_run_that_began_from_it(text_file):
         assert rebec.load_model(source).score(PAIRS) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
+def test_a_run_on_raw_ids_with_a_notebooks_callback_continues_ids(monkeypatch):
+    np.save("ids.npy", np.tile(np.arange(3, 9), 500))
+    watcher = type("Watcher", (rebec.Callback,), {"__module__": "__main__"})
+    knobs = KNOBS | {"NUM_TRAIN_STEPS": 2, "CALLBACKS": [rebec.Config(watcher)]}
+    with monkeypatch.context() as notebook:
+        notebook.setattr("__main__.Watcher", watcher, raising=False)
+        rebec.train(small("ids.npy", **knobs), "run")
+    model = rebec.load_model("run")
+    (answer,) = model.generate([[3, 4]], max_tokens=3)
+    assert (answer.text, answer.ids) == ("", model.logits([3, 4, *answer.ids])[1:-1].argmax(axis=-1).tolist())
+    with pytest.raises(ConfigError, match="Nothing says what this model's ids stand for"):
+        model.generate([[3, 4]], stop="a")
+
+
 @pytest.mark.parametrize(
     ("source", "arguments", "message"),
     [("absent", {}, "no run, no checkpoint"), ("hf:a/b", {"step": 3}, "has no steps"), (3, {}, "takes a run's folder")],

@@ -165,6 +165,8 @@ def test_a_model_takes_texts_pairs_records_and_ids_and_a_file_keeps_its_fields()
     model = rebec.load_model("model", mesh=[1, 1, 1])
     single, pair, record = model.predict(["a b", ("a", "b"), {"sentence1": "a", "sentence2": "b"}])
     assert record.probabilities == pytest.approx(pair.probabilities) != single.probabilities
+    (row,) = model.predict(pytest.importorskip("pandas").DataFrame({"id": [7], "text": ["a b"]}))
+    assert row.probabilities == pytest.approx(single.probabilities)
     ids = np.array([0, 5, 6, 1])
     expected = side.their_logits(side.their_model("model", CLASSES), ids).detach()
     np.testing.assert_allclose(model.logits(ids), expected, atol=1e-5)

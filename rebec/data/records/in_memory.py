@@ -32,7 +32,7 @@ def as_paths(data: Any, knob: str) -> Any:
     if _is_a(data, "datasets", "Dataset"):
         return str(_dataset_file(data, knob))
     if _is_a(data, "pandas", "DataFrame"):
-        return str(_json_file(data.to_dict("records"), knob))
+        return str(_json_file(rows(data), knob))
     if _is_a(data, "datasets", "IterableDataset") or isinstance(data, Iterator):
         raise ConfigError(
             f"{knob} is a stream, which a run cannot resume from. Pass a list of it, or save it as JSONL."
@@ -60,13 +60,18 @@ def as_paths(data: Any, knob: str) -> Any:
     return data
 
 
+def rows(data: Any) -> Any:
+    """Returns the records of a DataFrame, over which a loop would give the columns' names, or else `data` itself."""
+    return data.to_dict("records") if _is_a(data, "pandas", "DataFrame") else data
+
+
 def _is_a(value: object, module: str, name: str) -> bool:
     """Returns whether `value` is of a library's class, without importing the library."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _json_file(records: Iterable[object], knob: str) -> Path:
-    encoder = json.JSONEncoder(default=_plain)
+    encoder = json.JSONEncoder(default=plain)
     lines = []
     for number, record in enumerate(records, 1):
         if not isinstance(record, Mapping):
@@ -86,7 +91,7 @@ def _json_file(records: Iterable[object], knob: str) -> Path:
     return _saved(lambda stream: stream.writelines(lines), ".jsonl")
 
 
-def _plain(value: Any) -> object:
+def plain(value: Any) -> object:
     """Returns what stands in JSON for a value that JSON has no type for."""
     if isinstance(value, Mapping):
         return dict(value)
