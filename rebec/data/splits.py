@@ -9,8 +9,10 @@ length of a row. Instead, training leaves out each example that would be cut to 
 """
 
 import contextlib
+import functools
 import hashlib
 import io
+import operator
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -248,5 +250,7 @@ def _remembered(corpus: Corpus, purpose: object, search: Callable[[], np.ndarray
     blocks = search()
     np.savez(content := io.BytesIO(), blocks=blocks)
     with contextlib.suppress(OSError):  # A read-only cache still serves.
-        storage.write_whole(file, content.getvalue())
+        # The hash of a short record gives it away, so only those who may read the tokens may read this.
+        modes = (index.path.stat().st_mode for index, _ in corpus.indexes())
+        storage.write_whole(file, content.getvalue(), mode=functools.reduce(operator.and_, modes, 0o644))
     return blocks

@@ -26,7 +26,7 @@ MISTAKES = {
     "--gpus=8": "Did you mean --gpus_per_node?",
     "generate": "Did you mean decode?",
     "trian": "Did you mean train?",
-    "--to=x": "train does not take --to, which is for export",
+    "--to=x": "train does not take --to, which is for predict, export",
     "export": "needs --to",
     "--mode=infer": "train|eval",
     "--multiprocess_gpu --num_hosts=2": "Give each process all of --server_addr",

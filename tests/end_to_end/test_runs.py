@@ -345,7 +345,7 @@ def test_init_from_takes_weights_only_into_any_form(run, finished, text_file):
     [
         ({"NUM_LAYERS": 2}, "missing: lm/transformer/x_layers_1/ff_layer", "x_layers_1/"),
         ({"COMBINE_QKV": False}, "not in the model: .*combined_qkv/w", "/(query|key|value|combined_qkv)/"),
-        ({"VOCAB_SIZE": 300}, r"logits_ffn/linear/w \(\[16, 288\] there, \[16, 300\] here\)", ["softmax"]),
+        ({"VOCAB_SIZE": 270}, r"logits_ffn/linear/w \(\[16, 288\] there, \[16, 270\] here\)", ["softmax"]),
     ],
 )
 def test_init_from_refuses_weights_by_name_unless_they_are_skipped(finished, text_file, knobs, message, skip):

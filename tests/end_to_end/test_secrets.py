@@ -205,9 +205,8 @@ def test_a_cache_shows_nobody_a_private_corpus(flags, mode, is_private, monkeypa
     Path("a.txt").write_text("word " * 100)
     Path("a.txt").chmod(mode)
     assert command("prepare", *small_flags("a.txt"), *flags).status == 0
-    assert {file.stat().st_mode & 0o777 for file in Path("c").rglob("*.safetensors")} == {
-        0o600 if is_private else 0o644
-    }
+    files = [file for file in Path("c").rglob("tokens/**/*") if file.is_file() and file.stat().st_size]
+    assert {file.stat().st_mode & 0o777 for file in files} == {0o600 if is_private else 0o644}
     assert flags or Path("c/rebec").stat().st_mode & 0o777 == 0o700
 
 

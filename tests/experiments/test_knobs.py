@@ -191,7 +191,7 @@ def test_the_pipeline_class_sets_its_parents_knobs_again_as_in_pax():
 
 
 @pytest.mark.parametrize("name", [cls.__name__ for cls in registry.get_all().values()])
-@pytest.mark.parametrize("devices", [1, 6])
+@pytest.mark.parametrize("devices", [6, pytest.param(1, marks=pytest.mark.slow)])
 def test_every_shipped_experiment_adapts_to_the_devices(monkeypatch, name, devices):
     monkeypatch.setattr("jax.device_count", lambda: devices)
     with captured_log() as log:

@@ -17,7 +17,7 @@ from rebec import ConfigError
 from rebec.core import locks, storage
 from rebec.runs import retention, trial_save
 from rebec.runs.directory import RunDirectory
-from rebec.weights import checkpoints
+from rebec.weights import checkpoints, chunked
 from support import command, one_weight, rows, steps_saved
 
 EVERY_STEP = "--fdl.CHECKPOINT_EVERY_N_STEPS=1"
@@ -103,14 +103,15 @@ def test_checkpoints_that_are_links_are_read_and_never_removed():
 
 
 def fail_reads(monkeypatch, error, times):
-    restore, failures = checkpoints.restore_arrays, iter([error] * times)
+    """Training restores whole arrays, and an export reads them in chunks."""
+    restore, read, failures = checkpoints.restore_arrays, chunked.Reader.read, iter([error] * times)
 
-    def failing(folder, wanted):
-        if folder.parent == NEWEST and (failure := next(failures, None)):
+    def fail_in(path):
+        if str(NEWEST) in str(path) and (failure := next(failures, None)):
             raise failure
-        return restore(folder, wanted)
 
-    monkeypatch.setattr(checkpoints, "restore_arrays", failing)
+    monkeypatch.setattr(checkpoints, "restore_arrays", lambda folder, *rest: fail_in(folder) or restore(folder, *rest))
+    monkeypatch.setattr(chunked.Reader, "read", lambda self, *rest: fail_in(self._url) or read(self, *rest))
 
 
 @pytest.mark.parametrize(

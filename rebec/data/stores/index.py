@@ -55,6 +55,7 @@ class Index:
     def __init__(
         self, path: Path, layout: Layout, chunk_folder: Path, repair: Callable[[int | None], Repair] | None = None
     ) -> None:
+        self.path = path
         self.name = path.name
         self.layout = layout
         self.summary = layout.summary
