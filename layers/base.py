@@ -248,6 +248,8 @@ class BaseLayer(nn.Module, HasConfig, kw_only=True):
         x = x.astype(self.fprop_dtype)
         if shard_rows := context.current().shard_rows:
             return shard_rows(matmul.matmul(shard_rows(x), w, dims=dims, flip=flip))
+        if (transposed := context.current().transposed) and (flip or self.path in transposed):
+            return matmul.few_rows(x, w, dims=dims, flip=flip)
         mesh = sharding.current_mesh()
         if self.matmul_3d and wt is not None and out is not None and mesh.size > 1:
             return matmul.matmul_3d(x, w, wt, out, dims=dims, flip=flip, subject=self.label)

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -58,6 +58,7 @@ class Context:
     cache: Cache | None = None  # If there is a cache, the inputs are only the newest tokens.
     # Decoding traces the model under no mesh, and shards the rows of each matmul with this function.
     shard_rows: Callable[[Array], Array] | None = None
+    transposed: Collection[tuple[str, ...]] = ()  # The paths of the layers whose weight decoding stores transposed.
     runs_stages_at_once: bool = False  # Whether layers are being traced under a pipeline's `vmap`.
     # The attention kernel for each case, among those that passed their trial on this device.
     kernels: Mapping[Case, str] = dataclasses.field(default_factory=dict)

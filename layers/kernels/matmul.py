@@ -16,7 +16,6 @@ from rebec.core.hints import SplitDims
 # A matmul counts as widening from this many outputs per input, as in a softmax layer. In a feed-forward layer, which
 # widens less, transposing the input first gains nothing.
 _WIDE = 8
-_LARGE = 2**16  # A weight with fewer elements is not worth sharing among cores.
 
 
 def einsum(equation: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
@@ -35,18 +34,26 @@ def matmul(x: Array, w: Array, *, dims: int = 1, flip: bool = False) -> Array:
     features = w.shape[:-dims] if flip else w.shape[dims:]
     # The operands are flattened, because XLA copies and transposes operands of higher rank for the backward pass.
     flat = x.reshape(-1, width)
-    is_on_cpu = hardware.current().platform == "cpu"
     if flip:
         y = einsum("mk,nk->mn", flat, w.reshape(-1, width))
-    elif is_on_cpu and len(flat) == 1 and width % 2 == 0 and w.size >= _LARGE:
-        # XLA multiplies one row on one core, which cannot read memory fast enough. It shares out a batch of halves.
-        y = einsum("gmk,gkn->gmn", flat.reshape(2, 1, -1), w.reshape(2, width // 2, -1), jnp.float32).sum(axis=0)
-        y = y.astype(x.dtype)
-    elif is_on_cpu and math.prod(features) >= _WIDE * width:
+    elif hardware.current().platform == "cpu" and math.prod(features) >= _WIDE * width:
         y = _widening_matmul(flat, w.reshape(width, -1))
     else:
         y = einsum("mk,kn->mn", flat, w.reshape(width, -1))
     return y.reshape(*x.shape[:-dims], *features)
+
+
+def few_rows(x: Array, w: Array, *, dims: int, flip: bool) -> Array:
+    """Returns what `matmul` does. On a CPU, this is faster for few rows if memory holds `w` as one row for each output.
+
+    XLA copies a matmul's right operand into tiles and only streams the left one, so the weight goes on the left.
+    """
+    width = math.prod(x.shape[-dims:])
+    features = w.shape[:-dims] if flip else w.shape[dims:]
+    w_NK = w.reshape(-1, width) if flip else w.reshape(width, -1).T
+    x_KM = jax.lax.optimization_barrier(x.reshape(-1, width).T)  # Without barriers, XLA swaps the operands back.
+    y_NM = jax.lax.optimization_barrier(einsum("nk,km->nm", w_NK, x_KM, x.dtype))
+    return y_NM.T.reshape(*x.shape[:-dims], *features)
 
 
 def gathered_for_rows(w: Array, spec: PartitionSpec, rows: str | Sequence[str] | None) -> Array:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from rebec.core import hardware, sharding
 from rebec.core.hints import Arrays
+from rebec.inference import arranging
 from rebec.inference.sampling import Sampler
 from rebec.layers import NestedMap, context
 from rebec.layers.cache import MAX_POSITIONS, Cache, Entry, Pieces
@@ -181,12 +182,14 @@ class Decoder:
         batch.update(segment_ids=jnp.int32(is_text), segment_pos=positions, masked_ids=ids, masked_pos=is_text)
         batch.inputs_indicator = jnp.int32(positions < jnp.asarray(prefix)[:, None])
         batch.eval_sample_weights = jnp.ones(len(ids))
+        variables, transposed = arranging.for_layers(variables)
         with context.enter(
             do_eval=True,
             is_decoding=True,
             cache=cache if self.uses_cache else None,
             key=random_keys.key(self._seed, "decode", 0),
             rows=jnp.zeros(len(ids), jnp.int32),  # A text's random numbers must not depend on its row.
+            transposed=transposed,
             shard_rows=self._shard_rows if self.mesh.size > 1 else None,
         ):
             predictions = cast(NestedMap, self.model.apply(variables, batch, method="compute_predictions"))

@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax.typing import VariableDict
-from jaxtyping import Array
 
 from rebec.core import processes, terminal
 from rebec.core.advice import option
@@ -20,7 +18,7 @@ from rebec.core.errors import ConfigError
 from rebec.data.framing import Framed
 from rebec.data.records import in_memory
 from rebec.data.tokenizers import Tokenizer
-from rebec.inference import classifying, scoring
+from rebec.inference import arranging, classifying, scoring
 from rebec.inference.answers import MAX_ANSWERS, Answer, Draft, Options, Prompt
 from rebec.inference.decoder import Decoder
 from rebec.inference.generation import Writer
@@ -196,8 +194,7 @@ class Model:
         with memory_errors.explained(self.bound):
             weights = self._read_weights()
             if not self._is_live and self.bound.model.decoding_task == DecodingTask.CONTINUE_TEXT:
-                for path, weight in self.bound.weights.items():  # One at a time, so that none is held twice for long.
-                    weights.arrays[path] = _unstacked(weights.arrays.pop(path), len(weight.stack))
+                arranging.arrange(self.bound, weights.arrays)
         return weights
 
     @contextlib.contextmanager
@@ -255,8 +252,3 @@ class Model:
             subject = "The text" if count == 1 else f"{cut_short:,} of the texts"
             _log.warning("%s stopped at the last of %s trained positions.", subject, f"{self.positions:,}")
         return [answers[index] for index in range(count)]
-
-
-def _unstacked(array: Array, rank: int) -> Any:
-    """Returns each layer's slice of a stacked weight, in nested lists, so that no pass has to cut it out."""
-    return [_unstacked(part, rank - 1) for part in jnp.unstack(array)] if rank else array
