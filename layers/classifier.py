@@ -13,6 +13,7 @@ from flax import linen as nn
 from jaxtyping import Array
 
 from rebec.core.config import Config, template_field
+from rebec.core.errors import ConfigError
 from rebec.layers import class_metrics, context
 from rebec.layers.class_metrics import MULTI_LABEL, SINGLE_LABEL, ProblemType, SetMetrics
 from rebec.layers.initializers import WeightInit
@@ -45,6 +46,12 @@ class BertClassifierModel(BaseModel):
 
     def compute_predictions(self, input_batch: NestedMap) -> NestedMap:
         weights = input_batch.weights
+        expected = weights.shape if self.problem_type == SINGLE_LABEL else (*weights.shape, len(self.class_names))
+        if input_batch.labels.shape != expected:
+            raise ConfigError(
+                f"The model's problem_type is {self.problem_type}, which needs labels of shape {expected}, and the "
+                f"input gives {input_batch.labels.shape}. Set PROBLEM_TYPE and LABELS, which reach both."
+            )
         if weights.ndim == 2:
             segments = {"segment_ids": input_batch.segment_ids, "segment_pos": input_batch.segment_pos}
             is_member_BKT = input_batch.segment_ids[:, None] == 1 + jnp.arange(weights.shape[1])[:, None]

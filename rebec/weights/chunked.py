@@ -24,7 +24,7 @@ class Reader:
     """Reads the arrays in one Orbax folder."""
 
     def __init__(self, folder: Path) -> None:
-        self._url = str(folder) if storage.is_remote(folder) else {"driver": "file", "path": f"{folder.absolute()}/"}
+        self._url = str(folder) if storage.is_remote(folder) else {"driver": "file", "path": f"{folder.resolve()}/"}
         self._opened = functools.lru_cache(1)(self._open)  # An open array holds its cache.
 
     def read(self, name: str, box: Box) -> np.ndarray:

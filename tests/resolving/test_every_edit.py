@@ -44,7 +44,7 @@ GSHARD |= {"model.lm_tpl.final_ln_tpl": Config(layers.RmsNormNoScale)}
 MODELS = [
     (experiments.TinyMlp, {"NUM_LAYER": 2, "HIDDEN_DIM": 8, **ROWS}, {}),
     (experiments.TinyLm, {**LM, "FPROP_DTYPE": "bfloat16", "ACTIVATION_CLS": "LeakyReLU"}, {}),
-    (experiments.Llama, {**LM, "VOCAB_SIZE": 288, "FPROP_DTYPE": "float32"}, {}),
+    (experiments.Llama, {**LM, "VOCAB_SIZE": 288, "FPROP_DTYPE": "float32", "NUM_EXPERTS": 4}, {}),
     (experiments.TinyLm, LM, {f"{STACK}.num_experts": 2, f"{STACK}.moe_layers": [0]}),
     (experiments.TinyLm, {**LM, "RELATIVE_BIAS": True, "TRAINABLE_POSITION_EMB": True, "ACTIVATION_CLS": "GELU"}, {}),
     (experiments.TinyLm, {**LM, "ACTIVATION_CLS": "ELU"}, GSHARD),
@@ -61,6 +61,7 @@ BY_NAME |= dict.fromkeys(("params_init", "weight_init"), layers.WeightInit.Gauss
 BY_NAME |= {"NUM_STAGES": 1, "NUM_MICROBATCHES": 4, "min_group_size": 64, "expert_capacity_dim": 64}
 BY_NAME |= {"num_heads": 4, "num_kv_heads": 1, "dim_per_head": 6}
 BY_NAME |= {"PERCORE_BATCH_SIZE": 2, "DIMS_PER_HEAD": 2, "FPROP_DTYPE": "float16"}
+BY_NAME |= {"QUERY_SCALE_DIMS": 9, "query_scale_dims": 9, "ROTARY_LAYERS": [False], "rotary_layers": [False]}
 ANY_TYPE = [4, 0.25, jnp.bfloat16, jnp.float16, [1], ["softmax"], "other", True]
 
 

@@ -67,7 +67,8 @@ def test_logits_gradients_decoding_and_an_export_match(text_file, name):
     side.assert_matches_transformers(CONFIGS[name], text_file)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+# Between them, these have every kind of layer that is sharded in its own way.
+@pytest.mark.parametrize("name", ["olmo2", "gemma3_text", "qwen3_moe"])
 def test_neither_a_mesh_nor_a_restart_changes_a_run(text_file, name):
     side.assert_meshes_and_restarts_change_nothing(CONFIGS[name], text_file)
 
