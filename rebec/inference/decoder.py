@@ -113,7 +113,7 @@ class Decoder:
         return arrays
 
     def program(self, name: str, shape: Shape) -> Callable[..., tuple[Arrays, Any]]:
-        """Returns the method `grow`, `fill`, `read` or `write`, compiled for a cache of this shape.
+        """Returns the method `grow`, `copy`, `fill`, `read` or `write`, compiled for a cache of this shape.
 
         It takes the cache's arrays, which it uses up, and returns the new ones and its result.
         """
@@ -131,6 +131,10 @@ class Decoder:
         """Makes a cache that starts with any shorter `arrays`. A ring that gets longer has not wrapped around yet."""
         grown = {name: jnp.zeros(array.shape, array.dtype) for name, array in self.abstract_cache(shape).items()}
         return grown | {name: grown[name].at[:, :, : old.shape[2]].set(old) for name, old in arrays.items()}, None
+
+    def copy(self, shape: Shape, arrays: Arrays, sources: Int[Array, " slots"]) -> tuple[Arrays, None]:
+        """Gives each slot what the slot in `sources` holds."""
+        return {name: array[sources] for name, array in arrays.items()}, None
 
     def read(
         self,

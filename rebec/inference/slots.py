@@ -1,5 +1,6 @@
 """A cache on the devices, and the passes that read texts of any length into it with a few compiled shapes."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ from rebec.layers.cache import Pieces
 
 _SHORTEST = 128  # The length of the smallest cache.
 _PIECES_PER_LENGTH = 16  # Each piece reads a copy of its slot, so a longer cache takes longer pieces.
-_SMALL_PASS = 8  # A small pass has this many times fewer rows than a full one.
 _SHARE_OF_MEMORY = 0.4  # A cache may take this share of what the weights leave free. It is held twice while it grows.
 
 
@@ -27,7 +27,7 @@ class Span(NamedTuple):
     slot: int
     text_length: int  # The length of the whole text, of which `ids` may be only the start.
     prompt_length: int = 0  # A prefix language model sees this many ids at once.
-    shared: int = 0  # This many ids are not read, since the slot `parent` holds them.
+    shared: int = 0  # This many ids are not read, since the slot `parent`, or else the span's own, holds them.
     parent: int | None = None
 
 
@@ -70,13 +70,17 @@ class Slots:
             self._run("grow")
 
     def fill(self, spans: Sequence[Span]) -> None:
-        """Reads spans into their slots, without computing logits."""
-        rows, width = self._pass_shape
-        few_rows = max(1, rows // _SMALL_PASS)
-        for pieces in _passes(spans, rows, width):
-            size = few_rows if len(pieces) <= 2 * few_rows else rows
-            for first in range(0, len(pieces), size):
-                self._run("fill", self._variables, *_arguments(pieces[first : first + size], size, width))
+        """Reads whole texts into their slots, without computing logits."""
+        columns = zip(*(span.ids for span in spans), strict=False)
+        shared = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))
+        if (len(spans) - 1) * shared >= self._decoder.sizes.pass_tokens and not self._decoder.layout.limits:
+            # What all the texts start with, such as a system prompt, is read once and copied.
+            self._fill([spans[0]._replace(ids=spans[0].ids[:shared])])
+            sources = np.arange(self.shape.slots, dtype=np.int32)
+            sources[[span.slot for span in spans]] = spans[0].slot
+            self._run("copy", sources)
+            spans = [span._replace(shared=shared) for span in spans]
+        self._fill(spans)
 
     def read(self, spans: Iterable[Span]) -> Iterator[tuple[list[Piece], Array]]:
         """Reads spans into their slots. For each pass, it yields the piece in each row, and the logits [B, T, V]."""
@@ -97,6 +101,12 @@ class Slots:
         tokens = self._decoder.sizes.pass_tokens
         width = min(max(self.shape.length, _SHORTEST) // _PIECES_PER_LENGTH, tokens)
         return tokens // width, width
+
+    def _fill(self, spans: Sequence[Span]) -> None:
+        rows, width = self._pass_shape
+        for pieces in _passes(spans, rows, width):
+            size = next(size for size in (rows // 8, rows // 4, rows) if size >= len(pieces))  # Each is compiled.
+            self._run("fill", self._variables, *_arguments(pieces, size, width))
 
     def _run(self, name: str, *arguments: object) -> Any:
         self._arrays, result = self._decoder.program(name, self.shape)(self._arrays, *arguments)

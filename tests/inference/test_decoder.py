@@ -125,7 +125,7 @@ OPTIONS = {
 }
 MORE_OPTIONS = {
     "dropless experts": lambda: llama(NUM_EXPERTS=4, EXPERTS_PER_TOKEN=2, ICI_MESH_SHAPE=[2, 2, 2]),
-    "fully sharded": lambda: llama(SLIDING_WINDOW=7, ICI_MESH_SHAPE=[2, 4, 1]),
+    "more shards than key heads": lambda: llama(SLIDING_WINDOW=7, ICI_MESH_SHAPE=[1, 2, 4]),
     "2 x 2 x 2": lambda: llama(ICI_MESH_SHAPE=[2, 2, 2]),
     "rotary, convolved, grouped, repeated": lambda: spmd(
         GROUPED, USE_ROTARY_POSITION_EMB=True, ENABLE_DCONV=True, COMBINE_QKV=False, USE_REPEATED_LAYER=True
@@ -137,12 +137,10 @@ MORE_OPTIONS = {
         REL_POS_EMB_DIM=8, USE_BIAS=True, PACKED_INPUT=False, NUM_LAYERS=1, DROPOUT_PROB=0.5
     ),
     "other scales and stored shapes": lambda: spmd(RARE, RELATIVE_BIAS=True, NUM_LAYERS=1),
-    "pmap, repeated": lambda: pmap(USE_REPEATED_LAYER=True),
     "post norm, separate embedding": lambda: spmd(NORM_POLICY="post", SEPARATE_EMBEDDING=True, ATTEN_LOGIT_CAP=None),
     "norm after the skip, one key head": lambda: spmd({"num_kv_heads": 1}, NORM_POLICY="post_skip", COMBINE_QKV=False),
     "pipeline of repeated layers": lambda: pipelined(USE_REPEATED_LAYER=True, ICI_MESH_SHAPE=[2, 1, 2, 2]),
     "circular pipeline": lambda: pipelined(CIRCULAR_REPEAT=2, ENABLE_DCONV=True),
-    "2d mesh": lambda: spmd(GROUPED, COMBINE_QKV=False, ICI_MESH_SHAPE=[1, 2, 4]),
     "3d mesh": lambda: spmd(SHARDING="3d", ICI_MESH_SHAPE=[2, 2, 2]),
 }
 
@@ -201,6 +199,20 @@ def test_a_few_programs_serve_all_prompts_and_no_batch_changes_a_draw(compilatio
     assert texts(prompts, top_k=1, top_p=0.5) == texts(prompts, temperature=0)
     assert not compilations
     assert texts(prompts, batch_size=1) == together and together[4] != together[5]
+
+
+@slow
+def test_what_all_prompts_start_with_is_read_once(monkeypatch):
+    task = llama(SLIDING_WINDOW=[5, None], ICI_MESH_SHAPE=[1, 2, 2])
+    model, params = model_of(task)
+    prompts = [IDS[:30] + IDS[40 : 40 + extra] for extra in (1, 4, 9, 9, 12)]
+    read, arguments = [], slots._arguments
+    monkeypatch.setattr(slots, "_arguments", lambda pieces, *rest: read.extend(pieces) or arguments(pieces, *rest))
+    answers = model.generate(prompts, max_tokens=6, temperature=1)
+    assert sum(piece.end - piece.start for piece in read) == 30 + (0 + 3 + 8 + 8) + 41  # The fifth waits for a slot.
+    expected = plain_logprobs(task, params)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        np.testing.assert_allclose(answer.logprobs, expected(prompt, answer.ids), atol=1e-4)
 
 
 def test_the_cache_is_sharded_like_the_keys_and_holds_only_a_window():

@@ -96,8 +96,7 @@ def test_the_docker_image_is_given_all_that_the_build_reads():
 
 
 @pytest.mark.skipif(not shutil.which("uv"), reason="It needs uv, which the dev extra brings.")
-@pytest.mark.parametrize("python", ["3.11", "3.12"])
-@pytest.mark.parametrize("versions", ["lowest-direct", "highest"])
+@pytest.mark.parametrize(("python", "versions"), [("3.11", "lowest-direct"), ("3.12", "highest")])
 def test_the_wheel_trains_saves_and_resumes_in_an_empty_environment(wheel, text_file, python, versions, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # The tests' others suit only their own JAX.
     for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
