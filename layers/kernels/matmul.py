@@ -16,6 +16,7 @@ from rebec.core.hints import SplitDims
 # A matmul counts as widening from this many outputs per input, as in a softmax layer. In a feed-forward layer, which
 # widens less, transposing the input first gains nothing.
 _WIDE = 8
+_LARGE = 2**16  # A weight with fewer elements is not worth sharing among cores.
 
 
 def einsum(equation: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
@@ -34,9 +35,14 @@ def matmul(x: Array, w: Array, *, dims: int = 1, flip: bool = False) -> Array:
     features = w.shape[:-dims] if flip else w.shape[dims:]
     # The operands are flattened, because XLA copies and transposes operands of higher rank for the backward pass.
     flat = x.reshape(-1, width)
+    is_on_cpu = hardware.current().platform == "cpu"
     if flip:
         y = einsum("mk,nk->mn", flat, w.reshape(-1, width))
-    elif hardware.current().platform == "cpu" and math.prod(features) >= _WIDE * width:
+    elif is_on_cpu and len(flat) == 1 and width % 2 == 0 and w.size >= _LARGE:
+        # A single row only waits for memory, which XLA reads a fifth faster as a batch of two halves.
+        y = einsum("gmk,gkn->gmn", flat.reshape(2, 1, -1), w.reshape(2, width // 2, -1), jnp.float32).sum(axis=0)
+        y = y.astype(x.dtype)
+    elif is_on_cpu and math.prod(features) >= _WIDE * width:
         y = _widening_matmul(flat, w.reshape(width, -1))
     else:
         y = einsum("mk,kn->mn", flat, w.reshape(width, -1))

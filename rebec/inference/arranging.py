@@ -23,17 +23,20 @@ class Transposed(struct.PyTreeNode):
     shape: tuple[int, ...] = struct.field(pytree_node=False)
 
 
-def arrange(bound: BoundModel, arrays: Arrays) -> None:
-    """Replaces each weight in turn, so that none is held twice for long.
-
-    A stacked weight becomes nested lists of its slices, so that no pass has to cut them out. On a CPU, projections are
-    also transposed, for `matmul.few_rows`.
-    """
-    is_one_cpu = hardware.current().platform == "cpu" and bound.mesh.size == 1
+def unstack(bound: BoundModel, arrays: Arrays) -> None:
+    """Replaces each stacked weight in turn by nested lists of its slices, so that no pass has to cut them out."""
     for path, weight in bound.weights.items():
         arrays[path] = _unstacked(arrays.pop(path), len(weight.stack))
-        if is_one_cpu and _PROJECTION.search(path):
-            arrays[path] = jax.tree.map(lambda w: Transposed(w.reshape(len(w), -1).T, w.shape), arrays[path])
+
+
+def transpose(bound: BoundModel, arrays: Arrays) -> None:
+    """Transposes each unstacked projection in turn, for `matmul.few_rows`, if the model is on one CPU.
+
+    Batches then take about a quarter less time, and a single text a fifth more.
+    """
+    if hardware.current().platform == "cpu" and bound.mesh.size == 1:
+        for path in filter(_PROJECTION.search, bound.weights):
+            arrays[path] = jax.tree.map(_transposed, arrays[path], is_leaf=lambda x: isinstance(x, Transposed))
 
 
 def for_layers(variables: VariableDict) -> tuple[VariableDict, set[tuple[str, ...]]]:
@@ -51,6 +54,10 @@ def for_layers(variables: VariableDict) -> tuple[VariableDict, set[tuple[str, ..
         return leaf.rows.T.reshape(leaf.shape)
 
     return jax.tree.map_with_path(restored, variables, is_leaf=lambda x: isinstance(x, Transposed)), paths
+
+
+def _transposed(w: Array | Transposed) -> Transposed:
+    return w if isinstance(w, Transposed) else Transposed(w.reshape(len(w), -1).T, w.shape)
 
 
 def _unstacked(array: Array, rank: int) -> Any:

@@ -66,7 +66,7 @@ class Model:
         self._prompter = Prompter(bound.model, tokenizer, self.positions)
         self._read_weights = read_weights
         self._seed = seed
-        self._is_live = is_live
+        self._arranges_weights = not is_live and bound.model.decoding_task == DecodingTask.CONTINUE_TEXT
 
     def __repr__(self) -> str:
         return f"<{type(self.bound.model).__name__} at step {self.step:,}, from {self.source}>"
@@ -116,7 +116,7 @@ class Model:
         if fills_masks:
             self._check_masks(encoded, options)
         tokenizer = self.tokenizer if stops else self._prompter.known_tokenizer
-        with self._computing(encoded, options) as (decoder, variables):
+        with self._computing(encoded, options, is_one_text=count == 1) as (decoder, variables):
             writer = Writer(decoder, variables, tokenizer, self.positions, options)
             if fills_masks:
                 return list(writer.fill_masks(encoded))
@@ -193,12 +193,12 @@ class Model:
     def _weights(self) -> StoredWeights:
         with memory_errors.explained(self.bound):
             weights = self._read_weights()
-            if not self._is_live and self.bound.model.decoding_task == DecodingTask.CONTINUE_TEXT:
-                arranging.arrange(self.bound, weights.arrays)
+            if self._arranges_weights:
+                arranging.unstack(self.bound, weights.arrays)
         return weights
 
     @contextlib.contextmanager
-    def _computing(self, *request: object) -> Iterator[tuple[Decoder, VariableDict]]:
+    def _computing(self, *request: object, is_one_text: bool = False) -> Iterator[tuple[Decoder, VariableDict]]:
         """Yields what a computation needs, once all processes are known to have asked for the same one."""
         if jax.process_count() > 1 and len(set(processes.gather(zlib.crc32(repr(request).encode())).values())) > 1:
             raise ConfigError("The job's processes have different prompts or options. Give all of them the same.")
@@ -211,6 +211,8 @@ class Model:
         if self.bound not in _decoders:
             _decoders[self.bound] = Decoder(self.bound, self._seed)
         with memory_errors.explained(self.bound):
+            if self._arranges_weights and not is_one_text:
+                arranging.transpose(self.bound, arrays)
             yield _decoders[self.bound], self.bound.variables(arrays)
 
     def _class_logits(self, inputs: Sequence[Framed]) -> np.ndarray:
