@@ -110,7 +110,7 @@ class DotProductAttention(BaseLayer):
     def setup(self) -> None:
         head_dims = self.head_dims
         kv_heads = self.num_kv_heads or self.num_heads
-        for name in ("sliding_window", "rotary_layers"):
+        for name in ("sliding_window", "rotary_layers") if self.use_rotary_position_emb else ("sliding_window",):
             if not patterns.as_pattern(getattr(self, name)):
                 raise ConfigError(f"{name.upper()}=[] has no entry for any layer. Give at least one, or None.")
         self._create_projections(kv_heads)

@@ -84,8 +84,8 @@ class StackedTransformer(BaseLayer):
             )
         if self.moe_layers and self.moe_layer_tpl is None:
             usage.object_to(f"moe_layers={self.moe_layers} has no effect without a moe_layer_tpl. Set one.")
-        has_groups = self.num_groups > 1 or self.min_group_size
-        if has_groups and self.moe_layer_tpl is not None and "num_groups" not in config_fields(self.moe_layer_tpl):
+        is_dropless = self.moe_layer_tpl is not None and "num_groups" not in config_fields(self.moe_layer_tpl)
+        if is_dropless and (self.num_groups > 1 or self.min_group_size):
             usage.object_to(
                 "num_groups and min_group_size have no effect: dropless experts form no groups. Leave them out, or "
                 "set SET_UP_EXPERTS=False to build Pax's experts in task()."

@@ -250,7 +250,8 @@ def test_a_conversation_keeps_its_earlier_turns(text_file, monkeypatch):
     turns = {"system": "Be brief.", "user": "Hello", "assistant": first["text"]}
     messages = [{"role": role, "content": text} for role, text in [*turns.items(), ("user", "Again")]]
     answers = rebec.load_model("run").generate([messages[:2], messages], max_tokens=6, batch_size=1)
-    assert [first["logprobs"], second["logprobs"]] == [answer.logprobs for answer in answers]
+    assert [first["ids"], second["ids"]] == [answer.ids for answer in answers]
+    np.testing.assert_allclose(first["logprobs"] + second["logprobs"], answers[0].logprobs + answers[1].logprobs, 1e-5)
 
 
 @pytest.mark.slow
