@@ -12,8 +12,8 @@ from rebec import ConfigError, experiments
 from rebec.core.config import instantiate
 from rebec.data import packing
 from rebec.data.framing import Framed
+from rebec.data.row_formats.labels import LabelFormat
 from rebec.layers.class_metrics import MULTI_LABEL, REGRESSION, SINGLE_LABEL
-from support import captured_log
 
 
 def jsonl(records, name="data.jsonl"):
@@ -109,6 +109,13 @@ def test_lists_of_names_ids_or_flags_are_several_labels(content, knobs, names):
     assert outputs(file, **knobs) == (MULTI_LABEL, list(names), [[1, 0, 1], [0, 0, 0], [0, 1, 0]])
 
 
+def test_a_files_classes_are_never_matched_to_a_models_by_their_order_alone():
+    file = parquet([0, 1], {"names": ["pos", "neg"], "_type": "ClassLabel"})
+    row_format = LabelFormat(class_names=["NEGATIVE", "POSITIVE"], accepts_ids=True)
+    with pytest.raises(ConfigError, match="perhaps in another order"):
+        row_format._finder(Path(file))
+
+
 def test_fractions_are_numbers_to_predict_and_whole_numbers_are_if_asked():
     assert outputs(with_labels([2, 0.5, -1])) == (REGRESSION, ["label"], [[2], [0.5], [-1]])
     assert outputs(table("text;Score\na;2.50\nb;1e1\n"), LABEL_FIELD="score") == (REGRESSION, ["score"], [[2.5], [10]])
@@ -164,9 +171,10 @@ def test_a_second_text_is_dropped_or_cut_only_if_asked():
         read(jsonl([pair | {"hypothesis": "d"}, single]))
     with pytest.raises(ConfigError, match="has 'query', which usually starts a pair"):
         read(table("query,reply,label\na,b,0\nc,d,1\n"))
-    with captured_log() as log:
-        read(table("text,title,label\na,On many words,0\nc,d,1\n"))
-    assert "To read 'title' too, name it in TEXT_PAIR_FIELD" in log.getvalue()
+    titled = table("text,title,label\na,On many words,0\nc,d,1\n")
+    with pytest.raises(ConfigError, match="To read 'title' too, name it in TEXT_PAIR_FIELD"):
+        read(titled)
+    assert outputs(titled, TEXT_PAIR_FIELD=None)[2] == [0, 1]
     pairs = [single | {"text_pair": None}, pair]
     with pytest.raises(ConfigError, match="line 2 has 26 tokens"):
         read(jsonl(pairs))

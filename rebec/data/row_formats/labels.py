@@ -118,7 +118,7 @@ class LabelFormat(RowFormat):
                     labels.append(label)
             targets += self._targets(file, places, labels)
         if part != "held_out" and self.pair_field == AUTO and not is_pair:
-            self._warn_of_other_texts(paths[0], reader)
+            self._refuse_other_texts(paths[0], reader)
         for reason, wheres in left_out.items():
             if part != "held_out":  # For held-out data, the training input has already warned.
                 _log.warning("Records are left out where %s: %s in all, such as %s.", reason, len(wheres), wheres[0])
@@ -127,15 +127,20 @@ class LabelFormat(RowFormat):
             targets = [ids + [-1] * (most - len(ids)) for ids in targets]
         return np.array(targets, "<f4" if self.problem_type == REGRESSION else "<i4")
 
-    def _warn_of_other_texts(self, file: Path, reader: DocumentReader) -> None:
-        """Points out a field of several words that is not read, since it may be a second text with an unusual name."""
+    def _refuse_other_texts(self, file: Path, reader: DocumentReader) -> None:
+        """Refuses a field of several words that is not read, since it may be a second text with an unusual name."""
         names = [name for record in itertools.islice(records.read(file, reader.fields), 1) for name in record.fields]
         own = reader.text_field, self.label_field, "labels"
+        fields = {}
         with contextlib.suppress(ConfigError):  # A column that is not needed may be unreadable.
             for record in itertools.islice(records.read(file, [*own, *names]), 1):
-                for name, value in record.fields.items():
-                    if name not in own and isinstance(value, str) and len(value.split(maxsplit=3)) > 2:
-                        _log.warning("Only %r is read. To read %r too, name it in TEXT_PAIR_FIELD.", own[0], name)
+                fields = record.fields
+        for name, value in fields.items():
+            if name not in own and isinstance(value, str) and len(value.split(maxsplit=3)) > 2:
+                raise ConfigError(
+                    f"{file} has text in {name!r}, beside {own[0]!r}. To read {name!r} too, name it in "
+                    "TEXT_PAIR_FIELD. To leave it out, set TEXT_PAIR_FIELD=None."
+                )
 
     def _targets(self, file: Path, places: Sequence[Record], labels: Sequence[Label]) -> list[Any]:
         pairs = zip(places, labels, strict=True)
@@ -175,7 +180,10 @@ class LabelFormat(RowFormat):
             found = {str(number): own.get(name, alike.get(loosely(name))) for number, name in enumerate(declared)}
             ids = own = {number: index for number, index in found.items() if index is not None}
         elif declared and ids:
-            _log.warning("%s calls its classes %.100r. They are taken in order for %.100r.", file, declared, names)
+            raise ConfigError(
+                f"{file} calls its classes {declared!r:.100}, and the model's are {names!r:.100}, perhaps in another "
+                "order. Write the model's names as the labels, or list the file's in LABELS to train a new head."
+            )
         ids |= own
 
         def class_id(place: Record, label: Label) -> int:
